@@ -1,0 +1,72 @@
+"""The chooser: each kernel says whether it can run a layer, and the first that can gets it."""
+
+import logging
+import os
+from functools import cache
+from importlib import import_module
+
+import torch
+
+from quantdock.errors import QuantdockError
+from quantdock.kernels.base import Kernel
+from quantdock.weight import Layout
+
+KERNEL_VARIABLE = "QUANTDOCK_KERNEL"
+
+# In order of preference: name -> (device types, where it is defined). Imported on first use.
+_KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
+    "reference": (None, "quantdock.kernels.reference:KERNEL"),
+}
+
+logger = logging.getLogger("quantdock")
+
+
+def register_kernel(name: str, device_types: tuple[str, ...], location: str) -> None:
+    """Put an engine's own kernel, given as ``module:attribute``, ahead of ours."""
+    others = {other: entry for other, entry in _KERNELS.items() if other != name}
+    _KERNELS.clear()
+    _KERNELS.update({name: (device_types, location), **others})
+
+
+@cache
+def kernel_named(name: str) -> Kernel:
+    module, attribute = _KERNELS[name][1].split(":")
+    kernel: Kernel = getattr(import_module(module), attribute)
+    return kernel
+
+
+def choose_kernel(layout: Layout, device: torch.device, dtype: torch.dtype, name: str | None = None) -> Kernel:
+    """The fastest kernel for a layer, or the one asked for by ``name`` or ``QUANTDOCK_KERNEL``."""
+    name = name or os.environ.get(KERNEL_VARIABLE, "").strip().lower() or "auto"
+    if name != "auto":
+        return _forced(name, layout, device, dtype)
+    refusals = []
+    for candidate, (device_types, _) in _KERNELS.items():
+        if device_types is None or device.type not in device_types:
+            continue
+        kernel = kernel_named(candidate)
+        if not kernel.is_default(layout, device):
+            continue
+        if (reason := kernel.refusal(layout, device, dtype)) is None:
+            return kernel
+        refusals.append(f"{candidate}: {reason}")
+    _warn_slow("; ".join(refusals) or f"no fast kernel runs on {device.type}")
+    return kernel_named("reference")
+
+
+def _forced(name: str, layout: Layout, device: torch.device, dtype: torch.dtype) -> Kernel:
+    if name not in _KERNELS:
+        raise QuantdockError(f"unknown kernel {name!r}: choose auto, {', '.join(_KERNELS)}")
+    device_types = _KERNELS[name][0]
+    if device_types is not None and device.type not in device_types:
+        raise QuantdockError(f"kernel {name!r} runs on {' or '.join(device_types)}, not {device.type}")
+    kernel = kernel_named(name)
+    if reason := kernel.refusal(layout, device, dtype):
+        shape = f"{layout.bits}-bit {layout.out_features} x {layout.in_features}"
+        raise QuantdockError(f"kernel {name!r} cannot run a {shape} layer: {reason}")
+    return kernel
+
+
+@cache
+def _warn_slow(reasons: str) -> None:
+    logger.warning("quantdock: using the slow reference kernel (%s)", reasons)

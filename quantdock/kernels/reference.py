@@ -1,0 +1,77 @@
+"""Plain torch on any device: slow, packed, and what every other kernel is tested against."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.base import Kernel
+from quantdock.packing import pack_bits, unpack_bits
+from quantdock.rotation import TAPS, hadamard
+from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, gather_inputs
+
+_DECODED_AT_ONCE = 1 << 22  # weights; bounds the float32 scratch
+
+
+def pack_transform(weight: Weight) -> list[Tensor]:
+    """The gather, the rotation's float32 factors and its first taps; empty where absent."""
+    absent = weight.codes.new_empty(0, dtype=torch.int32)
+    factors, first = absent.float(), absent
+    if weight.rotation is not None and weight.rotation.kind == "butterfly":
+        factors = weight.rotation.multipliers()
+    elif weight.rotation is not None:
+        first, factors = weight.rotation.taps()
+    return [absent if weight.gather is None else weight.gather, factors, first]
+
+
+def apply_transform(x: Tensor, transform: Sequence[Tensor], layout: Layout) -> Tensor:
+    """Apply what ``pack_transform`` made. A rotation gives float32."""
+    gather, factors, first = transform
+    if layout.has_gather:
+        x = gather_inputs(x, gather)
+    if layout.rotation == BUTTERFLY:
+        groups = (x * factors).unflatten(-1, (-1, layout.group_size))
+        return (groups @ hadamard(layout.group_size, x.device)).flatten(-2)
+    if layout.rotation == SMALL_BLOCKS:
+        return (x[..., first[:, None] + torch.arange(TAPS, device=x.device)] * factors).sum(-1)
+    return x
+
+
+class ReferenceKernel(Kernel):
+    name = "reference"
+
+    def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
+        return None
+
+    def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
+        if weight.zeros is not None:
+            levels = weight.zeros.to(torch.uint8 if weight.bits < 8 else torch.int16)
+        else:
+            assert weight.codebook is not None
+            levels = weight.codebook
+        return [pack_bits(weight.codes, weight.bits), weight.scales, levels, *pack_transform(weight)]
+
+    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+        words, scales, levels = packed[:3]
+        codes = unpack_bits(words, layout.bits)[:, : layout.columns]
+        return codes, scales, None if layout.has_codebook else levels.short()
+
+    def decode_rows(self, packed: Sequence[Tensor], layout: Layout, rows: Tensor | slice) -> Tensor:
+        """Float32 [rows, K], in the basis of the transformed input."""
+        words, scales, levels = packed[:3]
+        chosen = words[rows], scales[rows], levels if layout.has_codebook else levels[rows]
+        codes, scales, zeros = self.unpack(chosen, layout)
+        codebook = levels if layout.has_codebook else None
+        return Weight(layout.bits, layout.group_size, layout.columns, codes, scales, zeros, codebook).decode()
+
+    def multiply(self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None) -> Tensor:
+        inputs = apply_transform(x.float(), packed[3:], layout)
+        result = inputs.new_empty(len(x), layout.out_features)
+        step = max(1, _DECODED_AT_ONCE // layout.columns)
+        for start in range(0, layout.out_features, step):
+            rows = slice(start, start + step)
+            result[:, rows] = inputs @ self.decode_rows(packed, layout, rows).T
+        return (result if bias is None else result + bias).to(x.dtype)
+
+
+KERNEL = ReferenceKernel()
