@@ -1,0 +1,21 @@
+"""Which dtype, attention backend and overflow guard a model gets on a device, and why.
+
+Nothing here imports torch or an engine, so a plan can be made for any GPU from any machine.
+"""
+
+from quantdock.plan.decide import SWITCH_VARIABLE, Plan, enabled, make_plan
+from quantdock.plan.facts import Backend, Choices, Device, Engine, Model
+from quantdock.plan.vllm import plan_for_vllm
+
+__all__ = [
+    "SWITCH_VARIABLE",
+    "Backend",
+    "Choices",
+    "Device",
+    "Engine",
+    "Model",
+    "Plan",
+    "enabled",
+    "make_plan",
+    "plan_for_vllm",
+]
