@@ -49,7 +49,9 @@ class PackedWeight(nn.Module):
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """[M, in_features] to [M, N]."""
         if torch.compiler.is_compiling():
-            result: Tensor = operators.linear(x, self.packed, bias, self.kernel, self._layout_values)
+            result: Tensor = operators.linear(
+                x, self.packed, bias, self.kernel, self._layout_values
+            )
             return result
         # The dispatcher costs as much as a small layer, and eager mode does not need it.
         return kernel_named(self.kernel).multiply(x.contiguous(), self.packed, self.layout, bias)

@@ -33,7 +33,11 @@ def cut_inputs(weight: Weight, start: int, stop: int) -> Weight:
     if weight.rotation is not None:
         return _cut_rotated(weight, columns)
     step = width if start // size == (stop - 1) // size else math.gcd(size, start)
-    if weight.gather is None and width % COLUMN_BLOCK == 0 and (step == size or step % COLUMN_BLOCK == 0):
+    if (
+        weight.gather is None
+        and width % COLUMN_BLOCK == 0
+        and (step == size or step % COLUMN_BLOCK == 0)
+    ):
         codes = weight.codes[:, start:stop].clone()
         shard = replace(weight, group_size=step, in_features=width, codes=codes)
         return _with_groups(shard, columns[::step] // size)
@@ -103,7 +107,9 @@ def _pad_groups(weight: Weight, group_of_input: Tensor) -> Weight:
     shift = (padding.cumsum(0) - padding).repeat_interleave(counts)
     gather = order.new_full((int(blocks.sum()) * COLUMN_BLOCK,), -1)
     gather[torch.arange(len(order), device=order.device) + shift] = order
-    padded = replace(weight, group_size=COLUMN_BLOCK, codes=weight.codes[:, gather], gather=gather.int())
+    padded = replace(
+        weight, group_size=COLUMN_BLOCK, codes=weight.codes[:, gather], gather=gather.int()
+    )
     return _with_groups(padded, groups.repeat_interleave(blocks))
 
 

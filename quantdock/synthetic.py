@@ -51,4 +51,6 @@ def random_weight(
     gather = None
     if act_order:
         gather = torch.randperm(in_features, generator=shared, device="cpu").int().to(device)
-    return Weight(bits, size, in_features, codes, (scales / (1 << (bits - 1))).half(), zeros, gather=gather)
+    return Weight(
+        bits, size, in_features, codes, (scales / (1 << (bits - 1))).half(), zeros, gather=gather
+    )

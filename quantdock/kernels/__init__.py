@@ -15,6 +15,10 @@ KERNEL_VARIABLE = "QUANTDOCK_KERNEL"
 
 # In order of preference: name -> (device types, where it is defined). Imported on first use.
 _KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
+    "ipex": (("cpu", "xpu"), "quantdock.kernels.ipex:KERNEL"),
+    "cuda": (("cuda",), "quantdock.kernels.cuda:KERNEL"),
+    "cpu": (("cpu",), "quantdock.kernels.cpu:FAST"),
+    "cpu-exact": (("cpu",), "quantdock.kernels.cpu:EXACT"),
     "reference": (None, "quantdock.kernels.reference:KERNEL"),
 }
 
@@ -35,17 +39,33 @@ def kernel_named(name: str) -> Kernel:
     return kernel
 
 
-def choose_kernel(layout: Layout, device: torch.device, dtype: torch.dtype, name: str | None = None) -> Kernel:
-    """The fastest kernel for a layer, or the one asked for by ``name`` or ``QUANTDOCK_KERNEL``."""
+def choose_kernel(
+    layout: Layout,
+    device: torch.device,
+    dtype: torch.dtype,
+    name: str | None = None,
+    *,
+    routed: bool = False,
+) -> Kernel:
+    """The fastest kernel for a layer, or the one asked for by ``name`` or ``QUANTDOCK_KERNEL``.
+
+    With ``routed``, a kernel that cannot serve experts is passed over, even if it was asked for.
+    """
     name = name or os.environ.get(KERNEL_VARIABLE, "").strip().lower() or "auto"
     if name != "auto":
-        return _forced(name, layout, device, dtype)
+        forced = _forced(name, layout, device, dtype)
+        if forced.stacks or not routed:
+            return forced
     refusals = []
     for candidate, (device_types, _) in _KERNELS.items():
         if device_types is None or device.type not in device_types:
             continue
-        kernel = kernel_named(candidate)
-        if not kernel.is_default(layout, device):
+        try:
+            kernel = kernel_named(candidate)
+        except (ImportError, AttributeError) as error:
+            refusals.append(f"{candidate}: {error}")
+            continue
+        if not kernel.is_default(layout, device) or (routed and not kernel.stacks):
             continue
         if (reason := kernel.refusal(layout, device, dtype)) is None:
             return kernel
@@ -59,7 +79,9 @@ def _forced(name: str, layout: Layout, device: torch.device, dtype: torch.dtype)
         raise QuantdockError(f"unknown kernel {name!r}: choose auto, {', '.join(_KERNELS)}")
     device_types = _KERNELS[name][0]
     if device_types is not None and device.type not in device_types:
-        raise QuantdockError(f"kernel {name!r} runs on {' or '.join(device_types)}, not {device.type}")
+        raise QuantdockError(
+            f"kernel {name!r} runs on {' or '.join(device_types)}, not {device.type}"
+        )
     kernel = kernel_named(name)
     if reason := kernel.refusal(layout, device, dtype):
         shape = f"{layout.bits}-bit {layout.out_features} x {layout.in_features}"

@@ -13,6 +13,7 @@ class Kernel(ABC):
     """Stateless: all that a layer needs is in the tensors from ``pack`` and in its ``Layout``."""
 
     name: str
+    stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
 
     @abstractmethod
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -27,14 +28,20 @@ class Kernel(ABC):
         """Repack once, on the weight's device, gather and rotation included."""
 
     @abstractmethod
-    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+    def unpack(
+        self, packed: Sequence[Tensor], layout: Layout
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The codes, scales and zeros given to ``pack``. Only float16 scales must come back exactly."""
 
     @abstractmethod
-    def multiply(self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None) -> Tensor:
+    def multiply(
+        self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
+    ) -> Tensor:
         """Contiguous [M, in_features] to a new [M, N] of the same dtype. M may be zero."""
 
-    def multiply_routed(self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout) -> Tensor:
+    def multiply_routed(
+        self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
+    ) -> Tensor:
         """Row m times each expert in ``experts[m]`` (int32 [M, top_k]), giving [M, top_k, N].
 
         ``stacked`` is ``pack``'s tensors with a leading expert axis. A negative expert gives zeros.

@@ -49,9 +49,16 @@ class ReferenceKernel(Kernel):
         else:
             assert weight.codebook is not None
             levels = weight.codebook
-        return [pack_bits(weight.codes, weight.bits), weight.scales, levels, *pack_transform(weight)]
+        return [
+            pack_bits(weight.codes, weight.bits),
+            weight.scales,
+            levels,
+            *pack_transform(weight),
+        ]
 
-    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+    def unpack(
+        self, packed: Sequence[Tensor], layout: Layout
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         words, scales, levels = packed[:3]
         codes = unpack_bits(words, layout.bits)[:, : layout.columns]
         return codes, scales, None if layout.has_codebook else levels.short()
@@ -62,9 +69,13 @@ class ReferenceKernel(Kernel):
         chosen = words[rows], scales[rows], levels if layout.has_codebook else levels[rows]
         codes, scales, zeros = self.unpack(chosen, layout)
         codebook = levels if layout.has_codebook else None
-        return Weight(layout.bits, layout.group_size, layout.columns, codes, scales, zeros, codebook).decode()
+        return Weight(
+            layout.bits, layout.group_size, layout.columns, codes, scales, zeros, codebook
+        ).decode()
 
-    def multiply(self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None) -> Tensor:
+    def multiply(
+        self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
+    ) -> Tensor:
         inputs = apply_transform(x.float(), packed[3:], layout)
         result = inputs.new_empty(len(x), layout.out_features)
         step = max(1, _DECODED_AT_ONCE // layout.columns)

@@ -1,0 +1,3 @@
+from quantdock.cli import main
+
+main()

@@ -1,0 +1,63 @@
+"""The ``quantdock`` command. Each command imports torch itself, so that ``--help`` is instant."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from quantdock import __version__
+from quantdock.cli.chat import chat
+from quantdock.cli.convert import convert
+from quantdock.cli.inspect import inspect
+from quantdock.errors import CheckpointWarning, QuantdockError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(convert)
+app.command()(inspect)
+app.command()(chat)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"quantdock {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Quantize, convert, inspect and try low-bit models."""
+
+
+def _report(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    show_warning = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *details: Any) -> None:
+        if issubclass(category, CheckpointWarning):
+            _report("warning", message)
+        else:
+            show_warning(message, category, *details)
+
+    # As an exception, so that unfinished output is removed.
+    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show  # type: ignore[assignment]
+            app(arguments, prog_name="quantdock")
+    except (QuantdockError, OSError) as error:
+        if os.environ.get("QUANTDOCK_TRACEBACK"):
+            raise
+        _report("error", error)
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)

@@ -1,0 +1,72 @@
+"""``quantdock convert``."""
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from quantdock.cli.options import Dtype, Model, Output, Overwrite, Revision, ZeroPoints
+from quantdock.errors import QuantdockError
+
+SAMPLE_PROMPT = "The capital of France is"
+
+
+class Target(StrEnum):
+    dense = "dense"
+    gptq = "gptq"
+    gptq_v2 = "gptq_v2"
+    awq = "awq"
+    marlin = "marlin"
+
+
+def _progress(names: Sequence[str], description: str) -> Iterable[str]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    return track(names, description, console=console, disable=not console.is_terminal)
+
+
+def convert(
+    source: Model,
+    to: Annotated[Target, typer.Option(case_sensitive=False, help="The format to write.")],
+    output: Output,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="For dense output; float16 unless given.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read the output back and compare it.")
+    ] = False,
+    generate: Annotated[
+        bool, typer.Option("--generate", help="Print a sample from the output.")
+    ] = False,
+    overwrite: Overwrite = False,
+    revision: Revision = None,
+    zero_points: ZeroPoints = None,
+) -> None:
+    """Rewrite a checkpoint in another format, without changing a weight."""
+    if dtype is not None and to is not Target.dense:
+        raise QuantdockError(f"--dtype is for --to dense; {to} keeps every tensor as it is")
+
+    import torch
+
+    from quantdock import convert as conversion
+    from quantdock.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(source, revision, zero_points)
+    conversion.convert(
+        checkpoint,
+        to.value,
+        output,
+        dtype=getattr(torch, dtype or Dtype.float16),
+        overwrite=overwrite,
+        verify=verify,
+        progress=_progress,
+    )
+    print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
+    if generate:
+        from quantdock.generation import Generator
+
+        generator = Generator(output, zero_points="auto")
+        print(SAMPLE_PROMPT + generator.complete(SAMPLE_PROMPT, max_new_tokens=24))

@@ -1,0 +1,65 @@
+"""``quantdock inspect``."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from quantdock.cli.options import AsJson, Model, Revision, ZeroPoints
+from quantdock.errors import QuantdockError
+
+
+def inspect(
+    source: Model,
+    capability: Annotated[
+        str | None,
+        typer.Option(
+            help="Print the dtype and attention plan for such an NVIDIA GPU (7.5 is a T4), from the config alone."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    revision: Revision = None,
+    zero_points: ZeroPoints = None,
+) -> None:
+    """Check a checkpoint, and show what it is and how it would be served."""
+    if capability is not None:
+        return _show_plan(source, revision, capability, as_json)
+
+    import torch
+
+    from quantdock.checkpoint import Checkpoint
+    from quantdock.inspection import summarize
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    summary = summarize(Checkpoint(source, revision, zero_points), source, device)
+    if revision:
+        summary["serve"] += f" --revision {revision}"
+    if zero_points:
+        summary["serve"] = f"QUANTDOCK_ZERO_POINTS={zero_points} {summary['serve']}"
+    print(json.dumps(summary, indent=2) if as_json else _as_text(summary))
+    return None
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    rows = {
+        "format": summary["description"],
+        "size": f"{summary['dense_bytes'] / 2**20:,.1f} MiB dense",
+    }
+    if summary["format"] != "dense":
+        rows["size"] += (
+            f", {summary['packed_bytes'] / 2**20:,.1f} MiB in {summary['packed_layers']} packed layers"
+        )
+        rows["bits per weight"] = f"{summary['bits_per_weight']:.2f} in the packed layers"
+        rows["kernel"] = f"{summary['kernel']} (on {summary['device']})"
+    rows["serve"] = summary["serve"]
+    return "\n".join(f"{label + ':':<17}{value}" for label, value in rows.items())
+
+
+def _show_plan(source: str, revision: str | None, capability: str, as_json: bool) -> None:
+    from quantdock.files import locate, read_config
+    from quantdock.plan import plan_for_vllm
+
+    if not (config := read_config(locate(source, revision, weights=False))):
+        raise QuantdockError(f"{source} has no config.json to plan from")
+    plan = plan_for_vllm(config, capability)
+    print(json.dumps(plan.to_dict(), indent=2) if as_json else plan)

@@ -1,0 +1,33 @@
+"""Arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Dtype(StrEnum):
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+Model = Annotated[str, typer.Argument(help="A local folder or a hub name.", show_default=False)]
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a model in the output folder.")
+]
+Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
+ZeroPoints = Annotated[
+    str | None,
+    typer.Option(
+        help="Read GPTQ zero points as v1, v1-borrow or v2, whatever the config and tensors say."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
+]

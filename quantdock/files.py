@@ -1,0 +1,113 @@
+"""Finding a model's folder, and reading its text files as people really save them."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from quantdock.errors import QuantdockError
+
+MAX_JSON_BYTES = 64 << 20  # the shard index of the largest MoE models is about 30 MiB
+MAX_JSON_DEPTH = 32
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*"]
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def locate(source: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
+    """A local folder as it is, or a hub model's downloaded snapshot."""
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
+        return path
+    if os.path.exists(path):
+        raise QuantdockError(f"{source} is a file: give the folder that holds the model")
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
+        raise QuantdockError(f"{source}: no such folder")
+    folder = _download(source, revision, _SMALL_FILES + ["*.safetensors"] * weights)
+    if weights and not any(folder.glob("*.safetensors")):
+        folder = _download(source, revision, ["*.bin", "*.pt"])
+    return folder
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        at = f" at revision {revision}" if revision else ""
+        raise QuantdockError(
+            f"{name} is no local folder, and the hub did not give it{at}: {first_line(error)}"
+        ) from error
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise QuantdockError(
+            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`"
+        )
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32 text, with any line endings."""
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise QuantdockError(f"{path}: {error.strerror}") from error
+    refuse_lfs_pointer(path, data)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:512]:  # UTF-16 without a mark
+        zeros_first = data[:512:2].count(0) > data[1:512:2].count(0)
+        encoding = "utf-16-be" if zeros_first else "utf-16-le"
+    try:
+        text = data.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise QuantdockError(
+            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}): save it as UTF-8"
+        ) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, within the limits on size and nesting."""
+    if os.path.isfile(path) and os.path.getsize(path) > MAX_JSON_BYTES:
+        raise QuantdockError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+    too_deep = QuantdockError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise QuantdockError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise QuantdockError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for each in children for child in each if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The model's ``config.json``; empty for a folder that holds only some layers."""
+    path = folder / "config.json"
+    return read_json(path) if path.exists() else {}
