@@ -1,0 +1,81 @@
+"""The native library, loaded with ctypes so that one build serves every torch and Python."""
+
+import ctypes
+import logging
+import os
+import struct
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from quantdock.errors import QuantdockError
+
+ISA_VARIABLE = "QUANTDOCK_CPU_ISA"
+ISAS = ("portable", "avx2", "avx512", "neon")  # numbered as in isa.c
+_AUTOMATIC_ISAS = ("avx2", "neon", "portable")
+
+# Any other type is passed as -1, which the native side refuses.
+FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+logger = logging.getLogger("quantdock")
+
+
+class Library:
+    """Calls ``qd_NAME(struct)``. One packed struct costs a fifth of ctypes' own conversions."""
+
+    def __init__(self, path: Path) -> None:
+        self._handle = ctypes.CDLL(str(path))
+        self._entries: dict[str, Callable[[bytes], bytes | None]] = {}
+        self.isa = "portable"
+
+    def call(self, name: str, *fields: int) -> None:
+        entry = self._entries.get(name) or self._bind(name)
+        if error := entry(struct.pack(f"{len(fields)}q", *fields)):
+            raise QuantdockError(f"CPU kernel ({name}): {error.decode()}")
+
+    def _bind(self, name: str) -> Callable[[bytes], bytes | None]:
+        entry = getattr(self._handle, f"qd_{name}")
+        entry.restype = ctypes.c_char_p
+        self._entries[name] = entry
+        return entry
+
+    def supports(self, isa: str) -> bool:
+        try:
+            self.call("supports", ISAS.index(isa))
+        except QuantdockError:
+            return False
+        return True
+
+    def select(self, isa: str) -> None:
+        """Switch the whole process to an instruction set."""
+        self.call("select", ISAS.index(isa))
+        self.isa = isa
+
+
+@cache
+def library() -> Library:
+    """Raises OSError where the library was not built for this machine."""
+    loaded = Library(Path(__file__).with_name("libquantdock.so"))
+    wanted = os.environ.get(ISA_VARIABLE, "").strip().lower() or "auto"
+    usable = list(filter(loaded.supports, ISAS))
+    if wanted not in ("auto", *usable):
+        choices = ", ".join(usable)
+        raise QuantdockError(f"{ISA_VARIABLE} is {wanted!r}: on this CPU choose auto, {choices}")
+    loaded.select(next(filter(loaded.supports, _AUTOMATIC_ISAS)) if wanted == "auto" else wanted)
+    _share_threads(loaded)
+    return loaded
+
+
+def _share_threads(loaded: Library) -> None:
+    torch.get_num_threads()  # makes torch hand its thread count to OpenMP
+    # A preloaded runtime comes first, as it does for torch's own calls.
+    for path in (None, torch._C.__file__):
+        scope = ctypes.CDLL(path)
+        if hasattr(scope, "GOMP_parallel"):
+            functions = scope.GOMP_parallel, scope.omp_get_max_threads
+            addresses = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+            loaded.call("use_threads", *addresses)
+            return
+    logger.warning("quantdock: this torch has no OpenMP runtime, so the CPU kernel uses one thread")

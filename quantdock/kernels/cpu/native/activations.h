@@ -1,0 +1,159 @@
+/* The activation pass: widen, gather, rotate and round each token while it is in the cache. */
+
+enum { PER_BLOCK = BLOCK / LANES, MARGIN = BLOCK };
+
+INLINE void gather_row(const Layer *layer, const float *from, float *to) {
+    const uint32_t *gather = (const uint32_t *)section(layer, layer->gather);
+    uint32_t inputs = layer->inputs;
+    for (int64_t column = 0; column < layer->columns; column++)
+        to[column] = gather[column] < inputs ? from[gather[column]] : 0;
+}
+
+INLINE void butterfly_row(const Layer *layer, float *row) {
+    const char *factors = section(layer, layer->factors);
+    int64_t columns = layer->columns;
+    for (int64_t at = 0; at < columns; at += LANES) {
+        floats values = load(row, at, FLOAT32) * load(factors, at, FLOAT32);
+        UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++) {
+            words sign = (words)lane_numbers() >> level << 31;
+            values = swap_lanes(values, 1 << level) + (floats)((words)values ^ sign);
+        }
+        store(row, at, FLOAT32, values);
+    }
+    for (int64_t distance = LANES; distance < layer->group_size; distance *= 2)
+        for (int64_t at = 0; at < columns; at = (at + LANES + distance) & ~distance) {
+            floats low = load(row, at, FLOAT32), high = load(row, at + distance, FLOAT32);
+            store(row, at, FLOAT32, low + high);
+            store(row, at + distance, FLOAT32, low - high);
+        }
+}
+
+/* Blocks of up to four inputs make a banded matrix, which needs no indices. */
+INLINE void band_row(const Layer *layer, const float *from, float *to) {
+    const float *bands = (const float *)section(layer, layer->factors);
+    int64_t columns = layer->columns;
+    for (int64_t at = 0; at < columns; at += LANES) {
+        floats sum = {0};
+        UNROLL for (int band = 0; band < BANDS; band++)
+            sum += load(from, at + band - BANDS / 2, FLOAT32) *
+                   load_within(bands + band * columns, at, columns, FLOAT32);
+        store(to, at, FLOAT32, sum);
+    }
+}
+
+/* Leaves the result in `row` or `spare`, with zeros up to the end of the last block. */
+INLINE float *transform_row(const Product *product, const char *x, float *row, float *spare) {
+    const Layer *layer = product->layer;
+    int64_t inputs = layer->inputs;
+    int type = product->type;
+    float *widened = layer->has_gather ? spare : row;
+    for (int64_t at = 0; at < inputs; at += LANES)
+        store(widened, at, FLOAT32, load_within(x, at, inputs, type));
+    if (layer->has_gather)
+        gather_row(layer, widened, row);
+    memset(row + layer->columns, 0, MARGIN * sizeof(float));
+    if (layer->rotation == BUTTERFLY)
+        butterfly_row(layer, row);
+    if (layer->rotation != SMALL_BLOCKS)
+        return row;
+    memset(spare + layer->columns, 0, MARGIN * sizeof(float));
+    band_row(layer, row, spare);
+    return spare;
+}
+
+/* Lanes 0 and 2 get the sums over the columns that share a 16-bit half of a dot product. */
+INLINE floats sum_halves(floats values) {
+    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++)
+        if (level != 1)
+            values += swap_lanes(values, 1 << level);
+    return values;
+}
+
+/* Returns the sum of the rounded activations. */
+INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *segment) {
+    ints peaks = {0}; /* as integers, so that NaN is the largest */
+    floats totals = {0};
+    UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+        peaks = larger(peaks, (ints)magnitude(values[i]));
+        totals += magnitude(values[i]);
+    }
+    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++)
+        peaks = larger(peaks, (ints)swap_lanes((floats)peaks, 1 << level));
+    float peak = ((floats)peaks)[0], scale = peak * (1.0f / 127);
+    if (SUMS_ARE_16_BIT && center) {
+        /* Codebook levels are wide, so cap the scale where a 16-bit sum could overflow. Rounding
+         * adds at most 8 to the 16 magnitudes in it. */
+        totals = sum_halves(totals);
+        float least = MAX(totals[0], totals[2]) * center / (INT16_MAX - 9 * center);
+        scale = MAX(scale, least);
+    }
+    if (!(peak <= __FLT_MAX__))
+        scale = NAN; /* reaches every output, whatever the codes are */
+
+    const float shifter = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    float inverse = scale >= __FLT_MIN__ ? 1 / scale : 0;
+    int32_t rounded[BLOCK];
+    floats sums = {0};
+    UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+        floats shifted = values[i] * inverse + shifter;
+        memcpy(rounded + i * LANES, &shifted, sizeof shifted);
+        sums += shifted - shifter;
+    }
+    for (int i = 0; i < BLOCK; i++)
+        segment->values[i] = rounded[i];
+    sums = sum_halves(sums);
+    segment->scale = scale;
+    if (center) {
+        bool finite = scale == scale;
+        int32_t low = finite ? -center * sums[0] : 0, high = finite ? -center * sums[2] : 0;
+        segment->start = SUMS_ARE_16_BIT ? (int32_t)((uint32_t)high << 16 | (uint16_t)low) : low + high;
+    }
+    return (sums[0] + sums[2]) * scale;
+}
+
+INLINE void write_segments(const Product *product, const float *row, char *to, int64_t stride) {
+    const Layer *layer = product->layer;
+    int64_t size = layer->group_size;
+    for (int64_t group = 0; group < product->groups; group++) {
+        float sum = 0;
+        int64_t stop = stop_block(layer, group);
+        for (int64_t block = first_block(layer, group); block < stop; block++, to += stride) {
+            floats values[PER_BLOCK];
+            UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+                int64_t at = block * BLOCK + i * LANES;
+                values[i] = load(row, at, FLOAT32);
+                if (size % BLOCK) {
+                    words within = (words)(lane_numbers() + (int32_t)(at - group * size));
+                    values[i] = (floats)((ints)values[i] & (ints)(within < (uint32_t)size));
+                }
+            }
+            if (product->exact) {
+                UNROLL for (int i = 0; i < PER_BLOCK; i++) store(to, i * LANES, FLOAT32, values[i]);
+            } else {
+                sum += round_segment(values, product->center, (Segment *)to);
+                ((Segment *)to)->group_sum = sum;
+            }
+        }
+    }
+}
+
+TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
+    Product *product = context;
+    const Layer *layer = product->layer;
+    int64_t length = ceil_div(MAX(layer->inputs, layer->columns), BLOCK) * BLOCK + 2 * MARGIN;
+    float *scratch = malloc(2 * length * sizeof(float));
+    if (!scratch) {
+        product->out_of_memory = true;
+        return;
+    }
+    memset(scratch, 0, MARGIN * sizeof(float));
+    for (int64_t token = first; token < stop; token++) {
+        int64_t source = product->rows ? product->rows[token] / product->fan_out : token;
+        const char *x = product->x + source * layer->inputs * width_of(product->type);
+        const float *row = transform_row(product, x, scratch + MARGIN, scratch + length);
+        int64_t start = token - token % product->chunk, bytes = segment_bytes(product);
+        char *to = product->activations + (start * product->segments + token - start) * bytes;
+        write_segments(product, row, to, MIN(product->chunk, product->tokens - start) * bytes);
+    }
+    free(scratch);
+}

@@ -1,0 +1,34 @@
+/* What every native file shares. Each entry point takes one struct of 64-bit fields, checks it
+ * before reading any data, and returns NULL or what is wrong. */
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define REQUIRE(condition, message) \
+    do {                            \
+        if (!(condition))           \
+            return message;         \
+    } while (0)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef const char *Error;
+
+enum { FLOAT32, FLOAT16, BFLOAT16 };
+
+static inline bool is_float_type(int64_t type) { return type >= FLOAT32 && type <= BFLOAT16; }
+static inline int64_t width_of(int64_t type) { return type == FLOAT32 ? 4 : 2; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* Small enough that the product of two sizes and a width cannot overflow. */
+static inline bool is_size(int64_t value) { return value > 0 && value <= 1 << 28; }
+
+/* Calls work(context, first, stop) on ranges that cover 0 to count, on torch's threads.
+ * `cost` estimates one item in nanoseconds, so that small jobs stay on the calling thread. */
+typedef void Work(void *context, int64_t first, int64_t stop);
+void parallel_for(Work *work, void *context, int64_t count, int64_t cost);

@@ -1,0 +1,52 @@
+/* NEON with the dot-product extension: Graviton 2, Apple M1 and later. */
+#include "isa.h"
+
+#ifdef HAS_NEON_PATH
+#include <arm_neon.h>
+
+#define ISA isa_neon
+#define LANES 4
+#ifdef __ARM_FEATURE_DOTPROD
+#define TARGET
+#else
+#define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
+#define SUMS_ARE_16_BIT false
+#include "vector.h"
+
+INLINE words widen_bytes(const void *from) {
+    uint8x8_t bytes = vreinterpret_u8_s32(vdup_n_s32(four_bytes(from)));
+    return (words)vmovl_u16(vget_low_u16(vmovl_u8(bytes)));
+}
+
+INLINE words widen_shorts(const void *from) { return (words)vmovl_u16(vld1_u16(from)); }
+
+INLINE floats widen_halves(const void *from) {
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+
+INLINE void narrow_halves(void *to, floats values) {
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)values)));
+}
+
+INLINE words repeat_table(const uint8_t table[16]) { return load_words(table); }
+
+INLINE words look_up(words table, words nibbles) {
+    return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)nibbles);
+}
+
+/* Decoded codes are below 64, so they are the same as signed bytes. */
+INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start) {
+    int32x4_t sum = vdupq_n_s32(from_start ? segment->start : 0);
+    UNROLL for (int step = 0; step < STEPS; step += 4) {
+        int8x16_t values = vld1q_s8(segment->values + 4 * step);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step], values, 0);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step + 1], values, 1);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step + 2], values, 2);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step + 3], values, 3);
+    }
+    return (ints)sum;
+}
+
+#include "loops.h"
+#endif

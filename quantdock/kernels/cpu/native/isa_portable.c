@@ -1,0 +1,66 @@
+/* Any 64-bit little-endian CPU, in whatever 128-bit vectors the compiler has for it. */
+#define ISA isa_portable
+#define LANES 4
+#define TARGET
+#define SUMS_ARE_16_BIT true
+#include "vector.h"
+
+typedef uint16_t shorts __attribute__((vector_size(16)));
+
+INLINE words widen_bytes(const void *from) {
+    const uint8_t *bytes = from;
+    return (words){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+INLINE words widen_shorts(const void *from) {
+    uint16_t values[LANES];
+    memcpy(values, from, sizeof values);
+    return (words){values[0], values[1], values[2], values[3]};
+}
+
+INLINE floats widen_halves(const void *from) {
+    ints halves = (ints)widen_shorts(from), size = halves & 0x7fff;
+    ints normal = (size << 13) + (112 << 23), subnormal = (ints)(to_floats(size) * 0x1p-24f);
+    ints result = blend(size < 0x400, subnormal, normal) | ((size >= 0x7c00) & 0x7f800000);
+    return (floats)((words)result | (words)(halves & 0x8000) << 16);
+}
+
+INLINE void narrow_halves(void *to, floats values) {
+    words size = (words)magnitude(values);
+    ints normal = (ints)((size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13);
+    ints subnormal = (ints)((words)((floats)size + 0.5f) - (126 << 23));
+    ints result = blend((ints)size < 113 << 23, subnormal, normal);
+    result = blend((ints)size >= 143 << 23, 0x7c00 | ((values != values) & 0x200), result);
+    result |= (ints)((words)values >> 16 & 0x8000);
+    uint16_t halves[LANES] = {result[0], result[1], result[2], result[3]};
+    memcpy(to, halves, sizeof halves);
+}
+
+INLINE words repeat_table(const uint8_t table[16]) { return load_words(table); }
+
+/* Not inlined: without a byte shuffle this is a loop, and its copies would fill the cache. */
+__attribute__((noinline)) static words pick_bytes(words table, words nibbles) {
+    uint8_t entries[16], bytes[16];
+    memcpy(entries, &table, 16);
+    memcpy(bytes, &nibbles, 16);
+    for (int i = 0; i < 16; i++)
+        bytes[i] = entries[bytes[i]];
+    return load_words(bytes);
+}
+
+INLINE words look_up(words table, words nibbles) { return pick_bytes(table, nibbles); }
+
+/* The 16-bit sums of the AVX2 path, from the even and the odd bytes. */
+INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start) {
+    typedef int16_t signed_shorts __attribute__((vector_size(16)));
+    shorts sum = (shorts)((ints){0} + (from_start ? segment->start : 0));
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        shorts values = (shorts)((ints){0} + four_bytes(segment->values + 4 * step));
+        shorts codes = (shorts)steps[step];
+        sum += (codes & 0xff) * (shorts)((signed_shorts)(values << 8) >> 8);
+        sum += (codes >> 8) * (shorts)((signed_shorts)values >> 8);
+    }
+    return ((ints)((words)sum << 16) >> 16) + ((ints)sum >> 16);
+}
+
+#include "loops.h"

@@ -1,0 +1,143 @@
+/* Checking a packed layer, and moving codes into and out of its blocks. */
+#include "layer.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+static bool fits(int64_t offset, int64_t size, int64_t bytes) {
+    return offset >= (int64_t)sizeof(Layer) && offset % 4 == 0 && offset <= bytes &&
+           size <= bytes - offset;
+}
+
+Error check_layer(const Layer *layer, int64_t bytes) {
+    REQUIRE(layer && (uintptr_t)layer % 8 == 0 && bytes >= (int64_t)sizeof(Layer),
+            "the packed layer has no header");
+    int64_t bits = layer->bits, size = layer->group_size, columns = layer->columns;
+    REQUIRE((bits >= 2 && bits <= 4) || (bits == 8 && !layer->has_codebook), "unsupported bits");
+    REQUIRE(is_size(size) && is_size(columns) && is_size(layer->outputs) && is_size(layer->inputs),
+            "a size of the layer is out of range");
+    REQUIRE(layer->has_gather || layer->inputs == columns, "inputs and columns differ");
+    REQUIRE(is_float_type(layer->scale_type), "unsupported type of scales");
+    REQUIRE(layer->rotation >= NO_ROTATION && layer->rotation <= SMALL_BLOCKS, "unknown rotation");
+    REQUIRE(layer->rotation != BUTTERFLY ||
+                (size >= BLOCK && (size & (size - 1)) == 0 && columns % size == 0),
+            "the butterfly needs whole groups of a power of two, 32 or more");
+
+    int64_t rows = ceil_div(layer->outputs, TILE) * TILE, scales = rows * ceil_div(columns, size);
+    int64_t levels = layer->has_codebook ? 1 << bits : scales * zero_width(bits);
+    int64_t factors = layer->rotation == SMALL_BLOCKS ? BANDS : layer->rotation == BUTTERFLY;
+    REQUIRE(fits(layer->codes, rows * ceil_div(columns, BLOCK) * bits * 4, bytes) &&
+                fits(layer->scales, scales * width_of(layer->scale_type), bytes) &&
+                fits(layer->levels, levels, bytes) &&
+                fits(layer->gather, layer->has_gather ? columns * 4 : 0, bytes) &&
+                fits(layer->factors, factors * columns * 4, bytes),
+            "the packed layer is shorter than its shape needs");
+    return NULL;
+}
+
+/* Word i holds steps 2i and 2i + 1 in its low and high nibbles. At 2 bits it holds four steps.
+ * At 3 bits the spare top bits of the nibbles hold steps 6 and 7. 8 bits are two planes of 4. */
+static inline void join_steps(const uint32_t *steps, uint32_t *words, int bits) {
+    for (int i = 0; i < bits; i++) {
+        uint32_t word;
+        if (bits == 2) {
+            const uint32_t *four = steps + 4 * i;
+            word = four[0] | four[1] << 2 | four[2] << 4 | four[3] << 6;
+        } else {
+            int pair = 2 * (i % 4), plane = 4 * (i / 4);
+            word = (steps[pair] >> plane & 0x0f0f0f0f) | (steps[pair + 1] >> plane & 0x0f0f0f0f) << 4;
+            if (bits == 3)
+                word |= ((steps[6] | steps[7] << 4) >> i & 0x11111111) << 3;
+        }
+        words[i * TILE] = word;
+    }
+}
+
+static inline uint32_t split_step(const uint32_t *words, int step, int bits) {
+    int shift = 4 * (step % 2);
+    if (bits == 2)
+        return words[step / 4 * TILE] >> 2 * (step % 4) & 0x03030303;
+    if (bits == 3 && step >= 6) {
+        uint32_t spare = (words[0] >> 3 & 0x11111111) | (words[TILE] >> 2 & 0x22222222) |
+                         (words[2 * TILE] >> 1 & 0x44444444);
+        return spare >> shift & 0x07070707;
+    }
+    uint32_t low = words[step / 2 * TILE] >> shift & (bits == 3 ? 0x07070707 : 0x0f0f0f0f);
+    return bits == 8 ? low | (words[(4 + step / 2) * TILE] >> shift & 0x0f0f0f0f) << 4 : low;
+}
+
+typedef struct {
+    Layer *layer;
+    int64_t layer_bytes;
+    uint8_t *codes; /* [rows, columns], padded to whole tiles and blocks */
+    int64_t rows, columns;
+} Codes;
+
+static inline uint32_t *words_of(const Codes *call, int64_t row) {
+    int64_t tile_words = call->columns / BLOCK * call->layer->bits * TILE;
+    return (uint32_t *)section(call->layer, call->layer->codes) + row / TILE * tile_words + row % TILE;
+}
+
+static inline void pack_row(const Codes *call, int64_t row, int bits) {
+    uint32_t *words = words_of(call, row), steps[STEPS];
+    const uint8_t *codes = call->codes + row * call->columns, *end = codes + call->columns;
+    for (; codes < end; codes += BLOCK, words += bits * TILE) {
+        memcpy(steps, codes, BLOCK);
+        join_steps(steps, words, bits);
+    }
+}
+
+static void pack_tiles(void *context, int64_t first, int64_t stop) {
+    const Codes *call = context;
+    for (int64_t row = first * TILE; row < stop * TILE; row++) {
+        switch (call->layer->bits) {
+        case 2: pack_row(call, row, 2); break;
+        case 3: pack_row(call, row, 3); break;
+        case 4: pack_row(call, row, 4); break;
+        default: pack_row(call, row, 8);
+        }
+    }
+}
+
+static void unpack_tiles(void *context, int64_t first, int64_t stop) {
+    const Codes *call = context;
+    int bits = call->layer->bits;
+    for (int64_t row = first * TILE; row < stop * TILE; row++) {
+        const uint32_t *words = words_of(call, row);
+        for (int64_t column = 0; column < call->columns; column += BLOCK, words += bits * TILE) {
+            uint32_t steps[STEPS];
+            for (int step = 0; step < STEPS; step++)
+                steps[step] = split_step(words, step, bits);
+            memcpy(call->codes + row * call->columns + column, steps, BLOCK);
+        }
+    }
+}
+
+static Error move_codes(Codes *call, Work *work) {
+    Error error = check_layer(call->layer, call->layer_bytes);
+    REQUIRE(!error, error);
+    REQUIRE(call->codes && call->rows == ceil_div(call->layer->outputs, TILE) * TILE &&
+                call->columns == ceil_div(call->layer->columns, BLOCK) * BLOCK,
+            "the codes do not have the layer's shape");
+    parallel_for(work, call, call->rows / TILE, call->columns * 4);
+    return NULL;
+}
+
+EXPORT Error qd_pack(Codes *call) { return move_codes(call, pack_tiles); }
+EXPORT Error qd_unpack(Codes *call) { return move_codes(call, unpack_tiles); }
+
+typedef struct {
+    uintptr_t start, bytes;
+} Memory;
+
+/* Weights are streamed on every token, and hardware prefetch stops at each small page's end. */
+EXPORT Error qd_prefer_huge_pages(const Memory *call) {
+#ifdef MADV_HUGEPAGE
+    const uintptr_t page = 1 << 21;
+    uintptr_t first = (call->start + page - 1) & -page, stop = (call->start + call->bytes) & -page;
+    if (first < stop)
+        madvise((void *)first, stop - first, MADV_HUGEPAGE);
+#endif
+    return NULL;
+}

@@ -1,0 +1,70 @@
+/* A packed layer is one buffer: this header, then the sections that it points to.
+ *
+ * Outputs come in tiles of 16 and columns in blocks of 32. A block is uint32[bits][16], a word
+ * an output, and decodes to 8 steps of 4 columns, a byte each. A vector lane is thus always one
+ * output: sums never cross lanes, and every instruction set reads the same bytes. */
+#pragma once
+
+#include "common.h"
+
+enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
+enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
+enum { CHUNK = 32 }; /* tokens that share one decoding of the weights */
+
+typedef struct {
+    int64_t bits, group_size, outputs, inputs, columns, has_codebook, has_gather, rotation;
+    int64_t scale_type;
+    /* Offsets from the start of the header. */
+    int64_t codes;   /* uint32 [tiles, blocks, bits, 16] */
+    int64_t scales;  /* scale_type [tiles, groups, 16] */
+    int64_t levels;  /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or the codebook */
+    int64_t gather;  /* int32 [columns] */
+    int64_t factors; /* float [columns] for the butterfly, [BANDS, columns] for small blocks */
+} Layer;
+
+Error check_layer(const Layer *layer, int64_t bytes);
+
+static inline const char *section(const Layer *layer, int64_t offset) {
+    return (const char *)layer + offset;
+}
+
+static inline int64_t zero_width(int64_t bits) { return bits == 8 ? 2 : 1; }
+
+/* A segment is the part of a block that lies in one group. A block that groups share is visited
+ * once for each, with the other activations zeroed, so that any group size works. */
+static inline int64_t first_block(const Layer *layer, int64_t group) {
+    return (uint64_t)(group * layer->group_size) / BLOCK;
+}
+
+static inline int64_t stop_block(const Layer *layer, int64_t group) {
+    return (uint64_t)(MIN((group + 1) * layer->group_size, layer->columns) + BLOCK - 1) / BLOCK;
+}
+
+/* One token's activations in one segment. The exact mode keeps float[BLOCK] instead. */
+typedef struct {
+    int8_t values[BLOCK];
+    float scale;
+    float group_sum; /* of the rounded activations, up to and including this segment */
+    int32_t start;   /* what a codebook's dot product starts from: -center * sum(values) */
+} Segment;
+
+/* One multiplication. Activations are [chunk][segment][token of the chunk]. */
+typedef struct {
+    const Layer *layer;
+    int64_t tiles, blocks, groups, segments;
+    bool exact;
+    /* A codebook's odd levels are 2 * (table[code] - center) + 1. At 2 bits a nibble holds two
+     * codes, and the second table decodes the upper one. */
+    int center;
+    uint8_t tables[2][16];
+    const char *x, *bias;
+    char *y, *activations;
+    int64_t type, bias_type, tokens, chunk;
+    const int64_t *rows; /* of y, for routed tokens; row r reads row r / fan_out of x */
+    int64_t fan_out;
+    _Atomic bool out_of_memory;
+} Product;
+
+static inline int64_t segment_bytes(const Product *product) {
+    return product->exact ? BLOCK * sizeof(float) : sizeof(Segment);
+}

@@ -1,0 +1,109 @@
+/* Vectors of LANES 32-bit values. An isa_*.c file defines LANES and TARGET, includes this file,
+ * defines the few operations declared here, and includes loops.h. */
+#include "isa.h"
+#include "layer.h"
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+INLINE words widen_bytes(const void *from);
+INLINE words widen_shorts(const void *from);
+INLINE floats widen_halves(const void *from);
+INLINE void narrow_halves(void *to, floats values);
+INLINE words repeat_table(const uint8_t table[16]);
+/* Each byte of `nibbles`, which is below 16, picks a byte of a repeated table. */
+INLINE words look_up(words table, words nibbles);
+/* For each lane, the 32 codes in its bytes of `steps` times the segment's values. */
+INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start);
+
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
+INLINE ints blend(ints mask, ints yes, ints no) { return (mask & yes) | (~mask & no); }
+INLINE floats magnitude(floats values) { return (floats)((ints)values & INT32_MAX); }
+
+INLINE ints larger(ints a, ints b) {
+    ints result;
+    for (int lane = 0; lane < LANES; lane++)
+        result[lane] = MAX(a[lane], b[lane]);
+    return result;
+}
+
+INLINE int32_t four_bytes(const void *from) {
+    int32_t value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE words load_words(const void *from) {
+    words values;
+    memcpy(&values, from, sizeof values);
+    return values;
+}
+
+INLINE ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ints)load_words(numbers);
+}
+
+/* Lane i takes lane i ^ distance. */
+INLINE floats swap_lanes(floats values, int distance) {
+#ifdef __clang__
+    floats result;
+    UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = values[lane ^ distance];
+    return result;
+#else
+    return __builtin_shuffle(values, lane_numbers() ^ distance);
+#endif
+}
+
+INLINE float sum_lanes(floats values) {
+    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++)
+        values += swap_lanes(values, 1 << level);
+    return values[0];
+}
+
+INLINE floats load(const void *from, int64_t index, int type) {
+    const char *at = (const char *)from + index * width_of(type);
+    if (type == FLOAT16)
+        return widen_halves(at);
+    return (floats)(type == FLOAT32 ? load_words(at) : widen_shorts(at) << 16);
+}
+
+INLINE void store(void *to, int64_t index, int type, floats values) {
+    char *at = (char *)to + index * width_of(type);
+    if (type == FLOAT32) {
+        memcpy(at, &values, sizeof values);
+    } else if (type == FLOAT16) {
+        narrow_halves(at, values);
+    } else {
+        words bits = (words)values, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        ints rounded = blend(values == values, (ints)nearest_even, (ints){0} + 0x7fc0);
+        uint16_t shorts[LANES];
+        for (int lane = 0; lane < LANES; lane++)
+            shorts[lane] = rounded[lane];
+        memcpy(at, shorts, sizeof shorts);
+    }
+}
+
+/* The same for arrays that end at `length`: missing lanes read as zero and are not written. */
+INLINE floats load_within(const void *from, int64_t index, int64_t length, int type) {
+    if (__builtin_expect(index + LANES <= length, 1))
+        return load(from, index, type);
+    char padded[sizeof(floats)] = {0};
+    memcpy(padded, (const char *)from + index * width_of(type), (length - index) * width_of(type));
+    return load(padded, 0, type);
+}
+
+INLINE void store_within(void *to, int64_t index, int64_t length, int type, floats values) {
+    if (__builtin_expect(index + LANES <= length, 1)) {
+        store(to, index, type, values);
+        return;
+    }
+    char padded[sizeof(floats)];
+    store(padded, 0, type, values);
+    memcpy((char *)to + index * width_of(type), padded, (length - index) * width_of(type));
+}

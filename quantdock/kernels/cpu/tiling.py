@@ -1,0 +1,88 @@
+"""A weight as the single buffer that ``native/layer.h`` describes, and back."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantdock.kernels.cpu.library import FLOAT_TYPES, library
+from quantdock.rotation import TAPS
+from quantdock.weight import Layout, Weight
+
+TILE, BLOCK = 16, 32
+_CACHE_LINE = 64
+_HEADER_BYTES = 128
+
+
+def pack_layer(weight: Weight) -> Tensor:
+    layout = weight.layout
+    scales = weight.scales if weight.scales.dtype in FLOAT_TYPES else weight.scales.float()
+    if weight.zeros is not None:
+        levels = _to_tiles(weight.zeros.to(_zero_type(layout)))
+    else:
+        assert weight.codebook is not None
+        levels = weight.codebook.to(torch.int8)
+    absent = levels.new_empty(0)
+    gather = absent if weight.gather is None else weight.gather.int()
+    sections = [_to_tiles(scales), levels, gather, _rotation_factors(weight, absent)]
+
+    rows, columns = _padded_shape(layout)
+    sizes = [_HEADER_BYTES, rows * columns * layout.bits // 8, *(part.nbytes for part in sections)]
+    *offsets, total = accumulate(size + -size % _CACHE_LINE for size in sizes)
+    buffer = torch.empty(total, dtype=torch.uint8, device="cpu")
+    library().call("prefer_huge_pages", buffer.data_ptr(), total)
+    buffer[:_HEADER_BYTES] = buffer[offsets[1] :] = 0
+    header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets], device="cpu")
+    for offset, part in zip([0, *offsets[1:]], [header, *sections], strict=True):
+        buffer[offset : offset + part.nbytes].view(part.dtype).copy_(part.flatten())
+
+    codes = weight.codes.to("cpu", torch.uint8)
+    if codes.shape != (rows, columns):
+        codes = pad(codes, (0, columns - layout.columns, 0, rows - layout.out_features))
+    codes = codes.contiguous()
+    library().call("pack", buffer.data_ptr(), total, codes.data_ptr(), *codes.shape)
+    return buffer
+
+
+def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+    rows, columns = _padded_shape(layout)
+    codes = buffer.new_empty(rows, columns)
+    library().call("unpack", buffer.data_ptr(), buffer.nbytes, codes.data_ptr(), rows, columns)
+    header = buffer[:_HEADER_BYTES].view(torch.int64).tolist()
+    scale_type, _, scales_at, zeros_at = header[len(layout) : len(layout) + 4]
+    groups = -(-layout.columns // layout.group_size)
+
+    def from_tiles(offset: int, dtype: torch.dtype) -> Tensor:
+        tiles = buffer[offset:].view(dtype)[: rows * groups].view(-1, groups, TILE)
+        return tiles.transpose(1, 2).reshape(rows, groups)[: layout.out_features].clone()
+
+    scales = from_tiles(scales_at, list(FLOAT_TYPES)[scale_type])
+    zeros = None if layout.has_codebook else from_tiles(zeros_at, _zero_type(layout)).short()
+    return codes[: layout.out_features, : layout.columns], scales, zeros
+
+
+def _padded_shape(layout: Layout) -> tuple[int, int]:
+    rows, columns = layout.out_features, layout.columns
+    return rows + -rows % TILE, columns + -columns % BLOCK
+
+
+def _zero_type(layout: Layout) -> torch.dtype:
+    return torch.int16 if layout.bits == 8 else torch.uint8
+
+
+def _to_tiles(values: Tensor) -> Tensor:
+    """[N, G] to [tiles, G, 16]."""
+    return pad(values, (0, 0, 0, -len(values) % TILE)).unflatten(0, (-1, TILE)).transpose(1, 2)
+
+
+def _rotation_factors(weight: Weight, absent: Tensor) -> Tensor:
+    if weight.rotation is None:
+        return absent
+    if weight.rotation.kind == "butterfly":
+        return weight.rotation.multipliers().float()
+    first, coefficients = weight.rotation.taps()
+    columns = torch.arange(len(first), device=first.device)
+    band = (first - columns)[:, None] + torch.arange(TAPS - 1, 2 * TAPS - 1, device=first.device)
+    bands = coefficients.new_zeros(len(first), 2 * TAPS - 1).scatter_(1, band, coefficients)
+    return bands.T.float()
