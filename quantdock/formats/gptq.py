@@ -114,7 +114,7 @@ def write(weight: Weight, *, v2: bool) -> dict[str, Tensor]:
     codes = weight.codes if weight.gather is None else weight.codes[:, columns]
     return {
         "qweight": pack_bits(codes, weight.bits).T,
-        "qzeros": pack_bits(weight.zeros.T - (not v2), weight.bits),
+        "qzeros": pack_bits(weight.zeros.T - (0 if v2 else 1), weight.bits),
         "scales": weight.scales.T,
         "g_idx": (columns // weight.group_size).int(),
     }
