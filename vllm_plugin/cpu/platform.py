@@ -1,0 +1,92 @@
+"""vLLM's CPU platform, without the native operators that only its CPU builds have."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+from quantdock.errors import QuantdockError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+# vLLM takes an empty value for a GPU that is yet to be assigned, and then expects Triton to work.
+if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+class WheelCpuPlatform(CpuPlatform):
+    # Ray schedules vLLM's ranks by accelerator, so a CPU cluster declares one logical GPU a rank.
+    ray_device_key = "GPU"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        if torch.cpu._is_avx512_bf16_supported():
+            return [torch.bfloat16, torch.float32, torch.float16]
+        return [torch.float32, torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        """Each named architecture selects native operators, and x86 also needs Triton."""
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        from vllm_plugin.cpu.operators import install
+
+        install()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:  # inductor takes minutes; -cc.mode=3 asks for it
+            compilation.mode = CompilationMode.NONE
+        if compilation.mode == CompilationMode.NONE:
+            vllm_config.kernel_config.enable_jit_warmup = False
+        if not {"all", "none"} & set(compilation.custom_ops):
+            compilation.custom_ops.append("none")  # selects each layer's torch version
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        _check_supported(vllm_config)
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_plugin.cpu.worker.WheelCpuWorker"
+        executor = parallel.distributed_executor_backend
+        start_method = os.environ.get(_START_METHOD, "spawn")
+        super().check_and_update_config(vllm_config)
+        # vLLM adds a worker process only to bind its threads, which our worker does not do.
+        parallel.distributed_executor_backend = executor
+        os.environ[_START_METHOD] = start_method
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+def _check_supported(config: VllmConfig) -> None:
+    if config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"):
+        raise _refusal(f"--kv-cache-dtype {config.cache_config.cache_dtype}")
+    if config.kv_transfer_config is not None:
+        raise _refusal("KV cache transfer")
+    if (model := config.model_config) is None:
+        return
+    if type(config.quant_config).__module__.startswith("vllm."):
+        raise _refusal(f"vLLM's own {model.quantization!r} quantization")
+    if model.use_mla:
+        raise _refusal(f"multi-head latent attention ({model.architecture})")
+    if model.is_hybrid or model.is_attention_free:
+        raise _refusal(f"state-space layers ({model.architecture})")
+    if model.is_moe and model.quantization is None:
+        raise _refusal(
+            f"unquantized experts ({model.architecture})", "add --quantization rotorquant"
+        )
+
+
+def _refusal(feature: str, way_out: str = "use a GPU or vLLM's CPU build") -> QuantdockError:
+    return QuantdockError(f"quantdock's CPU platform cannot run {feature}: {way_out}")

@@ -1,0 +1,36 @@
+"""vLLM's CPU worker, with threads shared between ranks and a modest KV cache."""
+
+import os
+
+import torch
+from vllm.utils.cpu_resource_utils import get_memory_node_info
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+_USUAL_CACHE_BYTES = 2 << 30
+_SPARE_TOKENS = 512  # blocks are whole, and the first is reserved
+
+
+class WheelCpuWorker(CPUWorker):
+    def init_device(self) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+            torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
+        super().init_device()
+
+    def determine_available_memory(self) -> int:
+        """vLLM would fill 92% of the machine's memory, which is not ours alone."""
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+            cache.kv_cache_memory_bytes = self._modest_cache_bytes()
+        return int(super().determine_available_memory())
+
+    def _modest_cache_bytes(self) -> int:
+        model, parallel = self.model_config, self.parallel_config
+        heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+        token = 2 * heads * model.get_head_size() * model.dtype.itemsize
+        request = token * (model.max_model_len + _SPARE_TOKENS)
+        wanted = min(
+            request * self.scheduler_config.max_num_seqs, max(_USUAL_CACHE_BYTES, request * 5 // 4)
+        )
+        share = get_memory_node_info().available_memory // (2 * parallel.local_world_size)
+        return int(min(wanted, share))
