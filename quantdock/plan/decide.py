@@ -157,7 +157,7 @@ def _choose_attention(
 def _explicit_attention(
     model: Model, device: Device, engine: Engine, name: str, dtype: str
 ) -> _Attention:
-    if not model.soft_cap:
+    if not model.soft_cap or not engine.backends:
         return _Attention(name, "asked for")
     cap = f"the soft cap of {model.soft_cap:g}"
     backend = next((backend for backend in engine.backends if backend.name == name), None)

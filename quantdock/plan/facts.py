@@ -12,6 +12,7 @@ from quantdock.errors import QuantdockError
 
 Capability = tuple[int, int]
 
+TURING: Capability = (7, 5)
 AMPERE: Capability = (8, 0)
 DTYPES = ("bfloat16", "float16", "float32")
 

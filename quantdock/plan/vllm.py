@@ -13,6 +13,7 @@ from typing import Any
 from quantdock.plan.decide import Plan, make_plan
 from quantdock.plan.facts import (
     AMPERE,
+    TURING,
     Backend,
     Capability,
     Choices,
@@ -45,7 +46,6 @@ _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 _PER_TOKEN_CACHES = ("int4_per_token_head", "int8_per_token_head", "fp8_per_token_head")
 _NEWEST_FOR_FLASHINFER: Capability = (12, 1)
 _PREBUILT_HEAD_SIZES = (64, 128, 256)
-_TURING: Capability = (7, 5)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Setup:
     has_prebuilt_kernels: bool = False
     has_compiler: bool = True
     kv_cache_dtype: str = "auto"
-    bidirectional: bool = False  # an encoder, or image tokens that attend to each other
+    prefix_lm: bool = False  # image tokens attend to each other
+    encoder: bool = False
     batch_invariant: bool = False
 
 
@@ -86,19 +87,21 @@ def plan_for_vllm(
     """The plan on an NVIDIA card that is not here, with vLLM as pip installs it and nvcc."""
     model, device = Model.from_config(config), Device.nvidia(capability)
     limits: tuple[str, ...] = ()
-    if device.oldest and device.oldest < _TURING:
+    if device.oldest and device.oldest < TURING:
         limits = (
-            f"vLLM's wheel and its torch start at capability {capability_text(_TURING)}: "
+            f"vLLM's wheel and its torch start at capability {capability_text(TURING)}: "
             f"{device} needs both built for it with CUDA 12",
         )
-    setup = Setup(bidirectional=config.get("model_type") == "paligemma")
+    setup = Setup(prefix_lm=config.get("model_type") == "paligemma")
     engine = vllm_engine(model, device, setup, limits=limits)
     return make_plan(model, device, engine, Choices(dtype, backend and backend.upper()))
 
 
 def _backends(model: Model, device: Device, setup: Setup) -> tuple[Backend, ...]:
     triton = Backend(
-        TRITON_ATTN, unavailable=_cache_refusal(setup, *_FP8_CACHES, *_PER_TOKEN_CACHES)
+        TRITON_ATTN,
+        applies_soft_cap=not setup.encoder,  # its kernel for encoders has no cap
+        unavailable=_cache_refusal(setup, *_FP8_CACHES, *_PER_TOKEN_CACHES),
     )
     if device.platform == "cuda":
         capping = (_flashinfer(model, device, setup), _flash_attention(setup), triton)
@@ -115,7 +118,7 @@ def _flashinfer(model: Model, device: Device, setup: Setup) -> Backend:
         "is not installed": not setup.has_flashinfer,
         "has neither prebuilt kernels nor nvcc and ninja": not (prebuilt or setup.has_compiler),
         "does not know this GPU": max(device.capabilities, default=AMPERE) > _NEWEST_FOR_FLASHINFER,
-        "cannot cap bidirectional attention": setup.bidirectional,
+        "cannot cap bidirectional attention": setup.prefix_lm or setup.encoder,
         "is not batch-invariant": setup.batch_invariant,
     }
     obstacle = next((why for why, holds in obstacles.items() if holds), None)
@@ -135,7 +138,7 @@ def _flashinfer(model: Model, device: Device, setup: Setup) -> Backend:
 
 def _flash_attention(setup: Setup) -> Backend:
     # Only some of its versions take an fp8 cache or a bidirectional prefix; Triton always does.
-    prefix = "may not take bidirectional attention" if setup.bidirectional else None
+    prefix = "may not take a bidirectional prefix" if setup.prefix_lm else None
     return Backend(
         FLASH_ATTN,
         min_capability=AMPERE,

@@ -1,0 +1,99 @@
+"""The plan, applied to vLLM's configuration before any worker starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+
+from quantdock.errors import QuantdockError
+from quantdock.plan import Choices, Device, Engine, Model, make_plan
+from quantdock.plan.facts import DTYPES, dtype_name
+from quantdock.plan.vllm import FLASHINFER, Setup, vllm_engine
+from vllm_plugin.planning import host
+
+RETIRED_BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
+
+logger = init_logger("vllm.quantdock")
+
+
+def planned_dtype(
+    hf_config: Any,
+    requested: str | torch.dtype,
+    device: Device,
+    verify: Callable[[str | torch.dtype], torch.dtype],
+) -> torch.dtype:
+    """``verify`` is vLLM's own resolution, with its ban on float16."""
+    asked = dtype_name(requested)
+    if asked is not None and asked not in DTYPES:
+        return verify(requested)
+    default = None if asked or device.lacks_bfloat16 else verify(requested)
+    engine = Engine("vLLM", default_dtype=dtype_name(default), has_guard=True)
+    plan = make_plan(Model.from_config(hf_config.to_dict()), device, engine, Choices(asked))
+    # A worker guards whatever this lets past the ban, or refuses to load it.
+    if plan.guard or plan.dtype == engine.default_dtype:
+        dtype: torch.dtype = getattr(torch, plan.dtype)
+        return dtype
+    return verify(plan.dtype)
+
+
+def apply_plan(args: Any, config: Any) -> None:
+    """Set the attention of a finished ``VllmConfig``, and log the whole plan."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    model_config, attention = config.model_config, config.attention_config
+    dtype = dtype_name(model_config.dtype)
+    if dtype not in DTYPES:
+        return
+    model, device = Model.from_config(model_config.hf_config.to_dict()), host.device(args)
+    default_dtype = None if device.lacks_bfloat16 else dtype
+    engine = vllm_engine(model, device, _setup(config), default_dtype, host.limits(device))
+    preferred = os.environ.get(RETIRED_BACKEND_VARIABLE, "").strip().upper()
+    choices = Choices(
+        dtype_name(args.dtype),
+        attention.backend and attention.backend.name,
+        preferred.removesuffix("_VLLM_V1") or None,
+    )
+    plan = make_plan(model, device, engine, choices)
+    per_kind = [backend.name for backend in attention.backend_per_kind.values()]
+    for name in per_kind:
+        make_plan(model, device, engine, replace(choices, backend=name))  # refuses what drops a cap
+    if plan.attention and attention.backend is None:
+        attention.backend = AttentionBackendEnum[plan.attention]
+    if model.soft_cap and any(FLASHINFER in name for name in [plan.attention or "", *per_kind]):
+        _keep_cap_in_flashinfer(attention, model.soft_cap)
+
+    logger.info_once("quantdock plan: %s", "; ".join(plan.lines()))
+    for warning in plan.warnings:
+        logger.warning_once("quantdock: %s", warning)
+
+
+def _setup(config: Any) -> Setup:
+    import vllm.envs as envs
+
+    model_config = config.model_config
+    return Setup(
+        has_flashinfer=host.has_flashinfer(),
+        has_prebuilt_kernels=host.has_prebuilt_flashinfer(),
+        has_compiler=host.can_compile_flashinfer(),
+        kv_cache_dtype=config.cache_config.cache_dtype,
+        prefix_lm=model_config.is_mm_prefix_lm,
+        encoder=model_config.attn_type == "encoder_only",
+        batch_invariant=envs.VLLM_BATCH_INVARIANT,
+    )
+
+
+def _keep_cap_in_flashinfer(attention: Any, cap: float) -> None:
+    """From Hopper on, vLLM hands FlashInfer's work to TensorRT-LLM kernels, which take no cap."""
+    if attention.use_trtllm_attention:
+        raise QuantdockError(
+            f"TensorRT-LLM attention does not apply the soft cap of {cap:g}: "
+            "leave use_trtllm_attention unset"
+        )
+    attention.use_trtllm_attention = False
+    # Nor do FlashInfer's own kernels for fp8 queries, which an fp8 cache would select.
+    attention.disable_flashinfer_q_quantization = True
