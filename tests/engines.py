@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -30,17 +29,10 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 TIMEOUT = 900  # seconds
-_PRELOADED = [
-    "vllm.entrypoints.llm",
-    "vllm.v1.engine.core",
-    "vllm.model_executor.models.transformers",
-    "vllm.model_executor.layers.fused_moe",
-    "tests.engines",
-]
 
 
 class EngineError(Exception):
-    """The engine failed. ``reason`` is its exception in one line, and ``log`` all that it printed."""
+    """The engine failed. ``reason`` is its exception in one line, and ``log`` its output."""
 
     def __init__(self, reason, log):
         super().__init__(f"{reason}\n--- engine log ---\n{log[-12000:]}")
@@ -55,19 +47,9 @@ class Result:
 
 def run(function, *arguments, env=None):
     """Call ``function`` in a process of its own, where it may create one ``load()`` engine."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    with tempfile.TemporaryDirectory() as scratch:
-        log, answer = Path(scratch, "log"), Path(scratch, "answer")
-        log.touch()
-        call = cloudpickle.dumps((function, arguments))
-        environment = {**os.environ, **ENVIRONMENT, **(env or {})}
-        process = context.Process(target=_child, args=(call, environment, log, answer))
-        process.start()
-        try:
-            process.join(TIMEOUT)
-        finally:
-            _stop_group(process.pid)
+    in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
+    with _started(function, arguments, in_process) as (process, log, answer):
+        process.join(TIMEOUT)
         text = log.read_text(errors="replace")
         if not answer.exists():
             raise EngineError(f"the process ended with {process.exitcode}", text)
@@ -77,14 +59,36 @@ def run(function, *arguments, env=None):
     return Result(value, text)
 
 
+@contextlib.contextmanager
+def _started(function, arguments, env):
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    multiprocessing.set_forkserver_preload(["tests.engine_preload"])
+    workers = {"VLLM_WORKER_MULTIPROC_METHOD": method.removesuffix("server")}
+    environment = {**os.environ, **ENVIRONMENT, **workers, **env}
+    with tempfile.TemporaryDirectory() as scratch:
+        log, answer = Path(scratch, "log"), Path(scratch, "answer")
+        log.touch()
+        call = cloudpickle.dumps((function, arguments))
+        process = multiprocessing.get_context(method).Process(
+            target=_child, args=(call, environment, log, answer)
+        )
+        process.start()
+        try:
+            yield process, log, answer
+        finally:
+            _stop_group(process.pid)
+            process.kill()
+            process.join()
+
+
 def _child(call, environment, log, answer):
     os.setsid()
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    set_by_imports = {key: value for key, value in os.environ.items() if "TORCH" in key}
     os.environ.clear()
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork")
-    os.environ.update(environment)
+    os.environ.update(set_by_imports | environment)
     try:
         function, arguments = cloudpickle.loads(call)
         outcome = None, function(*arguments)
@@ -130,7 +134,7 @@ def score(model, token_ids, env=None, **options):
 class Server:
     url: str
     model: str
-    process: subprocess.Popen
+    pid: int
     log_path: Path
 
     @property
@@ -163,29 +167,34 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serve(model, *flags, env=None):
-    """``vllm serve`` on loopback, as a ``Server`` that is ready for requests."""
+def serve(model, *flags, env=None, fresh=False):
+    """``vllm serve`` on loopback, as a ``Server`` that is ready for requests.
+
+    With ``fresh`` it starts a new interpreter, as a user does, which takes several times as long.
+    """
     port = free_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-    command += ["--host", "127.0.0.1", "--port", str(port), *map(str, flags)]
-    environment = {**os.environ, **ENVIRONMENT, **(env or {})}
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            command, stdout=log, stderr=log, env=environment, start_new_session=True
-        )
-        server = Server(f"http://127.0.0.1:{port}", str(model), process, Path(log.name))
-        try:
-            _wait_until_ready(server)
-            yield server
-        finally:
-            _stop_group(process.pid)
-            process.wait()
+    command = ["serve", str(model), "--host", "127.0.0.1", "--port", str(port), *map(str, flags)]
+    workers = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if fresh else {}
+    with _started(_vllm, (command, fresh), workers | (env or {})) as (process, log, _):
+        server = Server(f"http://127.0.0.1:{port}", str(model), process.pid, log)
+        deadline = time.monotonic() + TIMEOUT
+        while not _is_ready(server):
+            if not process.is_alive() or time.monotonic() > deadline:
+                raise EngineError("the server did not start", server.log)
+            time.sleep(0.2)
+        yield server
 
 
-def _wait_until_ready(server):
-    deadline = time.monotonic() + TIMEOUT
-    while server.process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), server.open("/health"):
-            return
-        time.sleep(0.25)
-    raise EngineError(f"the server did not start (exit {server.process.poll()})", server.log)
+def _vllm(command, fresh):
+    if fresh:
+        os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *command])
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv = ["vllm", *command]
+    main()
+
+
+def _is_ready(server):
+    with contextlib.suppress(OSError), server.open("/health"):
+        return True
+    return False

@@ -1,0 +1,71 @@
+"""The methods that vLLM knows us by. Each serves any packed checkpoint: the files decide."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.quantization import (
+    QuantizationConfig,
+    register_quantization_config,
+)
+
+from vllm_plugin import claim, patches
+
+
+class OmniQuantConfig(QuantizationConfig):
+    """Holds nothing: which layers are packed, and how, shows when their tensors arrive."""
+
+    name = "omniquant"
+
+    def get_name(self) -> str:
+        return self.name
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 60
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> OmniQuantConfig:
+        return cls()
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        return claim.by_label(hf_quant_cfg, user_quant)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        from vllm_plugin.linear import PackedLinearMethod
+        from vllm_plugin.moe import PackedMoEMethod
+
+        patches.install_loader()
+        if isinstance(layer, GateLinear):  # small, and it has fast paths for dense weights only
+            return UnquantizedLinearMethod()
+        if isinstance(layer, LinearBase):
+            return PackedLinearMethod()
+        return PackedMoEMethod(layer.moe_config) if isinstance(layer, RoutedExperts) else None
+
+
+class RotorQuantConfig(OmniQuantConfig):
+    name = "rotorquant"
+
+
+class AwqIpexConfig(OmniQuantConfig):
+    name = "awq-ipex"
+
+
+def register_methods() -> None:
+    for config in OmniQuantConfig, RotorQuantConfig, AwqIpexConfig:
+        register_quantization_config(config.name)(config)
+    register_quantization_config("awq_ipex")(AwqIpexConfig)
