@@ -59,3 +59,25 @@ def relative_error(logprobs, reference):
     """Of the logits, which log-probabilities give up to a constant in each row."""
     got, wanted = (rows - rows.mean(-1, keepdim=True) for rows in (logprobs, reference))
     return float((got - wanted).norm() / wanted.norm())
+
+
+def logprob_rows(steps):
+    """[steps, vocabulary], from vLLM's log-probabilities."""
+    return torch.tensor([[step[token].logprob for token in range(256)] for step in steps])
+
+
+def capped_gemma2():
+    """Head size 256, scores well past the cap, and a residual stream that overflows float16."""
+    model = overflowing(
+        "gemma2",
+        hidden_size=256,
+        head_dim=256,
+        query_pre_attn_scalar=256,
+        attn_logit_softcapping=2.0,
+        # Each kind of layer costs FlashInfer two modules, and each module well over a minute.
+        layer_types=["sliding_attention"] * 4,
+        sliding_window=32,
+    )
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight *= 4
+    return model
