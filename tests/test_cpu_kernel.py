@@ -181,7 +181,7 @@ def test_wrong_shapes_are_refused():
         "no header": (x, [layer[:8]], layout, None),
         "float32, float16 or bfloat16": (x.double(), [layer], layout, None),
         "one float for each output": (x, [layer], layout, inputs(31)),
-        "contiguous CPU tensors": (inputs(64, 2).T, [layer], layout, None),
+        "contiguous rows": (inputs(64, 2).T, [layer], layout, None),
         "on meta": (x.to("meta"), [layer], layout, None),
     }.items():
         with pytest.raises(QuantdockError, match=message):

@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 
-from vllm_plugin.cpu import attention, batch, sampling
+from vllm_plugin.cpu import batch, sampling
 
 
 def _nothing(*arguments: Any) -> None:
     return None
+
+
+def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    def operator(*arguments: Any) -> Any:
+        result = function(*(a.numpy() if isinstance(a, torch.Tensor) else a for a in arguments))
+        return None if result is None else torch.from_numpy(result)
+
+    return operator
 
 
 def _tanh_gelu(out: torch.Tensor, x: torch.Tensor) -> None:
@@ -26,17 +34,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "gelu_new": _tanh_gelu,
     "gelu_fast": _tanh_gelu,
     "gelu_quick": _quick_gelu,
-    "cpu_attn_reshape_and_cache": attention.write_cache,
-    "cpu_attention_with_kv_cache": attention.attend,
-    "compute_slot_mapping_kernel_impl": batch.encoder_slots,
-    "gather_block_table_cpu": batch.gather_block_table,
-    "compute_slot_mapping_cpu": batch.cache_slots,
-    "prepare_prefill_inputs_cpu": batch.prompt_inputs,
-    "get_prompt_logprobs_token_ids_cpu": batch.prompt_targets,
-    "prepare_pos_seq_lens_cpu": batch.positions_and_lengths,
-    "prepare_mrope_positions_cpu": batch.multimodal_positions,
-    "combine_sampled_and_draft_tokens_cpu": batch.decode_inputs,
-    "post_update_cpu": batch.record_step,
+    "compute_slot_mapping_kernel_impl": _on_arrays(batch.encoder_slots),
+    "gather_block_table_cpu": _on_arrays(batch.gather_block_table),
+    "compute_slot_mapping_cpu": _on_arrays(batch.cache_slots),
+    "prepare_prefill_inputs_cpu": _on_arrays(batch.prompt_inputs),
+    "get_prompt_logprobs_token_ids_cpu": _on_arrays(batch.prompt_targets),
+    "prepare_pos_seq_lens_cpu": _on_arrays(batch.positions_and_lengths),
+    "prepare_mrope_positions_cpu": _on_arrays(batch.multimodal_positions),
+    "combine_sampled_and_draft_tokens_cpu": _on_arrays(batch.decode_inputs),
+    "post_update_cpu": _on_arrays(batch.record_step),
     "gumbel_sample_cpu": sampling.sample,
     "apply_logit_bias_cpu": sampling.apply_logit_bias,
 }
@@ -45,3 +51,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 def install() -> None:
     for name, function in OPERATORS.items():
         setattr(torch.ops._C, name, function)
+
+
+def replace_top_p() -> None:
+    """vLLM sorts the vocabulary with its indices, which takes a third of a small model's step."""
+    from vllm.v1.worker.cpu import sampler
+
+    sampler.apply_top_k_top_p = sampling.keep_likeliest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
@@ -24,6 +24,8 @@ if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
 class WheelCpuPlatform(CpuPlatform):
     # Ray schedules vLLM's ranks by accelerator, so a CPU cluster declares one logical GPU a rank.
     ray_device_key = "GPU"
+    # Inductor would need a C++ compiler, and stall the first request that asks for log-probabilities.
+    simple_compile_backend = "eager"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -35,6 +37,15 @@ class WheelCpuPlatform(CpuPlatform):
     def get_cpu_architecture(cls) -> CpuArchEnum:
         """Each named architecture selects native operators, and x86 also needs Triton."""
         return CpuArchEnum.OTHER
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        super().get_attn_backend_cls(*args, **kwargs)  # for its refusals
+        return "vllm_plugin.cpu.attention.NativeAttentionBackend"
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -16,16 +16,41 @@ def sample(
     use_fp64: bool,
 ) -> Tensor:
     """A draw depends on its request's seed and position alone, not on the rest of the batch."""
-    tokens = logits.argmax(-1)
+    scores = logits.float().numpy()
+    tokens = scores.argmax(-1)
     for row, request in enumerate(requests.tolist()):
         if request < 0 or (temperature := float(temperatures[request])) == 0:
             continue
-        scores = logits[row].double() / (temperature if apply_temperature else 1)
-        cumulative = scores.softmax(-1).cumsum(-1)
+        gaps = scores[row] - scores[row, tokens[row]]
+        weights = np.exp(gaps / np.float32(temperature) if apply_temperature else gaps)
+        cumulative = weights.cumsum(dtype=np.float64)
         draw = np.random.default_rng([int(seeds[request]) % 2**64, int(positions[row])]).random()
-        chosen = torch.searchsorted(cumulative, cumulative[-1] * draw, right=True)
-        tokens[row] = chosen.clamp(max=len(cumulative) - 1)
-    return tokens
+        tokens[row] = min(cumulative.searchsorted(cumulative[-1] * draw, "right"), len(weights) - 1)
+    return torch.from_numpy(tokens)
+
+
+def keep_likeliest(
+    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
+) -> Tensor:
+    """Top-k, then top-p, in place. Sorting the values alone is enough to find the cut."""
+    if k is None and p is None:
+        return logits
+    for row, scores in enumerate(logits.float().numpy()):
+        count = len(scores) if k is None else int(k[row])
+        share = 1.0 if p is None else float(p[row])
+        if count >= len(scores) and share >= 1:
+            continue
+        ascending = np.sort(scores)
+        kept = ascending[ascending.searchsorted(ascending[-min(count, len(scores))]) :]
+        if share < 1:
+            cumulative = np.exp(kept - kept[-1]).cumsum(dtype=np.float64)
+            dropped = cumulative.searchsorted((1 - share) * cumulative[-1], "right")
+            kept = kept[min(dropped, len(kept) - 1) :]
+        drop = scores < kept[0]
+        tied = np.flatnonzero(scores == kept[0])
+        drop[tied[: len(tied) - kept.searchsorted(kept[0], "right")]] = True
+        logits[row].masked_fill_(torch.from_numpy(drop), -torch.inf)
+    return logits
 
 
 def apply_logit_bias(

@@ -1,13 +1,23 @@
 """vLLM's CPU worker, with threads shared between ranks and a modest KV cache."""
 
 import os
+from typing import Any
 
 import torch
+from vllm.config import CompilationMode
+from vllm.logger import init_logger
 from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from quantdock.kernels.cpu.library import library
+from vllm_plugin.cpu.decoder import fuse_layers
+from vllm_plugin.cpu.head import narrow_heads
+from vllm_plugin.cpu.operators import replace_top_p
+
 _USUAL_CACHE_BYTES = 2 << 30
 _SPARE_TOKENS = 512  # blocks are whole, and the first is reserved
+
+logger = init_logger("vllm.quantdock")
 
 
 class WheelCpuWorker(CPUWorker):
@@ -15,7 +25,27 @@ class WheelCpuWorker(CPUWorker):
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
             torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
+        replace_top_p()
         super().init_device()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        self._go_native()
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_weights(*args, **kwargs)
+        self._go_native()
+
+    def _go_native(self) -> None:
+        if self.vllm_config.quant_config is None:
+            return
+        model, fused = self.get_model(), 0
+        narrow_heads(model)
+        is_eager = self.compilation_config.mode == CompilationMode.NONE
+        if is_eager and self.parallel_config.tensor_parallel_size == 1 and not self.lora_config:
+            fused = fuse_layers(model)
+        setting = library().isa, torch.get_num_threads(), fused
+        logger.info("CPU instruction set %s, %d threads, %d decoder layers fused", *setting)
 
     def determine_available_memory(self) -> int:
         """vLLM would fill 92% of the machine's memory, which is not ours alone."""

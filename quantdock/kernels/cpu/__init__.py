@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantdock.errors import QuantdockError
 from quantdock.kernels.base import Kernel
-from quantdock.kernels.cpu.library import FLOAT_TYPES, library
+from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields, array, rows
+from quantdock.kernels.cpu.library import library
 from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer
 from quantdock.weight import BUTTERFLY, Layout, Weight
 
@@ -35,54 +35,29 @@ class CpuKernel(Kernel):
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        _check_memory(packed[0])
         return unpack_layer(packed[0], layout)
+
+    def linear_fields(self, layer: Tensor, bias: Tensor | None) -> Fields:
+        bias_row = None if bias is None else bias[None]
+        return *array(layer, torch.uint8), self._exact, *rows(bias_row)
 
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
     ) -> Tensor:
-        layer, (tokens, inputs) = packed[0], x.shape
-        _check_memory(x, layer)
-        y = x.new_empty(tokens, layout.out_features)
-        bias_fields = 0, 0, 0
-        if bias is not None:
-            bias = bias.contiguous()
-            _check_memory(bias)
-            bias_fields = bias.data_ptr(), bias.numel(), FLOAT_TYPES.get(bias.dtype, -1)
-        library().call(
-            "multiply",
-            *(layer.data_ptr(), layer.nbytes),
-            *(x.data_ptr(), tokens, inputs, FLOAT_TYPES.get(x.dtype, -1)),
-            *(y.data_ptr(), layout.out_features, self._exact),
-            *bias_fields,
-        )
+        y = x.new_empty(x.shape[0], layout.out_features)
+        bias = None if bias is None else bias.contiguous()
+        library().call("multiply", *self.linear_fields(packed[0], bias), *rows(x), *rows(y))
         return y
 
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
     ) -> Tensor:
-        layers, (tokens, inputs), experts = stacked[0], x.shape, experts.int().contiguous()
-        _check_memory(x, layers, experts)
-        (count, layer_bytes), (rows, top_k) = layers.shape, experts.shape
-        y = x.new_zeros(rows, top_k, layout.out_features)
-        library().call(
-            "multiply_routed",
-            *(layers.data_ptr(), layer_bytes),
-            *(x.data_ptr(), tokens, inputs, FLOAT_TYPES.get(x.dtype, -1)),
-            *(y.data_ptr(), layout.out_features, self._exact),
-            *(count, experts.data_ptr(), rows, top_k),
-        )
-        return y
-
-
-def _check_memory(*tensors: Tensor) -> None:
-    """What the native side cannot see from an address."""
-    for tensor in tensors:
-        if not (tensor.is_cpu and tensor.is_contiguous()):
-            raise QuantdockError(
-                f"the CPU kernel needs contiguous CPU tensors, got strides {tensor.stride()} "
-                f"on {tensor.device}"
-            )
+        (tokens, top_k), (count, layer_bytes) = experts.shape, stacked[0].shape
+        experts, y = experts.int().contiguous(), x.new_zeros(tokens * top_k, layout.out_features)
+        first = array(stacked[0], torch.uint8)[0], layer_bytes, self._exact, *rows(None)
+        routing = count, array(experts, torch.int32)[0], tokens, top_k
+        library().call("multiply_routed", *first, *rows(x), *rows(y), *routing)
+        return y.view(tokens, top_k, layout.out_features)
 
 
 FAST = CpuKernel("cpu", exact=False)

@@ -16,9 +16,6 @@ ISA_VARIABLE = "QUANTDOCK_CPU_ISA"
 ISAS = ("portable", "avx2", "avx512", "neon")  # numbered as in isa.c
 _AUTOMATIC_ISAS = ("avx2", "neon", "portable")
 
-# Any other type is passed as -1, which the native side refuses.
-FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-
 logger = logging.getLogger("quantdock")
 
 

@@ -6,13 +6,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantdock.kernels.cpu.library import FLOAT_TYPES, library
+from quantdock.kernels.cpu import fields
+from quantdock.kernels.cpu.fields import FLOAT_TYPES
+from quantdock.kernels.cpu.library import library
 from quantdock.rotation import TAPS
 from quantdock.weight import Layout, Weight
 
 TILE, BLOCK = 16, 32
 _CACHE_LINE = 64
 _HEADER_BYTES = 128
+
+
+def streamed_bytes(size: int) -> Tensor:
+    """Memory for what every token reads from end to end."""
+    buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+    library().call("prefer_huge_pages", buffer.data_ptr(), size)
+    return buffer
 
 
 def pack_layer(weight: Weight) -> Tensor:
@@ -30,8 +39,7 @@ def pack_layer(weight: Weight) -> Tensor:
     rows, columns = _padded_shape(layout)
     sizes = [_HEADER_BYTES, rows * columns * layout.bits // 8, *(part.nbytes for part in sections)]
     *offsets, total = accumulate(size + -size % _CACHE_LINE for size in sizes)
-    buffer = torch.empty(total, dtype=torch.uint8, device="cpu")
-    library().call("prefer_huge_pages", buffer.data_ptr(), total)
+    buffer = streamed_bytes(total)
     buffer[:_HEADER_BYTES] = buffer[offsets[1] :] = 0
     header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets], device="cpu")
     for offset, part in zip([0, *offsets[1:]], [header, *sections], strict=True):
@@ -48,7 +56,7 @@ def pack_layer(weight: Weight) -> Tensor:
 def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
     rows, columns = _padded_shape(layout)
     codes = buffer.new_empty(rows, columns)
-    library().call("unpack", buffer.data_ptr(), buffer.nbytes, codes.data_ptr(), rows, columns)
+    library().call("unpack", *fields.array(buffer, torch.uint8), codes.data_ptr(), rows, columns)
     header = buffer[:_HEADER_BYTES].view(torch.int64).tolist()
     scale_type, _, scales_at, zeros_at = header[len(layout) : len(layout) + 4]
     groups = -(-layout.columns // layout.group_size)

@@ -44,11 +44,8 @@ INLINE void band_row(const Layer *layer, const float *from, float *to) {
 /* Leaves the result in `row` or `spare`, with zeros up to the end of the last block. */
 INLINE float *transform_row(const Product *product, const char *x, float *row, float *spare) {
     const Layer *layer = product->layer;
-    int64_t inputs = layer->inputs;
-    int type = product->type;
     float *widened = layer->has_gather ? spare : row;
-    for (int64_t at = 0; at < inputs; at += LANES)
-        store(widened, at, FLOAT32, load_within(x, at, inputs, type));
+    convert(widened, FLOAT32, x, product->x.type, layer->inputs);
     if (layer->has_gather)
         gather_row(layer, widened, row);
     memset(row + layer->columns, 0, MARGIN * sizeof(float));
@@ -148,8 +145,7 @@ TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
     }
     memset(scratch, 0, MARGIN * sizeof(float));
     for (int64_t token = first; token < stop; token++) {
-        int64_t source = product->rows ? product->rows[token] / product->fan_out : token;
-        const char *x = product->x + source * layer->inputs * width_of(product->type);
+        const char *x = element(&product->x, output_row(product, token) / product->fan_out, 0);
         const float *row = transform_row(product, x, scratch + MARGIN, scratch + length);
         int64_t start = token - token % product->chunk, bytes = segment_bytes(product);
         char *to = product->activations + (start * product->segments + token - start) * bytes;

@@ -4,7 +4,9 @@
 #include "common.h"
 
 typedef struct {
-    Work *prepare_tokens, *multiply_tiles;
+    Work *prepare_tokens, *multiply_tiles, *dense_rows;
+    Work *write_tokens, *attend_items;
+    Work *enter_layer, *rotate_heads, *enter_mlp, *gate_rows, *leave_layer;
 } Isa;
 
 extern const Isa *isa;

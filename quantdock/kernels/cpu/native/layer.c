@@ -115,8 +115,7 @@ static void unpack_tiles(void *context, int64_t first, int64_t stop) {
 }
 
 static Error move_codes(Codes *call, Work *work) {
-    Error error = check_layer(call->layer, call->layer_bytes);
-    REQUIRE(!error, error);
+    TRY(check_layer(call->layer, call->layer_bytes));
     REQUIRE(call->codes && call->rows == ceil_div(call->layer->outputs, TILE) * TILE &&
                 call->columns == ceil_div(call->layer->columns, BLOCK) * BLOCK,
             "the codes do not have the layer's shape");

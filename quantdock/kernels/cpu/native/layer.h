@@ -9,7 +9,8 @@
 
 enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
-enum { CHUNK = 32 }; /* tokens that share one decoding of the weights */
+enum { CHUNK = 32 };     /* tokens that share one decoding of the weights */
+enum { DENSE_ROWS = 4 }; /* dense outputs that share one load of the tokens */
 
 typedef struct {
     int64_t bits, group_size, outputs, inputs, columns, has_codebook, has_gather, rotation;
@@ -22,7 +23,23 @@ typedef struct {
     int64_t factors; /* float [columns] for the butterfly, [BANDS, columns] for small blocks */
 } Layer;
 
+typedef struct {
+    const Layer *layer;
+    int64_t layer_bytes, exact;
+    Rows bias; /* one row, or none */
+} Linear;
+
+typedef struct {
+    Linear linear;
+    Rows x, y;
+} Multiply;
+
+typedef struct {
+    Rows weight, x, y;
+} Dense;
+
 Error check_layer(const Layer *layer, int64_t bytes);
+Error qd_multiply(const Multiply *call);
 
 static inline const char *section(const Layer *layer, int64_t offset) {
     return (const char *)layer + offset;
@@ -57,13 +74,17 @@ typedef struct {
      * codes, and the second table decodes the upper one. */
     int center;
     uint8_t tables[2][16];
-    const char *x, *bias;
-    char *y, *activations;
-    int64_t type, bias_type, tokens, chunk;
+    Rows x, y, bias;
+    char *activations;
+    int64_t first, tokens, chunk;
     const int64_t *rows; /* of y, for routed tokens; row r reads row r / fan_out of x */
     int64_t fan_out;
     _Atomic bool out_of_memory;
 } Product;
+
+static inline int64_t output_row(const Product *product, int64_t token) {
+    return product->rows ? product->rows[product->first + token] : product->first + token;
+}
 
 static inline int64_t segment_bytes(const Product *product) {
     return product->exact ? BLOCK * sizeof(float) : sizeof(Segment);

@@ -1,5 +1,19 @@
 /* Every loop, compiled for the instruction set of the file that includes this one. */
 #include "activations.h"
+#include "attention.h"
+#include "dense.h"
+#include "stages.h"
 #include "tiles.h"
 
-const Isa ISA = {prepare_tokens, multiply_tiles};
+const Isa ISA = {
+    .prepare_tokens = prepare_tokens,
+    .multiply_tiles = multiply_tiles,
+    .dense_rows = dense_rows,
+    .write_tokens = write_tokens,
+    .attend_items = attend_items,
+    .enter_layer = enter_layer,
+    .rotate_heads = rotate_heads,
+    .enter_mlp = enter_mlp,
+    .gate_rows = gate_rows,
+    .leave_layer = leave_layer,
+};

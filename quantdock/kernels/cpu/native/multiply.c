@@ -5,22 +5,7 @@
 enum { BATCH = 16 * CHUNK }; /* tokens prepared at once, which bounds the scratch memory */
 
 typedef struct {
-    const Layer *layer;
-    int64_t layer_bytes;
-    const char *x;
-    int64_t tokens, inputs, type;
-    char *y;
-    int64_t outputs, exact;
-} Operands;
-
-typedef struct {
-    Operands operands;
-    const char *bias;
-    int64_t bias_length, bias_type;
-} Multiply;
-
-typedef struct {
-    Operands operands; /* `layer` is the first of `expert_count` layers of `layer_bytes` each */
+    Multiply call; /* its layer is the first of `expert_count`; y has `top_k` rows a token */
     int64_t expert_count;
     const int32_t *experts;
     int64_t expert_rows, top_k;
@@ -41,13 +26,15 @@ static Error read_codebook(Product *product) {
     return NULL;
 }
 
-static Error describe(Product *product, const Operands *call, const Layer *layer) {
-    Error error = check_layer(layer, call->layer_bytes);
-    REQUIRE(!error, error);
-    REQUIRE(call->inputs == layer->inputs, "x does not have the layer's number of inputs");
-    REQUIRE(call->outputs == layer->outputs, "y does not have the layer's number of outputs");
-    REQUIRE(is_float_type(call->type), "x must be float32, float16 or bfloat16");
-    REQUIRE(!call->tokens || (is_size(call->tokens) && call->x && call->y), "x or y is missing");
+static Error describe(Product *product, const Multiply *call, const Layer *layer) {
+    TRY(check_layer(layer, call->linear.layer_bytes));
+    REQUIRE(is_float_type(call->x.type), "x must be float32, float16 or bfloat16");
+    REQUIRE(has_shape(&call->x, call->x.count, layer->inputs),
+            "x does not have the layer's number of inputs");
+    REQUIRE(has_shape(&call->y, call->x.count * product->fan_out, layer->outputs),
+            "y does not have the layer's number of outputs");
+    REQUIRE(!call->linear.bias.count || has_shape(&call->linear.bias, 1, layer->outputs),
+            "the bias must hold one float for each output");
     product->layer = layer;
     product->tiles = ceil_div(layer->outputs, TILE);
     product->segments = product->blocks = ceil_div(layer->columns, BLOCK);
@@ -55,21 +42,20 @@ static Error describe(Product *product, const Operands *call, const Layer *layer
     if (layer->group_size % BLOCK)
         for (int64_t group = 1; group < product->groups; group++)
             product->segments += stop_block(layer, group - 1) - first_block(layer, group);
-    product->exact = call->exact;
+    product->exact = call->linear.exact;
     product->x = call->x;
     product->y = call->y;
-    product->type = call->type;
+    product->bias = call->linear.bias;
     return layer->has_codebook ? read_codebook(product) : NULL;
 }
 
 static Error run(Product *product, int64_t tokens) {
-    const Layer *layer = product->layer;
     if (!tokens)
         return NULL;
     product->activations = malloc(MIN(tokens, BATCH) * product->segments * segment_bytes(product));
     REQUIRE(product->activations, "out of memory");
-    for (;; tokens -= BATCH) {
-        product->tokens = MIN(tokens, BATCH);
+    for (product->first = 0; product->first < tokens; product->first += BATCH) {
+        product->tokens = MIN(tokens - product->first, BATCH);
         int64_t chunks = ceil_div(product->tokens, CHUNK);
         product->chunk = ceil_div(product->tokens, chunks);
         parallel_for(isa->prepare_tokens, product, product->tokens, product->segments * 8);
@@ -77,57 +63,56 @@ static Error run(Product *product, int64_t tokens) {
             break;
         int64_t tile_cost = product->segments * (8 + product->chunk * (product->exact ? 12 : 4));
         parallel_for(isa->multiply_tiles, product, chunks * product->tiles, tile_cost);
-        if (tokens <= BATCH)
-            break;
-        if (product->rows) {
-            product->rows += BATCH;
-        } else {
-            product->x += BATCH * layer->inputs * width_of(product->type);
-            product->y += BATCH * layer->outputs * width_of(product->type);
-        }
     }
     free(product->activations);
     return product->out_of_memory ? "out of memory" : NULL;
 }
 
 EXPORT Error qd_multiply(const Multiply *call) {
-    Product product = {.bias = call->bias, .bias_type = call->bias_type};
-    Error error = describe(&product, &call->operands, call->operands.layer);
-    REQUIRE(!error, error);
-    REQUIRE(call->bias ? call->bias_length == call->operands.outputs && is_float_type(call->bias_type)
-                       : call->bias_length == 0,
-            "the bias must hold one float for each output");
-    return run(&product, call->operands.tokens);
+    Product product = {.fan_out = 1};
+    TRY(describe(&product, call, call->linear.layer));
+    return run(&product, call->x.count);
 }
 
-static Error run_expert(const Routed *call, int64_t expert, int64_t *rows) {
-    const Operands *operands = &call->operands;
+static Error run_expert(const Routed *routed, int64_t expert, int64_t *rows) {
+    const Linear *first = &routed->call.linear;
     int64_t count = 0;
-    for (int64_t row = 0; row < operands->tokens * call->top_k; row++)
-        if (call->experts[row] == expert)
+    for (int64_t row = 0; row < routed->expert_rows * routed->top_k; row++)
+        if (routed->experts[row] == expert)
             rows[count++] = row;
     if (!count)
         return NULL;
-    Product product = {.rows = rows, .fan_out = call->top_k};
-    const Layer *layer = (const Layer *)section(operands->layer, expert * operands->layer_bytes);
-    Error error = describe(&product, operands, layer);
-    return error ? error : run(&product, count);
+    Product product = {.rows = rows, .fan_out = routed->top_k};
+    const char *layer = section(first->layer, expert * first->layer_bytes);
+    TRY(describe(&product, &routed->call, (const Layer *)layer));
+    return run(&product, count);
 }
 
 /* Rows of y whose expert is negative are left as they are. */
-EXPORT Error qd_multiply_routed(const Routed *call) {
-    int64_t tokens = call->operands.tokens;
-    REQUIRE(call->expert_rows == tokens, "the routing must have one row for each token");
-    if (!tokens || !call->top_k)
+EXPORT Error qd_multiply_routed(const Routed *routed) {
+    int64_t tokens = routed->call.x.count, top_k = routed->top_k;
+    REQUIRE(routed->expert_rows == tokens, "the routing must have one row for each token");
+    if (!tokens || !top_k)
         return NULL;
-    REQUIRE(is_size(tokens) && is_size(call->top_k) && call->experts, "the routing is missing");
-    for (int64_t row = 0; row < tokens * call->top_k; row++)
-        REQUIRE(call->experts[row] < call->expert_count, "a token is routed to a missing expert");
-    int64_t *rows = malloc(tokens * call->top_k * sizeof *rows);
+    REQUIRE(is_size(tokens) && is_size(top_k) && routed->experts, "the routing is missing");
+    for (int64_t row = 0; row < tokens * top_k; row++)
+        REQUIRE(routed->experts[row] < routed->expert_count, "a token is routed to a missing expert");
+    int64_t *rows = malloc(tokens * top_k * sizeof *rows);
     REQUIRE(rows, "out of memory");
     Error error = NULL;
-    for (int64_t expert = 0; expert < call->expert_count && !error; expert++)
-        error = run_expert(call, expert, rows);
+    for (int64_t expert = 0; expert < routed->expert_count && !error; expert++)
+        error = run_expert(routed, expert, rows);
     free(rows);
     return error;
+}
+
+EXPORT Error qd_multiply_dense(Dense *call) {
+    int64_t tokens = call->x.count, inputs = call->weight.width, outputs = call->weight.count;
+    REQUIRE(call->weight.type != FLOAT32 && call->x.type == FLOAT32 && call->y.type == FLOAT32,
+            "the dense product takes a 16-bit weight and float32 tokens");
+    REQUIRE(has_shape(&call->weight, outputs, inputs) && has_shape(&call->x, tokens, inputs) &&
+                has_shape(&call->y, tokens, outputs) && inputs % TILE == 0,
+            "the dense product needs matching shapes, with inputs in multiples of 16");
+    parallel_for(isa->dense_rows, call, ceil_div(outputs, DENSE_ROWS), (tokens + 2) * inputs / 8);
+    return NULL;
 }

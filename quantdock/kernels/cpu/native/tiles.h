@@ -1,12 +1,9 @@
 /* One tile of outputs times one chunk of tokens. Each block is decoded once, into registers, and
  * meets every token of the chunk. The arithmetic of a token does not depend on its batch. */
 
-enum { PER_TILE = TILE / LANES };
 #ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES 2048
 #endif
-
-typedef floats Sums[PER_TILE];
 
 /* The inverse of join_steps, for 2, 3 or 4 bits. */
 INLINE void decode(const char *from, int bits, bool codebook, const words tables[2], words *steps) {
@@ -198,12 +195,11 @@ INLINE void write_tile(const Product *product, int64_t tile, int64_t start, int6
     int64_t outputs = product->layer->outputs;
     for (int64_t part = 0, at = tile * TILE; part < PER_TILE && at < outputs; part++, at += LANES) {
         floats bias = {0};
-        if (product->bias)
-            bias = load_within(product->bias, at, outputs, product->bias_type);
+        if (product->bias.count)
+            bias = load_within(product->bias.data, at, outputs, product->bias.type);
         for (int64_t token = 0; token < tokens; token++) {
-            int64_t row = product->rows ? product->rows[start + token] : start + token;
-            char *y = product->y + row * outputs * width_of(product->type);
-            store_within(y, at, outputs, product->type, sums[token][part] + bias);
+            char *y = element(&product->y, output_row(product, start + token), 0);
+            store_within(y, at, outputs, product->y.type, sums[token][part] + bias);
         }
     }
 }

@@ -1,7 +1,7 @@
 /* Vectors of LANES 32-bit values. An isa_*.c file defines LANES and TARGET, includes this file,
  * defines the few operations declared here, and includes loops.h. */
+#include "decoder.h"
 #include "isa.h"
-#include "layer.h"
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLL _Pragma("GCC unroll 16")
@@ -9,6 +9,9 @@
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+enum { PER_TILE = TILE / LANES };
+typedef floats Sums[PER_TILE];
 
 INLINE words widen_bytes(const void *from);
 INLINE words widen_shorts(const void *from);
@@ -23,6 +26,7 @@ INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_star
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
 INLINE ints blend(ints mask, ints yes, ints no) { return (mask & yes) | (~mask & no); }
+INLINE floats choose(ints mask, floats a, floats b) { return (floats)blend(mask, (ints)a, (ints)b); }
 INLINE floats magnitude(floats values) { return (floats)((ints)values & INT32_MAX); }
 
 INLINE ints larger(ints a, ints b) {
@@ -66,6 +70,20 @@ INLINE float sum_lanes(floats values) {
     return values[0];
 }
 
+/* Within 2e-7 from -60 to 88. Smaller arguments give zero, which keeps slow subnormals out of
+ * what follows, and NaN stays NaN. */
+INLINE floats exponential(floats x) {
+    const float shifter = 0x1.8p23f + 127; /* leaves the biased exponent in the low bits */
+    x = choose(x > 88, splat(88), x);
+    floats shifted = x * 1.44269504f + shifter, whole = shifted - shifter;
+    floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f, series = splat(1.0f / 5040);
+    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 7; i++) series = series * rest + terms[i];
+    return choose(x < -60, splat(0), series * (floats)((words)shifted << 23));
+}
+
+INLINE floats hyperbolic_tangent(floats x) { return 1 - 2 / (exponential(2 * x) + 1); }
+
 INLINE floats load(const void *from, int64_t index, int type) {
     const char *at = (const char *)from + index * width_of(type);
     if (type == FLOAT16)
@@ -106,4 +124,13 @@ INLINE void store_within(void *to, int64_t index, int64_t length, int type, floa
     char padded[sizeof(floats)];
     store(padded, 0, type, values);
     memcpy((char *)to + index * width_of(type), padded, (length - index) * width_of(type));
+}
+
+TARGET static void convert(void *to, int to_type, const void *from, int from_type, int64_t length) {
+    if (to_type == from_type) {
+        memcpy(to, from, length * width_of(to_type));
+        return;
+    }
+    for (int64_t at = 0; at < length; at += LANES)
+        store_within(to, at, length, to_type, load_within(from, at, length, from_type));
 }

@@ -1,0 +1,63 @@
+"""Attention over a paged cache [blocks, cached heads, block size, 2 * head size].
+
+The order inside a page is ours, so only ``write_cache`` may fill it. Queries, keys, values and
+outputs are [tokens, heads * head size].
+"""
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.cpu import fields
+from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields
+from quantdock.kernels.cpu.library import library
+
+
+class Batch:
+    """Request r has tokens ``starts[r]:starts[r + 1]``, the last of its ``lengths[r]`` positions."""
+
+    def __init__(self, starts: Tensor, lengths: Tensor, table: Tensor, causal: bool | Tensor):
+        starts, lengths, table = (part.int().contiguous() for part in (starts, lengths, table))
+        by_request = causal.int().contiguous() if isinstance(causal, Tensor) else None
+        self._tensors = starts, lengths, table, by_request
+        self.fields = (
+            *fields.array(starts, torch.int32),
+            *fields.array(lengths, torch.int32),
+            *(fields.array(table, torch.int32)[0], len(table), table.shape[1]),
+            causal is True,
+            *fields.array(by_request, torch.int32),
+        )
+
+
+class Scoring:
+    """From a dot product to a score. ``slopes`` (ALiBi) and ``sinks`` hold one value a head."""
+
+    def __init__(
+        self,
+        scale: float,
+        soft_cap: float = 0,
+        window: int = 0,
+        slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        self._tensors = [None if part is None else part.float() for part in (slopes, sinks)]
+        vectors = (field for part in self._tensors for field in fields.array(part, torch.float32))
+        self.fields = fields.double(scale), fields.double(soft_cap), window, *vectors
+
+
+def pages(cache: Tensor) -> Fields:
+    (blocks, heads, size, width), strides = cache.shape, cache.stride()
+    if not cache.is_cpu or strides[2:] != (width, 1):
+        raise fields.unusable(cache, "contiguous cache pages")
+    kind = FLOAT_TYPES.get(cache.dtype, -1)
+    return cache.data_ptr(), kind, blocks, heads, size, width // 2, strides[0], strides[1]
+
+
+def write_cache(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    """A slot is ``block * block size + position``; a negative one is skipped."""
+    places = *pages(cache), *fields.array(slots, torch.int64)
+    library().call("write_cache", *places, *fields.rows(keys), *fields.rows(values))
+
+
+def attend(cache: Tensor, batch: Batch, scoring: Scoring, queries: Tensor, output: Tensor) -> None:
+    setting = *pages(cache), *batch.fields, *scoring.fields
+    library().call("attend", *setting, *fields.rows(queries), *fields.rows(output))

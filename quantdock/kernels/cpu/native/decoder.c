@@ -1,0 +1,92 @@
+/* Python and the dispatcher cost more than a small layer's weights do, so the layer runs here. */
+#include "decoder.h"
+
+#include "isa.h"
+
+static Error check_step(const DecoderStep *step) {
+    const Decoder *decoder = step->decoder;
+    REQUIRE(decoder, "the decoder layer is missing");
+    const Linear *linears[] = {&decoder->qkv, &decoder->out, &decoder->gate_up, &decoder->down};
+    for (int i = 0; i < 4; i++)
+        TRY(check_layer(linears[i]->layer, linears[i]->layer_bytes));
+    TRY(check_pages(&step->pages));
+    int64_t tokens = step->stream.count, hidden = decoder->qkv.layer->inputs;
+    int64_t size = step->pages.head_size, queries = decoder->out.layer->inputs;
+    REQUIRE(queries % size == 0 &&
+                decoder->qkv.layer->outputs == queries + 2 * step->pages.heads * size &&
+                decoder->gate_up.layer->outputs == 2 * decoder->down.layer->inputs,
+            "the projections do not fit each other or the cache");
+    REQUIRE(has_shape(&step->stream, tokens, hidden) && has_shape(&step->new_stream, tokens, hidden) &&
+                (!step->pending.data || has_shape(&step->pending, tokens, hidden)) &&
+                (!step->new_pending.data || has_shape(&step->new_pending, tokens, hidden)),
+            "the hidden states do not have the layer's width");
+    REQUIRE(has_shape(&step->cos, tokens, step->cos.width) && 2 * step->cos.width <= size &&
+                has_shape(&step->sin, tokens, step->cos.width),
+            "the rotary tables do not fit the tokens and heads");
+    REQUIRE(is_optional(decoder->before_attention.gains, hidden) &&
+                is_optional(decoder->after_attention.gains, hidden) &&
+                is_optional(decoder->before_mlp.gains, hidden) &&
+                is_optional(decoder->after_mlp.gains, hidden) &&
+                is_optional(decoder->query.gains, size) && is_optional(decoder->key.gains, size),
+            "a norm does not have its input's width");
+    const Batch *batch = &step->batch;
+    REQUIRE(batch->requests >= 0 && batch->start_count > batch->requests && batch->starts[0] == 0 &&
+                batch->starts[batch->requests] == tokens,
+            "every token must belong to a request");
+    return NULL;
+}
+
+static Rows floats_at(float *data, int64_t count, int64_t width) {
+    return (Rows){(char *)data, FLOAT32, count, width, width};
+}
+
+static Rows columns_of(Rows rows, int64_t first, int64_t width) {
+    return (Rows){element(&rows, 0, first), rows.type, rows.count, width, rows.stride};
+}
+
+static Error project(const Linear *linear, Rows x, Rows y) {
+    return qd_multiply(&(Multiply){*linear, x, y});
+}
+
+static Error run_layer(const DecoderStep *step, float *scratch) {
+    const Decoder *decoder = step->decoder;
+    int64_t tokens = step->stream.count, hidden = step->stream.width;
+    int64_t queries = decoder->out.layer->inputs, keys = step->pages.heads * step->pages.head_size;
+    int64_t inner = decoder->down.layer->inputs;
+    float *wide = scratch + 2 * tokens * hidden;
+    Rows qkv = floats_at(wide, tokens, queries + 2 * keys);
+    Rows mixed = floats_at(wide + tokens * qkv.width, tokens, queries);
+    Stage stage = {step, floats_at(scratch, tokens, hidden),
+                   floats_at(scratch + tokens * hidden, tokens, hidden), qkv};
+
+    parallel_for(isa->enter_layer, &stage, tokens, hidden / 2);
+    TRY(project(&decoder->qkv, stage.branch, qkv));
+    parallel_for(isa->rotate_heads, &stage, tokens, qkv.width / 4);
+    TRY(qd_write_cache(&(CacheWrite){step->pages, step->slots, columns_of(qkv, queries, keys),
+                                     columns_of(qkv, queries + keys, keys)}));
+    TRY(qd_attend(&(Attention){step->pages, step->batch, decoder->scoring,
+                               columns_of(qkv, 0, queries), mixed}));
+    TRY(project(&decoder->out, mixed, stage.branch));
+
+    stage.wide = floats_at(wide, tokens, 2 * inner);
+    parallel_for(isa->enter_mlp, &stage, tokens, hidden / 2);
+    TRY(project(&decoder->gate_up, stage.branch, stage.wide));
+    parallel_for(isa->gate_rows, &stage, tokens, inner);
+    TRY(project(&decoder->down, columns_of(stage.wide, 0, inner), stage.branch));
+    parallel_for(isa->leave_layer, &stage, tokens, hidden / 2);
+    return NULL;
+}
+
+EXPORT Error qd_decoder_step(const DecoderStep *step) {
+    TRY(check_step(step));
+    const Decoder *decoder = step->decoder;
+    int64_t wide = MAX(decoder->qkv.layer->outputs + decoder->out.layer->inputs,
+                       decoder->gate_up.layer->outputs);
+    if (!step->stream.count)
+        return NULL;
+    float *scratch = malloc(step->stream.count * (2 * step->stream.width + wide) * sizeof(float));
+    REQUIRE(scratch, "out of memory");
+    Error error = run_layer(step, scratch);
+    free(scratch);
+    return error;
+}

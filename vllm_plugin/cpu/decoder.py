@@ -1,0 +1,150 @@
+"""Runs the decoder layers that we know as one native call each. Any other layer stays as it is.
+
+A layer qualifies by its exact class, whose ``forward`` has been read against ``decoder.c``, and
+only while each of its parts is the plain one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+from vllm.v1.attention.backend import AttentionType
+
+from quantdock.kernels import kernel_named
+from quantdock.kernels.cpu import CpuKernel
+from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection
+from quantdock.linear import QuantLinear
+from vllm_plugin.cpu.attention import NativeAttention, batch_of
+
+_TRANSFORMERS_LAYERS = {
+    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
+    for family in ("Llama", "Qwen2")
+}
+_VLLM_LAYERS = {
+    f"vllm.model_executor.models.{family.lower()}.{family}DecoderLayer"
+    for family in ("Mistral", "Qwen3", "Gemma2", "Gemma3")
+}
+
+
+class _Unusual(Exception):
+    """A part of the layer is not what the native call computes."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Unusual
+
+
+def fuse_layers(model: nn.Module) -> int:
+    """Replace ``forward`` on each layer that qualifies, and count them."""
+    fused = 0
+    for layer in model.modules():
+        name = f"{type(layer).__module__}.{type(layer).__name__}"
+        if name not in _TRANSFORMERS_LAYERS and name not in _VLLM_LAYERS:
+            continue
+        vars(layer).pop("forward", None)  # it holds the weights from before a reload
+        try:
+            layer.forward = _vllm_forward(layer) if name in _VLLM_LAYERS else _hf_forward(layer)
+            fused += 1
+        except (_Unusual, AttributeError):
+            continue
+    return fused
+
+
+def _hf_forward(layer: Any) -> Callable[..., Tensor]:
+    decoder, name = _describe(layer)
+
+    def forward(hidden_states: Tensor, *, position_embeddings: Any, **options: Any) -> Tensor:
+        metadata, _, cache, slots = get_attention_context(name)
+        if metadata is None or slots is None:  # a warm-up run
+            options["position_embeddings"] = position_embeddings
+            return type(layer).forward(layer, hidden_states, **options)
+        cos, sin = position_embeddings
+        half, result = cos.shape[2] // 2, torch.empty_like(hidden_states)
+        rotary = cos[0, :, :half], sin[0, :, :half]
+        before, after = (hidden_states[0], None), (result[0], None)
+        decoder.step(cache, slots, batch_of(metadata), rotary, before, after)
+        return result
+
+    return forward
+
+
+def _vllm_forward(layer: Any) -> Callable[..., tuple[Tensor, Tensor]]:
+    decoder, name = _describe(layer)
+    rope = layer.self_attn.rotary_emb
+    _require(type(rope).forward_native is RotaryEmbedding.forward_native and rope.is_neox_style)
+    _require(not getattr(layer.self_attn, "do_llama_4_scaling", False))
+    _require(getattr(layer, "ada_rms_norm_t_cond", None) is None)
+
+    def forward(
+        positions: Tensor, hidden_states: Tensor, residual: Tensor | None, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        metadata, _, cache, slots = get_attention_context(name)
+        if metadata is None or slots is None:
+            return type(layer).forward(layer, positions, hidden_states, residual, **options)
+        cos, sin = rope.cos_sin_cache.index_select(0, positions).chunk(2, 1)
+        stream, pending = torch.empty_like(hidden_states), torch.empty_like(hidden_states)
+        before = hidden_states, residual
+        decoder.step(cache, slots, batch_of(metadata), (cos, sin), before, (stream, pending))
+        return pending, stream
+
+    return forward
+
+
+def _describe(layer: Any) -> tuple[Decoder, str]:
+    """The native layer, and the name under which vLLM keeps its cache."""
+    inner = [module for module in layer.modules() if module is not layer]
+    _require(not any(module._forward_hooks or module._forward_pre_hooks for module in inner))
+    block, mlp = layer.self_attn, layer.mlp
+    attention = block.attn
+    _require(type(attention) is Attention and type(attention.impl) is NativeAttention)
+    _require(attention.attn_type == AttentionType.DECODER)
+    _require(attention.kv_sharing_target_layer_name is None)
+
+    gelu = type(mlp.act_fn) is GeluAndMul and mlp.act_fn.approximate == "tanh"
+    _require(gelu or type(mlp.act_fn) is SiluAndMul)
+    head_norms = [_norm(getattr(block, name, None)) for name in ("q_norm", "k_norm")]
+    _require(getattr(block, "qk_norm", True) or head_norms[0].gains is None)
+    middle = _norm(layer.post_attention_layernorm)
+    later = Norm(), middle, Norm()
+    if hasattr(layer, "pre_feedforward_layernorm"):
+        later = (
+            middle,
+            _norm(layer.pre_feedforward_layernorm),
+            _norm(layer.post_feedforward_layernorm),
+        )
+    decoder = Decoder(
+        _projection(block.qkv_proj),
+        _projection(block.o_proj),
+        _projection(mlp.gate_up_proj),
+        _projection(mlp.down_proj),
+        Norms(_norm(layer.input_layernorm), head_norms[0], head_norms[1], *later),
+        attention.impl.scoring,
+        gelu,
+    )
+    return decoder, attention.layer_name
+
+
+def _norm(module: Any) -> Norm:
+    if module is None:
+        return Norm()
+    if isinstance(module, GemmaRMSNorm):
+        return Norm(module.weight.data.float() + 1, module.variance_epsilon)
+    _require(isinstance(module, RMSNorm) and module.variance_size_override is None)
+    return Norm(module.weight.data.float(), module.variance_epsilon)
+
+
+def _projection(linear: Any) -> Projection:
+    _require(isinstance(linear, LinearBase) and not linear.skip_bias_add)
+    _require(isinstance(linear.packed, QuantLinear) and len(linear.packed.parts) == 1)
+    (part,) = linear.packed.parts
+    kernel = kernel_named(part.kernel)
+    if not isinstance(kernel, CpuKernel):
+        raise _Unusual
+    return Projection(kernel, part.packed[0], linear.bias)
