@@ -1,0 +1,119 @@
+"""Our ``WeightsLoader`` and ``Weight`` for TGI's layer factory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from text_generation_server.layers.linear import get_linear
+from text_generation_server.layers.tensor_parallel import LayerConcat
+from text_generation_server.utils import weights as tgi
+from torch import Tensor, nn
+
+from quantdock.checkpoint import Checkpoint
+from quantdock.convert import is_embedding
+from quantdock.errors import QuantdockError
+from quantdock.linear import QuantLinear
+from quantdock.weight import Weight
+from tgi_layers.cuts import Rank, separate_heads
+from tgi_layers.tensors import TensorSource
+
+_SOURCE = "<quantdock>"  # stands where TGI keeps a file name
+
+
+@dataclass
+class Shard(tgi.Weight):
+    """One rank's share of a layer: packed and dense parts whose outputs stand side by side."""
+
+    parts: Sequence[Weight | Tensor]
+    dtype: torch.dtype
+    device: torch.device
+
+    def get_linear(self, bias: Tensor | None) -> nn.Module:
+        if not isinstance(bias, Tensor | None):
+            raise QuantdockError("TGI does not load the attention biases of this model: use vLLM")
+        layers, start = [], 0
+        for _, group in groupby(self.parts, lambda part: isinstance(part, Weight)):
+            parts = list(group)
+            packed = [part for part in parts if isinstance(part, Weight)]
+            dense = [part for part in parts if isinstance(part, Tensor)]
+            stop = start + sum(part.out_features for part in packed) + sum(map(len, dense))
+            own_bias, start = None if bias is None else bias[start:stop], stop
+            if packed:
+                layers.append(QuantLinear(packed, own_bias, dtype=self.dtype))
+            else:
+                layers.append(get_linear(torch.cat(dense), own_bias))
+        linear: Any = layers[0] if len(layers) == 1 else LayerConcat(nn.ModuleList(layers))
+        # LoRA asks the weight for its device. Granite scales it in place if it can, so no tensor.
+        linear.weight = SimpleNamespace(device=self.device)
+        return linear
+
+
+def rank_of(weights: tgi.Weights) -> Rank:
+    return Rank(weights.process_group.rank(), weights.process_group.size())
+
+
+class Loader(tgi.WeightsLoader):
+    """The four cuts, for every format. Layers that the checkpoint leaves dense go to TGI's own."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.source = TensorSource(checkpoint)
+        self._dense = tgi.DefaultWeightsLoader(tgi.UnquantizedWeight)
+
+    def attach(self, weights: tgi.Weights) -> None:
+        """Have ``weights``, made without files, read everything through the checkpoint."""
+        self.source.check_shapes()
+        weights.routing.update(dict.fromkeys(self.source.names, _SOURCE))
+        weights._handles[_SOURCE] = self.source
+
+    def packed_layer(self, weights: tgi.Weights, prefix: str) -> str | None:
+        """The stored name, after TGI's aliases, if the layer stays packed. Embeddings do not."""
+        if not weights.has_tensor(f"{prefix}.weight"):
+            raise QuantdockError(
+                f"{self.source.checkpoint.folder}: layer {prefix} is missing, and the model in "
+                "config.json needs it: download or copy the checkpoint again"
+            )
+        layer = self.source.packed_layer(weights.get_filename(f"{prefix}.weight")[1])
+        return None if layer is None or is_embedding(layer) else layer
+
+    def get_weights(self, weights: tgi.Weights, prefix: str) -> Shard | Tensor:
+        if (layer := self.packed_layer(weights, prefix)) is None:
+            return self._dense.get_weights(weights, prefix)
+        return Shard([self.source.weight(layer, weights.device)], weights.dtype, weights.device)
+
+    def get_weights_col_packed(
+        self, weights: tgi.Weights, prefix: str, block_sizes: int | list[int]
+    ) -> tgi.Weight:
+        if (layer := self.packed_layer(weights, prefix)) is None:
+            return self._dense.get_weights_col_packed(weights, prefix, block_sizes)
+        whole = self.source.weight(layer, weights.device)
+        share = rank_of(weights).columns(layer, whole, block_sizes)
+        return Shard([share], weights.dtype, weights.device)
+
+    def get_multi_weights_col(
+        self, weights: tgi.Weights, prefixes: list[str], dim: int
+    ) -> tgi.Weight:
+        layers = [self.packed_layer(weights, prefix) for prefix in prefixes]
+        if not any(layers):
+            return self._dense.get_multi_weights_col(weights, prefixes, dim)
+        parts = [
+            self._columns(weights, layer) if layer else weights.get_sharded(f"{prefix}.weight", 0)
+            for prefix, layer in zip(prefixes, layers, strict=True)
+        ]
+        return Shard(parts, weights.dtype, weights.device)
+
+    def get_weights_row(self, weights: tgi.Weights, prefix: str) -> tgi.Weight:
+        if (layer := self.packed_layer(weights, prefix)) is None:
+            return self._dense.get_weights_row(weights, prefix)
+        share = rank_of(weights).rows(layer, self.source.weight(layer, weights.device))
+        return Shard([share], weights.dtype, weights.device)
+
+    def _columns(self, weights: tgi.Weights, layer: str) -> Weight:
+        rank, config = rank_of(weights), self.source.checkpoint.config
+        share = rank.columns(layer, self.source.weight(layer, weights.device))
+        # TGI's NeoX expects its heads in this order, and reorders only a dense matrix.
+        if config.get("model_type") == "gpt_neox" and layer.endswith(".query_key_value"):
+            return separate_heads(share, config["num_attention_heads"] // rank.count)
+        return share
