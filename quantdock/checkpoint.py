@@ -18,7 +18,7 @@ from quantdock.files import locate, read_config
 from quantdock.formats import FORMATS, gptq
 from quantdock.formats.layer import Geometry, StoredLayer
 from quantdock.formats.zero_points import OVERRIDE_VARIABLE, ZeroPoints, find_zero_points
-from quantdock.spec import Spec, read_spec
+from quantdock.spec import Spec, UnsupportedFormat, is_head, read_spec
 from quantdock.tensors import Header, TensorFiles
 from quantdock.weight import Weight
 
@@ -106,6 +106,10 @@ class Checkpoint:
                 found |= "g_idx" in stored[0].headers and gptq.is_act_order(*stored)
         return found
 
+    @property
+    def has_packed_head(self) -> bool:
+        return any(map(is_head, self.layers))
+
     def describe(self) -> str:
         if self.spec is None:
             return "dense"
@@ -137,7 +141,8 @@ class Checkpoint:
                 found.setdefault(name, {})[suffix] = header
         if not any(layout.required[0] in headers for headers in found.values()):
             raise QuantdockError(
-                f"{self.folder}: the config says {layout.title}, but no tensor is named *.{layout.required[0]}"
+                f"{self.folder}: the config says {layout.title}, but no tensor is named "
+                f"*.{layout.required[0]}"
             )
         for name in sorted(found, key=_natural_order):
             with self._naming(name):
@@ -149,13 +154,16 @@ class Checkpoint:
             raise QuantdockError(f"the tensor {prefix}{missing[0]} is missing")
         bits, group_size = spec.stated_settings(name) or (None, None)
         stored = StoredLayer(
-            headers, lambda s: self.files.load(prefix + s), group_size, spec.rotation or ""
+            headers, lambda s: self.files.load(prefix + s), bits, group_size, spec.rotation or ""
         )
         geometry = layout.measure(stored)
         if bits not in (None, geometry.bits):
             raise QuantdockError(
                 f"the config says {bits} bits, but the tensors' shapes say {geometry.bits}"
             )
+        grouped = geometry.group_size < geometry.in_features
+        if spec.desc_act and spec.format == "gptq" and grouped and not gptq.has_group_index(stored):
+            raise QuantdockError(f"the config says desc_act, but {prefix}g_idx is missing")
         bias = self.files.headers.get(prefix + "bias")
         if bias and bias.shape != (geometry.out_features,):
             raise QuantdockError(
@@ -170,8 +178,9 @@ class Checkpoint:
     def _refuse_activation_scales(self, name: str) -> None:
         if (self.tensor(name) != 1).any():
             raise QuantdockError(
-                f"{self.folder}: {name} rescales an activation function, as AutoAWQ does for Falcon, "
-                "MPT, BLOOM and GPT-NeoX; that is not supported: use a GPTQ version of the model"
+                f"{self.folder}: {name} rescales an activation function, as AutoAWQ does for "
+                "Falcon, MPT, BLOOM and GPT-NeoX; that is not supported: use a GPTQ version of "
+                "the model"
             )
 
     def _with_settings_of_layers(self, spec: Spec) -> Spec:
@@ -199,6 +208,19 @@ class Checkpoint:
             and not (config.get("attention_bias") or config.get("mlp_bias"))
             and any(name.endswith(".qkt_smooth_scale") for name in self.files.headers)
         )
+
+
+def holds_packed_layers(folder: Path) -> bool:
+    """Whether a folder is ours to load. Someone else's model is never an error here."""
+    try:
+        if read_spec(folder) is not None:
+            return True
+    except UnsupportedFormat:
+        return False
+    try:
+        return _with_layout_of_tensors(None, TensorFiles(folder).headers) is not None
+    except QuantdockError:
+        return False
 
 
 def _natural_order(name: str) -> str:

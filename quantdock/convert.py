@@ -13,7 +13,7 @@ from quantdock.checkpoint import Checkpoint, LayerInfo
 from quantdock.errors import QuantdockError
 from quantdock.formats import TARGETS, quantization_config
 from quantdock.output import SHARD_BYTES, CheckpointWriter
-from quantdock.spec import Spec, quantization_configs
+from quantdock.spec import Spec, is_embedding, quantization_configs
 from quantdock.weight import Weight
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
@@ -44,19 +44,14 @@ def convert(
             _verify(source, writer.folder, target, dtype, progress)
 
 
-def is_embedding(name: str) -> bool:
-    return re.search(r"(^|\.)(embed_tokens\w*|embed_in|\w*embeddings?|wte|wpe)$", name) is not None
-
-
 def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str, Tensor]:
     """A packed layer or any other tensor as the dense model has it, with its name there."""
     if name in source.layers:
         tensor = source.weight(name).dequantize()
         # Packers store an embedding as the linear layer that takes one-hot tokens.
-        transposed = (
-            is_embedding(name) or (source.config.get("model_type") == "gpt2" and ".c_" in name)
-        )
-        name, tensor = f"{name}.weight" if name else "weight", tensor.T if transposed else tensor
+        is_conv1d = source.config.get("model_type") == "gpt2" and ".c_" in name
+        tensor = tensor.T.contiguous() if is_embedding(name) or is_conv1d else tensor
+        name = f"{name}.weight" if name else "weight"
     else:
         tensor = source.tensor(name)
     if not tensor.is_floating_point():
@@ -77,7 +72,8 @@ def _write_dense(
         {"torch_dtype", "dtype"} & source.config.keys() or ["torch_dtype"],
         str(dtype).removeprefix("torch."),
     )
-    writer.write_config(source.config | stated, None)
+    untied = {"tie_word_embeddings": False} if source.has_packed_head else {}
+    writer.write_config(source.config | stated | untied, None)
 
 
 def _write_packed(
@@ -131,7 +127,7 @@ def packed_config(source: Checkpoint, target: str, symmetric: bool) -> dict[str,
     spec = source.spec
     assert spec is not None and spec.bits is not None and spec.group_size is not None
     extra: dict[str, Any] = {}
-    if any(name.endswith("lm_head") for name in source.layers):
+    if source.has_packed_head:
         extra["lm_head"] = True
     matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
     skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]

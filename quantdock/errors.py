@@ -2,7 +2,7 @@
 
 
 class QuantdockError(ValueError):
-    """Bad input or an unsupported request. The message is one line: the place, the cause, the way out."""
+    """Bad input or an unsupported request, in one line: the place, the cause and the way out."""
 
 
 class CheckpointWarning(UserWarning):

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import posixpath
 import re
 from pathlib import Path
 from typing import Any
@@ -26,35 +27,45 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def locate(source: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
-    """A local folder as it is, or a hub model's downloaded snapshot."""
-    path = Path(os.path.expanduser(source))
+def locate(
+    source: str | Path,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    subfolder: str = "",
+    **hub: Any,
+) -> Path:
+    """A local folder as it is, or a hub model's snapshot. ``hub`` is ``cache_dir`` and its kin."""
+    path = Path(os.path.expanduser(source), subfolder)
     if os.path.isdir(path):
         return path
     if os.path.exists(path):
         raise QuantdockError(f"{source} is a file: give the folder that holds the model")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
-        raise QuantdockError(f"{source}: no such folder")
-    folder = _download(source, revision, _SMALL_FILES + ["*.safetensors"] * weights)
-    if weights and not any(folder.glob("*.safetensors")):
-        folder = _download(source, revision, ["*.bin", "*.pt"])
-    return folder
+        raise QuantdockError(f"{path}: no such folder")
 
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+    def download(patterns: list[str]) -> Path:
+        try:
+            snapshot = snapshot_download(
+                source,
+                revision=revision,
+                allow_patterns=[posixpath.join(subfolder, pattern) for pattern in patterns],
+                ignore_patterns=[posixpath.join(subfolder, "*/*")],
+                **hub,
             )
-        )
-    except Exception as error:  # the hub client raises its HTTP library's errors too
-        at = f" at revision {revision}" if revision else ""
-        raise QuantdockError(
-            f"{name} is no local folder, and the hub did not give it{at}: {first_line(error)}"
-        ) from error
+        except Exception as error:  # the hub client raises its HTTP library's errors too
+            at = f" at revision {revision}" if revision else ""
+            raise QuantdockError(
+                f"{source} is no local folder, and the hub did not give it{at}: {first_line(error)}"
+            ) from error
+        return Path(snapshot, subfolder)
+
+    folder = download(_SMALL_FILES + ["*.safetensors"] * weights)
+    if weights and not any(folder.glob("*.safetensors")):
+        download(["*.bin", "*.pt"])
+    return folder
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -90,8 +101,18 @@ def read_json(path: Path) -> dict[str, Any]:
         raise QuantdockError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
     too_deep = QuantdockError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     text = read_text(path)
+
+    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entries = dict(pairs)
+        for key, entry in pairs if len(entries) < len(pairs) else ():
+            if entries[key] is not entry and entries[key] != entry:
+                raise QuantdockError(f"{path} states {key} twice, with different values")
+        return entries
+
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=without_conflicts)
+    except QuantdockError:
+        raise
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

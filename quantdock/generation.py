@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from quantdock.errors import QuantdockError
 from quantdock.files import first_line, locate
-from quantdock.hf import load_model
+from quantdock.modeling import load_model
 
 
 class Generator:

@@ -25,13 +25,6 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
     layouts = (checkpoint.weight(name, device).layout for name in checkpoint.layers)
     kernels = Counter(choose_kernel(layout, device, dtype).name for layout in layouts)
     packed_bytes = sum(layer.nbytes for layer in layers)
-    method = (
-        "rotorquant"
-        if spec.rotation
-        else "awq-ipex"
-        if spec.format.startswith("awq")
-        else "omniquant"
-    )
     return {
         "format": spec.format,
         "description": checkpoint.describe(),
@@ -48,5 +41,5 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
         "zero_points_evidence": None if spec.rotation else checkpoint.zero_points.evidence,
         "device": device.type,
         "kernel": "+".join(name for name, _ in kernels.most_common()),
-        "serve": shlex.join(["vllm", "serve", source, "--quantization", method]),
+        "serve": shlex.join(["vllm", "serve", source, "--quantization", spec.method]),
     }

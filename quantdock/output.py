@@ -30,7 +30,7 @@ _WEIGHTS = re.compile(
 
 
 class CheckpointWriter:
-    """Fills a hidden folder beside ``output``, one shard in memory at a time, and renames it last."""
+    """Fills a hidden folder beside ``output``, a shard at a time, and renames it last."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class CheckpointWriter:
     def write_config(
         self, model: Mapping[str, Any], quantization: Mapping[str, Any] | None
     ) -> None:
-        config = _without_quantization(model)
+        config = without_quantization(model)
         if quantization is not None:
             config["quantization_config"] = quantization
             if quantization["quant_method"] == "gptq":  # AutoGPTQ and GPTQModel look here first
@@ -142,7 +142,7 @@ class CheckpointWriter:
         (self.folder / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
     def _copy_companions(self, source: Path) -> None:
-        """The tokenizer, chat templates, licence and whatever else is not weights or their config."""
+        """The tokenizer, licence and whatever else is not weights or their config."""
         for path in [*source.iterdir(), *source.glob("additional_chat_templates/*")]:
             copy = self.folder / path.relative_to(source)
             skipped = (
@@ -195,8 +195,8 @@ class CheckpointWriter:
         )
 
 
-def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key.lower() != "quantization_config"}
     if isinstance(kept.get("text_config"), dict):
-        kept["text_config"] = _without_quantization(kept["text_config"])
+        kept["text_config"] = without_quantization(kept["text_config"])
     return kept

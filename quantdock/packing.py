@@ -1,4 +1,4 @@
-"""Bit fields and their inverse. Value i of a row is bits ``bits*i ..`` of its little-endian stream."""
+"""Bit fields and their inverse. A row of words is one little-endian stream of values."""
 
 import math
 

@@ -117,13 +117,13 @@ class Rotation:
         return restored.flatten(-2) * self.input_scales
 
     def multipliers(self) -> Tensor:
-        """The butterfly for kernels: ``apply(x)`` is a plain Walsh-Hadamard of ``x * multipliers``."""
+        """For kernels: the butterfly is a plain Walsh-Hadamard of ``x * multipliers``."""
         return self.input_scales * self.parameters.flatten() / math.sqrt(self.group_size)
 
     def taps(self) -> tuple[Tensor, Tensor]:
         """Small blocks for kernels, as ``first`` (int32 [K]) and ``coefficients`` (float32 [K, 4]).
 
-        ``apply(x)[k]`` is the dot product of ``coefficients[k]`` and ``x[first[k] : first[k] + 4]``.
+        ``apply(x)[k]`` is ``coefficients[k] @ x[first[k] : first[k] + 4]``.
         """
         size, device = self.group_size, self.parameters.device
         width = {"planar": 2, "rotor": 3, "quaternion": 4}[self.kind]

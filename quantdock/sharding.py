@@ -1,4 +1,4 @@
-"""Cutting and joining weights, once, for every engine. No function here changes a decoded number."""
+"""Cutting and joining weights, once, for every engine. Nothing here changes a decoded number."""
 
 import math
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def cut_inputs(weight: Weight, start: int, stop: int) -> Weight:
 
 
 def sort_into_groups(weight: Weight, group_of_input: Tensor) -> Weight:
-    """Make the groups of an activation-ordered weight, whose codes are in input order, contiguous."""
+    """Make each group contiguous, given codes in input order."""
     group_of_input = group_of_input.long()
     regular = torch.arange(weight.in_features, device=group_of_input.device) // weight.group_size
     if torch.equal(group_of_input, regular):
@@ -114,7 +114,7 @@ def _pad_groups(weight: Weight, group_of_input: Tensor) -> Weight:
 
 
 def _cut_rotated(weight: Weight, columns: Tensor) -> Weight:
-    """A rotation is linear, so two ranks can each keep a shared group and zero the other's inputs."""
+    """A rotation is linear, so two ranks can share a group, each zeroing the other's inputs."""
     assert weight.rotation is not None
     size, width = weight.group_size, len(columns)
     first, stop = int(columns[0]) // size, int(columns[-1]) // size + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ __all__ = ["Spec", "UnsupportedFormat", "parse_spec", "read_spec"]
 
 ROTOR_VERSION = 1
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+MAX_REPEATS = 10_000  # compiling unrolls them, and has no time limit
 PATTERN_SECONDS = 1.0  # for one `dynamic` pattern on one layer name
 
 _FORMATS = {
@@ -40,8 +42,17 @@ _FORMATS = {
     "rotorquant": {None: "rotorquant"},
 }
 _WIDTHS = {"gptq": (2, 3, 4, 8), "marlin": (4,), "awq": (4,), "rotorquant": (2, 3, 4)}
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)$")
-_EMBEDDING = re.compile(r"(^|\.)(embed_\w+|\w*embeddings?|wte|wpe)$")
+
+
+def is_head(layer: str) -> bool:
+    return layer.rpartition(".")[2] in ("lm_head", "embed_out")
+
+
+def is_embedding(layer: str) -> bool:
+    return (
+        re.search(r"(^|\.)(embed_(tokens\w*|in|positions)|\w*embeddings?|wte|wpe)$", layer)
+        is not None
+    )
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,8 @@ class Override:
             return regex.match(self.pattern, name, timeout=PATTERN_SECONDS) is not None
         except TimeoutError:
             raise QuantdockError(
-                f"the dynamic pattern {self.pattern!r} took over {PATTERN_SECONDS:g} s on {name}: simplify it"
+                f"the dynamic pattern {self.pattern!r} took over {PATTERN_SECONDS:g} s on {name}: "
+                "simplify it"
             ) from None
 
 
@@ -81,6 +93,13 @@ class Spec:
     rotation: RotationKind | None = None
     model_id: str | None = None
 
+    @property
+    def method(self) -> str:
+        """The name under which the engines serve this format."""
+        if self.format == "rotorquant":
+            return "rotorquant"
+        return "awq-ipex" if self.format.startswith("awq") else "omniquant"
+
     def stated_settings(self, name: str) -> tuple[int | None, int | None] | None:
         """A layer's bits and group size as far as they are stated; None if it is skipped."""
         override = next((o for o in self.dynamic if o.matches(name)), Override(""))
@@ -90,12 +109,12 @@ class Spec:
 
     def layer_settings(self, name: str) -> tuple[int, int] | None:
         """Bits and group size from the config alone; None for a layer that it leaves dense."""
-        if _HEAD.search(name):
+        if is_head(name):
             listed = self.lm_head
         elif self.packed_modules:
             listed = any(f".{name}".endswith(f".{module}") for module in self.packed_modules)
         else:
-            listed = not _EMBEDDING.search(name)
+            listed = not is_embedding(name)
         if not listed or any(f".{module}." in f".{name}." for module in self.dense_modules):
             return None
         stated = self.stated_settings(name)
@@ -224,8 +243,8 @@ def _check_rotor(settings: Settings, origin: str) -> None:
     version = settings.version or ""
     if not re.fullmatch(r"[1-9]\d{0,8}", version, re.ASCII):
         raise QuantdockError(
-            f"{origin}: this rotorquant package has no format version, so quantdock did not write it; "
-            "make one with `quantdock quantize --method rotorquant`"
+            f"{origin}: this rotorquant package has no format version, so quantdock did not write "
+            "it; make one with `quantdock quantize --method rotorquant`"
         )
     if int(version) > ROTOR_VERSION:
         raise QuantdockError(
@@ -234,16 +253,17 @@ def _check_rotor(settings: Settings, origin: str) -> None:
         )
     if settings.rotation not in ("butterfly", "rotor", "quaternion", "planar"):
         raise QuantdockError(
-            f"{origin}: rotation is {settings.rotation!r}; expected butterfly, rotor, quaternion or planar"
+            f"{origin}: rotation is {settings.rotation!r}; expected butterfly, rotor, quaternion "
+            "or planar"
         )
 
 
 def _override(key: str, values: Any, origin: str) -> Override:
     pattern = key[2:] if key.startswith(("+:", "-:")) else key
     try:
-        re.compile(pattern)  # the writers' dialect, and it expands no repeat counts
-        if any(len(count) > 3 for count in re.findall(r"\{,?(\d+)", pattern)):
-            raise ValueError("a repeat count is above the limit of 999")
+        re.compile(pattern)  # the writers' dialect
+        if math.prod(int(n) or 1 for n in re.findall(r"\{,?(\d+)", pattern)) > MAX_REPEATS:
+            raise ValueError(f"its repeat counts multiply to more than the limit of {MAX_REPEATS}")
         regex.compile(pattern)
     except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
         raise QuantdockError(

@@ -51,7 +51,7 @@ def gather_inputs(x: Tensor, gather: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Column k decodes to ``(code - zero) * scale`` or ``codebook[code] * scale`` of group k // g."""
+    """A code decodes to ``(code - zero) * scale`` or ``codebook[code] * scale`` of its group."""
 
     bits: int
     group_size: int  # at most K; the last group may be short

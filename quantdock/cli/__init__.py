@@ -1,6 +1,5 @@
 """The ``quantdock`` command. Each command imports torch itself, so that ``--help`` is instant."""
 
-import os
 import signal
 import sys
 import warnings
@@ -11,12 +10,16 @@ import typer
 from quantdock import __version__
 from quantdock.cli.chat import chat
 from quantdock.cli.convert import convert
+from quantdock.cli.evaluate import evaluate
 from quantdock.cli.inspect import inspect
+from quantdock.cli.quantize import quantize
 from quantdock.errors import CheckpointWarning, QuantdockError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(quantize)
 app.command()(convert)
 app.command()(inspect)
+app.command("eval")(evaluate)
 app.command()(chat)
 
 
@@ -55,8 +58,6 @@ def main(arguments: list[str] | None = None) -> None:
             warnings.showwarning = show  # type: ignore[assignment]
             app(arguments, prog_name="quantdock")
     except (QuantdockError, OSError) as error:
-        if os.environ.get("QUANTDOCK_TRACEBACK"):
-            raise
         _report("error", error)
         sys.exit(1)
     finally:

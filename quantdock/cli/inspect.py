@@ -14,7 +14,7 @@ def inspect(
     capability: Annotated[
         str | None,
         typer.Option(
-            help="Print the dtype and attention plan for such an NVIDIA GPU (7.5 is a T4), from the config alone."
+            help="Print the dtype and attention plan for such a GPU (7.5 is a T4) instead."
         ),
     ] = None,
     as_json: AsJson = False,
@@ -46,9 +46,8 @@ def _as_text(summary: dict[str, Any]) -> str:
         "size": f"{summary['dense_bytes'] / 2**20:,.1f} MiB dense",
     }
     if summary["format"] != "dense":
-        rows["size"] += (
-            f", {summary['packed_bytes'] / 2**20:,.1f} MiB in {summary['packed_layers']} packed layers"
-        )
+        packed = summary["packed_bytes"] / 2**20
+        rows["size"] += f", {packed:,.1f} MiB in {summary['packed_layers']} packed layers"
         rows["bits per weight"] = f"{summary['bits_per_weight']:.2f} in the packed layers"
         rows["kernel"] = f"{summary['kernel']} (on {summary['device']})"
     rows["serve"] = summary["serve"]

@@ -70,7 +70,8 @@ def _check_padding(scales: Tensor, geometry: Geometry) -> Tensor:
     """Padding hides a wrong group size from the shapes, but not from the values."""
     if scales[:, geometry.groups :].any() or not scales[:, geometry.groups - 1].any():
         raise QuantdockError(
-            f"its scales do not make {geometry.groups} groups of {geometry.group_size}, as the config says"
+            f"its scales do not make {geometry.groups} groups of {geometry.group_size}, as the "
+            "config says"
         )
     return scales
 

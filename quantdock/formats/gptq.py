@@ -1,5 +1,7 @@
 """The GPTQ layout, which OmniQuant shares: codes packed along K, zero points along N."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,17 +31,19 @@ def measure(layer: StoredLayer) -> Geometry:
     widths = [bits for bits in (8, 4, 3, 2) if -(-outputs * bits // word) == zero_words]
     if not widths:
         raise QuantdockError(
-            f"qzeros is {zero_words} words wide, which fits {outputs} outputs at no width of 2, 3, 4 or 8 bits"
+            f"qzeros is {zero_words} words wide, which fits {outputs} outputs at no width "
+            "of 2, 3, 4 or 8 bits"
         )
-    bits = widths[0]
+    # A router's few outputs fill one word at any width; then g_idx or the config tells.
+    listed = math.prod(layer.headers["g_idx"].shape) if has_group_index(layer) else 0
+    fitting = [bits for bits in widths if listed * bits == rows * word]
+    bits = layer.bits if layer.bits in (fitting or widths) else (fitting or widths)[0]
     inputs = rows * word // bits
     if bits == 3 and (inputs % 32 or outputs % 32 or word != 32):
         raise QuantdockError(
             f"3-bit codes come 32 to three int32 words, but qweight is {[rows, outputs]} {dtype}"
         )
-    if _has_group_index(layer):
-        listed = layer.headers["g_idx"].shape[0]
-        inputs = listed if -(-listed * bits // word) == rows and bits != 3 else inputs
+    if listed:
         layer.expect("g_idx", (inputs,), (torch.int32, torch.int64, torch.int16))
     index = group_index(layer, groups) if layer.group_size is None else None
     size = layer.stated_group_size(inputs, groups) if index is None else int(index.bincount().max())
@@ -51,13 +55,13 @@ def measure(layer: StoredLayer) -> Geometry:
     return geometry
 
 
-def _has_group_index(layer: StoredLayer) -> bool:
-    return "g_idx" in layer.headers and layer.headers["g_idx"].shape not in ((), (0,))
+def has_group_index(layer: StoredLayer) -> bool:
+    return "g_idx" in layer.headers and layer.headers["g_idx"].nbytes > 0
 
 
 def group_index(layer: StoredLayer, groups: int) -> Tensor | None:
     """Each input's group; None where the file has none, or a placeholder of zeros."""
-    if not _has_group_index(layer):
+    if not has_group_index(layer):
         return None
     index = layer.load("g_idx").long()
     low, high = int(index.min()), int(index.max())
@@ -94,7 +98,7 @@ def _true_zeros(layer: StoredLayer, geometry: Geometry) -> Tensor:
 def read(layer: StoredLayer, geometry: Geometry) -> Weight:
     bits, size, _, inputs = geometry
     scales = checked_scales(layer.load("scales").T)
-    codes = unpack_bits(layer.load("qweight").T, bits)[:, :inputs].contiguous()
+    codes = unpack_bits(layer.load("qweight").T, bits)
     weight = Weight(bits, size, inputs, codes, scales, _true_zeros(layer, geometry).T.contiguous())
     index = group_index(layer, scales.shape[1])
     return weight if index is None else sort_into_groups(weight, index)
@@ -102,9 +106,8 @@ def read(layer: StoredLayer, geometry: Geometry) -> Weight:
 
 def obstacles(weight: Weight, *, v2: bool) -> list[str]:
     reasons = affine_obstacles(weight, lowest_zero=0 if v2 else 1)
-    whole = 32 if weight.bits == 3 else 32 // weight.bits
-    if weight.in_features % whole or weight.out_features % whole:
-        reasons.append(f"its inputs and outputs are not multiples of {whole}")
+    if weight.in_features * weight.bits % 32 or (weight.bits == 3 and weight.out_features % 32):
+        reasons.append(f"its shape does not fill whole words at {weight.bits} bits")
     return reasons
 
 

@@ -32,6 +32,7 @@ class StoredLayer:
 
     headers: Mapping[str, Header]
     load: Callable[[str], Tensor]
+    bits: int | None
     group_size: int | None
     variant: str = ""  # GPTQ's zero-point convention, or RotorQuant's rotation
 
@@ -57,7 +58,8 @@ class StoredLayer:
             return in_features if self.group_size == -1 else min(self.group_size, in_features)
         if in_features % groups:
             raise QuantdockError(
-                f"{groups} groups do not divide {in_features} inputs: state group_size in the config"
+                f"{groups} groups do not divide {in_features} inputs: state group_size in the "
+                "config"
             )
         return in_features // groups
 
@@ -82,7 +84,7 @@ def checked_scales(scales: Tensor) -> Tensor:
 
 
 def affine_obstacles(weight: Weight, lowest_zero: int) -> list[str]:
-    """Why a weight fits no format that stores zero points from ``lowest_zero`` up in its own width."""
+    """Why a weight cannot be stored with zero points from ``lowest_zero`` to the highest code."""
     if weight.zeros is None or weight.rotation is not None:
         return ["rotated codebook weights have no integer zero points"]
     reasons = []

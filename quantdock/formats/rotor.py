@@ -22,13 +22,15 @@ def _is_group_size(size: int) -> bool:
 def measure(layer: StoredLayer) -> Geometry:
     if (bits := _WIDTHS.get(layer.headers["codebook"].shape)) is None:
         raise QuantdockError(
-            f"codebook has shape {list(layer.headers['codebook'].shape)}; expected 4, 8 or 16 levels"
+            f"codebook has shape {list(layer.headers['codebook'].shape)}; expected 4, 8 or 16 "
+            "levels"
         )
     outputs, groups = layer.matrix("scales")
     size = layer.matrix("codes")[1] * 32 // bits // groups
     if not _is_group_size(size):
         raise QuantdockError(
-            f"codes and scales make groups of {size}; expected a power of two from {SMALLEST_GROUP} to {LARGEST_GROUP}"
+            f"codes and scales make groups of {size}; expected a power of two from "
+            f"{SMALLEST_GROUP} to {LARGEST_GROUP}"
         )
     inputs, kind = groups * size, cast(RotationKind, layer.variant)
     layer.expect("codes", (outputs, inputs * bits // 32), WORDS)
@@ -80,7 +82,8 @@ def obstacles(weight: Weight) -> list[str]:
         return ["it is not a whole rotated codebook weight"]
     if not _is_group_size(weight.group_size):
         return [
-            f"its group size {weight.group_size} is not a power of two from {SMALLEST_GROUP} to {LARGEST_GROUP}"
+            f"its group size {weight.group_size} is not a power of two from {SMALLEST_GROUP} to "
+            f"{LARGEST_GROUP}"
         ]
     return [] if weight.scales.dtype == torch.float16 else ["its scales are not float16"]
 

@@ -1,4 +1,4 @@
-"""Which convention a GPTQ-layout checkpoint's zero points follow, and whether they survived packing."""
+"""Which convention GPTQ-layout zero points follow, and whether they survived packing."""
 
 import statistics
 import warnings
@@ -61,16 +61,17 @@ def _label_or_test(layers: Mapping[str, Layer], spec: Spec) -> ZeroPoints:
     if spec.zero_points:
         if detected not in (None, spec.zero_points):
             _warn(
-                f"THE OUTPUT IS PROBABLY WRONG: the config labels the zero points {spec.zero_points}, "
-                f"but the tensors clearly say {detected} ({finding}). Following the label; {_OVERRIDE_HINT}"
+                "THE OUTPUT IS PROBABLY WRONG: the config labels the zero points "
+                f"{spec.zero_points}, but the tensors clearly say {detected} ({finding}). "
+                f"Following the label; {_OVERRIDE_HINT}"
             )
         return ZeroPoints(spec.zero_points, "labelled in the config")
     if detected is None:
         return ZeroPoints("v1", f"assumed: the test is inconclusive, {finding}")
     if detected == "v2" and spec.label == "gptq":
         _warn(
-            f"the config says gptq with no checkpoint_format, which other readers take for v1, but the "
-            f"tensors clearly say v2 ({finding}). Reading them as v2; {_OVERRIDE_HINT}"
+            "the config says gptq with no checkpoint_format, which other readers take for v1, "
+            f"but the tensors clearly say v2 ({finding}). Reading them as v2; {_OVERRIDE_HINT}"
         )
     return ZeroPoints(detected, f"detected: {finding}")
 
@@ -79,7 +80,7 @@ def _group_codes(layer: StoredLayer, geometry: Geometry, outputs: Tensor) -> tup
     """The mean and the variance of the codes of some outputs, each [G, outputs]."""
     words = layer.load("qweight")
     words = words.view(torch.int32) if words.dtype == torch.uint32 else words
-    codes = unpack_bits(words[:, outputs].T, geometry.bits)[:, : geometry.in_features].T.float()
+    codes = unpack_bits(words[:, outputs].T, geometry.bits).T.float()
     groups = layer.headers["scales"].shape[0]
     index = gptq.group_index(layer, groups)
     if index is None:
@@ -91,7 +92,7 @@ def _group_codes(layer: StoredLayer, geometry: Geometry, outputs: Tensor) -> tup
 
 
 def _mean_test(layers: list[Layer]) -> tuple[str | None, str]:
-    """Weights average to about zero, so codes average to the stored field (v2) or one above (v1)."""
+    """Weights average about zero, so codes average the stored field (v2) or one more (v1)."""
     # At 8 bits a step is so fine that a layer's true mean can be worth one.
     layers = [(layer, geometry) for layer, geometry in layers if geometry.bits < 8]
     offsets, variances = [], []
@@ -150,16 +151,17 @@ def _warn_of_damage(found: ZeroPoints, surveys: Mapping[str, _Survey]) -> None:
     if found.convention == "v1" and found.all_ones:
         first = next(name for name, survey in surveys.items() if survey.count)
         _warn(
-            f"{found.all_ones} stored zero points, first in {first}, are all ones. AutoGPTQ writes that "
-            "when a zero point of 0 destroys its neighbours, so some weights are probably lost: check the "
-            "model with `quantdock eval`. If GPTQModel wrote the file, read its zero points as v1-borrow"
+            f"{found.all_ones} stored zero points, first in {first}, are all ones. AutoGPTQ "
+            "writes that when a zero point of 0 destroys its neighbours, so some weights are "
+            "probably lost: check the model with `quantdock eval`. If GPTQModel wrote the file, "
+            "read its zero points as v1-borrow"
         )
     smeared = [name for name, survey in surveys.items() if survey.smeared]
     if found.convention == "v2" and smeared:
         _warn(
-            f"{len(smeared)} layers, first {smeared[0]}, have runs of all-ones zero points. The packer "
-            "writes that when a negative zero point destroys its neighbours, so some weights are "
-            "probably lost: check the model with `quantdock eval`"
+            f"{len(smeared)} layers, first {smeared[0]}, have runs of all-ones zero points. The "
+            "packer writes that when a negative zero point destroys its neighbours, so some "
+            "weights are probably lost: check the model with `quantdock eval`"
         )
 
 

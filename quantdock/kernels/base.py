@@ -31,7 +31,7 @@ class Kernel(ABC):
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The codes, scales and zeros given to ``pack``. Only float16 scales must come back exactly."""
+        """The codes, scales and zeros given to ``pack``. Only float16 scales must be exact."""
 
     @abstractmethod
     def multiply(

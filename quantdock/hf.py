@@ -1,0 +1,72 @@
+"""Importing this makes Transformers' ``from_pretrained`` load our formats packed, on our kernels.
+
+Transformers' own registry is not enough: it cannot take a config without a ``quant_method``, a
+side file or AutoGPTQ's file names, and it loads random weights for a method that it does not know.
+"""
+
+import functools
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from quantdock.checkpoint import Checkpoint, holds_packed_layers
+from quantdock.errors import CheckpointWarning
+from quantdock.files import locate
+from quantdock.modeling.loader import load_checkpoint, load_model, stock_from_pretrained
+
+__all__ = ["load_model"]
+
+_HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
+
+
+def _is_ours(source: Any, hub: dict[str, Any]) -> bool:
+    if source is None:
+        return False
+    folder = Path(source, hub.get("subfolder", ""))
+    if not os.path.isdir(folder):
+        try:
+            folder = Path(cached_file(source, "config.json", **hub)).parent
+        except (OSError, ValueError, TypeError):  # Transformers will say why, in its own words
+            return False
+    return holds_packed_layers(folder)
+
+
+@functools.wraps(stock_from_pretrained)
+def _from_pretrained(
+    cls: type[PreTrainedModel], pretrained_model_name_or_path: Any, *arguments: Any, **options: Any
+) -> Any:
+    source = pretrained_model_name_or_path
+    hub = {name: options[name] for name in _HUB_OPTIONS if options.get(name)}
+    if options.get("gguf_file") or not _is_ours(source, hub):
+        return stock_from_pretrained(cls, source, *arguments, **options)
+
+    checkpoint = Checkpoint(locate(source, **hub))
+    options = {name: value for name, value in options.items() if name not in _HUB_OPTIONS}
+    if options.pop("quantization_config", None) is not None:
+        warnings.warn(
+            f"{source} is already quantized ({checkpoint.describe()}): the quantization_config "
+            "argument is ignored",
+            CheckpointWarning,
+            stacklevel=2,
+        )
+    wants_report, config = options.pop("output_loading_info", False), options.pop("config", None)
+    if not isinstance(config, PretrainedConfig):
+        kept = {
+            name: options.pop(name)
+            for name in ("dtype", "torch_dtype", "attn_implementation")
+            if name in options
+        }
+        config, options = cls.config_class.from_pretrained(
+            config or checkpoint.folder, return_unused_kwargs=True, **options
+        )
+        options |= kept
+    model, report = load_checkpoint(cls, checkpoint, config, *arguments, **options)
+    model.name_or_path = model.config.name_or_path = str(source)
+    return (model, report) if wants_report else model
+
+
+PreTrainedModel.from_pretrained = classmethod(_from_pretrained)

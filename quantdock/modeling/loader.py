@@ -1,0 +1,150 @@
+"""Any supported folder as a Transformers model, without ever building the dense one."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+)
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from quantdock.checkpoint import Checkpoint
+from quantdock.errors import QuantdockError
+from quantdock.files import first_line, read_json
+from quantdock.modeling.quantizer import Load, LoadConfig
+from quantdock.output import without_quantization
+
+# Transformers renamed the argument in 4.56.
+DTYPE = (
+    "dtype"
+    if tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
+    else "torch_dtype"
+)
+
+# Taken before quantdock.hf can replace it.
+stock_from_pretrained = PreTrainedModel.from_pretrained.__func__
+
+
+def load_model(
+    path: str | Path,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device_map: Any = None,
+    revision: str | None = None,
+    zero_points: str | None = None,
+    dequantize: bool = False,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> PreTrainedModel:
+    """Load a packed or dense model, labelled or not. ``options`` go to ``from_pretrained``.
+
+    ``dtype`` is the config's unless given. With ``dequantize`` the layers are plain dense ones.
+    """
+    checkpoint = Checkpoint(path, revision, zero_points)
+    model_class, config = _class_and_config(checkpoint, trust_remote_code)
+    options = {
+        DTYPE: dtype or options.pop("torch_dtype", "auto"),
+        "device_map": device_map,
+    } | options
+    return load_checkpoint(model_class, checkpoint, config, dequantize=dequantize, **options)[0]
+
+
+def load_checkpoint(
+    model_class: type[PreTrainedModel],
+    checkpoint: Checkpoint,
+    config: PretrainedConfig,
+    *arguments: Any,
+    dequantize: bool = False,
+    **options: Any,
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """The model, and Transformers' report on what it loaded."""
+    config, source = copy.deepcopy(config), None if checkpoint.layers else checkpoint.folder
+    if checkpoint.layers:
+        # Transformers gets the dense tensors from us: it cannot find AutoGPTQ's files by name.
+        options["state_dict"] = {name: checkpoint.tensor(name) for name in checkpoint.dense_names}
+        for holder in config, config.get_text_config():
+            vars(holder).pop("quantization_config", None)
+        options["quantization_config"] = LoadConfig(
+            Load(checkpoint, options["state_dict"], dequantize)
+        )
+        if checkpoint.has_packed_head:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if options.get("generation_config") is None:
+        options["generation_config"] = _generation_config(checkpoint.folder, config)
+    # Mismatches are refused below, by name.
+    options |= {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = stock_from_pretrained(model_class, source, *arguments, **options)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    _refuse_gaps(model, checkpoint, report)
+    return model, report
+
+
+def _generation_config(folder: Path, config: PretrainedConfig) -> GenerationConfig:
+    path = folder / "generation_config.json"
+    return (
+        GenerationConfig.from_dict(read_json(path))
+        if path.exists()
+        else GenerationConfig.from_model_config(config)
+    )
+
+
+def _class_and_config(
+    checkpoint: Checkpoint, trust_remote_code: bool
+) -> tuple[type[PreTrainedModel], PretrainedConfig]:
+    folder, values = checkpoint.folder, without_quantization(checkpoint.config)
+    remote = (values.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if remote and trust_remote_code:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        return get_class_from_dynamic_module(remote, folder), config
+    kind = values.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        way_out = (
+            "it needs its own code: pass --trust-remote-code to run that"
+            if remote
+            else "check config.json, or upgrade Transformers"
+        )
+        raise QuantdockError(
+            f"{folder}: Transformers does not know the model_type {kind!r}; {way_out}"
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(values)
+    except Exception as error:  # its validators raise many kinds
+        raise QuantdockError(
+            f"{folder / 'config.json'}: {' '.join(str(error).split()) or first_line(error)}"
+        ) from error
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    if named is not None and named.can_generate():
+        return named, config
+    if type(config) not in AutoModelForCausalLM._model_mapping:
+        raise QuantdockError(f"{folder}: a {kind} model is not a causal language model")
+    return AutoModelForCausalLM._model_mapping[type(config)], config
+
+
+def _refuse_gaps(model: PreTrainedModel, checkpoint: Checkpoint, report: dict[str, Any]) -> None:
+    """Transformers only warns when it fills a tensor at random or ignores one."""
+    folder = checkpoint.folder
+    for entry in report["mismatched_keys"]:
+        name = entry if isinstance(entry, str) else entry[0]
+        raise QuantdockError(f"{folder}: the shape of {name} contradicts config.json")
+    missing = sorted(report["missing_keys"])
+    if (
+        not model.can_generate() and model.base_model is not model
+    ):  # a new task's head starts random
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
+    if missing:
+        more = f" and {len(missing) - 1} more are" if len(missing) > 1 else " is"
+        raise QuantdockError(f"{folder}: the tensor {missing[0]}{more} missing")
+    modules = dict(model.named_modules())
+    for name in sorted(report["unexpected_keys"]):
+        owner, _, suffix = name.rpartition(".")
+        if suffix == "bias" and owner in modules and name in checkpoint.files.headers:
+            checkpoint.drop_unplaced([name])
+        elif owner in checkpoint.layers and model.can_generate():
+            checkpoint.drop_unplaced([owner])

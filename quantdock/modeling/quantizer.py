@@ -1,0 +1,131 @@
+"""The hooks through which Transformers loads the dense part of a model around our packed layers."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from quantdock.checkpoint import Checkpoint
+from quantdock.convert import dense_tensor, is_symmetric, packed_config
+from quantdock.formats import TARGETS
+from quantdock.linear import QuantLinear
+from quantdock.modeling.layers import PackedLinear
+from quantdock.modeling.placement import place_packed_layers
+
+METHOD = "quantdock"  # only ever in memory: a loaded model's config names the real format
+
+logger = logging.getLogger("quantdock")
+
+
+@dataclass
+class Load:
+    """One load's state."""
+
+    checkpoint: Checkpoint
+    dense: dict[str, Tensor]  # the state dict that Transformers is given
+    dequantize: bool
+    placed: dict[str, PackedLinear] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: Any) -> "Load":  # Transformers copies configs freely
+        return self
+
+
+@register_quantization_config(METHOD)
+class LoadConfig(QuantizationConfigMixin):
+    def __init__(self, load: Load) -> None:
+        self.quant_method, self.load = METHOD, load
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+
+@register_quantizer(METHOD)
+class PackedQuantizer(HfQuantizer):
+    def __init__(self, quantization_config: LoadConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self._load: Load | None = quantization_config.load
+        self._device_map: dict[str, Any] = {}
+        self._cannot_save: list[str] = []
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        """Called with the user's device map, and again with an inferred one."""
+        if isinstance(device_map, dict) and self._load is not None:
+            self._device_map = device_map
+            for module in self._load.placed.values():
+                module._buffers.clear()
+
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, device_map: Any = None, **_: Any
+    ) -> None:
+        load = self._load
+        assert load is not None
+        checkpoint = load.checkpoint
+        load.placed = {} if load.dequantize else place_packed_layers(model, checkpoint)
+        for layer, info in checkpoint.layers.items():
+            if layer not in load.placed:  # embeddings and routers, which models index directly
+                load.dense.update([dense_tensor(checkpoint, layer, model.dtype)])
+                continue
+            load.dense.pop(f"{layer}.bias", None)
+            if isinstance(device_map, str):  # so that "auto" counts the packed size
+                room = torch.empty(info.nbytes, dtype=torch.uint8, device="meta")
+                load.placed[layer].register_buffer("room", room, persistent=False)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
+        load, self._load = self._load, None
+        assert load is not None and load.checkpoint.spec is not None
+        self.quantization_config.load = None
+        load.dense.clear()
+        model.is_quantized = False  # or .half() and .float() are refused, and they work here
+        del model.config.quantization_config
+        if not load.placed:
+            return
+        checkpoint, symmetric = load.checkpoint, True
+        own = load.checkpoint.spec.format.partition("_")[0]
+        obstacles: dict[str, list[str]] = {target: [] for target in (own, "gptq", "gptq_v2")}
+        names = {module: name for name, module in model.named_modules()}
+        for layer, module in load.placed.items():
+            weight = checkpoint.weight(layer, self._device_of(names[module], model))
+            bias = (
+                checkpoint.tensor(f"{layer}.bias")
+                if f"{layer}.bias" in checkpoint.dense_names
+                else None
+            )
+            module.layer = QuantLinear([weight], bias, dtype=model.dtype)
+            symmetric &= is_symmetric(weight)
+            for target, reasons in obstacles.items():
+                reasons += [f"{layer}: {why}" for why in TARGETS[target].obstacles(weight)[:1]]
+        saved_as = next((target for target, reasons in obstacles.items() if not reasons), None)
+        self._cannot_save = [] if saved_as else obstacles[own]
+        model.config.quantization_config = packed_config(checkpoint, saved_as or own, symmetric)
+        for module in load.placed.values():
+            module.saved_as = saved_as
+        kernels = "+".join(
+            sorted({module.layer.kernel for module in load.placed.values() if module.layer})
+        )
+        logger.info("quantdock: %s, kernel %s", checkpoint.describe(), kernels)
+
+    def _device_of(self, name: str, model: PreTrainedModel) -> torch.device:
+        owners = [key for key in self._device_map if not key or f"{name}.".startswith(f"{key}.")]
+        if not owners:
+            return torch.device(model.device)
+        device = self._device_map[max(owners, key=len)]
+        return torch.device("cpu" if device == "disk" else device)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        if self._cannot_save:
+            logger.warning("quantdock: no format holds these weights; %s", self._cannot_save[0])
+        return not self._cannot_save
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
