@@ -1,0 +1,138 @@
+// From packed tiles to tensor-core fragments. tiles.py describes the layout and writes it.
+// Needs BITS, CODEBOOK, GROUP (columns under one stored scale) and SCALE_TYPE.
+#pragma once
+#include "numbers.cuh"
+
+enum { FP16_SCALES, BF16_SCALES, FP32_SCALES };
+
+constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128;
+constexpr int STEPS = TILE_COLUMNS / 16;  // tensor-core instructions along a tile
+constexpr int GROUPS = TILE_COLUMNS / GROUP, GROUP_STEPS = STEPS / GROUPS;
+constexpr int WORDS = 2 * BITS;  // of one lane in one tile
+constexpr int CODE_BYTES = WORDS * 32 * 4;
+constexpr int SCALE_BYTES = TILE_ROWS * (SCALE_TYPE == FP32_SCALES ? 4 : 2);
+constexpr int ZERO_BYTES = TILE_ROWS * (CODEBOOK ? 0 : BITS == 8 ? 2 : 1);
+constexpr int GROUP_BYTES = GROUPS * (SCALE_BYTES + ZERO_BYTES);
+
+// One for each layer.
+struct Constants {
+  u32 levels[4];  // the codebook plus 64, a byte each
+  float gain;     // undoes the power of two that keeps rotated inputs in range
+};
+
+struct Codes {
+  u32 words[WORDS];
+
+  INLINE void read(const u8* tile, u32 lane) {
+    if constexpr (WORDS % 4 == 0) {
+      UNROLL for (int i = 0; i < WORDS / 4; ++i)
+        *(uint4*)(words + 4 * i) = ((const uint4*)tile)[32 * i + lane];
+    } else {
+      UNROLL for (int i = 0; i < WORDS / 2; ++i)
+        *(uint2*)(words + 2 * i) = ((const uint2*)tile)[32 * i + lane];
+    }
+  }
+
+  // A word that has the step's eight codes in its nibbles, each at bit offset(step).
+  INLINE u32 nibbles(int step) const {
+    if constexpr (BITS == 2) return words[step / 2];
+    else if constexpr (BITS == 3) {
+      const u32* three = words + step / 4 * 3;
+      if (step % 4 < 3) return three[step % 4];
+      return blend(blend(three[0] >> 3, three[1] >> 2, 0x11111111), three[2] >> 1, 0x33333333);
+    } else return words[step];
+  }
+
+  static INLINE int offset(int step) { return BITS == 2 ? step % 2 * 2 : 0; }
+};
+
+// The scales and zero points of a lane's two rows. What a kernel does not use costs nothing.
+struct Group {
+  float scale[2];
+  u32 scale_pair[2];
+  u32 zero_pair[2];  // plus 2^MANTISSA, except at 8 bits
+
+  INLINE void read(const u8* tile_groups, int index, u32 lane) {
+    const u8* scales = tile_groups + index * (SCALE_BYTES + ZERO_BYTES);
+    const u8* zeros = scales + SCALE_BYTES;
+    UNROLL for (int row = 0; row < 2; ++row) {
+      if constexpr (SCALE_TYPE == FP32_SCALES) {
+        scale[row] = ((const float*)scales)[lane / 4 * 2 + row];
+        scale_pair[row] = make_pair(scale[row], scale[row]);
+      } else {
+        const u32 both = ((const u32*)scales)[lane / 4];
+        const u16 bits = both >> 16 * row;
+        scale[row] = SCALE_TYPE == BF16_SCALES ? from_bf16(bits) : from_fp16(bits);
+        scale_pair[row] = (SCALE_TYPE == BF16_SCALES) == BF16
+                              ? __byte_perm(both, 0, row ? 0x3232 : 0x1010)
+                              : make_pair(scale[row], scale[row]);
+      }
+      if constexpr (BITS == 8) {
+        const float zero = ((const u16*)zeros)[lane / 4 * 2 + row];
+        zero_pair[row] = make_pair(zero, zero);
+      } else if constexpr (!CODEBOOK) {
+        const u32 both = ((const u16*)zeros)[lane / 4];
+        zero_pair[row] = permute(both, power_pair(MANTISSA), row ? 0x5151 : 0x5050);
+      }
+    }
+  }
+};
+
+// A field in the mantissa of a float whose exponent makes the field's lowest bit worth one reads
+// as 2^exponent + code, so converting takes one instruction for two codes.
+struct Field {
+  u32 pair;
+  int exponent;
+
+  INLINE Field(u32 word, int position) {
+    constexpr int WIDTH = BITS == 8 ? 4 : BITS;
+    const int place = position % 8 + WIDTH <= MANTISSA ? position % 8 : 0;
+    exponent = MANTISSA - place;
+    const u32 mask = (((1 << WIDTH) - 1) << place) * 0x10001u;
+    pair = mask_and_fill(word >> (position - place), mask, power_pair(exponent));
+  }
+
+  INLINE u32 value() const { return subtract_pairs(pair, power_pair(exponent)); }
+
+  INLINE u32 minus(u32 zero_pair) const {
+    if (exponent == MANTISSA) return subtract_pairs(pair, zero_pair);
+    // 2^MANTISSA - 2^exponent: a run of ones under the next lower exponent.
+    const u32 ones = ((1 << MANTISSA) - (2 << exponent)) * 0x10001u;
+    return subtract_pairs(pair, subtract_pairs(zero_pair, power_pair(MANTISSA - 1) | ones));
+  }
+};
+
+// Four codebook levels for the low four nibbles. Every level's sign bit is clear, so a selector
+// with its fourth bit set gives zero, and the two halves of a 16-level table simply add.
+INLINE u32 look_up(const Constants& constants, u32 selectors, u32 flipped) {
+  const u32* levels = constants.levels;
+  const u32 low = permute(levels[0], levels[1], selectors);
+  return BITS == 4 ? low + permute(levels[2], levels[3], flipped) : low;
+}
+
+// One step's A fragment as exact integers: code - zero, or the codebook's level.
+INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group& group,
+                   const Constants& constants) {
+  const u32 word = codes.nibbles(step);
+  if constexpr (CODEBOOK) {
+    const u32 selectors = word >> Codes::offset(step) & ((1 << BITS) - 1) * 0x11111111u;
+    const u32 flipped = selectors ^ 0x88888888u;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 levels = look_up(constants, selectors >> i / 2 * 16, flipped >> i / 2 * 16);
+      const u32 raised = permute(levels, power_pair(MANTISSA), i % 2 ? 0x5352 : 0x5150);
+      a[i] = subtract_pairs(raised, power_pair(MANTISSA) | 64 * 0x10001u);
+    }
+  } else if constexpr (BITS == 8) {  // by nibbles, since bf16's mantissa cannot hold a byte
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 low = subtract_pairs(Field(word, 4 * i).value(), group.zero_pair[i % 2]);
+      a[i] = fma_pairs(Field(codes.words[STEPS + step], 4 * i).value(), power_pair(4), low);
+    }
+  } else {
+    UNROLL for (int i = 0; i < 4; ++i)
+      a[i] = Field(word, 4 * i + Codes::offset(step)).minus(group.zero_pair[i % 2]);
+  }
+}
+
+INLINE void apply_scales(u32 (&a)[4], const Group& group) {
+  UNROLL for (int i = 0; i < 4; ++i) a[i] = multiply_pairs(a[i], group.scale_pair[i % 2]);
+}

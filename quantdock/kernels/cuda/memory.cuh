@@ -1,0 +1,125 @@
+// Copies, barriers and launch overlap, each with its stand-in for the cards that lack it.
+#pragma once
+#include "numbers.cuh"
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Hide where an address came from, or the compiler works it out again in every turn of a loop.
+template <typename T>
+INLINE const T* opaque(const T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+INLINE u8* opaque_shared(u8* pointer) {
+  u32 address = shared_address(pointer);
+  asm volatile("" : "+r"(address));
+  return (u8*)__cvta_shared_to_generic(address);
+}
+
+// If `wanted`, start copying 16 bytes into shared memory: the source's, or else `zeros`.
+INLINE void start_copy(const u8* target, const void* source, bool wanted, bool zeros = false) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("{.reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"
+               "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
+               :: "r"(shared_address(target)), "l"(source), "r"(u32(wanted)), "r"(u32(zeros)) : "memory");
+#else
+  const uint4 value = wanted && !zeros ? __ldg((const uint4*)source) : make_uint4(0, 0, 0, 0);
+  if (wanted) *(uint4*)target = value;
+#endif
+}
+
+INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int PENDING>
+INLINE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+#endif
+}
+
+INLINE void prefetch_to_l2(const void* source, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
+#endif
+}
+
+// From Hopper on, a kernel starts while the one before it drains. Until this returns, it must
+// write nothing and read only weights.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+// Orders no memory, so it does not wait for stores to land.
+INLINE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Show this block's shared memory to the cluster. The narrow fences came with CUDA 12.8.
+INLINE void sync_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+INLINE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+INLINE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
+INLINE void expect_bytes(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void await_barrier(u32 barrier, int lap) {
+  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               "@!done bra again;}" :: "r"(barrier), "r"(lap & 1) : "memory");
+}
+
+INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map)); }
+
+// Start copying a box of a matrix. Whatever lies outside the matrix arrives as zeros.
+INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3}], [%4];"
+               :: "r"(target), "l"(map), "r"(column), "r"(row), "r"(barrier) : "memory");
+}
+
+// Read what `local` points to in another block of the cluster.
+INLINE float4 read_from_block(const float* local, int rank) {
+  float4 v;
+  asm volatile("{.reg .u32 at; mapa.shared::cluster.u32 at, %4, %5;"
+               "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at];}"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(shared_address(local)), "r"(rank));
+  return v;
+}
+#endif

@@ -1,0 +1,139 @@
+// y = x @ decode(codes).T + bias, for TOKENS tokens and ROWS outputs in each block.
+//
+// A block has TEAMS teams, which take its columns in turn, 128 at a time. A team has WARPS warps,
+// which share the inputs and own TILES tiles of 16 outputs each. Each team streams through its own
+// ring of STAGES slots. On Hopper the blocks of a cluster (the grid's x axis) split the columns
+// further. Partial sums meet in shared memory in a fixed order: there is no workspace and no
+// atomic, so streams cannot collide and every run gives the same bits.
+#include "ring.cuh"
+
+constexpr int THREADS = TEAMS * TEAM_THREADS;
+
+INLINE void add(float4& sum, float4 v) { sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w; }
+
+// Four outputs of one token, added over the teams of every block in the cluster.
+INLINE float4 total(const float* partial, int split) {
+  float4 sum = {};
+#if __CUDA_ARCH__ >= 900
+  if (split > 1) {
+    constexpr int AT_ONCE = TEAMS == 1 ? 4 : 8;
+    _Pragma("unroll 1") for (int first = 0; first < split * TEAMS; first += AT_ONCE) {
+      float4 parts[AT_ONCE] = {};
+      UNROLL for (u32 i = 0; i < AT_ONCE; ++i)
+        if (first + i < split * TEAMS)
+          parts[i] = read_from_block(partial + (first + i) % TEAMS * TOKENS * PITCH, (first + i) / TEAMS);
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) add(sum, parts[i]);
+    }
+    return sum;
+  }
+#endif
+  UNROLL for (int team = 0; team < TEAMS; ++team)
+    add(sum, *(const float4*)(partial + team * TOKENS * PITCH));
+  return sum;
+}
+
+INLINE void write_outputs(const Arguments& args, const Batch& batch, const float* partials, float gain) {
+  const int split = gridDim.x;
+  const bool simple = args.outputs % 4 == 0 && !args.bias;
+  _Pragma("unroll 2")
+  for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < batch.count * (ROWS / 4); i += split * THREADS) {
+    const int token = i / (ROWS / 4), row = i % (ROWS / 4) * 4, output = blockIdx.y * ROWS + row;
+    if (output >= args.outputs) continue;
+    const float4 sum = total(partials + token * PITCH + row, split);
+    float v[4] = {sum.x * gain, sum.y * gain, sum.z * gain, sum.w * gain};
+    const int y_row = ROUTED ? args.order[batch.first + token] : batch.first + token;
+    u16* y = args.y + u64(y_row) * args.outputs + output;
+    if (!simple && args.bias) {
+      UNROLL for (int j = 0; j < 4; ++j) v[j] += widen(args.bias[min(output + j, args.outputs - 1)]);
+    }
+    if (args.outputs % 4 == 0) {
+      *(uint2*)y = make_uint2(make_pair(v[0], v[1]), make_pair(v[2], v[3]));
+    } else {
+      UNROLL for (int j = 0; j < 4; ++j)
+        if (output + j < args.outputs) y[j] = make_pair(v[j], 0);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+quantdock_multiply(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) u8 shared[];
+  const u32 lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const u32 team = TEAMS == 1 ? 0 : warp / WARPS, team_warp = warp % WARPS;
+
+  Batch batch = {0, int(blockIdx.z) * TOKENS, min(TOKENS, args.tokens - int(blockIdx.z) * TOKENS)};
+  if constexpr (ROUTED) {
+    await_previous_kernel();
+    batch = args.batches[blockIdx.z];
+    if (batch.count == 0) return;
+  }
+  const int expert = max(batch.expert, 0);
+  const int units = u32(args.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
+  const int row_tiles = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS;
+  const int begin = blockIdx.x * args.share;
+  const int count = batch.expert < 0 ? 0 : max(0, min(units - begin, args.share));
+  const int turns = (count + TEAMS - 1 - team) / TEAMS;
+  const Work work = {expert * row_tiles + int(blockIdx.y) * TEAM_TILES, (expert + 1) * row_tiles - 1,
+                     begin + int(team), units, batch.first, batch.count, args.columns};
+
+  if (const int ahead = min(args.prefetch, count); ahead > 0) {
+    for (int tile = work.first_tile + warp; tile < work.first_tile + TEAM_TILES; tile += THREADS / 32)
+      if (tile <= work.last_tile && lane == 0) {
+        const u64 place = u32(tile * units + begin);
+        prefetch_to_l2(args.groups + place * GROUP_BYTES, ahead * GROUP_BYTES);
+        prefetch_to_l2(args.codes + place * CODE_BYTES, ahead * CODE_BYTES);
+      }
+  }
+  Ring ring(opaque_shared(shared), team, team_warp, lane, args, work,
+            [&](int token) { return ROUTED && args.top_k ? args.order[token] / args.top_k : token; });
+  UNROLL for (int slot = 0; slot < STAGES - 1; ++slot)
+    if (EARLY && slot < turns) ring.fill_weights(slot);
+  Constants constants = {{}, 1.0f};
+  if constexpr (CONSTANTS) constants = args.constants[expert];
+  if (args.top_k == -1) admit_next_kernel();
+  await_previous_kernel();
+  if (args.top_k >= 0) admit_next_kernel();
+  UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
+    if (slot < turns) {
+      if (!EARLY) ring.fill_weights(slot);
+      ring.fill_inputs(slot);
+    }
+    ring.commit();
+  }
+
+  Sums sums = {};
+  pin(sums);
+  int slot = 0, previous = STAGES - 1, lap = 0;
+  _Pragma("unroll 1") for (int turn = 0; turn < turns; ++turn) {
+    ring.await(slot, lap);
+    accumulate(sums, ring.stage(slot), constants, lane, [&] { if (turn > 0) ring.release(previous); }, [&] {
+      const int next = turn + STAGES - 1;
+      if (next < turns) ring.refill(previous, next, lap - (slot == 0));
+      ring.commit();
+    });
+    previous = slot++;
+    if (slot == STAGES) slot = 0, ++lap;
+  }
+  finish(sums);
+  if (args.top_k == -2) admit_next_kernel();
+
+  __syncthreads();  // the rings are done with: partial sums take their place
+  float* const partials = (float*)shared;
+  float* const mine =
+      partials + (team * TOKENS + lane % 4 * 2) * PITCH + team_warp * TILES * TILE_ROWS + lane / 4;
+  if (TOKENS >= 8 || lane % 4 * 2 < TOKENS) {
+    UNROLL for (int t = 0; t < TILES; ++t)
+      UNROLL for (int o = 0; o < OCTETS; ++o)
+        UNROLL for (int i = 0; i < 4; ++i)
+          mine[(o * 8 + i % 2) * PITCH + t * TILE_ROWS + i / 2 * 8] = sums[t][o][i];
+  }
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.x > 1) sync_cluster();
+  else
+#endif
+    __syncthreads();
+  write_outputs(args, batch, partials, constants.gain);
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.x > 1) meet_cluster();  // a block's shared memory goes when it exits
+#endif
+}

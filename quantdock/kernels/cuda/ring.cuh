@@ -1,0 +1,167 @@
+// A team's ring of STAGES slots in shared memory, each for one tile's width of inputs and weights.
+// There are two ways to fill it: every thread copies a share, or Hopper's copy engine does it (TMA).
+#pragma once
+#include "arguments.cuh"
+#include "tensor_cores.cuh"
+
+constexpr int TEAM_THREADS = 32 * WARPS, TEAM_TILES = WARPS * TILES;
+constexpr int INPUT_BYTES = 2 * HALF_BYTES;
+constexpr int GROUPS_AT = TEAM_TILES * CODE_BYTES;
+constexpr int WEIGHT_BYTES = (GROUPS_AT + TEAM_TILES * GROUP_BYTES + 127) / 128 * 128;
+
+// At the end, partial sums take the ring's place.
+constexpr int ROWS = TEAM_TILES * TILE_ROWS, PITCH = ROWS + 4;  // the pitch avoids bank conflicts
+constexpr int RING_BYTES = STAGES * (INPUT_BYTES + WEIGHT_BYTES), SUM_BYTES = 4 * TOKENS * PITCH;
+constexpr int BARRIERS_AT = TEAMS * (RING_BYTES > SUM_BYTES ? RING_BYTES : SUM_BYTES);
+
+// A team's part of the product. A unit is one tile's width of columns.
+struct Work {
+  int first_tile, last_tile;  // tiles past the last are not stored, whatever they hold
+  int first_unit, units;      // it takes every TEAMS-th; `units` counts those of a whole row
+  int first_token, tokens, columns;
+};
+
+struct Slots {
+  u8* inputs;
+  u8* weights;
+  u32 warp, lane;
+
+  INLINE Slots(u8* shared, int team, u32 warp, u32 lane)
+      : inputs(shared + team * STAGES * INPUT_BYTES),
+        weights(shared + STAGES * (TEAMS * INPUT_BYTES + team * WEIGHT_BYTES)),
+        warp(warp), lane(lane) {}
+
+  INLINE Stage stage(int slot) const {
+    const u8* own = weights + slot * WEIGHT_BYTES;
+    return {inputs + slot * INPUT_BYTES, own + warp * TILES * CODE_BYTES,
+            own + GROUPS_AT + warp * TILES * GROUP_BYTES};
+  }
+};
+
+#if TMA
+
+struct Ring : Slots {
+  const Arguments& args;
+  const Work work;
+  u32 barriers;  // for each slot, one that says it is full and one that says it is free
+
+  INLINE u32 full(int slot) const { return barriers + 16 * slot; }
+  INLINE u32 free(int slot) const { return barriers + 16 * slot + 8; }
+
+  template <typename RowOf>
+  INLINE Ring(u8* shared, int team, u32 warp, u32 lane, const Arguments& args, Work work, RowOf)
+      : Slots(shared, team, warp, lane), args(args), work(work) {
+    barriers = shared_address(shared) + BARRIERS_AT + 16 * STAGES * team;
+    if (warp == 0 && lane == 0) {
+      prefetch_map(&args.code_map), prefetch_map(&args.group_map), prefetch_map(&args.x_map);
+      UNROLL for (int slot = 0; slot < STAGES; ++slot)
+        init_barrier(full(slot), 1), init_barrier(free(slot), WARPS);
+      publish_barriers();
+    }
+    __syncthreads();
+  }
+
+  // The warps take turns to start the copies, so that none falls behind.
+  INLINE bool starts(int turn) const { return u32(turn) % WARPS == warp && elect_one(); }
+
+  INLINE void start_weights(int slot, int turn) const {
+    const u32 target = shared_address(weights) + slot * WEIGHT_BYTES;
+    const int unit = work.first_unit + turn * TEAMS;
+    expect_bytes(full(slot), INPUT_BYTES + TEAM_TILES * (CODE_BYTES + GROUP_BYTES));
+    start_box(target, &args.code_map, unit * (CODE_BYTES / 8), work.first_tile, full(slot));
+    start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), work.first_tile, full(slot));
+  }
+
+  INLINE void start_inputs(int slot, int turn) const {
+    const u32 target = shared_address(inputs) + slot * INPUT_BYTES;
+    const int column = (work.first_unit + turn * TEAMS) * TILE_COLUMNS;
+    UNROLL for (int half = 0; half < 2; ++half)
+      start_box(target + half * HALF_BYTES, &args.x_map, column + 64 * half, work.first_token, full(slot));
+  }
+
+  INLINE void fill_weights(int slot) const { if (starts(slot)) start_weights(slot, slot); }
+  INLINE void fill_inputs(int slot) const { if (starts(slot)) start_inputs(slot, slot); }
+  INLINE void commit() const {}
+  INLINE void await(int slot, int lap) const { await_barrier(full(slot), lap); }
+  INLINE void release(int slot) const { if (elect_one()) arrive(free(slot)); }
+
+  // `lap` counts the slot's earlier refills.
+  INLINE void refill(int slot, int turn, int lap) const {
+    if (u32(turn) % WARPS != warp) return;
+    await_barrier(free(slot), lap);
+    if (elect_one()) start_weights(slot, turn), start_inputs(slot, turn);
+  }
+};
+
+#else
+
+struct Ring : Slots {
+  static constexpr int PASS = TEAM_THREADS / 16, PASSES = (TOKENS + PASS - 1) / PASS;
+  static constexpr int CHUNKS = GROUP_BYTES / 16, GROUP_PASSES = (TILES * CHUNKS + 31) / 32;
+
+  // What this thread copies next.
+  const u8* codes[TILES];
+  const u8* groups[GROUP_PASSES];
+  const u16* x[PASSES];
+  int columns_left;
+  int team, first_token, tokens;
+
+  template <typename RowOf>
+  INLINE Ring(u8* shared, int team, u32 warp, u32 lane, const Arguments& args, Work work, RowOf row_of)
+      : Slots(shared, team, warp, lane), team(team), first_token(2 * warp + lane / 16), tokens(work.tokens) {
+    const auto place = [&](int t) {
+      return u32(min(work.first_tile + int(warp) * TILES + t, work.last_tile) * work.units + work.first_unit);
+    };
+    UNROLL for (int t = 0; t < TILES; ++t)
+      codes[t] = opaque(args.codes + u64(place(t)) * CODE_BYTES + lane * 16);
+    UNROLL for (int p = 0; p < GROUP_PASSES; ++p) {
+      const u32 chunk = 32 * p + lane;
+      groups[p] = opaque(args.groups + u64(place(chunk / CHUNKS)) * GROUP_BYTES + chunk % CHUNKS * 16);
+    }
+    const int column = work.first_unit * TILE_COLUMNS + lane % 16 * 8;
+    columns_left = work.columns - column;
+    UNROLL for (int p = 0; p < PASSES; ++p) {
+      const u32 row = row_of(work.first_token + min(p * PASS + first_token, tokens - 1));
+      x[p] = opaque(args.x + u64(row) * u32(work.columns) + column);
+    }
+  }
+
+  INLINE void fill_weights(int slot) {
+    const Stage target = stage(slot);
+    UNROLL for (int t = 0; t < TILES; ++t) {
+      UNROLL for (int at = 0; at < CODE_BYTES; at += 512)
+        start_copy(target.codes + t * CODE_BYTES + at + lane * 16, codes[t] + at,
+                   at + 512 <= CODE_BYTES || at + lane * 16 < CODE_BYTES);
+      codes[t] += TEAMS * CODE_BYTES;
+    }
+    UNROLL for (int p = 0; p < GROUP_PASSES; ++p) {
+      start_copy(target.groups + (32 * p + lane) * 16, groups[p], 32 * p + lane < TILES * CHUNKS);
+      groups[p] += TEAMS * GROUP_BYTES;
+    }
+  }
+
+  // The rows of absent tokens keep whatever they hold: it reaches only sums that are not stored.
+  INLINE void fill_inputs(int slot) {
+    UNROLL for (int p = 0; p < PASSES; ++p) {
+      const int token = p * PASS + first_token;
+      start_copy(stage(slot).inputs + input_offset(token, lane % 16), x[p], token < tokens, columns_left <= 0);
+      x[p] += TEAMS * TILE_COLUMNS;
+    }
+    columns_left -= TEAMS * TILE_COLUMNS;
+  }
+
+  INLINE void commit() const { commit_copies(); }
+
+  // The barrier also says that the whole team is done with the slot before this one.
+  INLINE void await(int, int) const {
+    await_copies<STAGES - 2>();
+    if constexpr (WARPS == 1) __syncwarp();
+    else if constexpr (TEAMS == 1) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" :: "r"(team + 1), "n"(TEAM_THREADS) : "memory");
+  }
+
+  INLINE void release(int) const {}
+  INLINE void refill(int slot, int, int) { fill_weights(slot), fill_inputs(slot); }
+};
+
+#endif

@@ -1,0 +1,137 @@
+// One warp's product of TILES weight tiles and TOKENS rows of inputs, all in shared memory.
+// Weights are the A operand, so few tokens waste little. Inputs lie in two halves of 64 columns,
+// 128 bytes a token, with the 16-byte chunks swizzled by the token's number.
+#pragma once
+#include "decode.cuh"
+#include "memory.cuh"
+
+constexpr int OCTETS = (TOKENS + 7) / 8;
+constexpr int HALF_BYTES = TOKENS * 128;
+
+typedef float Sums[TILES][OCTETS][4];
+
+struct Stage {
+  const u8* inputs;
+  const u8* codes;
+  const u8* groups;
+};
+
+INLINE u32 input_offset(u32 token, u32 chunk) {
+  return chunk / 8 * HALF_BYTES + token * 128 + (chunk % 8 ^ token % 8) * 16;
+}
+
+#if WGMMA
+
+INLINE void wgmma(float (&sums)[OCTETS][4], const u32 (&a)[4], u32 inputs) {
+  // 128-byte swizzle, 1024 bytes from one octet of tokens to the next.
+  const u64 descriptor = 1ull << 62 | 64ull << 32 | 1 << 16 | inputs;
+  WGMMA_INSTRUCTION(sums, a, descriptor);
+}
+
+// Returns with its last batch of instructions still reading the inputs.
+template <typename Release, typename Refill>
+INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 lane,
+                       Release release_previous, Refill refill_previous) {
+  const u32 start = (shared_address(stage.inputs) & 0x3ffff) / 16;
+  Codes codes[TILES];
+  Group groups[TILES];
+  UNROLL for (int t = 0; t < TILES; ++t) codes[t].read(stage.codes + t * CODE_BYTES, lane);
+  UNROLL for (int first = 0; first < STEPS; first += BATCH) {
+    u32 a[BATCH][TILES][4];
+    UNROLL for (int s = 0; s < BATCH; ++s) {
+      const int step = first + s;
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        if (step % GROUP_STEPS == 0)
+          groups[t].read(stage.groups + t * GROUP_BYTES, step / GROUP_STEPS, lane);
+        decode(a[s][t], codes[t], step, groups[t], constants);
+        apply_scales(a[s][t], groups[t]);
+        UNROLL for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(a[s][t][i]));
+      }
+    }
+    asm volatile("wgmma.fence.sync.aligned;");
+    UNROLL for (int s = 0; s < BATCH; ++s) {
+      const int step = first + s;
+      UNROLL for (int t = 0; t < TILES; ++t)
+        wgmma(sums[t], a[s][t], start + (step / 4 * HALF_BYTES + step % 4 * 32) / 16);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;");
+    if (first == STEPS / 2) refill_previous();
+    asm volatile("wgmma.wait_group.sync.aligned 1;");
+    if (first == 0) release_previous();
+  }
+}
+
+INLINE void pin(Sums& sums) {
+  UNROLL for (int i = 0; i < TILES * OCTETS * 4; ++i)
+    asm volatile("" : "+f"(sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4]) :: "memory");
+}
+
+INLINE void finish(Sums& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
+}
+
+#else
+
+INLINE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  UNROLL for (int i = 0; i < 2; ++i)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+#endif
+}
+
+// The B fragments of two steps.
+INLINE void read_inputs(u32 (&b)[4], const u8* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+               : "r"(shared_address(row)));
+}
+
+template <typename Release, typename Refill>
+INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 lane,
+                       Release release_previous, Refill refill_previous) {
+  // With few tokens, scaling a group's sums takes fewer instructions than scaling its weights.
+  constexpr bool SCALE_SUMS = OCTETS <= 2 && OCTETS <= GROUP_STEPS;
+  release_previous();
+  refill_previous();
+  Codes codes[TILES];
+  UNROLL for (int t = 0; t < TILES; ++t) codes[t].read(stage.codes + t * CODE_BYTES, lane);
+  u32 b[OCTETS][4];
+  UNROLL for (int g = 0; g < GROUPS; ++g) {
+    Group groups[TILES];
+    Sums unscaled = {};
+    UNROLL for (int t = 0; t < TILES; ++t)
+      groups[t].read(stage.groups + t * GROUP_BYTES, g, lane);
+    UNROLL for (int step = g * GROUP_STEPS; step < (g + 1) * GROUP_STEPS; ++step) {
+      if (step % 2 == 0) {
+        const int at = step / 4 * HALF_BYTES + input_offset(lane % 8 % TOKENS, step % 4 * 2 + lane / 8);
+        UNROLL for (int o = 0; o < OCTETS; ++o) read_inputs(b[o], stage.inputs + at + o * 1024);
+      }
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        u32 a[4];
+        decode(a, codes[t], step, groups[t], constants);
+        if constexpr (!SCALE_SUMS) apply_scales(a, groups[t]);
+        UNROLL for (int o = 0; o < OCTETS; ++o)
+          mma(SCALE_SUMS ? unscaled[t][o] : sums[t][o], a, b[o][step % 2 * 2], b[o][step % 2 * 2 + 1]);
+      }
+    }
+    if constexpr (SCALE_SUMS) {
+      UNROLL for (int t = 0; t < TILES; ++t)
+        UNROLL for (int o = 0; o < OCTETS; ++o)
+          UNROLL for (int i = 0; i < 4; ++i) sums[t][o][i] += unscaled[t][o][i] * groups[t].scale[i / 2];
+    }
+  }
+}
+
+INLINE void pin(Sums&) {}
+INLINE void finish(Sums&) {}
+
+#endif

@@ -1,0 +1,160 @@
+"""The GPU kernel's weight layout, and its inverse. decode.cuh reads it.
+
+A tile is 16 rows by 128 columns, in eight steps of 16 columns. In each step a lane of a warp owns
+the eight codes of its tensor-core A fragment, and keeps them in the eight nibbles of a word:
+
+- 4 bits: one word a step. 8 bits: eight words of low nibbles, then eight of high ones.
+- 2 bits: two steps share a word, in the low and the high halves of its nibbles.
+- 3 bits: three steps take a word each, and a fourth takes the top bit of each of their nibbles.
+
+Scales and zero points lie apart: for each group of each tile, 16 scales, then 16 zero points.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantdock.weight import Layout, Weight
+
+TILE_ROWS, TILE_COLUMNS, STEP_COLUMNS = 16, 128, 16
+SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_CODES_AT_ONCE = 1 << 25  # bounds the scratch memory
+
+
+class Encoding(NamedTuple):
+    """All that decoding a tile depends on."""
+
+    bits: int
+    has_codebook: int
+    group: int  # columns under one stored scale
+    scale_type: torch.dtype
+
+    @classmethod
+    def of(cls, layout: Layout, scale_type: torch.dtype) -> "Encoding":
+        return cls(layout.bits, layout.has_codebook, stored_group(layout), scale_type)
+
+    @property
+    def zero_type(self) -> torch.dtype:
+        return torch.int16 if self.bits == 8 else torch.uint8
+
+    @property
+    def code_bytes(self) -> int:
+        return TILE_ROWS * TILE_COLUMNS * self.bits // 8
+
+    @property
+    def group_bytes(self) -> int:
+        zero_bytes = 0 if self.has_codebook else self.zero_type.itemsize
+        return TILE_COLUMNS // self.group * TILE_ROWS * (self.scale_type.itemsize + zero_bytes)
+
+
+def stored_group(layout: Layout) -> int:
+    """Groups that are wider than a tile, or straddle tiles, are stored as repeated narrower ones."""
+    if layout.group_size >= layout.columns:
+        return TILE_COLUMNS
+    return math.gcd(layout.group_size, TILE_COLUMNS)
+
+
+def tile_counts(layout: Layout) -> tuple[int, int]:
+    return -(-layout.out_features // TILE_ROWS), -(-layout.columns // TILE_COLUMNS)
+
+
+def _fragment_order(has_codebook: int) -> tuple[int, ...]:
+    """From (tile row, upper rows, lane / 4, tile column, step, upper columns, lane % 4, odd).
+
+    To (tile row, tile column, lane / 4, lane % 4, step, nibble). Masks take affine pairs from a
+    word's two halves, and byte permutes take codebook pairs from neighbouring nibbles.
+    """
+    return (0, 3, 2, 6, 4, *((5, 1, 7) if has_codebook else (7, 5, 1)))
+
+
+def _words_per_load(bits: int) -> int:
+    return 2 if bits == 3 else 4
+
+
+def _fold(steps: Tensor, bits: int) -> Tensor:
+    """Codes [..., 8 steps, 8] to nibbles [..., 2 * bits words, 8]."""
+    if bits == 2:
+        return steps[..., 0::2, :] | steps[..., 1::2, :] << 2
+    if bits == 3:
+        fours = steps.unflatten(-2, (2, 4))
+        words = [fours[..., i, :] | (fours[..., 3, :] >> i & 1) << 3 for i in range(3)]
+        return torch.stack(words, -2).flatten(-3, -2)
+    return torch.cat([steps & 15, steps >> 4], -2) if bits == 8 else steps
+
+
+def _unfold(words: Tensor, bits: int) -> Tensor:
+    if bits == 2:
+        return torch.stack([words & 3, words >> 2], -2).flatten(-3, -2)
+    if bits == 3:
+        threes = words.unflatten(-2, (2, 3))
+        low, middle, high = (threes >> 3).split(1, -2)
+        return torch.cat([threes & 7, low | middle << 1 | high << 2], -2).flatten(-3, -2)
+    return words[..., :8, :] | words[..., 8:, :] << 4 if bits == 8 else words
+
+
+def pack_codes(weight: Weight) -> Tensor:
+    """uint8 [tile rows, tile columns, code_bytes]."""
+    layout, bits = weight.layout, weight.bits
+    rows, units = tile_counts(layout)
+    packed = weight.codes.new_empty(rows, units, TILE_ROWS * TILE_COLUMNS * bits // 8)
+    step = max(1, _CODES_AT_ONCE // (units * TILE_COLUMNS * TILE_ROWS))
+    for target, codes in zip(packed.split(step), weight.codes.split(step * TILE_ROWS), strict=True):
+        codes = pad(codes, (0, -layout.columns % TILE_COLUMNS, 0, -len(codes) % TILE_ROWS))
+        parts = codes.reshape(-1, 2, 8, units, 8, 2, 4, 2)
+        steps = parts.permute(_fragment_order(layout.has_codebook)).reshape(-1, 32, 8, 8)
+        nibbles = _fold(steps, bits)
+        lanes = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(-2)
+        loads = lanes.unflatten(-1, (-1, 4 * _words_per_load(bits))).transpose(1, 2)
+        target.copy_(loads.reshape(target.shape))
+    return packed
+
+
+def unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
+    rows, units = tile_counts(layout)
+    loads = packed.view(rows * units, -1, 32, 4 * _words_per_load(layout.bits))
+    lanes = loads.transpose(1, 2).reshape(rows * units, 32, -1, 4)
+    steps = _unfold(torch.stack([lanes & 15, lanes >> 4], -1).flatten(-2), layout.bits)
+    order = _fragment_order(layout.has_codebook)
+    parts = steps.reshape(rows, units, 8, 4, 8, 2, 2, 2).permute([order.index(i) for i in range(8)])
+    codes = parts.reshape(rows * TILE_ROWS, units * TILE_COLUMNS)
+    return codes[: layout.out_features, : layout.columns].contiguous()
+
+
+def pack_groups(weight: Weight) -> Tensor:
+    """uint8 [tile rows, tile columns, group_bytes]. A lane's rows, r and r + 8, are neighbours."""
+    encoding = Encoding.of(weight.layout, weight.scales.dtype)
+    rows, units = tile_counts(weight.layout)
+    starts = torch.arange(0, units * TILE_COLUMNS, encoding.group, device=weight.codes.device)
+    sources = starts.clamp(max=weight.columns - 1) // weight.group_size
+
+    def arrange(values: Tensor) -> Tensor:
+        values = pad(values[:, sources], (0, 0, 0, -len(values) % TILE_ROWS))
+        return values.reshape(rows, 2, 8, -1).permute(0, 3, 2, 1).flatten().view(torch.uint8)
+
+    fields = [weight.scales]
+    if weight.zeros is not None:
+        fields.append(weight.zeros.to(encoding.zero_type))
+    groups = [arrange(field).view(rows, len(sources), -1) for field in fields]
+    return torch.cat(groups, -1).view(rows, units, -1)
+
+
+def unpack_groups(
+    packed: Tensor, layout: Layout, scale_type: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    encoding = Encoding.of(layout, scale_type)
+    starts = torch.arange(0, layout.columns, layout.group_size, device=packed.device)
+    groups = packed.view(len(packed), -1, encoding.group_bytes * encoding.group // TILE_COLUMNS)
+    groups = groups[:, starts // encoding.group]
+
+    def restore(field: Tensor, dtype: torch.dtype) -> Tensor:
+        values = field.flatten().view(dtype).view(len(packed), -1, 8, 2).permute(0, 3, 2, 1)
+        return values.reshape(-1, len(starts))[: layout.out_features].contiguous()
+
+    scale_bytes = TILE_ROWS * scale_type.itemsize
+    scales = restore(groups[..., :scale_bytes], scale_type)
+    if layout.has_codebook:
+        return scales, None
+    return scales, restore(groups[..., scale_bytes:], encoding.zero_type).short()
