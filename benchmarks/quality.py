@@ -1,0 +1,134 @@
+"""Quality against bits per weight on SmolLM2-135M-Instruct, for every method.
+
+    python benchmarks/quality.py WORK --calibration calibration.txt --text eval.txt [--runs NAME...]
+
+Each model and its figures stay in the folder WORK, and what is already there is not redone.
+Perplexity is what `quantdock eval` prints by default: 32 windows of 512 tokens, in float32.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+
+from quantdock import evaluate
+from quantdock.checkpoint import Checkpoint
+from quantdock.files import locate, read_text
+from quantdock.formats import write_layer
+from quantdock.modeling import load_model
+from quantdock.quantize import driver
+from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.rotorquant import quantize_uncalibrated
+
+MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
+RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
+RUNS = [
+    *(f"{method}-{bits}" for method in ("omniquant", "rotorquant", "rtn") for bits in (4, 3, 2)),
+    *(f"{method}-{bits}" for method in ("paper", "at_load") for bits in (4, 3)),
+    "awq-4",
+    "quick-4",
+]
+# Perplexities that were measured once on the same windows, and that this script does not repeat.
+GPTQMODEL = {4: 25.8, 3: 39.9, 2: 1430}
+LABELS = {
+    "omniquant": "OmniQuant",
+    "rotorquant": "RotorQuant",
+    "awq": "AWQ",
+    "paper": "OmniQuant, paper only",
+    "quick": "OmniQuant, quick",
+    "at_load": "RotorQuant at load",
+    "rtn": "Round to nearest",
+}
+
+
+def quantize(method: str, bits: int, output: Path, calibration: str) -> dict:
+    settings = (
+        {"path": RECIPES / f"{method}.yaml"} if method in ("paper", "quick") else {"method": method}
+    )
+    recipe = load_recipe(bits=bits, group_size=GROUP_SIZE, **settings)
+    cpu, wall = time.process_time(), time.perf_counter()
+    driver.quantize(MODEL, output, recipe, calibration=None if method == "quick" else calibration)
+    return {
+        "cpu_seconds": round(time.process_time() - cpu),
+        "wall_seconds": round(time.perf_counter() - wall),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def saved_model(folder: Path) -> tuple[torch.nn.Module, float]:
+    layers = Checkpoint(folder).layers.values()
+    weights = sum(layer.out_features * layer.in_features for layer in layers)
+    model = load_model(folder, dtype="float32", dequantize=True)
+    return model, 8 * sum(layer.nbytes for layer in layers) / weights
+
+
+def model_quantized_at_load(bits: int) -> tuple[torch.nn.Module, float]:
+    model, size, weights = load_model(MODEL, dtype="float32"), 0, 0
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            packed = quantize_uncalibrated(layer.weight, bits, GROUP_SIZE)
+            size += sum(tensor.nbytes for tensor in write_layer("rotorquant", packed).values())
+            weights += layer.weight.numel()
+            layer.weight.data = packed.dequantize()
+    return model, 8 * size / weights
+
+
+def plot(results: dict, path: Path) -> None:
+    import matplotlib.pyplot as plt
+    from matplotlib.ticker import NullFormatter, ScalarFormatter
+
+    figure, axes = plt.subplots(figsize=(7, 4.5), layout="constrained")
+    for method, label in LABELS.items():
+        runs = [run for name, run in results.items() if name.startswith(f"{method}-")]
+        if points := sorted((run["bits_per_weight"], run["perplexity"]) for run in runs):
+            axes.plot(*zip(*points, strict=True), "o-", label=label, markersize=4)
+    sizes = [results[f"omniquant-{bits}"]["bits_per_weight"] for bits in GPTQMODEL]  # same layout
+    axes.plot(sizes, GPTQMODEL.values(), "ks--", label="GPTQModel 7.6", markersize=4)
+    axes.axhline(results["omniquant-4"]["baseline_perplexity"], color="grey", ls=":", label="Dense")
+    axes.set(xlabel="Bits per weight", ylabel="Perplexity", yscale="log", ylim=(21, 200))
+    axes.set_yticks([22, 25, 30, 40, 60, 100, 200])
+    axes.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    axes.legend()
+    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quality"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--calibration", required=True)
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--runs", nargs="*", default=RUNS, metavar="METHOD-BITS")
+    parser.add_argument("--plot", type=Path, help="an SVG file to draw")
+    options = parser.parse_args()
+    options.work.mkdir(exist_ok=True)
+    tokenizer = evaluate.load_tokenizer(locate(MODEL))
+    windows = evaluate.text_windows(tokenizer, read_text(options.text), 512, 32, options.text)
+    dense, cache = load_model(MODEL, dtype="float32"), options.work / "dense.pt"
+
+    for name in options.runs:
+        record, output = options.work / f"{name}.json", options.work / name
+        if record.exists():
+            continue
+        method, bits = name.split("-")
+        figures = {}
+        if method != "at_load" and not output.exists():
+            figures = quantize(method, int(bits), output, options.calibration)
+        model, size = saved_model(output) if output.exists() else model_quantized_at_load(int(bits))
+        if not cache.exists():
+            torch.save([dense.model(window[None])[0][0] for window in windows], cache)
+        hidden = iter(torch.load(cache))
+        quality = evaluate.measure(
+            windows, evaluate.logits_of(model), lambda _, hidden=hidden: dense.lm_head(next(hidden))
+        )
+        record.write_text(json.dumps(figures | {"bits_per_weight": size} | vars(quality)))
+        print(name, record.read_text(), flush=True)
+    if options.plot:
+        plot({p.stem: json.loads(p.read_text()) for p in options.work.glob("*.json")}, options.plot)
+
+
+if __name__ == "__main__":
+    main()

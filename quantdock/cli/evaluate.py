@@ -1,0 +1,92 @@
+"""``quantdock eval``."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quantdock.cli.options import AsJson, Dtype, Model, Revision, TrustRemoteCode, ZeroPoints
+from quantdock.cli.progress import progress_bars
+from quantdock.errors import QuantdockError
+from quantdock.files import locate, read_text
+
+
+def evaluate(
+    model: Model,
+    text: Annotated[Path, typer.Option(help="A plain text file.", show_default=False)],
+    baseline: Annotated[
+        str | None, typer.Option(help="A model to measure KL divergence from.")
+    ] = None,
+    windows: Annotated[int, typer.Option(min=1, help="The most windows to score.")] = 32,
+    window_length: Annotated[int, typer.Option(min=2, help="Tokens in each window.")] = 512,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="float32 on a CPU, the model's own on a GPU, unless given.")
+    ] = None,
+    as_json: AsJson = False,
+    revision: Revision = None,
+    zero_points: ZeroPoints = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Measure perplexity on a text, and KL divergence from a baseline."""
+    content = read_text(text.expanduser())
+    folder, baseline_folder = locate(model, revision), baseline and locate(baseline)
+
+    import torch
+
+    from quantdock import evaluate as scoring
+    from quantdock.modeling import load_model
+
+    tokenizer = scoring.load_tokenizer(folder, trust_remote_code)
+    if baseline_folder:
+        other = scoring.load_tokenizer(baseline_folder, trust_remote_code)
+        if None not in (tokenizer, other) and tokenizer.get_vocab() != other.get_vocab():
+            raise QuantdockError(
+                f"{model} and {baseline} have different tokenizers: "
+                "compare a model with the one it was made from"
+            )
+        tokenizer = other if tokenizer is None else tokenizer
+    if tokenizer is None:
+        raise QuantdockError(f"{model} has no tokenizer files: copy them from the base model")
+
+    def load(source: Path, **options: Any) -> Any:
+        on_gpu = torch.cuda.is_available()
+        return load_model(
+            source,
+            dtype=dtype.value if dtype else "auto" if on_gpu else "float32",
+            device_map="auto" if on_gpu else None,
+            # A CPU's fastest kernel rounds the activations, which is no fault of the checkpoint's.
+            dequantize=not on_gpu,
+            trust_remote_code=trust_remote_code,
+            **options,
+        )
+
+    scored = load(folder, zero_points=zero_points)
+    config = scored.config.get_text_config()
+    length = min(window_length, getattr(config, "max_position_embeddings", window_length))
+    tokens = scoring.text_windows(tokenizer, content, length, windows, text)
+    scoring.check_vocabulary(tokens, config.vocab_size, model)
+    original = scoring.logits_of(load(baseline_folder)) if baseline_folder else None
+    with progress_bars() as progress:
+        bar = progress.add_task("Scoring", total=len(tokens))
+
+        def logits(window: torch.Tensor) -> torch.Tensor:
+            result = scoring.logits_of(scored)(window)
+            progress.advance(bar)
+            return result
+
+        quality = scoring.measure(tokens, logits, original)
+
+    if as_json:
+        figures = {key: value for key, value in asdict(quality).items() if value is not None}
+        shape = {"windows": tokens.shape[0], "window_length": tokens.shape[1]}
+        print(json.dumps(figures | shape, indent=2))
+        return
+    print(
+        f"Perplexity: {quality.perplexity:.3f} ({len(tokens)} windows of {tokens.shape[1]} tokens)"
+    )
+    if original:
+        print(f"Baseline perplexity: {quality.baseline_perplexity:.3f}")
+        print(f"KL divergence from the baseline: {quality.kl_divergence:.4f} nats a token")
+        print(f"Same likeliest token: {quality.top1_agreement:.1%}")

@@ -1,0 +1,80 @@
+"""``quantdock quantize``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantdock.cli.options import Model, Output, Overwrite, Revision, TrustRemoteCode
+from quantdock.cli.progress import progress_bars
+
+
+def quantize(
+    model: Model,
+    output: Output,
+    method: Annotated[
+        str | None, typer.Option(help="omniquant (the default), rotorquant, awq or rtn.")
+    ] = None,
+    bits: Annotated[int | None, typer.Option(help="2, 3, 4 (the default) or 8.")] = None,
+    group_size: Annotated[
+        int | None, typer.Option(help="Inputs that share a scale: 128 unless given; -1 for all.")
+    ] = None,
+    symmetric: Annotated[
+        bool, typer.Option("--symmetric", help="One fixed zero point, as Marlin needs.")
+    ] = False,
+    rotation: Annotated[
+        str | None,
+        typer.Option(help="RotorQuant's: butterfly (the default), rotor, quaternion or planar."),
+    ] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            help="A text or JSON Lines file, or hf:NAME[:CONFIG[:SPLIT]]. "
+            "Without it the model writes its own text."
+        ),
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Calibration windows; by default 32, more for wide models.")
+    ] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(help="A YAML file of settings; flags win over it.")
+    ] = None,
+    replay: Annotated[
+        Path | None, typer.Option(help="Apply upstream's omni_parameters.pth and train nothing.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N; the GPU if there is one.")
+    ] = None,
+    overwrite: Overwrite = False,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Quantize a dense model, one block at a time. Run it again to resume a stopped run."""
+    from quantdock.quantize.recipe import load_recipe
+
+    settings = load_recipe(
+        recipe,
+        method=method and method.lower(),
+        bits=bits,
+        group_size=group_size,
+        symmetric=symmetric or None,
+        rotation=rotation and rotation.lower(),
+        samples=samples,
+    )
+
+    from quantdock.quantize import driver
+
+    with progress_bars() as progress:
+        report = driver.quantize(
+            model,
+            output,
+            settings,
+            calibration=calibration,
+            replay=replay and replay.expanduser(),
+            revision=revision,
+            device=device,
+            overwrite=overwrite,
+            trust_remote_code=trust_remote_code,
+            progress=progress,
+        )
+    print(f"Wrote {output}", *report.lines(), sep="\n")

@@ -1,0 +1,304 @@
+"""One driver for every method: a block at a time on the device, the rest on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.progress import Progress
+from torch import Tensor
+
+from quantdock import __version__
+from quantdock.errors import QuantdockError
+from quantdock.evaluate import Quality, check_vocabulary, load_tokenizer, measure
+from quantdock.files import locate, read_config
+from quantdock.formats import write_layer
+from quantdock.output import CheckpointWriter
+from quantdock.quantize import awq, omniquant, rotor_fit, rtn
+from quantdock.quantize.calibration import read_windows
+from quantdock.quantize.journal import Journal, open_journal
+from quantdock.quantize.model import Block, StreamedModel
+from quantdock.quantize.observe import fast_products
+from quantdock.quantize.own_text import free_bytes, write_windows
+from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.replay import Replay
+from quantdock.quantize.report import Report
+from quantdock.quantize.task import Result, Task
+from quantdock.quantize.widths import Allocation, allocate
+
+logger = logging.getLogger("quantdock")
+
+Method = Callable[[Task], Result]
+METHODS: dict[str, Method] = {
+    "omniquant": omniquant.quantize_block,
+    "rotorquant": rotor_fit.quantize_block,
+    "awq": awq.quantize_block,
+    "rtn": rtn.quantize_block,
+}
+_TOKENS_PER_INPUT = 10  # of the widest layer, so that its second moment is well estimated
+_FEWEST_SAMPLES = 32
+_TUNING_EPOCHS = {2: 1.0, 3: 0.5, 4: 0.5, 8: 0.5}
+_SHARD_BYTES = 1 << 30
+
+
+@dataclass
+class _State:
+    """All that the next block needs. The held-out windows follow the ``trained`` ones."""
+
+    windows: Tensor
+    trained: int
+    original: list[Tensor]
+    quantized: list[Tensor]
+    finished: int = 0
+    lowest_zero: int = 1
+
+
+@torch.no_grad()
+def quantize(
+    source: str | Path,
+    output: str | Path,
+    recipe: Recipe,
+    *,
+    calibration: str | None = None,
+    replay: Path | None = None,
+    revision: str | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    progress = progress or Progress(disable=True)
+    folder = locate(source, revision)
+    model = StreamedModel(folder, _choose_device(device), trust_remote_code)
+    # A shard waits in memory until it is full, so it should not outweigh the block at work.
+    shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
+    writer = CheckpointWriter(output, overwrite, folder, shard_bytes=shard_bytes)
+    method = METHODS[recipe.method]
+    if replay is not None:
+        method, recipe = _replaying(Replay(replay, model), recipe)
+    trains = recipe.method != "rtn" and replay is None
+    allocation = allocate(model, _with_defaults(recipe, model, trains))
+    recipe = allocation.recipe
+    tokenizer = load_tokenizer(folder, trust_remote_code)
+    given = _given_windows(calibration, tokenizer, model, recipe)
+
+    settings = recipe.in_effect() | {
+        "quantdock": __version__,
+        "the device": model.device.type,
+        "the model's checksum": model.checksum(),
+        "the calibration text's checksum": _checksum(given.numpy().tobytes()),
+        "the replayed file's checksum": replay and _checksum(replay.read_bytes()),
+    }
+    with open_journal(writer.output, settings) as journal:
+        state = _begin(journal, model, tokenizer, given, recipe, progress)
+        blocks = len(model.blocks)
+        bar = progress.add_task("Quantizing blocks", total=blocks, completed=state.finished)
+        while state.finished < blocks:
+            with model.block(state.finished) as block:
+                _advance(block, method, allocation, state, journal)
+            progress.advance(bar)
+        quality = _held_out_quality(model, state)
+        target = recipe.method if recipe.method in ("awq", "rotorquant") else "gptq"
+        target = "gptq_v2" if target == "gptq" and state.lowest_zero < 1 else target
+        origin = _describe_origin(calibration, replay, trains)
+        with writer:
+            sizes = _write_tensors(writer, model, journal, target)
+            report = Report(str(source), recipe, origin, target, *sizes, quality)
+            extra = _provenance(report, replayed=replay is not None)
+            writer.write_config(read_config(folder), allocation.config(target, **extra))
+            (writer.folder / "README.md").write_text(report.model_card(), encoding="utf-8")
+    return report
+
+
+def _choose_device(name: str | None) -> torch.device:
+    usable = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    name = name or usable[:2][-1]
+    if (chosen := "cuda:0" if name == "cuda" else name) not in usable:
+        raise QuantdockError(f"--device is {name!r}, but this machine has {', '.join(usable)}")
+    return torch.device(chosen)
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def _replaying(replay: Replay, recipe: Recipe) -> tuple[Method, Recipe]:
+    stated = recipe.model_fields_set
+    if recipe.method != "omniquant":
+        raise QuantdockError(f"--replay is for --method omniquant, not {recipe.method}")
+    size = recipe.group_size if "group_size" in stated else replay.group_size()
+    if "bits" not in stated or size is None:
+        flag = "--group-size" if "bits" in stated else "--bits"
+        raise QuantdockError(
+            f"{replay.path} does not record it, so give the {flag} it was trained for"
+        )
+    return replay.quantize_block, recipe.model_copy(update={"group_size": size})
+
+
+def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe:
+    length = min(recipe.sequence_length, model.config.max_position_embeddings)
+    prefix = f"{model.anatomy.blocks}.0"
+    widest = max(model.shapes[f"{prefix}.{layer}.weight"][1] for layer in model.anatomy.layers)
+    samples = recipe.samples or max(_FEWEST_SAMPLES, -(-_TOKENS_PER_INPUT * widest // length))
+    tuning = recipe.tuning_epochs
+    if tuning is None:
+        tuning = _TUNING_EPOCHS[recipe.bits] if trains and recipe.method == "omniquant" else 0.0
+    return recipe.model_copy(
+        update={
+            "sequence_length": length,
+            "samples": samples if trains else None,
+            "tuning_epochs": tuning,
+        }
+    )
+
+
+def _given_windows(
+    source: str | None, tokenizer: Any, model: StreamedModel, recipe: Recipe
+) -> Tensor:
+    samples, length = recipe.samples or 0, recipe.sequence_length
+    if source is None:
+        return torch.zeros(0, length, dtype=torch.int64)
+    if tokenizer is None:
+        raise QuantdockError(f"{model.folder} has no tokenizer, so it cannot read {source}")
+    windows = read_windows(source, tokenizer, samples + recipe.held_out, length, recipe.seed)
+    if len(windows) < max(1, samples):
+        fewer = f"pass --samples {len(windows)}, " if len(windows) else ""
+        raise QuantdockError(
+            f"{source} has too little text: {len(windows)} windows of {length} tokens where "
+            f"{max(1, samples)} are needed; add text, {fewer}or leave out --calibration"
+        )
+    check_vocabulary(windows, model.config.vocab_size, model.folder)
+    return windows
+
+
+def _begin(
+    journal: Journal,
+    model: StreamedModel,
+    tokenizer: Any,
+    windows: Tensor,
+    recipe: Recipe,
+    progress: Progress,
+) -> _State:
+    trained, length = recipe.samples or 0, recipe.sequence_length
+    count = trained + recipe.held_out
+    # A block's work holds up to ten copies of the hidden states.
+    roomy = 10 * 4 * count * length * model.config.hidden_size < free_bytes(model.device) // 2
+    store = model.device if roomy else torch.device("cpu")
+    if journal.started:
+        state = _State(**journal.load("state"))
+        logger.warning("Resuming after block %d of %d", state.finished, len(model.blocks))
+        model.embed(state.windows[:1], store)
+        state.original = [hidden.to(store) for hidden in state.original]
+        state.quantized = [hidden.to(store) for hidden in state.quantized]
+        return state
+    if missing := count - len(windows):
+        bar = progress.add_task(f"Writing {missing * length:,} tokens of text", total=1)
+        own = write_windows(
+            model, tokenizer, missing, length, recipe.seed, lambda s: progress.advance(bar, s)
+        )
+        progress.update(bar, completed=1)
+        windows = torch.cat([windows, own])
+    hidden = model.embed(windows, store)
+    return _State(windows, trained, hidden, hidden)
+
+
+def _advance(
+    block: Block, method: Method, allocation: Allocation, state: _State, journal: Journal
+) -> None:
+    def run(windows: list[Tensor]) -> list[Tensor]:
+        with fast_products():
+            return [block(hidden).to(hidden.device) for hidden in windows]
+
+    names = {layer: block.full_name(layer) for layer in block.anatomy.layers}
+    widths = {layer: allocation.widths[n] for layer, n in names.items() if n in allocation.widths}
+    trained = state.original[: state.trained]
+    held_out = run(state.original[state.trained :])
+    task = Task(block, allocation.recipe, widths, trained, state.quantized[: state.trained])
+    result = method(task) if widths else Result({}, run(trained))
+
+    # From here on the block holds exactly what the file will.
+    packed = {f"{layer}.weight": weight.dequantize() for layer, weight in result.weights.items()}
+    dense = {n: t.to(block.dtypes[n]) for n, t in block.tensors().items() if n not in packed}
+    block.assign(packed | dense)
+    state.original, state.quantized = result.original + held_out, run(state.quantized)
+    if not all(t.isfinite().all() for t in [*packed.values(), *dense.values(), *state.quantized]):
+        raise QuantdockError(
+            f"block {block.index} gave NaN or infinity: check that the original model runs, "
+            "or skip this block in a recipe"
+        )
+    zeros = [int(w.zeros.min()) for w in result.weights.values() if w.zeros is not None]
+    state.lowest_zero = min([state.lowest_zero, *zeros])
+    state.finished += 1
+    journal.save_block(
+        block.index,
+        {names[layer]: weight for layer, weight in result.weights.items()},
+        {block.full_name(name): tensor.cpu() for name, tensor in dense.items()},
+    )
+    journal.save("state", vars(state))
+
+
+def _held_out_quality(model: StreamedModel, state: _State) -> Quality | None:
+    if len(state.windows) == state.trained:
+        return None
+    quantized, original = (
+        iter(state.quantized[state.trained :]),
+        iter(state.original[state.trained :]),
+    )
+    with model.loaded(None):
+        return measure(
+            state.windows[state.trained :],
+            lambda window: model.logits(window, next(quantized)),
+            lambda window: model.logits(window, next(original)),
+        )
+
+
+def _write_tensors(
+    writer: CheckpointWriter, model: StreamedModel, journal: Journal, target: str
+) -> tuple[int, float]:
+    """The bytes in all, and the quantized layers' bits per weight."""
+    dense_bytes = packed_bytes = packed_weights = 0
+    for name, tensor in model.outer_tensors():
+        writer.add(name, tensor)
+        dense_bytes += tensor.nbytes
+    for index in range(len(model.blocks)):
+        weights, dense = journal.load_block(index)
+        for name, weight in weights.items():
+            packed_weights += weight.out_features * weight.in_features
+            for suffix, tensor in write_layer(target, weight).items():
+                writer.add(f"{name}.{suffix}", tensor)
+                packed_bytes += tensor.nbytes
+        for name, tensor in dense.items():
+            writer.add(name, tensor)
+            dense_bytes += tensor.nbytes
+    return dense_bytes + packed_bytes, 8 * packed_bytes / packed_weights
+
+
+def _describe_origin(calibration: str | None, replay: Path | None, trains: bool) -> str | None:
+    if replay is not None:
+        return f"none; replayed from {replay.name}"
+    if not trains:
+        return None
+    if calibration is None:
+        return "text that the model wrote"
+    return calibration if calibration.startswith("hf:") else Path(calibration).name
+
+
+def _provenance(report: Report, replayed: bool) -> dict[str, Any]:
+    recipe = report.recipe
+    meta = {
+        "quantizer": [f"quantdock:{__version__}"],
+        "method": recipe.method,
+        "calibration": report.calibration,
+        "recipe": recipe.in_effect(),
+    }
+    if recipe.method == "rotorquant":
+        local = Path(report.source).expanduser()
+        model_id = str(local.resolve()) if local.exists() else report.source
+        return {"rotation": recipe.rotation, "model_id": model_id, "meta": meta}
+    # Upstream's symmetric zero point is one less than the one that GPTQ's `sym` promises.
+    return {"sym": recipe.symmetric and not replayed, "meta": meta}

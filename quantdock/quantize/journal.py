@@ -1,0 +1,113 @@
+"""Finished blocks, kept in a hidden folder beside the output so that a stopped run can resume."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from quantdock.errors import QuantdockError
+from quantdock.files import first_line
+from quantdock.packing import pack_bits, unpack_bits
+from quantdock.rotation import Rotation
+from quantdock.weight import Weight
+
+
+class Journal:
+    """Each file is renamed into place whole. ``state`` is written last and says what counts."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+
+    def save(self, name: str, value: dict[str, Any]) -> None:
+        partial = self.folder / "partial"
+        try:
+            with partial.open("wb") as file:
+                torch.save(value, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.folder / name)
+        except (OSError, RuntimeError) as error:  # torch reports a short write as the latter
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise QuantdockError(
+                f"could not write to {self.folder.parent}: {first_line(cause)}; "
+                "make room and run the same command to resume"
+            ) from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def load(self, name: str) -> dict[str, Any]:
+        try:
+            return torch.load(self.folder / name, "cpu", weights_only=True)
+        except Exception as error:  # unpickling damaged bytes can raise anything
+            raise QuantdockError(
+                f"{self.folder / name} is damaged: delete {self.folder} to start again"
+            ) from error
+
+    @property
+    def started(self) -> bool:
+        return (self.folder / "state").exists()
+
+    def save_block(self, index: int, weights: dict[str, Weight], dense: dict[str, Tensor]) -> None:
+        flat = {name: _flatten(weight.to("cpu")) for name, weight in weights.items()}
+        self.save(f"block-{index}", {"weights": flat, "dense": dense})
+
+    def load_block(self, index: int) -> tuple[dict[str, Weight], dict[str, Tensor]]:
+        saved = self.load(f"block-{index}")
+        return {name: _restore(flat) for name, flat in saved["weights"].items()}, saved["dense"]
+
+
+def _flatten(weight: Weight) -> dict[str, Any]:
+    flat = {field.name: getattr(weight, field.name) for field in fields(weight)}
+    rotation = weight.rotation and asdict(weight.rotation)
+    return flat | {"codes": pack_bits(weight.codes, weight.bits), "rotation": rotation}
+
+
+def _restore(flat: dict[str, Any]) -> Weight:
+    codes = unpack_bits(flat["codes"], flat["bits"])[:, : flat["in_features"]]
+    rotation = flat["rotation"] and Rotation(**flat["rotation"])
+    return Weight(**flat | {"codes": codes, "rotation": rotation})
+
+
+@contextmanager
+def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
+    """The folder goes when the run succeeds, or fails before it has finished a block."""
+    journal = Journal(output.parent / f".{output.name[:100]}.resume")
+    journal.folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(journal.folder / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise QuantdockError(f"another run is writing {output}: choose another folder") from None
+    finished = False
+    try:
+        if journal.started:
+            _refuse_changes(journal, settings)
+        else:
+            journal.save("settings", settings)
+        yield journal
+        finished = True
+    finally:
+        if finished or not journal.started:
+            shutil.rmtree(journal.folder, ignore_errors=True)
+        lock.release()
+
+
+def _refuse_changes(journal: Journal, settings: dict[str, Any]) -> None:
+    before = journal.load("settings")
+    for key in settings | before:
+        if before.get(key) != settings.get(key):
+            raise QuantdockError(
+                f"cannot resume: {key} was {json.dumps(before.get(key))} and is now "
+                f"{json.dumps(settings.get(key))}; restore it, or delete {journal.folder} "
+                "to start again"
+            )

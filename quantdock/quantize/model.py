@@ -1,0 +1,227 @@
+"""A Transformers model with no weights of its own: each part is read from disk when it is needed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from quantdock.errors import QuantdockError
+from quantdock.files import read_config
+from quantdock.quantize.families import FAMILIES, Anatomy, anatomy_of, split_experts
+from quantdock.tensors import TensorFiles
+
+
+class StopForward(Exception):
+    """Ends a forward pass that has given what was wanted."""
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+
+
+@dataclass(frozen=True)
+class Block:
+    """One of the model's own decoder blocks, in float32, with the mask and positions it expects."""
+
+    index: int
+    module: nn.Module
+    anatomy: Anatomy
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    dtypes: dict[str, torch.dtype]  # as the checkpoint stores each tensor
+    device: torch.device
+
+    def __call__(self, hidden: Tensor, tensors: dict[str, Tensor] | None = None) -> Tensor:
+        """Run one window [1, T, D], optionally with other tensors in place of the block's own."""
+        args, kwargs = (hidden.to(self.device), *self.arguments[0]), self.arguments[1]
+        if tensors is None:
+            output = self.module(*args, **kwargs)
+        else:
+            output = torch.func.functional_call(self.module, tensors, args, kwargs)
+        return output[0] if isinstance(output, tuple) else output
+
+    def full_name(self, name: str) -> str:
+        return f"{self.anatomy.blocks}.{self.index}.{name}"
+
+    def weight(self, layer: str) -> Tensor:
+        return self.module.get_parameter(f"{layer}.weight").data
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: parameter.data for name, parameter in self.module.named_parameters()}
+
+    def assign(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.module.get_parameter(name).data = tensor.detach().float()
+
+
+def _dense_config(folder: Path, trust_remote_code: bool) -> Any:
+    stated = read_config(folder)
+    if not stated:
+        raise QuantdockError(f"{folder} has no config.json: give a Transformers model's folder")
+    if stated.get("quantization_config"):
+        raise QuantdockError(
+            f"{folder} is already quantized: give the dense model it was made from"
+        )
+    if (family := stated.pop("model_type", None)) not in FAMILIES:
+        raise QuantdockError(
+            f"{folder}: cannot quantize model type {family!r}; known: {', '.join(FAMILIES)}"
+        )
+    try:
+        if trust_remote_code and "auto_map" in stated:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        return AutoConfig.for_model(family, **stated)
+    except Exception as error:  # the validators have exception types of their own
+        raise QuantdockError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from error
+
+
+class StreamedModel:
+    def __init__(self, folder: Path, device: torch.device, trust_remote_code: bool = False):
+        self.folder, self.device = folder, device
+        self.config = _dense_config(folder, trust_remote_code)
+        self.files = TensorFiles(folder)
+        self.anatomy = anatomy_of(self.config)
+        # Only the plain attention applies Gemma-2's soft cap.
+        capped = getattr(self.config, "attn_logit_softcapping", None)
+        with init_empty_weights(include_buffers=False):
+            self.module = AutoModelForCausalLM.from_config(
+                self.config,
+                attn_implementation="eager" if capped else "sdpa",
+                trust_remote_code=trust_remote_code,
+            )
+            self.blocks = self.module.get_submodule(self.anatomy.blocks)
+            for block in self.blocks:
+                split_experts(block, self.config)
+        self.module.eval().requires_grad_(False)
+        for module in self.module.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        self.shapes = {n: p.shape for n, p in self.module.named_parameters(remove_duplicate=False)}
+        self.sources = {name: self._source_of(name) for name in self.shapes}
+        self._arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self.block_bytes = 4 * sum(self.shapes[name].numel() for name in self.names_in(0))
+        self._refuse_unplaced()
+
+    def _refuse_unplaced(self) -> None:
+        """Dropping a real tensor would change the model. Old files also store their rotary tables."""
+        for name in self.files.headers.keys() - self.sources.values():
+            if name.endswith((".weight", ".bias")) and self.files.load(name).any():
+                raise QuantdockError(
+                    f"{self.folder}: config.json leaves no place for {name}; "
+                    "use the config that came with these weights"
+                )
+
+    def checksum(self) -> str:
+        """Of the config and a sample of every weight file: enough to tell two models apart."""
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for path in sorted({header.path for header in self.files.headers.values()}):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(4096, size // 1024)):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()[:12]
+
+    def _source_of(self, name: str) -> str:
+        folder, spellings = self.folder, [name, name.removeprefix("model.")]
+        if name == "lm_head.weight" and self.config.tie_word_embeddings:
+            embedding = self.anatomy.blocks.removesuffix("layers") + "embed_tokens.weight"
+            spellings += [embedding, embedding.removeprefix("model.")]
+        source = next((each for each in spellings if each in self.files.headers), None)
+        if source is None:
+            raise QuantdockError(f"{folder}: tensor {name} is missing; give a whole dense model")
+        found = tuple(self.files.headers[source].shape)
+        if found != tuple(self.shapes[name]):
+            raise QuantdockError(
+                f"{folder}: {source} has shape {found} but config.json implies "
+                f"{tuple(self.shapes[name])}; use the config that came with these weights"
+            )
+        return source
+
+    def names_in(self, index: int | None) -> list[str]:
+        """The tensors of one block or, for None, those outside all blocks."""
+        if index is None:
+            return [name for name in self.shapes if not name.startswith(f"{self.anatomy.blocks}.")]
+        return [name for name in self.shapes if name.startswith(f"{self.anatomy.blocks}.{index}.")]
+
+    def outer_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """What lies outside the blocks, as stored, without repeating a tied head."""
+        for name in self.names_in(None):
+            if name.endswith(self.sources[name]):
+                yield name, self.files.load(self.sources[name])
+
+    def _place(self, name: str, tensor: Tensor) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(self.module.get_submodule(owner), attribute, nn.Parameter(tensor, False))
+
+    @contextmanager
+    def loaded(self, index: int | None) -> Iterator[dict[str, torch.dtype]]:
+        """Hold one block, or the embeddings and head, on the device. Yields the stored dtypes."""
+        names, dtypes, read = self.names_in(index), {}, {}
+        for name in names:
+            source = self.sources[name]
+            if source not in read:
+                stored = self.files.load(source)
+                read[source] = stored.to(self.device, torch.float32, copy=True)
+                dtypes[name] = stored.dtype
+                if not read[source].sum().isfinite():
+                    raise QuantdockError(f"{source} holds NaN or infinity: fetch the model again")
+            self._place(name, read[source])
+        read.clear()
+        try:
+            yield dtypes
+        finally:
+            for name in names:
+                self._place(name, torch.empty(self.shapes[name], device="meta"))
+
+    @contextmanager
+    def block(self, index: int) -> Iterator[Block]:
+        """`embed` must have run, since it records what the model passes to each block."""
+        prefix = f"{self.anatomy.blocks}.{index}."
+        with self.loaded(index) as stored:
+            dtypes = {name.removeprefix(prefix): dtype for name, dtype in stored.items()}
+            arguments = self._arguments[index] if self._arguments else ((), {})
+            yield Block(index, self.blocks[index], self.anatomy, arguments, dtypes, self.device)
+
+    def _run_around_blocks(self, window: Tensor, stand_in: Callable[..., Tensor]) -> Any:
+        with ExitStack() as stack:
+            for block in self.blocks:
+                stack.enter_context(replaced_forward(block, stand_in))
+            return self.module(input_ids=window[None].to(self.device), use_cache=False)
+
+    def embed(self, windows: Tensor, store: torch.device) -> list[Tensor]:
+        """The first block's input for each window of token ids."""
+        hidden = []
+
+        def record(state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if not self._arguments:
+                hidden.append(state.to(store))
+            self._arguments.append((args, kwargs))
+            if len(self._arguments) == len(self.blocks):
+                raise StopForward
+            return state
+
+        with self.loaded(None) if len(windows) else nullcontext():
+            for window in windows:
+                self._arguments = []
+                with suppress(StopForward):
+                    self._run_around_blocks(window, record)
+        return hidden
+
+    def logits(self, window: Tensor, hidden: Tensor) -> Tensor:
+        """Finish from the last block's output. The head must be `loaded`."""
+        # Transformers 4 takes element 0 of what a block returns; the extra axis serves both.
+        state = hidden.to(self.device)[None]
+        return self._run_around_blocks(window, lambda *_, **__: state).logits.flatten(0, -2)

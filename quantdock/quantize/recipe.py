@@ -1,0 +1,139 @@
+"""Every setting that decides a quantizer's output, from a YAML file and the command line."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import regex
+import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from quantdock.errors import QuantdockError
+from quantdock.files import read_text
+
+_PATTERN_SECONDS = 1.0
+
+
+def _check_group_size(size: int) -> int:
+    if size != -1 and (size < 32 or size % 32):
+        raise ValueError("must be a multiple of 32, or -1 for whole rows")
+    return size
+
+
+Bits = Literal[2, 3, 4, 8]
+GroupSize = Annotated[int, AfterValidator(_check_group_size)]
+Count = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Rule(_Strict):
+    """Other settings for the layers in whose full name ``match`` is found."""
+
+    match: str
+    skip: bool = False
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+
+    @field_validator("match")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            regex.compile(pattern)
+        except regex.error as error:
+            raise ValueError(f"is no regular expression ({error})") from None
+        return pattern
+
+    def matches(self, name: str) -> bool:
+        try:
+            return regex.search(self.match, name, timeout=_PATTERN_SECONDS) is not None
+        except TimeoutError:
+            raise QuantdockError(f"the pattern {self.match!r} is too slow: simplify it") from None
+
+
+class Recipe(_Strict):
+    method: Literal["omniquant", "rotorquant", "awq", "rtn"] = "omniquant"
+    bits: Bits = 4
+    group_size: GroupSize = 128
+    symmetric: bool = False
+    layers: tuple[Rule, ...] = ()  # the first match wins
+
+    samples: Annotated[int, Field(ge=1)] | None = None  # by default, enough for the widest layer
+    sequence_length: Annotated[int, Field(ge=8)] = 512
+    held_out: Count = 2
+    seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
+
+    rotation: Literal["butterfly", "rotor", "quaternion", "planar"] = "butterfly"
+
+    initialization: Literal["searched", "paper"] = "searched"
+    let: bool = True
+    epochs: Amount = 0.0
+    lwc_lr: Amount = 1e-2
+    let_lr: Amount = 5e-3
+    augmented_loss: bool = False
+    error_feedback: bool = True
+    tuning_epochs: Amount | None = None  # by default, more for fewer bits
+
+    def settings_of(self, name: str) -> tuple[int, int] | None:
+        """A layer's bits and group size; None if it stays dense."""
+        rule = next((rule for rule in self.layers if rule.matches(name)), Rule(match=""))
+        if rule.skip:
+            return None
+        return rule.bits or self.bits, rule.group_size or self.group_size
+
+    def in_effect(self) -> dict[str, Any]:
+        """The settings that this method reads, as a recipe file would give them."""
+        values = self.model_dump(mode="json", exclude=_UNUSED[self.method], exclude_none=True)
+        rules = [rule.model_dump(exclude_defaults=True) for rule in self.layers]
+        return values | {"layers": rules}
+
+
+_TRAINING = {"initialization", "let", "epochs", "lwc_lr", "let_lr", "augmented_loss"}
+_FITTING = {"error_feedback", "tuning_epochs"}
+_UNUSED = {
+    "omniquant": {"rotation"},
+    "rotorquant": _TRAINING | {"error_feedback", "symmetric"},
+    "awq": _TRAINING | _FITTING | {"rotation", "symmetric"},
+    "rtn": _TRAINING | _FITTING | {"rotation", "samples"},
+}
+
+
+def load_recipe(path: Path | None = None, **overrides: Any) -> Recipe:
+    """Overrides that are not None win over the file."""
+    stated = {} if path is None else _read_yaml(path)
+    given = {key: value for key, value in overrides.items() if value is not None}
+
+    def place(key: str) -> str:
+        return f"--{key.replace('_', '-')}" if key in given else f"{path}: {key}"
+
+    try:
+        recipe = Recipe.model_validate(stated | given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            known = ", ".join((Rule if "." in key else Recipe).model_fields)
+            raise QuantdockError(f"{place(key)} is no setting; known: {known}") from None
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise QuantdockError(f"{place(key)} is {problem['input']!r}: {reason}") from None
+    # A file may be reused with another --method, but a flag that did nothing would mislead.
+    checked = given if "method" in given else stated | given
+    if unused := sorted(_UNUSED[recipe.method] & checked.keys()):
+        raise QuantdockError(
+            f"{place(unused[0])} has no effect on method {recipe.method}: remove it"
+        )
+    return recipe
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise QuantdockError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict | None):
+        raise QuantdockError(f"{path} must hold settings such as `bits: 4`, one a line")
+    return {str(key): value for key, value in (values or {}).items() if value is not None}

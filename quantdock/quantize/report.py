@@ -1,0 +1,69 @@
+"""What a finished run says about itself, on the terminal and in the model card."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from quantdock import __version__
+from quantdock.evaluate import Quality
+from quantdock.quantize.recipe import Recipe
+
+_NAMES = {
+    "omniquant": "OmniQuant",
+    "rotorquant": "RotorQuant",
+    "awq": "AWQ",
+    "rtn": "round-to-nearest",
+}
+_LAYOUTS = {
+    "gptq": "GPTQ (v1 zero points)",
+    "gptq_v2": "GPTQ (v2 zero points)",
+    "awq": "AWQ GEMM",
+    "rotorquant": "RotorQuant version 1",
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    recipe: Recipe
+    calibration: str | None
+    target: str
+    size_bytes: int
+    bits_per_weight: float  # of the quantized layers, with everything that they store
+    quality: Quality | None  # on the held-out windows
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"Format: {_LAYOUTS[self.target]}",
+            f"Size: {self.size_bytes / (1 << 20):,.1f} MiB, "
+            f"{self.bits_per_weight:.2f} bits per weight in the quantized layers",
+        ]
+        if quality := self.quality:
+            lines.append(
+                f"KL divergence from the original: {quality.kl_divergence:.4f} on "
+                f"{quality.tokens:,} held-out tokens (perplexity "
+                f"{quality.baseline_perplexity:.2f} before, {quality.perplexity:.2f} after)"
+            )
+        return lines
+
+    def model_card(self) -> str:
+        recipe = self.recipe
+        header: dict[str, object] = {"tags": ["quantdock", recipe.method, f"{recipe.bits}-bit"]}
+        local = Path(self.source).expanduser().exists()
+        if not local:
+            header = {"base_model": self.source, "base_model_relation": "quantized"} | header
+        name = Path(self.source).expanduser().resolve().name if local else self.source
+        calibration = [f"Calibration: {self.calibration}"] if self.calibration else []
+        facts = "\n".join(f"- {line}" for line in self.lines() + calibration)
+        return (
+            f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n"
+            f"# {name}, {recipe.bits}-bit {_NAMES[recipe.method]}\n\n"
+            f"Quantized by quantdock {__version__}. The original model's licence applies.\n\n"
+            f"{facts}\n\n"
+            "## Use\n\nWith quantdock installed:\n\n```sh\nvllm serve THIS_MODEL\n```\n\n"
+            "## Recipe\n\nSave this as a file and pass it to `quantdock quantize --recipe`.\n\n"
+            f"```yaml\n{yaml.safe_dump(recipe.in_effect(), sort_keys=False)}```\n"
+        )

@@ -1,0 +1,39 @@
+"""Calibrated RotorQuant. Kept apart from `rotorquant`, which engines import without Transformers."""
+
+from dataclasses import replace
+from functools import partial
+
+from quantdock.quantize.grid import search_codebook
+from quantdock.quantize.observe import observe
+from quantdock.quantize.rotorquant import draw_rotation
+from quantdock.quantize.sequential import Plan, fit_block
+from quantdock.quantize.task import Result, Task
+from quantdock.quantize.training import tune
+from quantdock.quantize.transform import balanced_scale
+
+
+def quantize_block(task: Task) -> Result:
+    """Layers that read one input share its channel scales and rotation, so engines can fuse them."""
+    block, recipe = task.block, task.recipe
+    reference = observe(block, task.original, traced=True)
+    plans = {}
+    for stage in block.anatomy.stages:
+        layers = [layer for layer in stage.layers if layer in task.widths]
+        if not layers:
+            continue
+        # These scales are stored, not folded into the values, so every query head has its own.
+        scale = balanced_scale(
+            block.tensors(),
+            replace(stage, repeats=1),
+            reference.energies[stage],
+            task.widths[layers[0]].group_size,
+            2,
+            block.anatomy.head_dim,
+        )
+        for layer in layers:
+            bits, size = task.widths[layer]
+            rotation = draw_rotation(recipe.rotation, size, 1 / scale, recipe.seed)
+            search = partial(search_codebook, bits=bits, group_size=size)
+            plans[layer] = Plan(bits, size, search, rotation)
+    weights = fit_block(block, task.quantized, reference, plans)
+    return Result(tune(task, weights, reference.outputs), reference.outputs)

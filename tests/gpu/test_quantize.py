@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from quantdock.quantize import driver
+from quantdock.quantize.rotorquant import quantize_uncalibrated
+from tests.models import save_dense, tiny_model
+from tests.quantize.tiny import quantize, with_outliers
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def text(tmp_path):
+    characters = torch.randint(32, 127, (2000,), generator=torch.Generator().manual_seed(0))
+    (tmp_path / "text.txt").write_text("".join(map(chr, characters.tolist())))
+    return tmp_path / "text.txt"
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *(("llama", method) for method in driver.METHODS),
+        ("mixtral", "omniquant"),
+        ("gemma2", "omniquant"),
+    ],
+)
+def test_the_gpu_quantizes_as_well_as_the_cpu(tmp_path, text, family, method):
+    source = save_dense(with_outliers(tiny_model(family)), tmp_path / "dense")
+    settings = {"method": method, "calibration": text, "held_out": 8}
+    cpu, gpu = (
+        quantize(source, tmp_path / device, device=device, **settings).quality
+        for device in ("cpu", "cuda")
+    )
+    assert gpu.baseline_perplexity == pytest.approx(cpu.baseline_perplexity, rel=0.02)
+    assert gpu.kl_divergence == pytest.approx(cpu.kl_divergence, rel=0.3)
+
+
+def test_hidden_states_kept_on_the_host_give_the_same_bytes(tmp_path, monkeypatch):
+    source = save_dense(with_outliers(tiny_model()), tmp_path / "dense")
+    settings = {"device": "cuda", "epochs": 1, "tuning_epochs": 1}
+    quantize(source, tmp_path / "roomy", **settings)
+    monkeypatch.setattr(driver, "free_bytes", lambda _: 0)
+    quantize(source, tmp_path / "tight", **settings)
+    roomy, tight = ((tmp_path / n / "model.safetensors").read_bytes() for n in ("roomy", "tight"))
+    assert roomy == tight
+
+
+def test_uncalibrated_rotorquant_is_the_same_on_both_devices():
+    weight = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0)).half()
+    cpu, gpu = quantize_uncalibrated(weight, 4, 128), quantize_uncalibrated(weight.cuda(), 4, 128)
+    assert gpu.codes.is_cuda and gpu.rotation.to("cpu").equals(cpu.rotation)
+    assert (gpu.codes.cpu() == cpu.codes).float().mean() > 0.99

@@ -1,0 +1,102 @@
+import json
+
+import pytest
+import torch
+
+from quantdock import QuantdockError
+from quantdock.evaluate import load_tokenizer
+from quantdock.quantize import own_text
+from quantdock.quantize.calibration import read_windows
+from quantdock.quantize.model import StreamedModel
+from tests.quantize.tiny import quantize
+
+LINES = [f"Line {number} is about a café." for number in range(40)]
+
+
+@pytest.fixture
+def read(dense):
+    tokenizer = load_tokenizer(dense())
+
+    def texts(source):
+        return [tokenizer.decode(ids) for ids in read_windows(str(source), tokenizer, 8, 64, 0)]
+
+    return texts
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_the_encoding_and_line_ends_make_no_difference(read, tmp_path, suffix, encoding):
+    lines = LINES if suffix == ".txt" else [json.dumps({"text": line}) for line in LINES]
+    plain, saved = tmp_path / f"plain{suffix}", tmp_path / f"mon été{suffix}"
+    plain.write_text("\n\n".join(lines), encoding="utf-8")
+    saved.write_bytes("\r\n\r\n".join(lines).encode(encoding))
+    assert read(saved) == read(plain)
+    assert len(set(read(plain))) == 8
+    assert all("café" in text and "{" not in text for text in read(plain))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": "user", "content": "Hi"}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
+        {"conversations": [{"from": "human", "value": "Hi"}]},
+    ],
+)
+@pytest.mark.parametrize("name", ["chat.jsonl", "chat.txt", "array.json"])
+def test_messages_go_through_the_chat_template(read, tmp_path, record, name):
+    whole = json.dumps([record] * 50, indent=1)
+    (tmp_path / name).write_text(whole if name == "array.json" else f"{json.dumps(record)}\n" * 50)
+    assert all("user: Hi\n" in text for text in read(tmp_path / name))
+
+
+def test_a_data_set_is_streamed(read, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # or it counts the download
+    (tmp_path / "test.jsonl").write_text("\n".join(json.dumps({"text": line}) for line in LINES))
+    assert all("café" in text for text in read(f"hf:{tmp_path}::test"))
+    with pytest.raises(QuantdockError, match=r"could not be read.*train"):
+        read(f"hf:{tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "a"}\n\n{"text": \n', "line 3 is not JSON"),
+        ('{"prompt": "a"}\n', r"line 1 has no .*found: prompt"),
+        ('{"messages": [3]}\n', "each message needs"),
+        ("\n \n", "too little text: 0 windows"),
+        (json.dumps({"text": "a" * 200}), "3 windows of 64 tokens where 16 .* --samples 3"),
+        (None, "no such file"),
+    ],
+)
+def test_bad_text_is_refused_before_any_work(dense, tmp_path, content, message):
+    path = tmp_path / "text.jsonl"
+    if content is not None:
+        path.write_text(content)
+    with pytest.raises(QuantdockError, match=message):
+        quantize(dense(), tmp_path / "out", calibration=path)
+    assert not list(tmp_path.glob("*out*"))
+
+
+def test_text_that_is_just_enough_is_all_trained_on(dense, tmp_path):
+    (tmp_path / "text.txt").write_text("abcdefg " * 16)
+    report = quantize(dense(), tmp_path / "out", calibration=tmp_path / "text.txt", samples=2)
+    assert report.quality.tokens == 2 * 63
+
+
+@torch.no_grad()
+def test_a_model_too_large_for_memory_writes_the_same_text(dense, monkeypatch):
+    model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
+    shares = []
+    roomy = own_text.write_windows(model, tokenizer, 3, 120, 0, shares.append)
+    assert sum(shares) == pytest.approx(1)
+    assert roomy.shape == (3, 120) and len(roomy.unique()) > 100
+
+    held = []
+    monkeypatch.setattr(own_text, "free_bytes", lambda _: 0)
+    model.blocks[1].mlp.register_forward_hook(
+        lambda *_: held.append(not model.blocks[0].mlp.up_proj.weight.is_meta)
+    )
+    assert torch.equal(own_text.write_windows(model, tokenizer, 3, 120, 0, shares.append), roomy)
+    assert held and not any(held)

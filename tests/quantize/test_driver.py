@@ -1,0 +1,241 @@
+import errno
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from quantdock import QuantdockError
+from quantdock.checkpoint import Checkpoint
+from quantdock.evaluate import logits_of, measure
+from quantdock.quantize import driver
+from quantdock.quantize.calibration import read_windows
+from quantdock.quantize.journal import open_journal
+from quantdock.quantize.recipe import load_recipe
+from tests.models import dequantized_model, save_dense, tiny_model
+from tests.quantize.tiny import quantize
+
+TEXT = " ".join(f"Sentence {number * 7919} has words." for number in range(100))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def stop_at(monkeypatch, method, index, stop):
+    """Gives the list of blocks that the method is then asked for."""
+    real, seen = driver.METHODS[method], []
+
+    def stopping(task):
+        seen.append(task.block.index)
+        if seen == list(range(index + 1)):
+            stop()
+        return real(task)
+
+    monkeypatch.setitem(driver.METHODS, method, stopping)
+    return seen
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def in_child(function, *arguments):
+    """A fresh process, forked from one that has already done the imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.quantize.test_driver"])
+    process = context.Process(target=function, args=arguments)
+    process.start()
+    process.join(600)
+    return process.exitcode
+
+
+def test_the_command_writes_a_standard_folder_and_reports_it(cli, dense, tmp_path):
+    text, output = tmp_path / "text.txt", tmp_path / "mon modèle"
+    text.write_text(TEXT)
+    flags = ["--bits", 3, "--group-size", 64, "--samples", 4, "--calibration", text]
+    code, printed, error = cli("quantize", dense(), *flags, "--output", output)
+    assert code == 0, error
+
+    config = json.loads((output / "config.json").read_text())["quantization_config"]
+    assert config == json.loads((output / "quantize_config.json").read_text())
+    labels = [config[key] for key in ("quant_method", "checkpoint_format", "bits", "desc_act")]
+    assert labels == ["gptq", "gptq", 3, False]
+    assert config["meta"]["method"] == "omniquant" and config["meta"]["calibration"] == "text.txt"
+    checkpoint = Checkpoint(output)
+    assert checkpoint.zero_points.all_ones == 0 and (output / "tokenizer.json").exists()
+    assert not list(tmp_path.glob(".*"))
+    bits = 8 * sum(info.nbytes for info in checkpoint.layers.values())
+    weights = sum(info.out_features * info.in_features for info in checkpoint.layers.values())
+    assert f"{bits / weights:.2f} bits per weight" in printed
+
+    held_out = read_windows(str(text), driver.load_tokenizer(dense()), 6, 256, 0)[4:]
+    models = (logits_of(dequantized_model(folder)) for folder in (output, dense()))
+    reported = float(re.search(r"original: ([\d.]+)", printed)[1])
+    assert reported == pytest.approx(measure(held_out, *models).kl_divergence, abs=2e-4)
+
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(re.search(r"```yaml\n(.*)```", (output / "README.md").read_text(), re.S)[1])
+    again = ["--recipe", recipe, "--calibration", text, "--output", tmp_path / "again"]
+    assert cli("quantize", dense(), *again)[0] == 0
+    assert contents(tmp_path / "again") == contents(output)
+
+
+@pytest.mark.parametrize("method", ["rotorquant", "awq", "rtn"])
+def test_an_interrupted_run_resumes_to_the_same_bytes(dense, tmp_path, monkeypatch, method):
+    quantize(dense(), tmp_path / "whole", method=method)
+    seen = stop_at(monkeypatch, method, 1, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(dense(), tmp_path / "out", method=method)
+    assert not (tmp_path / "out").exists()
+    quantize(dense(), tmp_path / "out", method=method)
+    assert seen == [0, 1, 1]
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    assert not list(tmp_path.glob(".*"))
+
+
+def _run(source, output, killed_at=None):
+    if killed_at is not None:
+        kill = lambda: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
+        stop_at(pytest.MonkeyPatch(), "omniquant", killed_at, kill)
+    quantize(source, output, epochs=1, tuning_epochs=1)
+
+
+def test_a_killed_run_resumes_to_the_same_bytes(dense, tmp_path):
+    source = dense("gemma2", num_hidden_layers=3)
+    assert in_child(_run, source, tmp_path / "whole") == 0
+    assert in_child(_run, source, tmp_path / "out", 2) == -signal.SIGKILL
+    assert not (tmp_path / "out").exists() and (tmp_path / ".out.resume" / "block-1").exists()
+    assert in_child(_run, source, tmp_path / "out") == 0
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_changed_settings_refuse_to_resume(dense, tmp_path, monkeypatch):
+    stop_at(monkeypatch, "awq", 1, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(dense(), tmp_path / "out", method="awq")
+    (tmp_path / "text.txt").write_text(TEXT)
+    other = save_dense(tiny_model(seed=1), tmp_path / "other")
+    for source, change, message in [
+        (dense(), {"group_size": 64}, "group_size was 32 and is now 64"),
+        (dense(), {"calibration": tmp_path / "text.txt"}, "calibration text"),
+        (other, {}, "the model's checksum"),
+    ]:
+        with pytest.raises(QuantdockError, match=f"{message}.* delete .*resume"):
+            quantize(source, tmp_path / "out", method="awq", **change)
+    assert (tmp_path / ".out.resume" / "block-0").exists()
+
+
+def test_a_full_disk_leaves_no_output_and_loses_no_block(dense, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def fill_the_disk():
+        monkeypatch.setattr(torch, "save", full)
+
+    save, seen = torch.save, stop_at(monkeypatch, "rtn", 1, fill_the_disk)
+    with pytest.raises(QuantdockError, match=r"No space left.* resume"):
+        quantize(dense(), tmp_path / "out", method="rtn")
+    monkeypatch.setattr(torch, "save", save)
+    with monkeypatch.context() as patch, pytest.raises(QuantdockError, match="No space left"):
+        patch.setattr("quantdock.output.save_file", full)
+        quantize(dense(), tmp_path / "out", method="rtn")
+    assert [path.name for path in tmp_path.iterdir()] == [".out.resume"]
+    quantize(dense(), tmp_path / "out", method="rtn")
+    assert seen == [0, 1, 1]
+
+
+def test_two_runs_cannot_share_an_output(dense, tmp_path):
+    with open_journal(tmp_path / "out", {}), pytest.raises(QuantdockError, match="another run"):
+        quantize(dense(), tmp_path / "out")
+
+
+def _peak_memory(source, output, text):
+    quantize(source, output, calibration=text, samples=2, group_size=128, method="awq")
+    status = Path("/proc/self/status").read_text()
+    (output / "peak").write_text(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def test_peak_memory_does_not_grow_with_the_blocks(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    peaks = []
+    for blocks in (2, 20):
+        model = tiny_model(num_hidden_layers=blocks, hidden_size=512, intermediate_size=512)
+        source, output = save_dense(model, tmp_path / f"dense{blocks}"), tmp_path / f"out{blocks}"
+        assert in_child(_peak_memory, source, output, tmp_path / "text.txt") == 0
+        peaks.append(1024 * int((output / "peak").read_text()))
+    added = 18 * sum(parameter.nbytes for parameter in model.model.layers[0].parameters())
+    assert peaks[1] - peaks[0] < min(0.2 * peaks[0], 0.5 * added)
+
+
+def test_training_that_diverges_keeps_the_starting_point(dense, tmp_path):
+    settings = {"initialization": "paper", "error_feedback": False, "tuning_epochs": 0, "bits": 2}
+    untrained = quantize(dense(), tmp_path / "a", epochs=0, **settings)
+    diverged = quantize(dense(), tmp_path / "b", epochs=1, let_lr=1e4, **settings)
+    trained = quantize(dense(), tmp_path / "c", epochs=3, lwc_lr=0.1, **settings)
+    assert diverged.quality == untrained.quality
+    assert trained.quality.kl_divergence < 0.8 * untrained.quality.kl_divergence
+
+
+def edit_config(**changes):
+    def edit(folder):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+
+    return edit
+
+
+def edit_tensors(change):
+    def edit(folder):
+        tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+        change(tensors)
+        save_file(tensors, folder / "model.safetensors")
+
+    return edit
+
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (edit_config(model_type="bert"), "cannot quantize model type 'bert'"),
+        (edit_config(quantization_config={"bits": 4}), "already quantized"),
+        (edit_config(intermediate_size=64), "config.json implies"),
+        (edit_config(hidden_size="wide"), "hidden_size"),
+        (edit_config(num_hidden_layers=1), "no place for model.layers.1"),
+        (edit_tensors(lambda t: t.pop(f"{UP}.weight")), f"{UP}.weight is missing"),
+        (edit_tensors(lambda t: t.update({f"{UP}.bias": torch.ones(256)})), f"for {UP}.bias"),
+        (edit_tensors(lambda t: t[f"{UP}.weight"].fill_(torch.nan)), f"{UP}.weight holds NaN"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{"), "cannot load the tokenizer"),
+    ],
+)
+def test_a_bad_model_gets_one_line(cli, dense, tmp_path, damage, message):
+    damage(source := Path(shutil.copytree(dense(), tmp_path / "source")))
+    code, _, error = cli("quantize", source, "--method", "rtn", "-o", tmp_path / "out")
+    assert code == 1 and message in error and error.count("\n") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_remote_code_is_not_run_unasked(dense, tmp_path):
+    source = Path(shutil.copytree(dense(), tmp_path / "source"))
+    (source / "custom.py").write_text("raise SystemExit('ran')")
+    edit_config(auto_map={"AutoConfig": "custom.A", "AutoModelForCausalLM": "custom.B"})(source)
+    assert quantize(source, tmp_path / "out", method="rtn").quality.kl_divergence > 0
+
+
+def test_an_output_is_replaced_only_when_asked(dense, tmp_path):
+    quantize(dense(), tmp_path / "out", method="rtn")
+    with pytest.raises(QuantdockError, match="--overwrite"):
+        quantize(dense(), tmp_path / "out", method="rtn", bits=8)
+    recipe = load_recipe(method="rtn", bits=8, held_out=0)
+    assert driver.quantize(dense(), tmp_path / "out", recipe, overwrite=True).quality is None
+    assert Checkpoint(tmp_path / "out").spec.bits == 8

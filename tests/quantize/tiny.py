@@ -1,0 +1,38 @@
+"""Small runs of the real driver."""
+
+import torch
+
+from quantdock.quantize import driver
+from quantdock.quantize.recipe import load_recipe
+
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "opt", "mixtral"]
+SMALL = {"group_size": 32, "samples": 16, "sequence_length": 64, "held_out": 2}
+TOKENS = torch.randint(3, 256, (64,), generator=torch.Generator().manual_seed(0))
+
+
+def with_outliers(model):
+    """Real models have a few large input channels, which is all that channel scales can help."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(("input_layernorm.weight", "self_attn_layer_norm.weight")):
+            parameter[::16] += 3
+    return model
+
+
+def quantize(source, output, *, calibration=None, device="cpu", overwrite=False, **settings):
+    settings = SMALL | settings
+    if settings.get("method") == "rtn":
+        del settings["samples"]
+    return driver.quantize(
+        source,
+        output,
+        load_recipe(**settings),
+        calibration=calibration and str(calibration),
+        device=device,
+        overwrite=overwrite,
+    )
+
+
+def divergence(original, model, tokens=TOKENS):
+    with torch.no_grad():
+        true, own = (each(tokens[None]).logits[0].log_softmax(-1) for each in (original, model))
+    return float((true.exp() * (true - own)).sum(-1).mean())
