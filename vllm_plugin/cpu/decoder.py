@@ -107,8 +107,9 @@ def _describe(layer: Any) -> tuple[Decoder, str]:
     _require(attention.attn_type == AttentionType.DECODER)
     _require(attention.kv_sharing_target_layer_name is None)
 
-    gelu = type(mlp.act_fn) is GeluAndMul and mlp.act_fn.approximate == "tanh"
-    _require(gelu or type(mlp.act_fn) is SiluAndMul)
+    activation = getattr(mlp.act_fn, "act", mlp.act_fn)  # the Transformers backend wraps it
+    gelu = type(activation) is GeluAndMul and activation.approximate == "tanh"
+    _require(gelu or type(activation) is SiluAndMul)
     head_norms = [_norm(getattr(block, name, None)) for name in ("q_norm", "k_norm")]
     _require(getattr(block, "qk_norm", True) or head_norms[0].gains is None)
     middle = _norm(layer.post_attention_layernorm)
