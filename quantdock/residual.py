@@ -8,15 +8,13 @@ value with the same result: the writers multiply by ``s`` and the readers' epsil
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
-
-FLOAT16_MAX = 65504.0
+from quantdock.float16 import FLOAT16_MAX
 
 _READERS = ("input_layernorm", "pre_feedforward_layernorm")
 _WRITERS = ("post_attention_layernorm", "post_feedforward_layernorm")
@@ -116,21 +114,6 @@ class ScaledNorm(nn.Module):
         total = x.float() if residual is None else x.float() + residual.float()
         y = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon) * gain
         return y.to(x.dtype) if residual is None else (y.to(x.dtype), total.to(x.dtype))
-
-
-def fitting_float16(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Pass a checkpoint's tensors on, refusing any that a cast to float16 would make infinite."""
-    for name, tensor in weights:
-        # Other tensors, such as attention masks and fp8 scales, are dropped or stay in float32.
-        is_cast = name.rpartition(".")[2] in ("weight", "bias", "scales")
-        if is_cast and tensor.dtype in (torch.bfloat16, torch.float32) and tensor.numel():
-            low, high = torch.aminmax(tensor)
-            if (peak := max(-float(low), float(high))) > FLOAT16_MAX:
-                raise QuantdockError(
-                    f"{name} holds {peak:g}, beyond float16's {FLOAT16_MAX:g}: "
-                    "pass --dtype float32, or bfloat16 on a GPU of capability 8.0 or later"
-                )
-        yield name, tensor
 
 
 def _is_decoder_layer(layer: nn.Module) -> bool:

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock.errors import QuantdockError
-from quantdock.residual import FLOAT16_MAX, ResidualGuard, fitting_float16, residual_scale
-from tests.models import tiny_model
+from quantdock.float16 import FLOAT16_MAX, check_packed_fits_float16, fitting_float16
+from quantdock.residual import ResidualGuard, residual_scale
+from tests.models import round_affine, tiny_model
 from tests.planning.gemmas import all_logprobs, overflowing, relative_error
 
 
@@ -25,6 +26,18 @@ def test_the_function_and_the_parameter_names_stay_the_same(family):
     assert twin.model.residual_guard.scale < 1 / 8
     assert twin.state_dict().keys() == model.state_dict().keys()
     assert relative_error(all_logprobs(twin), all_logprobs(model)) < 1e-5
+
+
+def test_a_compiled_graph_holds_no_scale():
+    """vLLM reuses a cached graph for other weights at the same path."""
+    norm = guarded(tiny_model("gemma2", rms_norm_eps=1.0)).model.norm
+    x = torch.randn(3, 128, generator=torch.Generator().manual_seed(0))
+    graphs = []
+    compiled = torch.compile(norm, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    before = compiled(x)
+    norm.guard.scale /= 64
+    assert torch.equal(compiled(x / 64), before)
+    assert len(graphs) == 1
 
 
 def test_only_decoders_with_post_norms_fit():
@@ -61,3 +74,11 @@ def test_what_fits_or_is_never_cast_passes():
         "attention.masked_bias": torch.tensor(-1e9),
     }
     assert list(dict(fitting_float16(tensors.items()))) == list(tensors)
+
+
+def test_a_packed_weight_is_judged_by_what_it_decodes_to():
+    dense = torch.zeros(8, 32)
+    dense[0, :2] = torch.tensor([-6e4, 6e4])
+    check_packed_fits_float16("up_proj", round_affine(dense, 4, 32))
+    with pytest.raises(QuantdockError, match="up_proj holds 1"):
+        check_packed_fits_float16("up_proj", round_affine(2 * dense, 4, 32))

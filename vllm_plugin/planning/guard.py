@@ -9,8 +9,9 @@ from torch import nn
 from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
+from quantdock.float16 import fitting_float16
 from quantdock.plan.facts import GUARDED_FAMILIES
-from quantdock.residual import ResidualGuard, fitting_float16
+from quantdock.residual import ResidualGuard
 
 logger = init_logger("vllm.quantdock")
 

@@ -1,0 +1,167 @@
+"""``import quantdock.gptqmodel`` extends GPTQModel's vLLM backend to every format that we serve.
+
+GPTQModel refuses labels that it does not know before vLLM loads any plugin, and drops ``dtype=``.
+Its other backends are left alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from quantdock.errors import QuantdockError
+from quantdock.spec import UnsupportedFormat, read_spec
+
+try:
+    import gptqmodel
+except ModuleNotFoundError as error:
+    if error.name != "gptqmodel":
+        raise
+    raise ImportError("GPTQModel is not installed: pip install 'quantdock[gptqmodel]'") from None
+
+try:
+    from gptqmodel.models.auto import check_and_get_model_definition
+    from gptqmodel.models.loader import _validate_external_backend_format, get_model_local_path
+    from gptqmodel.quantization.config import resolve_quant_format
+    from gptqmodel.utils import vllm as runtime
+    from gptqmodel.utils.backend import normalize_backend
+    from gptqmodel.utils.hf import load_hf_tokenizer
+except ImportError as error:
+    raise ImportError(
+        f"GPTQModel {gptqmodel.__version__} has moved what quantdock extends ({error}): "
+        "pip install 'quantdock[gptqmodel]'"
+    ) from None
+
+__all__: list[str] = []
+
+# GPTQModel keeps these from vLLM, and so must we.
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "resume_download",
+    "revision",
+    "subfolder",
+    "use_auth_token",
+)
+_LOADER_OPTIONS = ("attn_implementation", "device", "device_map", "dtype", "torch_dtype", "backend")
+
+_dtype: ContextVar[Any] = ContextVar("dtype", default=None)
+
+
+def _from_quantized(original: Callable[..., Any], source: Any, options: dict[str, Any]) -> Any:
+    asked = (options.get(name) for name in ("dtype", "torch_dtype"))
+    token = _dtype.set(next((dtype for dtype in asked if dtype not in (None, "auto")), None))
+    try:
+        folder = _download(source, options)
+        config = _native_config(folder)
+        if _passes_to_vllm(config) or not _is_ours(folder):
+            return original(folder, **options)
+        return _serve(folder, config, options)
+    finally:
+        _dtype.reset(token)
+
+
+def _load(original: Callable[..., Any], source: Any, options: dict[str, Any]) -> Any:
+    """``load`` takes a label that it does not know for a dense model."""
+    if options.get("quantize_config") is None and _is_ours(_download(source, options)):
+        unused = ("quantize_config", "profile")
+        kept = {name: value for name, value in options.items() if name not in unused}
+        return gptqmodel.GPTQModel.from_quantized(source, **kept)
+    return original(source, **options)
+
+
+def _download(source: Any, options: dict[str, Any]) -> str:
+    return str(get_model_local_path(str(source).strip(), **options))
+
+
+def _is_ours(folder: str) -> bool:
+    try:
+        return read_spec(Path(folder)) is not None
+    except UnsupportedFormat:
+        return False
+
+
+def _native_config(folder: str) -> Any:
+    """GPTQModel's own description of the checkpoint, or None where it has no word for it."""
+    try:
+        return gptqmodel.QuantizeConfig.from_pretrained(folder)
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _passes_to_vllm(config: Any) -> bool:
+    if config is None:
+        return False
+    try:
+        layout = resolve_quant_format(config.format, config.method)
+        _validate_external_backend_format(gptqmodel.BACKEND.VLLM, layout)
+    except ValueError:
+        return False
+    return True
+
+
+def _serve(folder: str, config: Any, options: dict[str, Any]) -> Any:
+    """Hand the folder to vLLM as it is, and wrap the engine as GPTQModel would."""
+    passed = {k: v for k, v in options.items() if k not in (*_HUB_OPTIONS, *_LOADER_OPTIONS)}
+    if passed.pop("adapter", None) is not None:
+        raise QuantdockError(
+            "GPTQModel's adapter= does not reach vLLM: pass enable_lora=True here, "
+            "and lora_request= to generate"
+        )
+    trusted = passed.pop("trust_remote_code", False)
+    tokenizer_trusted = passed.pop("tokenizer_trust_remote_code", trusted)
+    definition = check_and_get_model_definition(folder, trusted)
+    tokenizer = load_hf_tokenizer(folder, trust_remote_code=tokenizer_trusted)
+    engine = runtime.load_model_by_vllm(model=folder, trust_remote_code=trusted, **passed)
+    engine.config = runtime.get_vllm_model_config(engine)
+    engine.device = runtime.get_vllm_device(engine)
+    model = definition(
+        engine,
+        quantized=True,
+        quantize_config=config,
+        tokenizer=tokenizer,
+        load_quantized_model=True,
+        trust_remote_code=trusted,
+        model_local_path=folder,
+    )
+    model._runtime_generate = runtime.vllm_generate
+    return model
+
+
+def _extend(name: str, extension: Callable[..., Any]) -> None:
+    """Route calls of ``GPTQModel.name`` that ask for vLLM through ``extension``."""
+    original = inspect.unwrap(getattr(gptqmodel.GPTQModel, name))
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def extended(*args: Any, **kwargs: Any) -> Any:
+        options = dict(signature.bind(*args, **kwargs).arguments)
+        options.update(options.pop("kwargs", {}))
+        if normalize_backend(options.get("backend")) != gptqmodel.BACKEND.VLLM:
+            return original(*args, **kwargs)
+        return extension(original, options.pop("model_id_or_path"), options)
+
+    setattr(gptqmodel.GPTQModel, name, staticmethod(extended))
+
+
+def _pass_dtype_on() -> None:
+    original = inspect.unwrap(runtime.load_model_by_vllm)
+
+    @functools.wraps(original)
+    def load_model_by_vllm(model: str, **options: Any) -> Any:
+        if (dtype := _dtype.get()) is not None:
+            options.setdefault("dtype", dtype)
+        return original(model, **options)
+
+    runtime.load_model_by_vllm = load_model_by_vllm
+
+
+_extend("from_quantized", _from_quantized)
+_extend("load", _load)
+_pass_dtype_on()
