@@ -12,6 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -23,6 +24,7 @@ from quantdock.spec import SIDE_FILES
 from quantdock.weight import Weight
 
 SHARD_BYTES = 1 << 30
+_ALIGNMENT = 8  # the widest element
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|ot|msgpack|index\.json)"
@@ -44,10 +46,12 @@ class CheckpointWriter:
         self.folder = (
             self.output.parent / f".{self.output.name[:100]}.{secrets.token_hex(4)}.partial"
         )
-        self._overwrite, self._source, self._shard_bytes = overwrite, source, shard_bytes
+        self._overwrite, self._source = overwrite, source
+        # One reused buffer: separate tensors, between short-lived ones, fragment the heap to twice
+        # their size. Its pages cost nothing until they are written.
+        self._buffer = torch.empty(shard_bytes, dtype=torch.uint8, device="cpu")
         self._pending: dict[str, Tensor] = {}
-        self._storages: set[int] = set()
-        self._pending_bytes = self._total_bytes = 0
+        self._used = self._total_bytes = 0
         self._shards: list[list[str]] = []
         self._finished = False
         self._check_destination()
@@ -77,16 +81,14 @@ class CheckpointWriter:
             raise self._write_error(error) from error
 
     def add(self, name: str, tensor: Tensor) -> None:
-        if self._pending and self._pending_bytes + tensor.nbytes > self._shard_bytes:
+        if self._used + tensor.nbytes > len(self._buffer):
             self._flush()
-        tensor = tensor.detach().contiguous().cpu()
-        if (
-            tensor.untyped_storage().data_ptr() in self._storages
-        ):  # safetensors refuses shared memory
-            tensor = tensor.clone()
-        self._storages.add(tensor.untyped_storage().data_ptr())
-        self._pending[name] = tensor
-        self._pending_bytes += tensor.nbytes
+            if tensor.nbytes > len(self._buffer):
+                self._buffer = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
+        room = self._buffer[self._used : self._used + tensor.nbytes]
+        self._pending[name] = room.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        self._used += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self._total_bytes += tensor.nbytes
 
     def add_layer(self, name: str, target: str, weight: Weight) -> None:
         try:
@@ -112,6 +114,7 @@ class CheckpointWriter:
             return
         self._finished = True
         self._flush()
+        self._buffer = self._buffer.new_empty(0)
         count, weight_map = len(self._shards), {}
         for number, names in enumerate(self._shards, 1):
             file = (
@@ -134,8 +137,7 @@ class CheckpointWriter:
         save_file(self._pending, path, metadata={"format": "pt"})
         path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors ignores the umask
         self._shards.append(list(self._pending))
-        self._total_bytes += self._pending_bytes
-        self._pending, self._storages, self._pending_bytes = {}, set(), 0
+        self._pending, self._used = {}, 0
 
     def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
         # Never sorted: the first matching `dynamic` pattern wins.

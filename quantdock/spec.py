@@ -29,7 +29,7 @@ SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.
 MAX_REPEATS = 10_000  # compiling unrolls them, and has no time limit
 PATTERN_SECONDS = 1.0  # for one `dynamic` pattern on one layer name
 
-_FORMATS = {
+_FORMATS: dict[str, dict[str | None, str]] = {
     "gptq": {None: "gptq", "gptq": "gptq", "gptq_v2": "gptq", "marlin": "marlin"},
     "marlin": {None: "marlin", "gptq": "marlin", "marlin": "marlin"},
     "awq": {
@@ -170,7 +170,7 @@ def read_spec(folder: Path) -> Spec | None:
 def quantization_configs(folder: Path) -> dict[str, dict[str, Any]]:
     """Each quantization config in a folder, as written, by the file that holds it."""
     config = read_config(folder)
-    found = {}
+    found: dict[str, Any] = {}
     for holder in config.get("text_config"), config:
         for key, value in holder.items() if isinstance(holder, dict) else ():
             if key.strip().lower() == "quantization_config":

@@ -12,7 +12,7 @@ from quantdock.rotation import Rotation, RotationKind, parameter_shape
 from quantdock.weight import MAX_LEVEL, Weight
 
 SMALLEST_GROUP, LARGEST_GROUP = 32, 1024
-_WIDTHS = {(4,): 2, (8,): 3, (16,): 4}  # by the codebook's shape
+_WIDTHS: dict[tuple[int, ...], int] = {(4,): 2, (8,): 3, (16,): 4}  # by the codebook's shape
 
 
 def _is_group_size(size: int) -> bool:

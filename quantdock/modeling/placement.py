@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -50,7 +51,7 @@ def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[
     experts: dict[str, dict[str, str]] = defaultdict(dict)
     for layer in checkpoint.layers:
         name = module_name(layer)
-        module = modules.get(name)
+        module: Any = modules.get(name)
         # A subclass has a forward of its own, unless it says otherwise.
         if type(module) is Conv1D or (
             isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
