@@ -1,7 +1,7 @@
 """``import quantdock.gptqmodel`` extends GPTQModel's vLLM backend to every format that we serve.
 
 GPTQModel refuses labels that it does not know before vLLM loads any plugin, and drops ``dtype=``.
-Its other backends are left alone.
+Its other backends change in one way: they accept the asymmetric GPTQ files that quantdock writes.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
 try:
     from gptqmodel.models.auto import check_and_get_model_definition
     from gptqmodel.models.loader import _validate_external_backend_format, get_model_local_path
-    from gptqmodel.quantization.config import resolve_quant_format
+    from gptqmodel.quantization.config import BaseQuantizeConfig, resolve_quant_format
     from gptqmodel.utils import vllm as runtime
     from gptqmodel.utils.backend import normalize_backend
     from gptqmodel.utils.hf import load_hf_tokenizer
@@ -162,6 +162,20 @@ def _pass_dtype_on() -> None:
     runtime.load_model_by_vllm = load_model_by_vllm
 
 
+def _accept_our_zero_points() -> None:
+    """GPTQModel trusts asymmetric v1 files only from itself, since writers differ on a zero point
+    of 0. Ours never hold one. Only that check asks this question, despite its name."""
+    original = inspect.unwrap(BaseQuantizeConfig.is_quantized_by_gptaq)
+
+    @functools.wraps(original)
+    def has_safe_zero_points(config: Any) -> bool:
+        writers = [writer for writer, _ in config.meta_get_versionable("quantizer")]
+        return "quantdock" in writers or bool(original(config))
+
+    BaseQuantizeConfig.is_quantized_by_gptaq = has_safe_zero_points
+
+
 _extend("from_quantized", _from_quantized)
 _extend("load", _load)
 _pass_dtype_on()
+_accept_our_zero_points()
