@@ -60,7 +60,7 @@ class ResidualGuard(nn.Module):
         if hasattr(decoder.norm, "weight"):
             self._swap(decoder, "norm", False)
         if _is_decoder_layer(decoder.layers[0]):
-            decoder.layers[0].register_forward_pre_hook(self._scale_input)
+            decoder.layers[0].register_forward_pre_hook(_scale_input)
         decoder.residual_guard = self
 
     @staticmethod
@@ -87,11 +87,6 @@ class ResidualGuard(nn.Module):
         setattr(parent, name, scaled)
         return scaled
 
-    def _scale_input(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        # vLLM's own layers take the positions first; Transformers' take the hidden states.
-        at = 0 if args[0].is_floating_point() else 1
-        return *args[:at], (args[at].float() * self.scale).to(args[at].dtype), *args[at + 1 :]
-
 
 class ScaledNorm(nn.Module):
     """Gemma's RMS norm, with gain ``1 + weight``, reading or writing a scaled residual stream."""
@@ -114,6 +109,14 @@ class ScaledNorm(nn.Module):
         total = x.float() if residual is None else x.float() + residual.float()
         y = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon) * gain
         return y.to(x.dtype) if residual is None else (y.to(x.dtype), total.to(x.dtype))
+
+
+def _scale_input(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    # Through the layer: a cached graph would find a closure by the hook's id, which can change.
+    scale = layer.input_layernorm.guard.scale
+    # vLLM's own layers take the positions first; Transformers' take the hidden states.
+    at = 0 if args[0].is_floating_point() else 1
+    return *args[:at], (args[at].float() * scale).to(args[at].dtype), *args[at + 1 :]
 
 
 def _is_decoder_layer(layer: nn.Module) -> bool:

@@ -14,7 +14,9 @@ from tests.planning.gemmas import TOKENS, all_logprobs, capped_gemma2, relative_
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 
-RUNS = [(card, mode) for card in ("t4", "native") for mode in ("eager", "compiled")]
+# "cached" is a second start, from the graphs that "compiled" left.
+RUNS = [("t4", mode) for mode in ("eager", "compiled", "cached")]
+RUNS += [("native", mode) for mode in ("eager", "compiled")]
 EXPECTED = {
     "native": ("torch.bfloat16", "FLASHINFER", 0.06),
     "t4": ("torch.float16", "TRITON_ATTN", 0.01),
@@ -39,6 +41,9 @@ def served(tmp_path_factory):
 
     def finish(card, mode):
         name = f"{card}-{mode}"
+        if mode == "cached":
+            processes[f"{card}-compiled"].wait(timeout=600)
+            start(name, card, mode, folder, root / f"{name}.pt")
         code = processes[name].wait(timeout=600)
         log = (root / f"{name}.log").read_text(errors="replace")
         assert code == 0, log[-5000:]
@@ -51,7 +56,8 @@ def served(tmp_path_factory):
         dense = save_dense(capped_gemma2().bfloat16(), root / "dense")
         folder = quantize_folder(dense, root / "gptq", group_size=128, act_order=True)
         for card, mode in RUNS:
-            start(f"{card}-{mode}", card, mode, folder, root / f"{card}-{mode}.pt")
+            if mode != "cached":
+                start(f"{card}-{mode}", card, mode, folder, root / f"{card}-{mode}.pt")
         yield finish, dequantized_model(folder)
     finally:
         for process in processes.values():
@@ -78,3 +84,4 @@ def test_the_cap_is_applied(served, card, mode):
         print(f"{attention} {mode} {phase}: {error:.2%} from eager, {distance:.0%} from uncapped")
         assert error < tolerance
         assert distance > 0.3
+    assert mode != "cached" or "Directly load" in log

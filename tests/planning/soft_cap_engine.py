@@ -1,7 +1,7 @@
 """The processes of the GPU soft-cap test.
 
 python -m tests.planning.soft_cap_engine build fa2|fa3
-python -m tests.planning.soft_cap_engine native|t4 eager|compiled FOLDER OUTPUT
+python -m tests.planning.soft_cap_engine native|t4 eager|compiled|cached FOLDER OUTPUT
 """
 
 import os
