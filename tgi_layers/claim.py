@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantdock.checkpoint import Checkpoint
+from quantdock.checkpoint import Checkpoint, holds_packed_layers
 from quantdock.errors import QuantdockError
-from quantdock.spec import UnsupportedFormat, read_spec
+from quantdock.spec import is_embedding, is_head
 from tgi_layers.methods import METHODS, TGI_METHODS
 
 _FORMAT_OF_TGI_METHOD = {"gptq": "gptq", "awq": "awq_gemm", "marlin": "marlin"}
@@ -14,6 +14,7 @@ _FORMAT_OF_TGI_METHOD = {"gptq": "gptq", "awq": "awq_gemm", "marlin": "marlin"}
 # TGI's code for these reads the weights in a way that suits only dense ones.
 DENSE_ONLY_FAMILIES = ("gpt2", "gpt_bigcode")
 _MISREAD_FAMILIES = (*DENSE_ONLY_FAMILIES, "gpt_neox")  # it orders NeoX's heads only when dense
+_ALWAYS_DENSE = (".gate", ".project_in", ".project_out")
 _BIAS_FREE_FAMILIES = ("gemma", "gemma2", "gemma3_text", "llama", "mistral", "mixtral", "phi3")
 
 
@@ -38,9 +39,9 @@ def claim(folder: Path, request: Request) -> Claim | None:
     """None leaves the model to TGI. Raises for a damaged checkpoint in one of our formats."""
     if request.quantize in METHODS:
         return Claim(_open_as(folder, request.quantize), f"--quantize {request.quantize}")
-    checkpoint = _open_if_packed(folder)
-    if checkpoint is None:
+    if not holds_packed_layers(folder):
         return None
+    checkpoint = Checkpoint(folder)
     if request.quantize not in (None, *_FORMAT_OF_TGI_METHOD):
         raise QuantdockError(
             f"{folder} is already quantized ({checkpoint.describe()}): "
@@ -57,26 +58,11 @@ def _open_as(folder: Path, method: str) -> Checkpoint:
         raise QuantdockError(
             f"{folder} is not quantized: run `quantdock quantize --method {maker}` on it first"
         )
-    if checkpoint.spec.format not in METHODS[method]:
-        fitting = next(name for name in METHODS if checkpoint.spec.format in METHODS[name])
+    if (fitting := checkpoint.spec.method) != method:
         raise QuantdockError(
             f"{folder} is {checkpoint.describe()}, not {method}: pass --quantize {fitting}"
         )
     return checkpoint
-
-
-def _open_if_packed(folder: Path) -> Checkpoint | None:
-    try:
-        labelled = read_spec(folder) is not None
-    except UnsupportedFormat:
-        return None
-    try:
-        checkpoint = Checkpoint(folder)
-    except QuantdockError:
-        if labelled:
-            raise
-        return None  # most likely dense, and TGI is the judge of that
-    return checkpoint if checkpoint.layers else None
 
 
 def _faults_of_stock_tgi(checkpoint: Checkpoint, request: Request) -> Iterator[str]:
@@ -116,18 +102,15 @@ def _layer_faults(checkpoint: Checkpoint, request: Request) -> Iterator[str]:
     if files != set(checkpoint.folder.glob("*.safetensors")):
         yield "would also read a stray weights file"
     for name, layer in checkpoint.layers.items():
-        last = name.rpartition(".")[2]
-        if last in ("lm_head", "gate", "project_in", "project_out") or "embed" in last:
+        if is_head(name) or is_embedding(name) or name.endswith(_ALWAYS_DENSE):
             yield f"expects {name} to be dense"
-        if layer.group_size < layer.in_features and layer.in_features % (
-            layer.group_size * request.shards
-        ):
+        size = layer.group_size
+        if size < layer.in_features and layer.in_features % (size * request.shards):
             yield f"cannot split the {layer.in_features} inputs of {name} into whole groups"
         if spec.format == "gptq" and f"{name}.g_idx" not in layer.tensor_names:
             yield f"needs a g_idx for {name}"
         if ".experts." in name and not (request.has_marlin and (spec.sym or spec.label == "awq")):
             yield "would run every expert for every token"
-    # Beside packed blocks it reads a dense projection only if it is listed, and then fails on it.
     blocks = tuple({name.rsplit(".", 2)[0] + "." for name in checkpoint.layers})
     if name := next((n for n in dense if n.endswith("proj.weight") and n.startswith(blocks)), None):
         yield f"expects {name} to be packed"

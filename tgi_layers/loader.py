@@ -13,9 +13,10 @@ from text_generation_server.utils import weights as tgi
 from torch import Tensor, nn
 
 from quantdock.checkpoint import Checkpoint
-from quantdock.convert import is_embedding
 from quantdock.errors import QuantdockError
+from quantdock.float16 import check_packed_fits_float16
 from quantdock.linear import QuantLinear
+from quantdock.spec import is_embedding
 from quantdock.weight import Weight
 from tgi_layers.cuts import Rank, separate_heads
 from tgi_layers.tensors import TensorSource
@@ -81,14 +82,14 @@ class Loader(tgi.WeightsLoader):
     def get_weights(self, weights: tgi.Weights, prefix: str) -> Shard | Tensor:
         if (layer := self.packed_layer(weights, prefix)) is None:
             return self._dense.get_weights(weights, prefix)
-        return Shard([self.source.weight(layer, weights.device)], weights.dtype, weights.device)
+        return Shard([self._read(weights, layer)], weights.dtype, weights.device)
 
     def get_weights_col_packed(
         self, weights: tgi.Weights, prefix: str, block_sizes: int | list[int]
     ) -> tgi.Weight:
         if (layer := self.packed_layer(weights, prefix)) is None:
             return self._dense.get_weights_col_packed(weights, prefix, block_sizes)
-        whole = self.source.weight(layer, weights.device)
+        whole = self._read(weights, layer)
         share = rank_of(weights).columns(layer, whole, block_sizes)
         return Shard([share], weights.dtype, weights.device)
 
@@ -107,12 +108,18 @@ class Loader(tgi.WeightsLoader):
     def get_weights_row(self, weights: tgi.Weights, prefix: str) -> tgi.Weight:
         if (layer := self.packed_layer(weights, prefix)) is None:
             return self._dense.get_weights_row(weights, prefix)
-        share = rank_of(weights).rows(layer, self.source.weight(layer, weights.device))
+        share = rank_of(weights).rows(layer, self._read(weights, layer))
         return Shard([share], weights.dtype, weights.device)
+
+    def _read(self, weights: tgi.Weights, layer: str) -> Weight:
+        weight = self.source.weight(layer, weights.device)
+        if weights.dtype == torch.float16:
+            check_packed_fits_float16(layer, weight)
+        return weight
 
     def _columns(self, weights: tgi.Weights, layer: str) -> Weight:
         rank, config = rank_of(weights), self.source.checkpoint.config
-        share = rank.columns(layer, self.source.weight(layer, weights.device))
+        share = rank.columns(layer, self._read(weights, layer))
         # TGI's NeoX expects its heads in this order, and reorders only a dense matrix.
         if config.get("model_type") == "gpt_neox" and layer.endswith(".query_key_value"):
             return separate_heads(share, config["num_attention_heads"] // rank.count)

@@ -4,13 +4,7 @@ from quantdock.errors import QuantdockError
 
 METHOD_VARIABLE = "QUANTDOCK_TGI_QUANTIZE"  # gets our values past the launcher's closed list
 
-# Each method, and the formats that it serves.
-METHODS = {
-    "omniquant": ("gptq", "marlin"),
-    "rotorquant": ("rotorquant",),
-    "awq-ipex": ("awq_gemm", "awq_gemv", "awq_gemv_fast", "awq_marlin"),
-}
-
+METHODS = ("omniquant", "rotorquant", "awq-ipex")
 TGI_METHODS = (
     "awq",
     "bitsandbytes",

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from quantdock.experts import Expert, PackedExperts
 from text_generation_server.layers import moe as tgi
 from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
+from quantdock.experts import Expert, PackedExperts
 
 
 class RoutedLayer(nn.Module):

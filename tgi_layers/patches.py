@@ -23,21 +23,22 @@ from tgi_layers.methods import METHOD_VARIABLE, METHODS, required_method
 
 if TYPE_CHECKING:
     from quantdock.checkpoint import Checkpoint
+    from quantdock.plan import Choices
 
 PACKAGE = "text_generation_server"
-LOADER_NAME = "quantdock"  # the ``quantize`` value that TGI's own code sees, and takes for none
+LOADER_NAME = "quantdock"  # the ``quantize`` value that TGI's own code sees, and has no branch for
 
 # What we replace or call, and the parameters that we rely on.
 SEAMS = {
     "cli:serve": "model_id revision quantize dtype",
     "cli:Quantization": "",
     "models:get_model": "model_id lora_adapter_ids revision quantize dtype",
+    "models:ATTENTION": "",
     "models:FLASH_ATTENTION": "",
     "models:ModelType": "",
     "models.causal_lm:CausalLM.fallback": "quantize",
     "models.causal_lm:AutoModelForCausalLM": "",
     "models.seq2seq_lm:Seq2SeqLM.fallback": "",
-    "utils.hub:weight_files": "model_id revision",
     "utils.quantization:get_loader": "quantize model_id revision",
     "utils.weights:Weights.__init__": "filenames weights_loader",
     "utils.weights:Weights._get_handle": "filename",
@@ -64,7 +65,7 @@ def check_seams(*seams: str) -> None:
 
 
 def _moved(what: str) -> NoReturn:
-    raise QuantdockError(f"this TGI has no {what}: quantdock works with TGI 3.0 to 3.3")
+    raise QuantdockError(f"this TGI has no {what}: quantdock works with TGI 3.3")
 
 
 def _can_patch(*seams: str) -> bool:
@@ -90,7 +91,7 @@ class _CommandLine:
     """What ``serve`` knows and ``get_model`` needs."""
 
     dtype: str | None = None
-    attention: Any = None  # the plan's Choices
+    attention: Choices | None = None
 
 
 _command_line = _CommandLine()
@@ -131,7 +132,7 @@ def patch_command_line(cli: ModuleType) -> None:
 
 def patch_model_factory(models: Any) -> None:
     """``get_model`` picks the method and the dtype from closed lists."""
-    if not _can_patch("models:get_model", "models:FLASH_ATTENTION", "models:ModelType"):
+    if not _can_patch(*(seam for seam in SEAMS if seam.startswith("models:"))):
         return
     original = models.get_model
 
@@ -214,6 +215,7 @@ def _read_through_checkpoint(replace: Replace, state: Loading) -> None:
 
 def _keep_heads_and_routers_packed(replace: Replace, loader: Any) -> None:
     """These two read ``NAME.weight`` directly, without asking the loader."""
+    from quantdock.spec import is_head
     from tgi_layers.loader import rank_of
 
     head_class = _module("layers.tensor_parallel").TensorParallelHead
@@ -222,8 +224,7 @@ def _keep_heads_and_routers_packed(replace: Replace, loader: Any) -> None:
 
     def load_head(config: Any, prefix: str, weights: Any) -> Any:
         # A packed head counts even where the config still ties it to the embedding.
-        layers = loader.source.checkpoint.layers
-        prefix = next((name for name in layers if name.endswith("lm_head")), prefix)
+        prefix = next(filter(is_head, loader.source.checkpoint.layers), prefix)
         if loader.packed_layer(weights, prefix) is None:
             return dense_head(config, prefix, weights)
         shards = rank_of(weights).count
@@ -255,7 +256,7 @@ def _fall_back_with_real_weights(replace: Replace, state: Loading) -> None:
     family = checkpoint.config.get("model_type")
 
     def from_pretrained(_: str, *, torch_dtype: Any, **options: Any) -> Any:
-        from quantdock.modeling.loader import load_model
+        from quantdock.modeling import load_model
 
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise QuantdockError(

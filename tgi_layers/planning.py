@@ -10,8 +10,9 @@ from torch import nn
 
 from quantdock import plan
 from quantdock.errors import QuantdockError
+from quantdock.float16 import FLOAT16_MAX
 from quantdock.plan import Backend, Choices, Device, Engine, Model
-from quantdock.residual import FLOAT16_MAX, ResidualGuard, residual_scale
+from quantdock.residual import ResidualGuard, residual_scale
 from tgi_layers import defaults
 
 _DTYPES = ("bfloat16", "float16")

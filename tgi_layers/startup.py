@@ -4,11 +4,14 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
 
 from quantdock import plan
 from quantdock.errors import CheckpointWarning, QuantdockError
@@ -18,14 +21,25 @@ from quantdock.linear import PackedWeight
 from quantdock.plan import Choices, Device, Model, Plan
 from tgi_layers import defaults, patches, planning
 from tgi_layers.claim import DENSE_ONLY_FAMILIES, Claim, Request, claim
-from tgi_layers.methods import METHODS
 
 logger = logging.getLogger("quantdock")
 
 
+def _config_folder(model_id: str, revision: str | None) -> Path:
+    try:
+        return locate(model_id, revision, weights=False)
+    except QuantdockError:
+        # TGI starts from a read-only cache that lacks some of the files that we would fetch.
+        with suppress(ValueError):
+            cached = try_to_load_from_cache(model_id, "config.json", revision=revision)
+            if isinstance(cached, str):
+                return Path(cached).parent
+        raise
+
+
 def _served_model(model_id: str, revision: str | None) -> tuple[str, str | None, dict[str, Any]]:
     """A speculator's folder names the model that it drafts for."""
-    config = read_config(locate(model_id, revision, weights=False))
+    config = read_config(_config_folder(model_id, revision))
     if "medusa_num_heads" in config or config.get("model_type") == "mlp_speculator":
         return _served_model(config["base_model_name_or_path"], "main")
     return model_id, revision, config
@@ -33,7 +47,7 @@ def _served_model(model_id: str, revision: str | None) -> tuple[str, str | None,
 
 def settle_attention(model_id: str, revision: str | None) -> Choices | None:
     try:
-        folder = locate(model_id, revision, weights=False)
+        folder = _config_folder(model_id, revision)
         discarded = defaults.is_discarded(read_config(folder), folder / "config.json")
         config = _served_model(model_id, revision)[2]
     except QuantdockError:
@@ -49,7 +63,7 @@ def load(
 ) -> Any:
     """Call TGI's ``get_model``. It refuses some dtypes too early, so ``serve`` withholds them."""
     models = import_module(f"{patches.PACKAGE}.models")
-    with _logging_to_tgi():
+    with _logging_to_tgi(), TemporaryDirectory() as scratch:
         model_id, revision, config = _served_model(arguments["model_id"], arguments["revision"])
         device, family = planning.current_device(), config.get("model_type")
         own_families = [entry.value["type"] for entry in models.ModelType]
@@ -60,7 +74,7 @@ def load(
             has_marlin=device.oldest is not None and not device.lacks_bfloat16,
             has_own_model=models.FLASH_ATTENTION and family in own_families,
         )
-        claimed = _claim(model_id, revision, request)
+        claimed = claim(_whole_folder(model_id, revision, Path(scratch)), request)
         if withheld_dtype and not claimed:
             raise QuantdockError(
                 f"TGI takes no --dtype with --quantize {request.quantize}: drop it"
@@ -82,16 +96,16 @@ def load(
     return model
 
 
-def _claim(model_id: str, revision: str | None, request: Request) -> Claim | None:
-    hub = import_module(f"{patches.PACKAGE}.utils.hub")
-    folder = Path(model_id)
-    if not folder.is_dir():
-        folder = Path(hub.weight_files(model_id, revision)[0]).parent
-    if (folder / "config.json").exists():
-        return claim(folder, request)
-    if request.quantize in METHODS:
-        raise QuantdockError(f"{folder} has no config.json: put the model's beside its weights")
-    return None
+def _whole_folder(model_id: str, revision: str | None, scratch: Path) -> Path:
+    """WEIGHTS_CACHE_OVERRIDE keeps a hub model's weights apart from its configs."""
+    folder = _config_folder(model_id, revision)
+    override = os.environ.get("WEIGHTS_CACHE_OVERRIDE")
+    if not override or os.path.isdir(model_id):
+        return folder
+    files = [*folder.glob("*.json"), *folder.glob("*.py"), *Path(override).glob("*.safetensors")]
+    for file in files:
+        (scratch / file.name).symlink_to(file.absolute())
+    return scratch
 
 
 def make_plan(

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantdock.checkpoint import Checkpoint
-from quantdock.convert import is_embedding
 from quantdock.errors import QuantdockError
+from quantdock.spec import is_embedding
 from quantdock.weight import Weight
 
 _BLOCK = re.compile(r"\.layers\.(\d+)\.")
@@ -79,8 +79,8 @@ class TensorSource:
             config = AutoConfig.for_model(**self.checkpoint.config)
             with torch.device("meta"):
                 expected = AutoModelForCausalLM.from_config(config).state_dict()
-        except (KeyError, TypeError, ValueError):
-            return  # only TGI knows this architecture
+        except Exception:  # of any kind, for an architecture that only TGI knows
+            return
         for name in self.names:
             if name in expected and (wanted := list(expected[name].shape)) != self.shape(name):
                 raise QuantdockError(

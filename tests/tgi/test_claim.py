@@ -8,6 +8,7 @@ import torch
 from quantdock.errors import QuantdockError
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.tgi.layers import edit_config, edit_tensors
+from tgi_layers import startup
 from tgi_layers.claim import Request, claim
 
 LAYER = "model.layers.0.mlp.up_proj"
@@ -116,3 +117,15 @@ def test_a_method_that_does_not_fit_names_the_one_that_does(dense, tmp_path):
         claim(folder, Request("eetq"))
     with pytest.raises(QuantdockError, match="quantdock quantize --method omniquant"):
         claim(dense, Request("omniquant"))
+
+
+def test_a_hub_model_whose_weights_lie_elsewhere(dense, tmp_path, monkeypatch):
+    folder = quantize_folder(dense, tmp_path / "q", bits=3)
+    snapshot = shutil.copytree(
+        folder, tmp_path / "snapshot", ignore=lambda *_: ["model.safetensors"]
+    )
+    monkeypatch.setattr(startup, "locate", lambda *_, **__: snapshot)
+    monkeypatch.setenv("WEIGHTS_CACHE_OVERRIDE", str(folder))
+    (tmp_path / "scratch").mkdir()
+    whole = startup._whole_folder("someone/model", None, tmp_path / "scratch")
+    assert "3-bit" in claim(whole, Request()).reason

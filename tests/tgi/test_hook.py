@@ -69,7 +69,7 @@ def test_installing_puts_the_hook_where_python_runs_it():
 )
 def test_a_tgi_whose_seams_have_moved_gets_a_clear_message(moved_tgi, module, missing):
     code = f"import text_generation_server.{module}; print('imported')"
-    message = f"this TGI has no {missing}: quantdock works with TGI 3.0 to 3.3\n"
+    message = f"this TGI has no {missing}: quantdock works with TGI 3.3\n"
     alone = python(code, moved_tgi)
     assert (alone.stdout, alone.stderr) == ("imported\n", f"quantdock is off: {message}")
     asked = python(code, moved_tgi, QUANTDOCK_TGI_QUANTIZE="omniquant")

@@ -343,14 +343,20 @@ def generate_on_rank(rank, folders, scratch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="joins the ranks through Gloo")
 def test_two_shards_match_transformers(tmp_path):
-    uneven = {"intermediate_size": 896}  # with groups of 128, one lies on both ranks
+    # With groups of 128, one lies on both ranks. Gloo cannot gather a dense head in TGI's way,
+    # and TGI does not split one whose size is odd.
+    uneven = {"intermediate_size": 896, "vocab_size": 255}
     wide = uneven | {"hidden_size": 256, "num_key_value_heads": 4, "intermediate_size": 768}
     cases = [
-        ("llama", uneven, {"bits": 3, "group_size": 128, "act_order": True, "lm_head": True}),
+        (
+            "llama",
+            uneven | {"vocab_size": 256},
+            {"bits": 3, "group_size": 128, "act_order": True, "lm_head": True},
+        ),
         ("qwen2", uneven, {"target": "awq", "group_size": 128}),
         ("phi3", uneven, {"target": "rotorquant", "group_size": 128}),
         ("llama", wide, {"target": "marlin", "group_size": 128}),
-        ("gpt_neox", {}, {"bits": 2}),
+        ("gpt_neox", uneven, {"bits": 2}),
         ("mixtral", uneven, {"bits": 3, "group_size": 128}),
     ]
     folders = [
