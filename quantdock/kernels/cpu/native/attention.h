@@ -24,10 +24,12 @@ TARGET static void write_tokens(void *context, int64_t first, int64_t stop) {
     }
 }
 
-/* sums[row] += sum over i of factors[row][i] * (16 elements at matrix[i * stride]) */
+/* sums[row] += sum over i of factors[row][i] * (16 elements at matrix[i * stride]). Meanwhile it
+ * prefetches as many elements from `ahead`. */
 INLINE void add_columns_of(int type, const float *factors, int64_t factor_stride, const char *matrix,
-                           int64_t stride, int64_t count, Sums sums[QUAD]) {
+                           int64_t stride, int64_t count, const char *ahead, Sums sums[QUAD]) {
     for (int64_t i = 0; i < count; i++, matrix += stride * width_of(type)) {
+        prefetch(ahead, i * TILE * width_of(type));
         UNROLL for (int part = 0; part < PER_TILE; part++) {
             floats values = load(matrix, part * LANES, type);
             UNROLL for (int row = 0; row < QUAD; row++)
@@ -37,13 +39,13 @@ INLINE void add_columns_of(int type, const float *factors, int64_t factor_stride
 }
 
 INLINE void add_columns(int type, const float *factors, int64_t factor_stride, const char *matrix,
-                        int64_t stride, int64_t count, Sums sums[QUAD]) {
+                        int64_t stride, int64_t count, const char *ahead, Sums sums[QUAD]) {
     if (type == FLOAT32)
-        add_columns_of(FLOAT32, factors, factor_stride, matrix, stride, count, sums);
+        add_columns_of(FLOAT32, factors, factor_stride, matrix, stride, count, ahead, sums);
     else if (type == FLOAT16)
-        add_columns_of(FLOAT16, factors, factor_stride, matrix, stride, count, sums);
+        add_columns_of(FLOAT16, factors, factor_stride, matrix, stride, count, ahead, sums);
     else
-        add_columns_of(BFLOAT16, factors, factor_stride, matrix, stride, count, sums);
+        add_columns_of(BFLOAT16, factors, factor_stride, matrix, stride, count, ahead, sums);
 }
 
 typedef struct {
@@ -81,17 +83,28 @@ INLINE float weigh(Query *query, float soft_cap, float *scores, int32_t start, i
     return shrink;
 }
 
-/* Four queries against positions `start` to `stop` of one page. */
-INLINE void attend_chunk(const Attention *call, const char *page, int64_t start, int64_t stop,
-                         Query *queries, const float *inputs, float *outputs, int64_t stride) {
+typedef struct {
+    const char *keys, *values;
+} Chunk;
+
+INLINE Chunk chunk_at(const Pages *pages, const int32_t *table, int64_t head, int64_t position) {
+    int64_t bytes = pages->head_size * width_of(pages->type);
+    const char *page = page_of(pages, table[position / pages->block_size], head);
+    const char *values = page + position % pages->block_size * bytes;
+    return (Chunk){values + pages->block_size * bytes, values};
+}
+
+/* Four queries against `count` positions from `start`. */
+INLINE void attend_chunk(const Attention *call, Chunk chunk, const char *next_keys, int64_t start,
+                         int64_t count, Query *queries, const float *inputs, float *outputs,
+                         int64_t stride) {
     const Pages *pages = &call->pages;
     int64_t size = pages->head_size, width = width_of(pages->type);
-    int64_t offset = start % pages->block_size, count = stop - start;
     float scores[QUAD][KEY_CHUNK], shrink[QUAD];
     for (int64_t at = 0; at < count; at += TILE) {
         Sums sums[QUAD] = {0};
-        const char *keys = page + (pages->block_size + offset + at) * size * width;
-        add_columns(pages->type, inputs, stride, keys, TILE, size, sums);
+        int64_t offset = at * size * width;
+        add_columns(pages->type, inputs, stride, chunk.keys + offset, TILE, size, chunk.values + offset, sums);
         UNROLL for (int row = 0; row < QUAD; row++) {
             UNROLL for (int part = 0; part < PER_TILE; part++)
                 store(scores[row], at + part * LANES, FLOAT32, sums[row][part]);
@@ -102,8 +115,8 @@ INLINE void attend_chunk(const Attention *call, const char *page, int64_t start,
     /* A ragged head reads on into the next value or the keys; those lanes are never written out. */
     for (int64_t at = 0; at < size; at += TILE) {
         Sums sums[QUAD] = {0};
-        const char *values = page + (offset * size + at) * width;
-        add_columns(pages->type, scores[0], KEY_CHUNK, values, size, count, sums);
+        const char *ahead = (const char *)((uintptr_t)next_keys + at * count * width);
+        add_columns(pages->type, scores[0], KEY_CHUNK, chunk.values + at * width, size, count, ahead, sums);
         UNROLL for (int row = 0; row < QUAD; row++) {
             UNROLL for (int part = 0; part < PER_TILE; part++) {
                 int64_t index = row * stride + at + part * LANES;
@@ -157,12 +170,13 @@ INLINE void attend_item(const AttentionItems *items, int64_t request, int64_t it
     for (int64_t start = queries[0].low / TILE * TILE, stop; start < high; start = stop) {
         int64_t block = start / pages->block_size;
         stop = MIN(MIN(start + KEY_CHUNK, high), (block + 1) * pages->block_size);
-        const char *page = page_of(pages, table[block], cached_head);
+        Chunk chunk = chunk_at(pages, table, cached_head, start);
+        const char *next_keys = stop < high ? chunk_at(pages, table, cached_head, stop).keys : chunk.keys;
         for (int64_t row = 0; row < padded; row += QUAD) {
             int64_t seen = MIN(stop, queries[row + QUAD - 1].high);
             if (seen > start && queries[row].low < stop)
-                attend_chunk(call, page, start, seen, queries + row, inputs + row * stride,
-                             outputs + row * stride, stride);
+                attend_chunk(call, chunk, next_keys, start, seen - start, queries + row,
+                             inputs + row * stride, outputs + row * stride, stride);
         }
     }
 

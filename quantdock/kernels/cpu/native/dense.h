@@ -7,11 +7,11 @@ INLINE void dense_block(const Dense *call, int type, int64_t row, int64_t token,
     const char *weights[DENSE_ROWS], *x = element(&call->x, token, 0);
     UNROLL for (int i = 0; i < DENSE_ROWS; i++)
         weights[i] = element(&call->weight, row + MIN(i, rows - 1), 0);
-    uintptr_t ahead = (uintptr_t)weights[0] + DENSE_ROWS * call->weight.stride * 2;
+    int64_t next_rows = DENSE_ROWS * call->weight.stride * 2;
     floats sums[DENSE_TOKENS][DENSE_ROWS] = {0};
     for (int64_t at = 0; at < width; at += LANES) {
         for (int byte = 0; byte < DENSE_ROWS * LANES * 2; byte += 64)
-            __builtin_prefetch((const void *)(ahead + at * DENSE_ROWS * 2 + byte));
+            prefetch(weights[0], next_rows + at * DENSE_ROWS * 2 + byte);
         floats inputs[DENSE_TOKENS];
         UNROLL for (int t = 0; t < tokens; t++) inputs[t] = load(x, t * call->x.stride + at, FLOAT32);
         UNROLL for (int i = 0; i < DENSE_ROWS; i++) {

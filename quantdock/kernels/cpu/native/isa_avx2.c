@@ -30,18 +30,13 @@ INLINE words look_up(words table, words nibbles) {
     return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
 }
 
-/* A whole block is summed in 16 bits, which saves a multiplication at every step. 16 products of
- * a nibble and a byte always fit. A codebook's sums may wrap on the way, but round_segment keeps
- * the total in range. */
-INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start) {
-    __m256i sum = _mm256_set1_epi32(from_start ? segment->start : 0);
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        __m256i values = _mm256_set1_epi32(four_bytes(segment->values + 4 * step));
-        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)steps[step], values));
-        __asm__("" : "+x"(sum)); /* a chain needs fewer registers than the compiler's tree */
-    }
-    return (ints)_mm256_madd_epi16(sum, _mm256_set1_epi16(1));
+INLINE ints add_products(ints sums, words codes, ints values) {
+    __m256i result = _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
+    __asm__("" : "+x"(result)); /* a chain needs fewer registers than the compiler's tree */
+    return (ints)result;
 }
+
+INLINE ints total(ints sums) { return (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 #include "loops.h"
 #endif

@@ -30,14 +30,11 @@ INLINE words look_up(words table, words nibbles) {
     return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
 }
 
-INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start) {
-    __m512i sum = _mm512_set1_epi32(from_start ? segment->start : 0);
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        __m512i values = _mm512_set1_epi32(four_bytes(segment->values + 4 * step));
-        sum = _mm512_dpbusd_epi32(sum, (__m512i)steps[step], values);
-    }
-    return (ints)sum;
+INLINE ints add_products(ints sums, words codes, ints values) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)values);
 }
+
+INLINE ints total(ints sums) { return sums; }
 
 #include "loops.h"
 #endif

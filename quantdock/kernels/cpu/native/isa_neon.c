@@ -36,17 +36,11 @@ INLINE words look_up(words table, words nibbles) {
 }
 
 /* Decoded codes are below 64, so they are the same as signed bytes. */
-INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start) {
-    int32x4_t sum = vdupq_n_s32(from_start ? segment->start : 0);
-    UNROLL for (int step = 0; step < STEPS; step += 4) {
-        int8x16_t values = vld1q_s8(segment->values + 4 * step);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step], values, 0);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step + 1], values, 1);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step + 2], values, 2);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)steps[step + 3], values, 3);
-    }
-    return (ints)sum;
+INLINE ints add_products(ints sums, words codes, ints values) {
+    return (ints)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)values);
 }
+
+INLINE ints total(ints sums) { return sums; }
 
 #include "loops.h"
 #endif

@@ -6,6 +6,7 @@
 #include "vector.h"
 
 typedef uint16_t shorts __attribute__((vector_size(16)));
+typedef int16_t signed_shorts __attribute__((vector_size(16)));
 
 INLINE words widen_bytes(const void *from) {
     const uint8_t *bytes = from;
@@ -50,17 +51,12 @@ __attribute__((noinline)) static words pick_bytes(words table, words nibbles) {
 
 INLINE words look_up(words table, words nibbles) { return pick_bytes(table, nibbles); }
 
-/* The 16-bit sums of the AVX2 path, from the even and the odd bytes. */
-INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start) {
-    typedef int16_t signed_shorts __attribute__((vector_size(16)));
-    shorts sum = (shorts)((ints){0} + (from_start ? segment->start : 0));
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        shorts values = (shorts)((ints){0} + four_bytes(segment->values + 4 * step));
-        shorts codes = (shorts)steps[step];
-        sum += (codes & 0xff) * (shorts)((signed_shorts)(values << 8) >> 8);
-        sum += (codes >> 8) * (shorts)((signed_shorts)values >> 8);
-    }
-    return ((ints)((words)sum << 16) >> 16) + ((ints)sum >> 16);
+INLINE ints add_products(ints sums, words codes, ints values) {
+    shorts even = (shorts)((signed_shorts)((shorts)values << 8) >> 8);
+    shorts odd = (shorts)((signed_shorts)values >> 8);
+    return (ints)((shorts)sums + ((shorts)codes & 0xff) * even + ((shorts)codes >> 8) * odd);
 }
+
+INLINE ints total(ints sums) { return ((ints)((words)sums << 16) >> 16) + (sums >> 16); }
 
 #include "loops.h"

@@ -57,7 +57,7 @@ static Error run(Product *product, int64_t tokens) {
     for (product->first = 0; product->first < tokens; product->first += BATCH) {
         product->tokens = MIN(tokens - product->first, BATCH);
         int64_t chunks = ceil_div(product->tokens, CHUNK);
-        product->chunk = ceil_div(product->tokens, chunks);
+        product->chunk = MIN(product->tokens, ceil_div(product->tokens, 4 * chunks) * 4);
         parallel_for(isa->prepare_tokens, product, product->tokens, product->segments * 8);
         if (product->out_of_memory)
             break;

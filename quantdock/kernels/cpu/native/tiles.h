@@ -1,9 +1,7 @@
-/* One tile of outputs times one chunk of tokens. Each block is decoded once, into registers, and
+/* One tile of outputs times one chunk of tokens. Each block is decoded once, and
  * meets every token of the chunk. The arithmetic of a token does not depend on its batch. */
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 2048
-#endif
+enum { PREFETCH_BYTES = 2048, TOKENS_AT_ONCE = 4 };
 
 /* The inverse of join_steps, for 2, 3 or 4 bits. */
 INLINE void decode(const char *from, int bits, bool codebook, const words tables[2], words *steps) {
@@ -27,14 +25,16 @@ INLINE void decode(const char *from, int bits, bool codebook, const words tables
 }
 
 INLINE void prefetch_block(const char *block, int bits) {
-    UNROLL for (int line = 0; line < bits; line++)
-        __builtin_prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES + line * TILE * 4));
+    UNROLL for (int line = 0; line < bits; line++) prefetch(block, PREFETCH_BYTES + line * TILE * 4);
 }
 
 /* A weight is (decoded - zero) * scale, where a codebook's center is already taken off. */
 INLINE void load_group(const Product *product, int64_t index, int bits, bool codebook,
                        floats *scales, floats *zeros) {
     const Layer *layer = product->layer;
+    prefetch(section(layer, layer->scales), (index + 16) * TILE * width_of(layer->scale_type));
+    if (!codebook)
+        prefetch(section(layer, layer->levels), (index + 16) * TILE * zero_width(bits));
     UNROLL for (int part = 0; part < PER_TILE; part++) {
         int64_t at = index * TILE + part * LANES;
         scales[part] = load(section(layer, layer->scales), at, layer->scale_type);
@@ -48,18 +48,58 @@ INLINE void load_group(const Product *product, int64_t index, int bits, bool cod
     }
 }
 
-INLINE void add_block(const char *block, int bits, bool codebook, const words tables[2],
-                      const floats *scales, const floats *offsets, const Segment *segments,
-                      int64_t tokens, Sums *sums) {
-    UNROLL for (int part = 0; part < PER_TILE; part++) {
-        words steps[STEPS];
-        decode(block + part * sizeof(words), bits, codebook, tables, steps);
-        for (int64_t token = 0; token < tokens; token++) {
-            const Segment *segment = segments + token;
-            floats products = to_floats(dot(steps, segment, codebook));
-            floats sum = sums[token][part] + products * (scales[part] * segment->scale);
-            sums[token][part] = offsets ? sum - offsets[part] * segment->group_sum : sum;
+typedef struct {
+    floats scales[PER_TILE], offsets[PER_TILE]; /* an offset is the scale times the zero point */
+} Group;
+
+/* Parts `first` to `stop` of the tile. The counts are constants, so the sums stay in registers. */
+INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, bool codebook,
+                       const Group *group, bool ends_group, const Segment *segments, int tokens,
+                       Sums *sums) {
+    ints partial[TOKENS_AT_ONCE][PER_TILE];
+    UNROLL for (int token = 0; token < tokens; token++) {
+        UNROLL for (int part = first; part < stop; part++)
+            partial[token][part] = (ints){0} + (codebook ? segments[token].start : 0);
+    }
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        UNROLL for (int token = 0; token < tokens; token++) {
+            ints values = (ints){0} + four_bytes(segments[token].values + 4 * step);
+            UNROLL for (int part = first; part < stop; part++)
+                partial[token][part] = add_products(partial[token][part], steps[part][step], values);
         }
+    }
+    UNROLL for (int token = 0; token < tokens; token++) {
+        float scale = segments[token].scale, group_sum = segments[token].group_sum;
+        UNROLL for (int part = first; part < stop; part++) {
+            floats products = to_floats(total(partial[token][part]));
+            floats sum = sums[token][part] + products * (group->scales[part] * scale);
+            sums[token][part] = ends_group ? sum - group->offsets[part] * group_sum : sum;
+        }
+    }
+}
+
+INLINE void add_block(const char *block, int bits, bool codebook, const words tables[2],
+                      const Group *group, bool ends_group, const Segment *segments, int64_t tokens,
+                      Sums *sums) {
+    if (tokens >= TOKENS_AT_ONCE) {
+        words steps[PER_TILE][STEPS];
+        UNROLL for (int part = 0; part < PER_TILE; part++)
+            decode(block + part * sizeof(words), bits, codebook, tables, steps[part]);
+        for (; tokens >= TOKENS_AT_ONCE; tokens -= TOKENS_AT_ONCE) {
+            __asm__("" : "+m"(steps)); /* keeps the codes in memory and the sums in registers */
+            add_tokens(steps, 0, PER_TILE, codebook, group, ends_group, segments, TOKENS_AT_ONCE, sums);
+            segments += TOKENS_AT_ONCE;
+            sums += TOKENS_AT_ONCE;
+        }
+        if (!tokens)
+            return;
+        __asm__("" : "+r"(block)); /* decoding again beats keeping a second copy */
+    }
+    UNROLL for (int part = 0; part < PER_TILE; part++) {
+        words steps[PER_TILE][STEPS];
+        decode(block + part * sizeof(words), bits, codebook, tables, steps[part]);
+        _Pragma("GCC unroll 1") for (int64_t token = 0; token < tokens; token++)
+            add_tokens(steps, part, part + 1, codebook, group, ends_group, segments + token, 1, sums + token);
     }
 }
 
@@ -69,38 +109,37 @@ INLINE void integer_tile(const Product *product, int64_t tile, const Segment *se
     const int block_bytes = bits * TILE * 4, low_bits = MIN(bits, 4);
     const char *codes = section(layer, layer->codes) + tile * product->blocks * block_bytes;
     const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
-    for (int64_t group = 0; group < product->groups; group++) {
-        floats scales[PER_TILE], offsets[PER_TILE], high_scales[PER_TILE];
-        load_group(product, tile * product->groups + group, bits, codebook, scales, offsets);
+    for (int64_t index = 0; index < product->groups; index++) {
+        Group group, high;
+        load_group(product, tile * product->groups + index, bits, codebook, group.scales, group.offsets);
         UNROLL for (int part = 0; part < PER_TILE; part++) {
-            offsets[part] *= scales[part];
-            high_scales[part] = scales[part] * 16;
+            group.offsets[part] *= group.scales[part];
+            high.scales[part] = group.scales[part] * 16;
         }
-        const char *block = codes + first_block(layer, group) * block_bytes;
-        const char *last = codes + (stop_block(layer, group) - 1) * block_bytes;
+        const char *block = codes + first_block(layer, index) * block_bytes;
+        const char *last = codes + (stop_block(layer, index) - 1) * block_bytes;
         for (;; block += block_bytes, segments += tokens) {
             prefetch_block(block, bits);
             if (bits == 8)
-                add_block(block + block_bytes / 2, 4, false, tables, high_scales, NULL, segments,
-                          tokens, sums);
+                add_block(block + block_bytes / 2, 4, false, tables, &high, false, segments, tokens, sums);
             if (block == last)
                 break;
-            add_block(block, low_bits, codebook, tables, scales, NULL, segments, tokens, sums);
+            add_block(block, low_bits, codebook, tables, &group, false, segments, tokens, sums);
         }
-        add_block(block, low_bits, codebook, tables, scales, offsets, segments, tokens, sums);
+        add_block(block, low_bits, codebook, tables, &group, true, segments, tokens, sums);
         segments += tokens;
     }
 }
 
 /* Separate functions for one token and for many give each its own register allocation. */
 #define INTEGER_TILES(name, bits, codebook)                                                     \
-    TARGET __attribute__((noinline)) static void name##_one(                                    \
+    OUTLINE void name##_one(                                    \
         const Product *product, int64_t tile, const void *segments, int64_t tokens, Sums *sums) { \
         Sums in_registers[1] = {0};                                                             \
         integer_tile(product, tile, segments, 1, in_registers, bits, codebook);                 \
-        memcpy(sums, in_registers, tokens * sizeof(Sums));                                      \
+        memcpy(sums, in_registers, tokens * sizeof(Sums));                                     \
     }                                                                                           \
-    TARGET __attribute__((noinline)) static void name##_many(                                   \
+    OUTLINE void name##_many(                                   \
         const Product *product, int64_t tile, const void *segments, int64_t tokens, Sums *sums) { \
         integer_tile(product, tile, segments, tokens, sums, bits, codebook);                    \
     }

@@ -4,6 +4,7 @@
 #include "isa.h"
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
+#define OUTLINE static __attribute__((noinline)) TARGET
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
@@ -20,8 +21,11 @@ INLINE void narrow_halves(void *to, floats values);
 INLINE words repeat_table(const uint8_t table[16]);
 /* Each byte of `nibbles`, which is below 16, picks a byte of a repeated table. */
 INLINE words look_up(words table, words nibbles);
-/* For each lane, the 32 codes in its bytes of `steps` times the segment's values. */
-INLINE ints dot(const words steps[STEPS], const Segment *segment, bool from_start);
+/* Adds to each lane its four codes times its four signed values; `total` reads the result. With
+ * SUMS_ARE_16_BIT a lane is two sums, which saves a multiplication at every step. A block of
+ * nibbles always fits; a codebook's sums may wrap, but round_segment keeps their end in range. */
+INLINE ints add_products(ints sums, words codes, ints values);
+INLINE ints total(ints sums);
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
@@ -34,6 +38,11 @@ INLINE ints larger(ints a, ints b) {
     for (int lane = 0; lane < LANES; lane++)
         result[lane] = MAX(a[lane], b[lane]);
     return result;
+}
+
+/* The address may lie past the end of its buffer. */
+INLINE void prefetch(const void *from, int64_t bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)from + bytes));
 }
 
 INLINE int32_t four_bytes(const void *from) {
