@@ -11,7 +11,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow fuzz
+.PHONY: serve test lint test-slow test-ipex fuzz
 
 serve: .venv/.serve
 	@PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/serve.py "$(MODEL)" --port $(PORT)
@@ -27,6 +27,11 @@ lint: .venv/.test
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow
 
+# IPEX needs torch 2.7 or 2.8, so it cannot share an environment with vLLM.
+test-ipex: .venv-ipex/.test
+	.venv-ipex/bin/python -c 'import intel_extension_for_pytorch'
+	.venv-ipex/bin/pytest tests/test_ipex.py
+
 fuzz: .venv/.test
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest tests/test_spec.py tests/test_checkpoint.py
 
@@ -39,4 +44,10 @@ $(BIN)/uv:
 .venv/.serve .venv/.test: $(NATIVE) | $(BIN)/uv
 	@echo "Installing quantdock[$(EXTRAS)] into .venv; vLLM is a download of several gigabytes."
 	$(INSTALL) --python $(BIN)/python --reinstall-package quantdock --editable '.[$(EXTRAS)]'
+	@touch $@
+
+.venv-ipex/.test: $(NATIVE) | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-ipex
+	$(BIN)/uv pip install --quiet --python .venv-ipex/bin/python --reinstall-package quantdock \
+		--editable '.[ipex]' 'torch==2.8.*' 'intel-extension-for-pytorch==2.8.*' pytest hypothesis
 	@touch $@
