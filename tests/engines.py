@@ -5,6 +5,7 @@ process that has already imported it.
 """
 
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -83,6 +84,7 @@ def _started(function, arguments, env):
 
 def _child(call, environment, log, answer):
     os.setsid()
+    gc.freeze()  # vLLM collects garbage many times while it starts
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from quantdock.errors import QuantdockError
-from quantdock.spec import SIDE_FILES, Spec, parse_spec, quantization_configs
+from quantdock.spec import SIDE_FILES, Spec, UnsupportedFormat, parse_spec, quantization_configs
 from quantdock.spellings import FAMILIES
 from vllm_plugin import sources
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 METHODS = ("omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 _STOCK = ("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "marlin")
+_STOCK_FORMATS = ("gptq", "awq_gemm")
 _STOCK_GROUP_SIZES = (-1, 32, 64, 128)
 _STOCK_KEYS = {
     "gptq": [(("bits",), int), (("group_size",), int), (("desc_act",), bool), (("sym",), bool)],
@@ -83,8 +85,6 @@ def _config_objection(settings: Mapping[str, Any]) -> str | None:
     """Why vLLM's own methods would fail on this config. None leaves it to them."""
     from vllm.platforms import current_platform
 
-    from quantdock.spec import UnsupportedFormat
-
     try:
         spec = parse_spec(settings)
     except UnsupportedFormat:
@@ -94,7 +94,7 @@ def _config_objection(settings: Mapping[str, Any]) -> str | None:
     if current_platform.is_cpu() and not hasattr(torch.ops._C, "cpu_gemm_wna16"):
         return "this vLLM has no quantized operators for this CPU"
     label = settings.get("quant_method")
-    if label not in _STOCK_KEYS or spec.format not in ("gptq", "awq_gemm"):
+    if label not in _STOCK_KEYS or spec.format not in _STOCK_FORMATS:
         return f"vLLM has no loader for {label!r} in the {spec.format} layout"
     for keys, kind in _STOCK_KEYS[label]:
         if type(next((settings[key] for key in keys if key in settings), None)) is not kind:
@@ -164,6 +164,8 @@ def _tensor_objection(checkpoint: Checkpoint) -> str | None:
     layers, spec = checkpoint.layers, checkpoint.spec
     if spec is None or not layers:
         return None
+    if spec.format not in _STOCK_FORMATS:
+        return f"a side file says that its layout is {spec.format}"
     if any(name.endswith("_smooth_scale") for name in checkpoint.files.headers):
         return "it holds OmniQuant's leftover tensors"
     if name := next(filter(_DENSE_IN_STOCK.search, layers), None):
@@ -209,8 +211,6 @@ def _looks_packed(model: Any, dummy: bool) -> bool:
 
 def _tensor_names(model: Any) -> Iterable[str]:
     """Without downloading any weights. Empty where that cannot tell."""
-    from pathlib import Path
-
     from vllm.transformers_utils.config import get_safetensors_params_metadata
     from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 

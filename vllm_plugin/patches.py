@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from quantdock.files import read_json
-from vllm_plugin import claim
+from vllm_plugin import claim, sources
+from vllm_plugin.wrapping import wrap
 
 _fingerprints: list[str] = []  # of the models loaded in this process
 
@@ -16,10 +17,12 @@ _fingerprints: list[str] = []  # of the models loaded in this process
 def install() -> None:
     """What every process gets. Safe to call again."""
     from transformers import PreTrainedConfig
+    from vllm.config import ModelConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    _wrap(EngineArgs, "create_model_config", _create_model_config)
-    _wrap(PreTrainedConfig, "_dict_from_json_file", _read_config, static=True)
+    wrap(EngineArgs, "create_model_config", _create_model_config)
+    wrap(ModelConfig, "maybe_untie_word_embeddings", _maybe_untie)
+    wrap(PreTrainedConfig, "_dict_from_json_file", _read_config)
 
 
 @functools.cache
@@ -28,23 +31,9 @@ def install_loader() -> None:
     from vllm.config import VllmConfig
     from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader
 
-    _wrap(DefaultModelLoader, "load_weights", _load_weights)
-    _wrap(DummyModelLoader, "load_weights", _load_dummy_weights)
-    _wrap(VllmConfig, "compile_factors", _compile_factors)
-
-
-def _wrap(owner: Any, name: str, patch: Callable[..., Any], static: bool = False) -> None:
-    """Route ``owner.name`` through ``patch``, which gets the original as its first argument."""
-    original = getattr(owner, name)
-    if getattr(original, "quantdock_patch", False):
-        return
-
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return patch(original, *args, **kwargs)
-
-    patched.quantdock_patch = True  # type: ignore[attr-defined]
-    setattr(owner, name, staticmethod(patched) if static else patched)
+    wrap(DefaultModelLoader, "load_weights", _load_weights)
+    wrap(DummyModelLoader, "load_weights", _load_dummy_weights)
+    wrap(VllmConfig, "compile_factors", _compile_factors)
 
 
 def _create_model_config(original: Callable[..., Any], args: Any) -> Any:
@@ -52,6 +41,15 @@ def _create_model_config(original: Callable[..., Any], args: Any) -> Any:
     model_config = original(args)
     claim.by_contents(args, model_config)
     return model_config
+
+
+def _maybe_untie(original: Callable[..., None], config: Any) -> None:
+    """vLLM unties the head if any file in the folder holds one, also a file that we do not read."""
+    if config.quantization in claim.METHODS and Path(config.model).is_dir():
+        names = sources.checkpoint(config, None).dense_names
+        if not any(name.endswith("lm_head.weight") for name in names):
+            return
+    original(config)
 
 
 def _read_config(original: Callable[..., Any], json_file: str | Path) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from quantdock.checkpoint import Checkpoint
 from quantdock.errors import QuantdockError
+from quantdock.float16 import check_packed_fits_float16
 from quantdock.sharding import select_outputs
 from quantdock.weight import Weight
 
@@ -59,6 +60,8 @@ class Tickets:
             weight = self.checkpoint.weight(name, device)
             if not torch.equal(rows, torch.arange(weight.out_features, device="cpu")):
                 weight = select_outputs(weight, rows.to(device))
+            if torch.get_default_dtype() == torch.float16:  # the model's, while vLLM loads
+                check_packed_fits_float16(name, weight)
             self._redeemed[name] += len(rows)
             parts.append((name, weight))
         return parts

@@ -1,0 +1,109 @@
+"""Every method in real vLLM on a GPU, with torch.compile and CUDA graphs on."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests import engines
+from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
+from tests.serving.compare import rounded_at_load, scores_of
+from tests.serving.folders import MIXED_LAYERS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.engine]
+
+SHAPE = {"hidden_size": 512, "intermediate_size": 768}
+CASES = {  # how the folder is packed, then the engine's options
+    "gptq_w4": ({"group_size": 128}, {}),
+    "gptq_mixed": ({"per_layer": MIXED_LAYERS, "lm_head": True, "embeddings": True}, {}),
+    "awq_bfloat16": ({"target": "awq"}, {"quantization": "awq-ipex", "dtype": "bfloat16"}),
+    "marlin": ({"target": "marlin", "group_size": 128}, {}),
+    "rotorquant_w3": ({"target": "rotorquant", "bits": 3, "group_size": 128}, {}),
+    "rotorquant_at_load": (None, {"quantization": "rotorquant"}),
+    "mixtral_gptq_w3": ({"bits": 3, "group_size": 128, "act_order": True}, {}),
+    "mixtral_rotorquant": ({"target": "rotorquant", "group_size": 128}, {}),
+    "lora_on_gptq_w2": ({"bits": 2, "group_size": 64}, {"enable_lora": True, "max_lora_rank": 8}),
+}
+
+
+def serve(folder, options, adapter):
+    from vllm import _custom_ops
+    from vllm.lora.request import LoRARequest
+
+    if not hasattr(torch.ops._moe_C, "topk_softmax"):  # a build without vLLM's MoE operators
+        _custom_ops.topk_softmax = route_in_torch
+    llm = engines.load(
+        folder,
+        **{"dtype": "float16", **options},
+        max_num_batched_tokens=256,
+        gpu_memory_utilization=0.03,
+        kv_cache_memory_bytes=64 << 20,
+        compilation_config={"mode": 3, "cudagraph_capture_sizes": [1, 4, 64]},
+    )
+    return scores_of(llm, lora_request=adapter and LoRARequest("adapter", 1, str(adapter)))
+
+
+def route_in_torch(weights, ids, unused, logits, renormalize=False, *args, **kwargs):
+    top, chosen = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(top / top.sum(-1, keepdim=True) if renormalize else top)
+    ids.copy_(chosen)
+
+
+def add_adapter(model, folder, rank=8):
+    """Merge a random LoRA adapter into ``model``, and save it as PEFT would."""
+    targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, layer in model.named_modules():
+        if name.endswith(tuple(targets)):
+            a = torch.randn(rank, layer.in_features, generator=generator) / layer.in_features**0.5
+            b = torch.randn(layer.out_features, rank, generator=generator) / 5
+            layer.weight.data += b @ a
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def prepare(root, name, device):
+    """The arguments of ``serve``, and the model that it should match."""
+    packing, options = CASES[name]
+    model = tiny_model("mixtral" if "mixtral" in name else "llama", **SHAPE).half()
+    folder = save_dense(model, root / f"{name}-dense")
+    if packing is None:
+        return (folder, options, None), rounded_at_load(model.float(), device=device)
+    folder = quantize_folder(folder, root / name, **packing)
+    reference = dequantized_model(folder)
+    adapter = add_adapter(reference, root / "adapter") if "lora" in name else None
+    return (folder, options, adapter), reference
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """An engine takes a minute or more to start, so they all start at once."""
+    if not find_spec("vllm"):
+        pytest.skip("needs vLLM")
+    root, started = tmp_path_factory.mktemp("vllm"), {}
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        for name in CASES:
+            arguments, reference = prepare(root, name, "cuda")
+            started[name] = pool.submit(engines.run, serve, *arguments), reference
+        yield started
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_transformers(runs, name):
+    future, reference = runs[name]
+    result = future.result()
+    error = result.value.error(reference)
+    line = next(line for line in result.log.splitlines() if "; kernel " in line)
+    print(f"{name}: mean log-probability error {error:.4f}; {line.partition('quantdock: ')[2]}")
+    assert error < (0.1 if "bfloat16" in name else 0.05)
+    assert result.value.packed_bytes > 0
+    assert "reference" not in line
+    assert "torch.compile took" in result.log and "Graph capturing finished" in result.log
