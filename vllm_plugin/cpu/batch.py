@@ -1,6 +1,6 @@
 """A step's inputs from the runner's request state. Argument order is vLLM's.
 
-``requests`` gives each batch row's index in that state, and ``starts`` its first token in the batch.
+``requests`` gives each row's index in that state, and ``starts`` its first token in the batch.
 The arrays share memory with vLLM's tensors: on a few numbers, NumPy costs a quarter of torch.
 """
 
@@ -129,7 +129,7 @@ def decode_inputs(
     logit_count: int,
     new_tokens: int,
 ) -> Array:
-    """Feed back each last sampled token; return the tokens that need logits. No drafts come here."""
+    """Feed back each last sampled token; return those that need logits. No drafts come here."""
     rows = len(requests)
     last = starts[1 : rows + 1].astype(np.int64) - 1
     decoding = lengths[:rows] > prefill_lengths[requests]

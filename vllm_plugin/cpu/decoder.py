@@ -4,7 +4,7 @@ A layer qualifies by its exact class, whose ``forward`` has been read against ``
 only while each of its parts is the plain one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import AttentionType
 
 from quantdock.kernels import kernel_named
 from quantdock.kernels.cpu import CpuKernel
-from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection
+from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
 from quantdock.linear import QuantLinear
 from vllm_plugin.cpu.attention import NativeAttention, batch_of
 
@@ -65,11 +65,9 @@ def _hf_forward(layer: Any) -> Callable[..., Tensor]:
         if metadata is None or slots is None:  # a warm-up run
             options["position_embeddings"] = position_embeddings
             return type(layer).forward(layer, hidden_states, **options)
-        cos, sin = position_embeddings
-        half, result = cos.shape[2] // 2, torch.empty_like(hidden_states)
-        rotary = cos[0, :, :half], sin[0, :, :half]
-        before, after = (hidden_states[0], None), (result[0], None)
-        decoder.step(cache, slots, batch_of(metadata), rotary, before, after)
+        result = torch.empty_like(hidden_states)
+        tokens = _tokens(metadata, slots, _halve, *position_embeddings)
+        decoder.step(cache, tokens, (hidden_states, None), (result, None))
         return result
 
     return forward
@@ -88,13 +86,32 @@ def _vllm_forward(layer: Any) -> Callable[..., tuple[Tensor, Tensor]]:
         metadata, _, cache, slots = get_attention_context(name)
         if metadata is None or slots is None:
             return type(layer).forward(layer, positions, hidden_states, residual, **options)
-        cos, sin = rope.cos_sin_cache.index_select(0, positions).chunk(2, 1)
         stream, pending = torch.empty_like(hidden_states), torch.empty_like(hidden_states)
-        before = hidden_states, residual
-        decoder.step(cache, slots, batch_of(metadata), (cos, sin), before, (stream, pending))
+        tokens = _tokens(metadata, slots, _look_up, rope.cos_sin_cache, positions)
+        decoder.step(cache, tokens, (hidden_states, residual), (stream, pending))
         return pending, stream
 
     return forward
+
+
+def _tokens(
+    metadata: Any, slots: Tensor, rotary: Callable[..., Sequence[Tensor]], *sources: Tensor
+) -> Tokens:
+    """Made once a step for the layers that share their metadata and their rotary table."""
+    made = vars(metadata).setdefault("native_tokens", {})
+    if (key := (id(slots), *map(id, sources))) not in made:
+        # Holding the sources keeps their ids from being reused.
+        made[key] = Tokens(slots, batch_of(metadata), *rotary(*sources)), sources
+    return made[key][0]
+
+
+def _halve(*tables: Tensor) -> Sequence[Tensor]:
+    """Transformers repeats each angle for the second half of a head."""
+    return [table[..., : table.shape[-1] // 2] for table in tables]
+
+
+def _look_up(table: Tensor, positions: Tensor) -> Sequence[Tensor]:
+    return table.index_select(0, positions).chunk(2, 1)
 
 
 def _describe(layer: Any) -> tuple[Decoder, str]:

@@ -24,8 +24,7 @@ if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
 class WheelCpuPlatform(CpuPlatform):
     # Ray schedules vLLM's ranks by accelerator, so a CPU cluster declares one logical GPU a rank.
     ray_device_key = "GPU"
-    # Inductor would need a C++ compiler, and stall the first request that asks for log-probabilities.
-    simple_compile_backend = "eager"
+    simple_compile_backend = "eager"  # inductor needs a C++ compiler and stalls a first request
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:

@@ -25,6 +25,8 @@ class WheelCpuWorker(CPUWorker):
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
             torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
+        if self.compilation_config.mode == CompilationMode.NONE:
+            torch.compiler.set_stance("force_eager")  # the sampler's helpers take seconds to trace
         replace_top_p()
         super().init_device()
 

@@ -13,7 +13,7 @@ from quantdock.kernels.cpu.library import library
 
 
 class Batch:
-    """Request r has tokens ``starts[r]:starts[r + 1]``, the last of its ``lengths[r]`` positions."""
+    """Tokens ``starts[r]:starts[r + 1]`` are the last of request r's ``lengths[r]`` positions."""
 
     def __init__(self, starts: Tensor, lengths: Tensor, table: Tensor, causal: bool | Tensor):
         starts, lengths, table = (part.int().contiguous() for part in (starts, lengths, table))

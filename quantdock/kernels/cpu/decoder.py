@@ -8,7 +8,10 @@ from torch import Tensor
 
 from quantdock.kernels.cpu import CpuKernel, fields
 from quantdock.kernels.cpu.attention import Batch, Scoring, pages
+from quantdock.kernels.cpu.fields import rows
 from quantdock.kernels.cpu.library import library
+
+Stream = tuple[Tensor, Tensor | None]  # the residual stream, and a term that is kept apart from it
 
 
 class Projection(NamedTuple):
@@ -33,6 +36,17 @@ class Norms(NamedTuple):
     after_mlp: Norm
 
 
+class Tokens:
+    """What the layers of one step share: each token's cache slot, request and position.
+
+    ``cos`` and ``sin`` are [tokens, half of a head's rotated width].
+    """
+
+    def __init__(self, slots: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> None:
+        self._owners = slots, batch, cos, sin
+        self.fields = *fields.array(slots, torch.int64), *batch.fields, *rows(cos), *rows(sin)
+
+
 @dataclass
 class Decoder:
     qkv: Projection
@@ -51,31 +65,9 @@ class Decoder:
             values += *fields.array(gains, torch.float32), fields.double(epsilon)
         self._struct = torch.tensor([*values, *self.scoring.fields, self.gelu], device="cpu")
 
-    def step(
-        self,
-        cache: Tensor,
-        slots: Tensor,
-        batch: Batch,
-        rotary: tuple[Tensor, Tensor],
-        before: tuple[Tensor, Tensor | None],
-        after: tuple[Tensor, Tensor | None],
-    ) -> None:
-        """Run the layer and add its tokens to the cache.
-
-        ``rotary`` is each token's cosines and sines, for the first half of a head's rotated width.
-        ``before`` and ``after`` are the residual stream and, optionally, a term kept apart from it.
-        """
-        rows = fields.rows
+    def step(self, cache: Tensor, tokens: Tokens, before: Stream, after: Stream) -> None:
+        """Run the layer from ``before`` into ``after``, and add its tokens to the cache."""
+        streams = *rows(before[0]), *rows(before[1]), *rows(after[0]), *rows(after[1])
         library().call(
-            "decoder_step",
-            self._struct.data_ptr(),
-            *pages(cache),
-            *fields.array(slots, torch.int64),
-            *batch.fields,
-            *rows(rotary[0]),
-            *rows(rotary[1]),
-            *rows(before[0]),
-            *rows(before[1]),
-            *rows(after[0]),
-            *rows(after[1]),
+            "decoder_step", self._struct.data_ptr(), *pages(cache), *tokens.fields, *streams
         )

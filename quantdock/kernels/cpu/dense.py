@@ -11,7 +11,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def narrow(weight: Tensor) -> Tensor | None:
-    """``weight`` [N, K] in a 16-bit type, if one holds it exactly and the kernel takes its shape."""
+    """``weight`` [N, K] in a 16-bit type, if one holds it exactly and K is in whole tiles."""
     if weight.shape[1] % TILE:
         return None
     if weight.dtype in (torch.bfloat16, torch.float16):

@@ -15,11 +15,11 @@ _NO_ROWS = (0, 0, 0, 0, 0)
 
 
 def rows(matrix: Tensor | None) -> Fields:
-    """``Rows``: a matrix whose rows are contiguous."""
+    """``Rows``: a matrix whose rows are contiguous, perhaps as a batch of one."""
     if matrix is None:
         return _NO_ROWS
-    (count, width), (stride, step) = matrix.shape, matrix.stride()
-    if not matrix.is_cpu or (step != 1 and width > 1 and count):
+    (*batch, count, width), (*_, stride, step) = matrix.shape, matrix.stride()
+    if not matrix.is_cpu or batch not in ([], [1]) or (step != 1 and width > 1 and count):
         raise unusable(matrix, "contiguous rows")
     return matrix.data_ptr(), FLOAT_TYPES.get(matrix.dtype, -1), count, width, stride
 

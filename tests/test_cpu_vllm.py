@@ -1,0 +1,86 @@
+"""The CPU platform's native paths inside real vLLM, and its sampler."""
+
+import pytest
+import torch
+
+from tests import engines
+from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
+from vllm_plugin.cpu.sampling import sample
+
+PROMPTS = [
+    torch.randint(3, 96, (n,), generator=torch.Generator().manual_seed(n)) for n in (45, 3, 20)
+]
+
+
+def generate_together(folder):
+    """Prompts arrive in chunks beside other requests' decoding."""
+    from vllm import SamplingParams
+
+    llm = engines.load(folder, quantization="omniquant", dtype="float32", max_num_batched_tokens=16)
+    params = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=0, top_p=0.9, detokenize=False)
+    prompts = [{"prompt_token_ids": prompt.tolist()} for prompt in PROMPTS]
+    results = []
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        steps = zip(output.outputs[0].logprobs, output.outputs[0].token_ids, strict=True)
+        tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+        results.append((tokens, torch.tensor([step[token].logprob for step, token in steps])))
+    return results, llm.apply_model(lambda model: model.lm_head.cpu_linear.__module__)[0]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    "family",
+    ["qwen2", "gemma3"]
+    + [
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in ("llama", "mistral", "qwen3", "gemma2")
+    ],
+)
+def test_fused_layers_and_the_narrowed_head_match_transformers(tmp_path, family):
+    dense = save_dense(tiny_model(family).bfloat16(), tmp_path / "dense")
+    folder = quantize_folder(dense, tmp_path / "packed")
+    run = engines.run(generate_together, folder, env={"QUANTDOCK_KERNEL": "cpu-exact"})
+    (results, head), reference = run.value, dequantized_model(folder)
+    assert "2 decoder layers fused" in run.log
+    assert head == "vllm_plugin.cpu.head"
+    for tokens, logprobs in results:
+        wanted = prompt_logprobs(reference, tokens)[-len(logprobs) :]
+        torch.testing.assert_close(logprobs, wanted, rtol=0, atol=1e-3)
+
+
+def filter_both_ways():
+    from vllm.v1.worker.cpu import sampler
+
+    from vllm_plugin.cpu.operators import replace_top_p
+
+    theirs = sampler.apply_top_k_top_p
+    assert "apply_top_k_top_p" in sampler.CPUSampler._sample_random.__code__.co_names
+    replace_top_p()
+    logits = 3 * torch.randn(6, 500, generator=torch.Generator().manual_seed(0))
+    logits[4] = logits[4].round()
+    logits[5, 40:] = -torch.inf
+    k, p = torch.tensor([500, 1, 20, 500, 30, 50]), torch.tensor([1, 1, 0.8, 1e-6, 0.7, 0.95])
+    return [
+        [
+            each(logits.clone(), *limits).sort().values
+            for each in (theirs, sampler.apply_top_k_top_p)
+        ]
+        for limits in [(k, p), (k, None), (None, p), (None, None)]
+    ]
+
+
+@pytest.mark.engine
+def test_top_k_and_top_p_keep_what_vllm_keeps():
+    for theirs, ours in engines.run(filter_both_ways).value:
+        assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.5])
+def test_draws_follow_the_distribution(temperature):
+    logits, draws = torch.tensor([1.0, -torch.inf, 0.0, 1.5, -torch.inf]), 4000
+    state = torch.zeros(draws, dtype=torch.int32), torch.tensor([temperature]), torch.tensor([-7])
+    tokens = sample(logits.expand(draws, -1), *state, torch.arange(draws), True, False, False)
+    shares = tokens.bincount(minlength=5) / draws
+    wanted = (logits / max(temperature, 1e-3)).softmax(0)
+    assert not shares[wanted == 0].any()
+    torch.testing.assert_close(shares, wanted, rtol=0, atol=0.025)
