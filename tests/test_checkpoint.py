@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
@@ -252,7 +252,10 @@ def test_a_reshaped_tensor_is_refused_or_changes_nothing(tmp_path_factory, name,
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CheckpointWarning)
         expected = Checkpoint(write_folder(folder, tensors, config)).weight(LAYER).dequantize()
-        changed = CHANGES[change](tensors.pop(suffix))
+        original = tensors.pop(suffix)
+        changed = CHANGES[change](original)
+        # A square matrix, transposed, is simply another valid layer.
+        assume(change != "transpose" or changed.shape != original.shape)
         write_folder(folder, tensors | ({} if changed is None else {suffix: changed}), config)
         try:
             found = Checkpoint(folder).weight(LAYER).dequantize()
