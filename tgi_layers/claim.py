@@ -1,5 +1,6 @@
 """Which checkpoints we load: those named by our methods, and those that TGI refuses or misreads."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ from quantdock.checkpoint import Checkpoint, holds_packed_layers
 from quantdock.errors import QuantdockError
 from quantdock.spec import is_embedding, is_head
 from tgi_layers.methods import METHODS, TGI_METHODS
+
+logger = logging.getLogger("quantdock")
 
 _FORMAT_OF_TGI_METHOD = {"gptq": "gptq", "awq": "awq_gemm", "marlin": "marlin"}
 
@@ -47,8 +50,12 @@ def claim(folder: Path, request: Request) -> Claim | None:
             f"{folder} is already quantized ({checkpoint.describe()}): "
             f"drop --quantize {request.quantize}"
         )
-    reason = next(_faults_of_stock_tgi(checkpoint, request), None)
-    return Claim(checkpoint, f"TGI {reason}") if reason else None
+    if reason := next(_faults_of_stock_tgi(checkpoint, request), None):
+        return Claim(checkpoint, f"TGI {reason}")
+    assert checkpoint.spec is not None
+    method = checkpoint.spec.method
+    logger.info("quantdock: TGI reads this model itself; --quantize %s uses our kernels", method)
+    return None
 
 
 def _open_as(folder: Path, method: str) -> Checkpoint:
@@ -97,7 +104,7 @@ def _faults_of_stock_tgi(checkpoint: Checkpoint, request: Request) -> Iterator[s
 
 def _layer_faults(checkpoint: Checkpoint, request: Request) -> Iterator[str]:
     assert checkpoint.spec is not None
-    spec, dense = checkpoint.spec, checkpoint.dense_names
+    spec = checkpoint.spec
     files = {header.path for header in checkpoint.files.headers.values()}
     if files != set(checkpoint.folder.glob("*.safetensors")):
         yield "would also read a stray weights file"
@@ -112,8 +119,9 @@ def _layer_faults(checkpoint: Checkpoint, request: Request) -> Iterator[str]:
         if ".experts." in name and not (request.has_marlin and (spec.sym or spec.label == "awq")):
             yield "would run every expert for every token"
     blocks = tuple({name.rsplit(".", 2)[0] + "." for name in checkpoint.layers})
-    if name := next((n for n in dense if n.endswith("proj.weight") and n.startswith(blocks)), None):
-        yield f"expects {name} to be packed"
+    for name in checkpoint.dense_names:
+        if name.endswith("proj.weight") and name.startswith(blocks):
+            yield f"expects {name} to be packed"
 
 
 def _tensor_faults(checkpoint: Checkpoint, states_act_order: bool) -> Iterator[str]:

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
@@ -50,13 +51,15 @@ SEAMS = {
 }
 
 
+def tgi_module(name: str) -> Any:
+    return import_module(f"{PACKAGE}.{name}")
+
+
 def check_seams(*seams: str) -> None:
     for seam in seams:
         module, _, path = seam.partition(":")
         try:
-            target = functools.reduce(
-                getattr, path.split("."), import_module(f"{PACKAGE}.{module}")
-            )
+            target = attrgetter(path)(tgi_module(module))
         except (ModuleNotFoundError, AttributeError):
             _moved(f"{module}.{path}")
         for parameter in SEAMS[seam].split():
@@ -166,19 +169,16 @@ def loading(checkpoint: Checkpoint, *, without_own_models: bool) -> Iterator[Loa
             setattr(owner, name, value)
 
         _read_through_checkpoint(replace, state)
+        _read_config_leniently(replace)
         _keep_heads_and_routers_packed(replace, state.loader)
         _run_only_routed_experts(replace)
         _fall_back_with_real_weights(replace, state)
         if without_own_models:
-            replace(_module("models"), "FLASH_ATTENTION", False)
+            replace(tgi_module("models"), "FLASH_ATTENTION", False)
         yield state
 
 
 Replace = Callable[[Any, str, Any], None]
-
-
-def _module(name: str) -> Any:
-    return import_module(f"{PACKAGE}.{name}")
 
 
 def _replace_everywhere(replace: Replace, name: str, original: Any, value: Any) -> None:
@@ -189,17 +189,10 @@ def _replace_everywhere(replace: Replace, name: str, original: Any, value: Any) 
 
 
 def _read_through_checkpoint(replace: Replace, state: Loading) -> None:
-    """``get_loader`` refuses our methods. ``Weights`` opens stray files, and notes no reads.
-
-    Transformers cannot read a config.json that starts with a byte-order mark.
-    """
-    from transformers import PretrainedConfig
-
-    from quantdock.files import read_json
-
-    get_loader = _module("utils.quantization").get_loader
+    """``get_loader`` refuses our methods. ``Weights`` opens stray files, and notes no reads."""
+    get_loader = tgi_module("utils.quantization").get_loader
     _replace_everywhere(replace, "get_loader", get_loader, lambda *_, **__: state.loader)
-    weights_class = _module("utils.weights").Weights
+    weights_class = tgi_module("utils.weights").Weights
     original = weights_class.__init__
 
     def initialize(*args: Any, **kwargs: Any) -> None:
@@ -209,7 +202,16 @@ def _read_through_checkpoint(replace: Replace, state: Loading) -> None:
         state.used = True
 
     replace(weights_class, "__init__", initialize)
-    read = staticmethod(lambda path: read_json(Path(path)))
+
+
+def _read_config_leniently(replace: Replace) -> None:
+    """Transformers 4.51 fails on a byte-order mark, and on a null ``quantization_config``."""
+    from transformers import PretrainedConfig
+
+    from quantdock.files import read_json
+    from quantdock.output import without_quantization
+
+    read = staticmethod(lambda path: without_quantization(read_json(Path(path))))
     replace(PretrainedConfig, "_dict_from_json_file", read)
 
 
@@ -218,8 +220,8 @@ def _keep_heads_and_routers_packed(replace: Replace, loader: Any) -> None:
     from quantdock.spec import is_head
     from tgi_layers.loader import rank_of
 
-    head_class = _module("layers.tensor_parallel").TensorParallelHead
-    linear_class = _module("layers.linear").FastLinear
+    head_class = tgi_module("layers.tensor_parallel").TensorParallelHead
+    linear_class = tgi_module("layers.linear").FastLinear
     dense_head, dense_linear = head_class.load, linear_class.load
 
     def load_head(config: Any, prefix: str, weights: Any) -> Any:
@@ -278,7 +280,7 @@ def _fall_back_with_real_weights(replace: Replace, state: Loading) -> None:
             replace(
                 module, "AutoModelForCausalLM", SimpleNamespace(from_pretrained=from_pretrained)
             )
-    models = _module("models")
+    models = tgi_module("models")
     for name in "Seq2SeqLM", "TransformersFlashVlmCausalLM":
         if hasattr(models, name):
             replace(getattr(models, name), "fallback", refuse)

@@ -15,8 +15,8 @@ from quantdock.plan import Backend, Choices, Device, Engine, Model
 from quantdock.residual import ResidualGuard, residual_scale
 from tgi_layers import defaults
 
-_DTYPES = ("bfloat16", "float16")
-FLOAT16_METHODS = ("awq", "exl2", "gptq", "marlin")  # TGI's kernels for these take nothing else
+_DTYPES: tuple[str, ...] = ("bfloat16", "float16")
+_FLOAT16_METHODS = ("awq", "exl2", "gptq", "marlin")  # TGI's kernels for these take nothing else
 # TGI runs these in bfloat16, and every other family in float16, whatever the config says.
 _BFLOAT16_FAMILIES = (
     *("dbrx", "deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3", "gemma3_text"),
@@ -97,7 +97,7 @@ def engine(
     dtypes, default = _DTYPES, None
     if device.platform == "cpu":
         default = "bfloat16"
-    elif not ours and method in FLOAT16_METHODS:
+    elif not ours and method in _FLOAT16_METHODS:
         dtypes, default = ("float16",), "float16"
     elif not ours or device.platform == "xpu":
         default = "bfloat16" if config.get("model_type") in _BFLOAT16_FAMILIES else "float16"

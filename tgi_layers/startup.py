@@ -45,13 +45,10 @@ def _served_model(model_id: str, revision: str | None) -> tuple[str, str | None,
     return model_id, revision, config
 
 
-def settle_attention(model_id: str, revision: str | None) -> Choices | None:
-    try:
-        folder = _config_folder(model_id, revision)
-        discarded = defaults.is_discarded(read_config(folder), folder / "config.json")
-        config = _served_model(model_id, revision)[2]
-    except QuantdockError:
-        return None  # ``load`` meets it again, when TGI's log is ready
+def settle_attention(model_id: str, revision: str | None) -> Choices:
+    folder = _config_folder(model_id, revision)
+    discarded = defaults.is_discarded(read_config(folder), folder / "config.json")
+    config = _served_model(model_id, revision)[2]
     return planning.settle_attention(config, discarded, planning.current_device(), os.environ)
 
 
@@ -62,7 +59,7 @@ def load(
     attention: Choices | None,
 ) -> Any:
     """Call TGI's ``get_model``. It refuses some dtypes too early, so ``serve`` withholds them."""
-    models = import_module(f"{patches.PACKAGE}.models")
+    models = patches.tgi_module("models")
     with _logging_to_tgi(), TemporaryDirectory() as scratch:
         model_id, revision, config = _served_model(arguments["model_id"], arguments["revision"])
         device, family = planning.current_device(), config.get("model_type")
@@ -157,7 +154,7 @@ def _check_lora(modules: list[Any], family: str | None) -> None:
     """TGI would fail with an AttributeError or, at the first request, a NameError."""
     if not any(hasattr(module, "base_layer") for module in modules):
         raise QuantdockError(f"TGI has no LoRA for {family}: drop --lora-adapters, or use vLLM")
-    lora = import_module(f"{patches.PACKAGE}.layers.lora")
+    lora = patches.tgi_module("layers.lora")
     if getattr(lora, "SYSTEM", None) == "ipex" and not hasattr(lora, "sgmv_shrink"):
         raise QuantdockError("TGI's LoRA needs IPEX 2.8 here: drop --lora-adapters, or upgrade it")
 

@@ -139,6 +139,14 @@ def test_a_model_that_tgi_runs_on_transformers_is_never_sharded_or_random(tmp_pa
         real.load(folder)
 
 
+@pytest.mark.parametrize("family", ["llama4", "m2m_100"])
+def test_fallbacks_that_we_cannot_serve_are_refused_by_name(family, tmp_path):
+    folder = quantized(tmp_path, bits=3)
+    edit_config(folder, {"model_type": family})
+    with pytest.raises(QuantdockError, match=f"no way to load a quantized {family}"):
+        real.load(folder)
+
+
 def test_gpt2_whose_matrices_tgi_would_transpose(tmp_path):
     dense = save_dense(tiny_model("gpt2"), tmp_path / "dense")
 
@@ -210,11 +218,12 @@ def test_tgi_loads_its_own_checkpoints_as_before(tmp_path):
     assert plain.quantize == "gptq"
 
 
-def test_a_byte_order_mark_a_stray_file_and_an_odd_path(tmp_path):
+def test_a_byte_order_mark_a_null_a_stray_file_and_an_odd_path(tmp_path):
     folder = quantized(tmp_path)
     reference = dequantized_model(folder)
     shutil.copy(tmp_path / "dense" / "model.safetensors", folder / "backup.safetensors")
-    (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-8-sig")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": None}
+    (folder / "config.json").write_text(json.dumps(config), "utf-8-sig")
     assert (
         real.run(real.load(folder.rename(tmp_path / "modèle 4 bits"))).error(reference) < TOLERANCE
     )

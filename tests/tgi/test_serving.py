@@ -110,10 +110,21 @@ def test_each_method_through_the_wrapper(method, target, bits, tmp_path):
 
 
 @real.needs_launcher
-def test_the_stock_launcher_serves_3_bit_gptq(tmp_path):
-    folder = smol(tmp_path, "gptq", 3)
+@pytest.mark.parametrize(
+    ("target", "reason"),
+    [("gptq", "has no fast kernel for 3-bit"), ("rotorquant", "does not know the method")],
+)
+def test_the_stock_launcher_serves_what_tgi_would_refuse(target, reason, tmp_path):
+    folder = smol(tmp_path, target, 3)
     with started("text-generation-launcher", "--model-id", folder, "--dtype", "float16") as server:
-        check(server, folder, "TGI has no fast kernel for 3-bit weights")
+        check(server, folder, f"TGI {reason}")
+
+
+def test_an_attention_that_would_drop_the_soft_cap_is_refused_before_loading(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma2"}')
+    with started("text-generation-server", "serve", tmp_path, ATTENTION="paged") as server:
+        assert server.process.wait(TIMEOUT) == 1
+        assert "quantdock: attention backend paged does not apply the soft cap" in server.log
 
 
 def test_the_shard_takes_our_methods_directly(tmp_path):
