@@ -12,8 +12,10 @@ from quantdock.kernels.cpu.attention import Batch, Scoring, attend, write_cache
 from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
 from quantdock.kernels.cpu.dense import multiply_dense, narrow
 from quantdock.synthetic import random_weight
-from tests.test_cpu_kernel import DTYPES, inputs, isa  # noqa: F401
+from tests import cpu_targets
+from tests.test_cpu_kernel import DTYPES, inputs
 
+isa = cpu_targets.isa
 pytestmark = pytest.mark.usefixtures("isa")
 
 

@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from quantdock.errors import QuantdockError
 from quantdock.kernels import choose_kernel
 from quantdock.kernels.cpu import EXACT, FAST
-from quantdock.kernels.cpu.library import ISA_VARIABLE, ISAS, library
+from quantdock.kernels.cpu.library import ISA_VARIABLE, library
 from quantdock.rotation import ROTATION_KINDS
 from quantdock.sharding import cut_inputs
 from quantdock.synthetic import random_weight
+from tests import cpu_targets
 
+isa = cpu_targets.isa
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 BOTH = pytest.mark.parametrize("kernel", [FAST, EXACT], ids=["fast", "exact"])
 
@@ -38,14 +40,6 @@ def assert_close(kernel, weight, x, bias=None):
     norms = x.double().norm(dim=1)[:, None] * weight.dequantize().double().norm(dim=1)
     noise = (0.04 if kernel is FAST else 5e-6) * norms / weight.in_features**0.5
     assert ((y - wanted).abs() <= noise + torch.finfo(x.dtype).eps * wanted.abs() + 1e-6).all()
-
-
-@pytest.fixture(scope="module", params=list(filter(library().supports, ISAS)))
-def isa(request):
-    before = library().isa
-    library().select(request.param)
-    yield
-    library().select(before)
 
 
 @st.composite
@@ -161,7 +155,7 @@ def test_results_depend_on_neither_batch_nor_threads(isa, kernel):
 
 @BOTH
 @pytest.mark.parametrize("tokens", [0, 1, 900])
-def test_routed_rows_meet_their_own_experts(kernel, tokens):
+def test_routed_rows_meet_their_own_experts(isa, kernel, tokens):
     experts = [random_weight(24, 64, 3, 32, act_order=True, seed=seed) for seed in range(3)]
     stacked = [torch.stack([kernel.pack(weight, torch.float32)[0] for weight in experts])]
     x, generator = inputs(tokens, 64), torch.Generator().manual_seed(0)
@@ -171,7 +165,7 @@ def test_routed_rows_meet_their_own_experts(kernel, tokens):
     assert torch.equal(y, every[routing, torch.arange(tokens)[:, None]])
 
 
-def test_wrong_shapes_are_refused():
+def test_wrong_shapes_are_refused(isa):
     weight, x = random_weight(32, 64), inputs(2, 64)
     (layer,), layout = FAST.pack(weight, x.dtype), weight.layout
     for message, arguments in {
@@ -192,6 +186,27 @@ def test_wrong_shapes_are_refused():
         FAST.multiply_routed(x, torch.tensor([[0]]), [layer[None]], layout)
 
 
+@BOTH
+@pytest.mark.parametrize("rotation", [None, "butterfly", "planar"])
+def test_no_damaged_header_reads_outside_the_layer(isa, kernel, rotation):
+    """Run under the sanitizer, this also covers the damage that still describes a layer."""
+    weight = cut_inputs(random_weight(20, 128, 3, 64, rotation=rotation, act_order=True), 8, 128)
+    (layer,), x = kernel.pack(weight, torch.float32), inputs(5, 120)
+    for field in range(14):
+        for value in 0, 1, 2, 3, 8, 33, 128, len(layer) - 4, -(1 << 63), -1, 1 << 40, (1 << 63) - 1:
+            damaged = layer.clone()
+            damaged.view(torch.int64)[field] = value
+            is_flag = weight.layout._fields[field : field + 1] in [
+                ("has_codebook",),
+                ("has_gather",),
+            ]
+            try:
+                kernel.multiply(x, [damaged], weight.layout, None)
+            except QuantdockError:
+                continue
+            assert is_flag or 0 <= value < len(layer)
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("group_size", [32, 128])
 def test_a_loaded_layer_is_about_the_size_of_its_file(bits, group_size):
@@ -209,3 +224,15 @@ def test_an_unusable_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv(ISA_VARIABLE, "sse9")
     with pytest.raises(QuantdockError, match=r"'sse9': on this CPU choose auto, portable"):
         library.__wrapped__()
+
+
+@pytest.mark.slow
+def test_the_sanitizer_notices_a_read_past_the_end(capfd):
+    weight, x = random_weight(16, 64), inputs(1, 64)
+    with cpu_targets.hosted("sanitized") as process:
+        (layer,), y = FAST.pack(weight, x.dtype), inputs(1, 16)
+        two_rows = x.data_ptr(), 0, 2, 64, 64, y.data_ptr(), 0, 2, 16, 16
+        with pytest.raises(AssertionError, match="died in multiply"):
+            library().call("multiply", *FAST.linear_fields(layer, None), *two_rows)
+    assert process.returncode != 0
+    assert "heap-buffer-overflow" in capfd.readouterr().err
