@@ -127,6 +127,7 @@ def main() -> None:
         except (EOFError, OSError):
             print("{} {}-bit did not start".format(*key))
             del engines[key]
+    print(f"{len(engines)} engines are warm", flush=True)
     while args.gate and not args.gate.exists():
         time.sleep(0.2)
     rounds: dict[tuple[str, int], list[Any]] = {key: [] for key in engines}

@@ -56,7 +56,8 @@ def main() -> None:
             BATCHES, up + down, up.maximum(down)[:, 2], strict=True
         ):
             print(
-                f"{bits:4} {tokens:6} {ours:7.1f} us {theirs:7.1f} us {theirs / ours:8.2f}x  {error:.0e}"
+                f"{bits:4} {tokens:6} {ours:7.1f} us {theirs:7.1f} us",
+                f"{theirs / ours:8.2f}x  {error:.0e}",
             )
 
 

@@ -25,6 +25,6 @@ struct Arguments {
   int tokens, outputs;
   int columns;   // of x, a multiple of 8
   int share;     // tiles along a row for each block of a cluster
-  int prefetch;  // how many of those to ask L2 for at once
+  int early;     // slots that take their weights before the previous kernel has finished
   int top_k;     // ROUTED: rows of y for each row of x, or 0 if x is sorted like `order`
 };

@@ -71,6 +71,8 @@ class CudaKernel(Kernel):
         constants = torch.cat([levels, gain.view(torch.uint8)])
         codes, groups = tiles.pack_codes(weight), tiles.pack_groups(weight)
         marker = weight.scales.new_empty(0)
+        if codes.is_cuda:  # a launch starts on its weights without waiting for earlier kernels
+            torch.cuda.current_stream(codes.device).synchronize()
         return list(Packed(codes, groups, constants, marker, gather, factors / gain, first))
 
     def unpack(
@@ -105,7 +107,7 @@ class CudaKernel(Kernel):
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
     ) -> Tensor:
-        """Reads the routing on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
+        """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
         layer = Packed(*stacked)
         count = layer.codes.shape[0]
         card, encoding = _check(x, layer, layout, (count,))
@@ -164,7 +166,7 @@ def _multiply_expanded(
 def _expected(
     layout: Layout, dtype: torch.dtype, scale_type: torch.dtype, stack: tuple[int, ...], card: Card
 ) -> tuple[Encoding, list[tuple[int, tuple[int, ...], torch.dtype]]]:
-    """The place in ``Packed``, the shape and the dtype of each tensor that the kernels will read."""
+    """The place in ``Packed``, the shape and the dtype of each tensor that will be read."""
     if reason := card_refusal(card.capability, dtype) or layout_refusal(layout, dtype):
         raise QuantdockError(f"the cuda kernel cannot run this layer: {reason}")
     if layout.columns != layout.in_features and not layout.has_gather:
@@ -217,6 +219,6 @@ def _check_tensor(
         index,
     ) or not tensor.is_contiguous():
         raise QuantdockError(
-            f"the cuda kernel needs its {name} as contiguous {dtype} {list(shape)} on cuda:{index}, "
-            f"and got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            f"the cuda kernel needs its {name} as contiguous {dtype} {list(shape)} on "
+            f"cuda:{index}, and got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         )

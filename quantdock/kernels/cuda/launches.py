@@ -14,6 +14,7 @@ from quantdock.weight import BUTTERFLY, Layout
 Macros = dict[str, object]
 COLUMNS_PER_THREAD = 8  # in transform.cu; rows of inputs are copied in chunks of this too
 MAX_THREADS = 1024
+EARLY: list[int] = []
 
 
 class Packed(NamedTuple):
@@ -134,23 +135,25 @@ def multiply(
     routing: Routing | None = None,
 ) -> Tensor:
     """``x`` is already transformed, and its rows are aligned to 16 bytes."""
-    block, split, prefetch, trigger = schedule
+    block, split = schedule
     (tokens, columns), outputs = x.shape, layout.out_features
     function, shared_bytes = _multiply(
         card, encoding, x.dtype, block, bool(layout.rotation), routing is not None
     )
-    order, batches, top_k = routing or (None, None, trigger)
+    order, batches, top_k = routing or (None, None, 1)
     y = x.new_empty(tokens if order is None else order.shape[0], outputs)
     depth = -(-tokens // block.tokens) if batches is None else batches.shape[0]
+    # Behind our own transform there is time to fill the ring. Otherwise the first inputs would
+    # queue behind those weights.
+    early = EARLY[0] if EARLY else block.stages if layout.has_gather or layout.rotation else 1
     function.launch(
         (split, -(-outputs // block.rows), depth),
         block.threads,
         (x, packed.codes, packed.groups, packed.constants, bias, y, order, batches),
-        (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split)), prefetch, top_k),
+        (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split)), early, top_k),
         shared_bytes=shared_bytes,
         cluster=split,
         maps=_maps(x, packed, encoding, block) if block.tma else b"",
-        overlap=trigger != 0,
     )
     return y
 
@@ -163,7 +166,7 @@ def transform(
     experts: Tensor | None = None,
     order: Tensor | None = None,
 ) -> Tensor:
-    """Gathered, rotated and aligned inputs: a row for each token, or for each entry of ``order``."""
+    """Gathered, rotated and aligned inputs: a row for each token, or each entry of ``order``."""
     span = layout.group_size if layout.rotation == BUTTERFLY else 1
     rows, top_k, expert_count = x.shape[0], 1, 0
     if experts is not None:

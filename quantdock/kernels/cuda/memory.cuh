@@ -42,12 +42,6 @@ INLINE void await_copies() {
 #endif
 }
 
-INLINE void prefetch_to_l2(const void* source, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
-#endif
-}
-
 // From Hopper on, a kernel starts while the one before it drains. Until this returns, it must
 // write nothing and read only weights.
 INLINE void await_previous_kernel() {

@@ -55,7 +55,7 @@ INLINE void write_outputs(const Arguments& args, const Batch& batch, const float
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 quantdock_multiply(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) u8 shared[];
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -76,26 +76,17 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   const Work work = {expert * row_tiles + int(blockIdx.y) * TEAM_TILES, (expert + 1) * row_tiles - 1,
                      begin + int(team), units, batch.first, batch.count, args.columns};
 
-  if (const int ahead = min(args.prefetch, count); ahead > 0) {
-    for (int tile = work.first_tile + warp; tile < work.first_tile + TEAM_TILES; tile += THREADS / 32)
-      if (tile <= work.last_tile && lane == 0) {
-        const u64 place = u32(tile * units + begin);
-        prefetch_to_l2(args.groups + place * GROUP_BYTES, ahead * GROUP_BYTES);
-        prefetch_to_l2(args.codes + place * CODE_BYTES, ahead * CODE_BYTES);
-      }
-  }
   Ring ring(opaque_shared(shared), team, team_warp, lane, args, work,
             [&](int token) { return ROUTED && args.top_k ? args.order[token] / args.top_k : token; });
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot)
-    if (EARLY && slot < turns) ring.fill_weights(slot);
+    if (slot < min(turns, args.early)) ring.fill_weights(slot);
   Constants constants = {{}, 1.0f};
   if constexpr (CONSTANTS) constants = args.constants[expert];
-  if (args.top_k == -1) admit_next_kernel();
   await_previous_kernel();
-  if (args.top_k >= 0) admit_next_kernel();
+  admit_next_kernel();
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
     if (slot < turns) {
-      if (!EARLY) ring.fill_weights(slot);
+      if (slot >= args.early) ring.fill_weights(slot);
       ring.fill_inputs(slot);
     }
     ring.commit();
@@ -115,7 +106,6 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
     if (slot == STAGES) slot = 0, ++lap;
   }
   finish(sums);
-  if (args.top_k == -2) admit_next_kernel();
 
   __syncthreads();  // the rings are done with: partial sums take their place
   float* const partials = (float*)shared;

@@ -1,9 +1,15 @@
 """Launch settings, by rule from the shape and the card. multiply.cu explains the terms."""
 
+from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from quantdock.kernels.cuda.driver import Card
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
+
+HOPPER = 90
+_MOST_FUSED_TOKENS = 128  # without wgmma
+_MOST_STREAMED_TOKENS = 16  # with it
 
 
 class Block(NamedTuple):
@@ -16,9 +22,6 @@ class Block(NamedTuple):
     stages: int
     tma: int = 0
     wgmma: int = 0
-    early: int = 0
-    batch: int = 2
-    resident: int = 1
 
     @property
     def rows(self) -> int:
@@ -29,29 +32,99 @@ class Block(NamedTuple):
         return 32 * self.warps * self.teams
 
     def shared_bytes(self, encoding: Encoding) -> int:
+        """As ring.cuh lays them out."""
         weights = self.warps * self.tiles * (encoding.code_bytes + encoding.group_bytes)
-        ring = self.stages * (256 * self.tokens + -(-weights // 128) * 128)
-        return self.teams * (
-            max(ring, 4 * self.tokens * (self.rows + 4)) + 16 * self.stages * self.tma
-        )
+        ring = self.stages * (256 * self.tokens + _blocks(weights, 128) * 128)
+        sums = 4 * self.tokens * (self.rows + 4)
+        return self.teams * (max(ring, sums) + 16 * self.stages * self.tma)
 
 
 class Schedule(NamedTuple):
     block: Block
-    split: int = 1
-    prefetch: int = 0
-    trigger: int = 1
-
-
-def choose_schedule(
-    card: Card, encoding: Encoding, row_tiles: int, units: int, tokens: int, batches: int = 1
-) -> Schedule:
-    if card.capability == 90 and tokens > 16:
-        return Schedule(Block(64, 1, 8, 1, 4, 1, 1), 2)
-    if tokens <= 2:
-        return Schedule(Block(2, 2, 1, 4, 2))
-    return Schedule(Block(8 if tokens <= 8 else 16 if tokens <= 16 else 32, 1, 4, 2, 2))
+    split: int = 1  # blocks in a cluster
 
 
 def expands(card: Card, tokens: int) -> bool:
-    return card.capability != 90 and tokens > 128
+    """Whether decoding to a dense matrix for cuBLAS beats the fused kernel."""
+    return card.capability != HOPPER and tokens > _MOST_FUSED_TOKENS
+
+
+@lru_cache(maxsize=1 << 14)
+def choose_schedule(
+    card: Card, encoding: Encoding, row_tiles: int, units: int, tokens: int, experts: int = 1
+) -> Schedule:
+    """For ``tokens`` rows of inputs to each of ``experts`` matrices of so many tiles."""
+    if card.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS:
+        return min(
+            _wgmma_schedules(card, encoding, units),
+            key=lambda schedule: _cycles(card, schedule, row_tiles, units, tokens, experts),
+        )
+    block = _streaming_block(card, row_tiles * experts, units, tokens, routed=experts > 1)
+    return Schedule(_fitted(block, card, encoding))
+
+
+def _blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _streaming_block(card: Card, row_tiles: int, units: int, tokens: int, routed: bool) -> Block:
+    """Few tokens: keep every multiprocessor reading weights, and the inputs' share of L2 low."""
+    width = next((size for size in (2, 8, 16, 32) if tokens <= size), 64)
+    share = _blocks(row_tiles * _blocks(tokens, width), card.multiprocessors)  # tiles for each
+    if width == 2:  # inputs cost nothing, so small blocks give the best balance
+        if share <= 2 and units >= 64:
+            return Block(width, share, 1, 16, 3)
+        return Block(width, 1, 1, 8, 4) if share <= 2 else Block(width, 1, 1, 4, 3)
+    if share > (4 if routed else 16):  # several at once, so that one's start hides another's end
+        return Block(width, 2, 4, 1, 4) if share > 32 or width > 16 else Block(width, 2, 2, 2, 4)
+    # One block for each multiprocessor, with up to 16 warps.
+    fewest_warps = max(1, width // 16)
+    tiles = 2 if share > 8 or (share % 2 == 0 and share > fewest_warps) else 1
+    warps = max(fewest_warps, _blocks(share, tiles))
+    teams = 8 if warps == 1 else 4 if warps <= 4 else 2
+    tma = card.capability == HOPPER and warps >= 4 and not routed
+    return Block(width, tiles, warps, teams // 2 if width > 16 else teams, 4, int(tma))
+
+
+def _fitted(block: Block, card: Card, encoding: Encoding) -> Block:
+    if card.capability < 80:  # copies are synchronous, so a longer ring would not help
+        block = block._replace(stages=2)
+    while block.shared_bytes(encoding) > card.shared_bytes:
+        if block.stages > 3:
+            block = block._replace(stages=3)
+        elif block.teams > 1:
+            block = block._replace(teams=block.teams // 2)
+        elif block.tiles > 1:
+            block = block._replace(tiles=1)
+        else:
+            block = block._replace(warps=block.warps // 2)
+    return block
+
+
+@lru_cache(maxsize=256)
+def _wgmma_schedules(card: Card, encoding: Encoding, units: int) -> list[Schedule]:
+    schedules = []
+    for tokens, warps, teams in product((32, 64, 96, 128, 256), (4, 8, 12, 16), (1, 2, 3, 4)):
+        if warps * teams > (8 if tokens > 128 else 16):  # the registers would not hold the sums
+            continue
+        rings = (
+            Block(tokens, 1, warps, teams, n, 1, 1) for n in ((6, 5, 4, 3) if teams == 1 else (3,))
+        )
+        if block := next((b for b in rings if b.shared_bytes(encoding) <= card.shared_bytes), None):
+            schedules += [Schedule(block, n) for n in (1, 2, 4, 8) if n == 1 or n * teams <= units]
+    return schedules
+
+
+def _cycles(
+    card: Card, schedule: Schedule, row_tiles: int, units: int, tokens: int, experts: int
+) -> float:
+    """An estimate of the time, good enough to rank schedules."""
+    (width, _, warps, teams, *_), split = schedule
+    # Clusters stay inside a group of multiprocessors, and large ones leave some of each unused.
+    usable = card.multiprocessors if split <= 2 else card.multiprocessors * 9 // 10
+    clusters = experts * _blocks(row_tiles, warps) * _blocks(tokens, width)
+    waves = _blocks(clusters, max(1, usable // split))
+    # Decoding a tile costs as much as 48 tokens, and more warps hide more of the waiting.
+    turn = (warps * teams + 1) * (width + 48)
+    finish = 2000 + width * warps * teams * (1.5 if split > 1 else 0.5)
+    return waves * (_blocks(units, split * teams) * turn + finish)

@@ -22,6 +22,8 @@ INLINE u32 input_offset(u32 token, u32 chunk) {
 
 #if WGMMA
 
+constexpr int BATCH = TOKENS <= 64 ? 4 : 2;  // steps decoded while as many are being multiplied
+
 INLINE void wgmma(float (&sums)[OCTETS][4], const u32 (&a)[4], u32 inputs) {
   // 128-byte swizzle, 1024 bytes from one octet of tokens to the next.
   const u64 descriptor = 1ull << 62 | 64ull << 32 | 1 << 16 | inputs;

@@ -51,7 +51,7 @@ class Encoding(NamedTuple):
 
 
 def stored_group(layout: Layout) -> int:
-    """Groups that are wider than a tile, or straddle tiles, are stored as repeated narrower ones."""
+    """Groups that do not lie within one tile are stored as repeated narrower ones."""
     if layout.group_size >= layout.columns:
         return TILE_COLUMNS
     return math.gcd(layout.group_size, TILE_COLUMNS)

@@ -1,0 +1,160 @@
+"""The launch rules, and the CUDA sources compiled for each generation of card. Needs no GPU."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantdock.kernels.cuda import KERNEL, compiler, launches
+from quantdock.kernels.cuda.driver import Card
+from quantdock.kernels.cuda.schedule import choose_schedule
+from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
+from quantdock.synthetic import random_weight
+from quantdock.weight import BUTTERFLY, NO_ROTATION, SMALL_BLOCKS
+
+CARDS = {
+    "sm_75": Card(0, 75, 40, 64 << 10),  # T4
+    "sm_80": Card(0, 80, 108, 163 << 10),  # A100
+    "sm_89": Card(0, 89, 128, 99 << 10),  # RTX 4090
+    "sm_90a": Card(0, 90, 132, 227 << 10),  # H100
+    "sm_120": Card(0, 120, 170, 99 << 10),  # RTX 5090
+}
+HALF = torch.float16
+
+needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+@pytest.fixture
+def disassemble(tmp_path):
+    """Compile, and give the resource report and the machine code as text."""
+    triton = pytest.importorskip("triton")
+    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+
+    def run(source, macros, target):
+        if int(re.sub(r"\D", "", target)) not in compiler.known_capabilities():
+            pytest.skip(f"this NVRTC does not know {target}")
+        (path := tmp_path / "kernel.cubin").write_bytes(compiler.build(source, macros, target))
+        commands = [tools / "cuobjdump", "-res-usage", path], [tools / "nvdisasm", "-c", path]
+        return "".join(subprocess.check_output(command, text=True) for command in commands)
+
+    return run
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+@given(
+    bits=st.sampled_from([2, 3, 4, 8]),
+    group=st.sampled_from([16, 32, 64, 128]),
+    scale_type=st.sampled_from(SCALE_TYPES),
+    row_tiles=st.integers(1, 20000),
+    units=st.integers(1, 512),
+    experts=st.sampled_from([1, 2, 8, 256]),
+)
+def test_every_schedule_fits_its_card(card, bits, group, scale_type, row_tiles, units, experts):
+    encoding = Encoding(bits, 0, group, scale_type)
+    for tokens in 1, 3, 16, 17, 33, 128, 129, 5000:
+        block, split = choose_schedule(card, encoding, row_tiles, units, tokens, experts)
+        assert block.shared_bytes(encoding) <= card.shared_bytes
+        assert 32 <= block.threads <= 512 and block.stages >= 2
+        assert block.warps == 1 or block.teams <= 15  # a named barrier for each team
+        assert card.capability == 90 or (split, block.tma, block.wgmma) == (1, 0, 0)
+        assert not block.tma or block.tokens % 8 == 0
+        assert not block.wgmma or (block.tma and block.warps % 4 == 0)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64, 256])
+@pytest.mark.parametrize("shape", [(4096, 4096), (1280, 8192), (8192, 1024), (13824, 5120)])
+def test_schedules_keep_most_of_a_hopper_card_busy(shape, tokens):
+    card, encoding = CARDS["sm_90a"], Encoding(4, 0, 128, HALF)
+    block, split = choose_schedule(card, encoding, shape[0] // 16, shape[1] // 128, tokens)
+    blocks = split * -(-shape[0] // block.rows) * -(-tokens // block.tokens)
+    assert blocks >= 0.6 * card.multiprocessors
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("target", "encoding", "dtype", "tokens", "routed"),
+    [
+        ("sm_75", Encoding(2, 0, 64, HALF), HALF, 1, False),
+        ("sm_75", Encoding(3, 1, 128, HALF), HALF, 16, True),
+        ("sm_75", Encoding(4, 0, 128, HALF), HALF, 64, False),
+        ("sm_75", Encoding(8, 0, 32, torch.float32), HALF, 32, False),
+        ("sm_80", Encoding(4, 1, 128, HALF), torch.bfloat16, 8, False),
+        ("sm_89", Encoding(3, 0, 16, torch.bfloat16), torch.bfloat16, 64, True),
+        ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 1, False),
+        ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, False),
+        ("sm_90a", Encoding(3, 0, 32, HALF), torch.bfloat16, 128, True),
+        ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 2048, False),
+        ("sm_120", Encoding(4, 0, 128, HALF), HALF, 16, False),
+    ],
+)
+def test_the_product_uses_tensor_cores_and_does_not_spill(
+    disassemble, target, encoding, dtype, tokens, routed
+):
+    card = CARDS[target]
+    block, _ = choose_schedule(card, encoding, 1792, 32, tokens, 8 if routed else 1)
+    macros = launches.multiply_macros(encoding, dtype, block, False, routed)
+    code = disassemble("multiply.cu", macros, target)
+    assert "STACK:0 " in code
+    assert ("HGMMA" if block.wgmma else "HMMA") in code
+    # The compiler silently puts a full wait after each wgmma that it cannot prove safe.
+    assert code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 1
+    static = int(re.search(r"SHARED:(\d+)", code)[1]) - (1024 if card.capability >= 90 else 0)
+    assert max(0, static) + block.shared_bytes(encoding) <= card.shared_bytes
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("source", "macros"),
+    [
+        ("transform.cu", launches.transform_macros(1, NO_ROTATION, 1, HALF)),
+        ("transform.cu", launches.transform_macros(0, BUTTERFLY, 8192, HALF)),
+        ("transform.cu", launches.transform_macros(1, SMALL_BLOCKS, 1, HALF)),
+        ("expand.cu", launches.decode_macros(Encoding(3, 0, 64, HALF), HALF)),
+        ("route.cu", launches.route_macros(16)),
+    ],
+)
+def test_the_small_kernels_compile_for_turing(disassemble, source, macros):
+    code = disassemble(source, macros, "sm_75")
+    assert "STACK:0 " in code and f"quantdock_{source.removesuffix('.cu')}" in code
+    assert int(re.search(r"SHARED:(\d+)", code)[1]) <= 48 << 10
+
+
+@needs_nvrtc
+def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
+    arguments = "route.cu", launches.route_macros(8), "sm_75"
+    image = compiler.build(*arguments)
+    (entry,) = (tmp_path / "quantdock/cuda").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compiler.build(*arguments) == image
+    with monkeypatch.context() as patch:
+        patch.delattr(compiler, "_compile")
+        assert compiler.build(*arguments) == image
+    monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # not a folder, so nothing can be stored
+    assert compiler.build(*arguments) == image
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("capability", "dtype", "group_size", "reason"),
+    [
+        ((7, 5), HALF, 128, None),
+        ((7, 0), HALF, 128, "needs compute capability 7.5 or later, and this card has 7.0"),
+        ((7, 5), torch.bfloat16, 128, "use float16"),
+        ((9, 0), torch.float32, 128, "not torch.float32"),
+        ((9, 0), HALF, 24, "group size 24 is not a multiple of 16"),
+    ],
+)
+def test_refusals_give_their_reason(monkeypatch, capability, dtype, group_size, reason):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    layout = random_weight(16, 384, 4, group_size).layout
+    found = KERNEL.refusal(layout, torch.device("cuda"), dtype)
+    assert found is None if reason is None else reason in found
