@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from quantdock.checkpoint import holds_packed_layers
 from quantdock.errors import QuantdockError
-from quantdock.spec import UnsupportedFormat, read_spec
 
 try:
     import gptqmodel
@@ -60,37 +60,30 @@ def _from_quantized(original: Callable[..., Any], source: Any, options: dict[str
     try:
         folder = _download(source, options)
         config = _native_config(folder)
-        if _passes_to_vllm(config) or not _is_ours(folder):
-            return original(folder, **options)
-        return _serve(folder, config, options)
+        if _passes_to_vllm(config) or not holds_packed_layers(folder):
+            return original(str(folder), **options)
+        return _serve(str(folder), config, options)
     finally:
         _dtype.reset(token)
 
 
 def _load(original: Callable[..., Any], source: Any, options: dict[str, Any]) -> Any:
     """``load`` takes a label that it does not know for a dense model."""
-    if options.get("quantize_config") is None and _is_ours(_download(source, options)):
+    if options.get("quantize_config") is None and holds_packed_layers(_download(source, options)):
         unused = ("quantize_config", "profile")
         kept = {name: value for name, value in options.items() if name not in unused}
         return gptqmodel.GPTQModel.from_quantized(source, **kept)
     return original(source, **options)
 
 
-def _download(source: Any, options: dict[str, Any]) -> str:
-    return str(get_model_local_path(str(source).strip(), **options))
+def _download(source: Any, options: dict[str, Any]) -> Path:
+    return Path(get_model_local_path(str(source).strip(), **options))
 
 
-def _is_ours(folder: str) -> bool:
-    try:
-        return read_spec(Path(folder)) is not None
-    except UnsupportedFormat:
-        return False
-
-
-def _native_config(folder: str) -> Any:
+def _native_config(folder: Path) -> Any:
     """GPTQModel's own description of the checkpoint, or None where it has no word for it."""
     try:
-        return gptqmodel.QuantizeConfig.from_pretrained(folder)
+        return gptqmodel.QuantizeConfig.from_pretrained(str(folder))
     except (ValueError, KeyError, TypeError):
         return None
 

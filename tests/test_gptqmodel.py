@@ -32,6 +32,7 @@ EXTENDED = {
     "marlin": {"target": "marlin", "group_size": 128},
     "gptq_v2": {"target": "gptq_v2", "bits": 3},
     "omniquant-label": {},
+    "no-label": {},
 }
 
 
@@ -48,9 +49,11 @@ def folder(tmp_path_factory):
         if name == "omniquant-symmetric":
             return omniquant(dense, root / name, "--symmetric")
         made = quantize_folder(dense, root / name, **(STOCK | EXTENDED)[name])
-        if name == "omniquant-label":
+        if name.endswith("-label"):
             config = json.loads((made / "config.json").read_text())
             config["quantization_config"]["quant_method"] = "omniquant"
+            if name == "no-label":
+                del config["quantization_config"]
             (made / "config.json").write_text(json.dumps(config))
             (made / "quantize_config.json").unlink(missing_ok=True)
         return made
@@ -163,7 +166,9 @@ def test_gptqmodel_alone_refuses_what_the_import_adds(folder):
         from gptqmodel import BACKEND, GPTQModel
 
         for path in paths:
-            with pytest.raises(ValueError, match=r"only supports|Unknown quant"):
+            with pytest.raises(
+                (ValueError, KeyError), match=r"only supports|Unknown quant|_config"
+            ):
                 GPTQModel.from_quantized(str(path), backend=BACKEND.VLLM)
 
     engines.run(attempt, [folder(name) for name in EXTENDED])

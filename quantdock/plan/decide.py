@@ -127,7 +127,7 @@ def _choose_attention(
     }
     usable = [backend for backend in engine.backends if refusals[backend.name] is None]
     if not model.soft_cap:
-        if usable and device.lacks_bfloat16 and max(device.capabilities) >= AMPERE:
+        if usable and device.lacks_bfloat16 and device.capabilities[0] >= AMPERE:
             # An engine asks its first GPU, and would pick a backend that the old one cannot run.
             return _Attention(usable[0].name, f"runs on {device}", usable[0].warning)
         return _Attention(None, "the model has no soft cap")

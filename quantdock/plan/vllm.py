@@ -103,6 +103,7 @@ def _backends(model: Model, device: Device, setup: Setup) -> tuple[Backend, ...]
         applies_soft_cap=not setup.encoder,  # its kernel for encoders has no cap
         unavailable=_cache_refusal(setup, *_FP8_CACHES, *_PER_TOKEN_CACHES),
     )
+    capping: tuple[Backend, ...]
     if device.platform == "cuda":
         capping = (_flashinfer(model, device, setup), _flash_attention(setup), triton)
     elif device.platform == "rocm":

@@ -77,9 +77,19 @@ def test_a_quantized_model_on_two_ranks(gemma, tmp_path):
     assert relative_error(result.value, reference) < model.in_bfloat16 / 3
 
 
-def test_a_weight_beyond_float16_is_named(tmp_path):
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_weight_beyond_float16_is_named(tmp_path, packed):
     model = overflowing("gemma2")
     model.model.layers[1].self_attn.k_proj.weight[3, 5] = 1e5
+    folder = save_dense(model.bfloat16(), tmp_path / "dense")
     with pytest.raises(engines.EngineError) as failure:
-        serve(save_dense(model.bfloat16(), tmp_path))
-    assert "model.layers.1.self_attn.k_proj.weight holds 99840" in failure.value.reason
+        serve(quantize_folder(folder, tmp_path / "gptq") if packed else folder)
+    assert re.search(r"model\.layers\.1\.self_attn\.k_proj\S* holds 9\d{4}", failure.value.reason)
+
+
+def test_a_model_that_cannot_be_guarded_is_refused(gemma):
+    """Gemma-2 by its config, but built by a class without post-norms."""
+    overrides = {"architectures": ["Qwen2ForCausalLM"], "hidden_act": "silu"}
+    with pytest.raises(engines.EngineError) as failure:
+        serve(gemma("gemma2").folder, hf_overrides=overrides)
+    assert re.search("cannot be guarded: pass --dtype float32", failure.value.reason)

@@ -15,11 +15,11 @@ from quantdock.plan import Device
 from quantdock.plan.facts import TURING, Capability, capability_text
 
 
-def capability(index: int) -> Capability:
+def capability(index: int) -> Capability | None:
     from vllm.platforms import current_platform
 
-    major, minor = current_platform.get_device_capability(index)
-    return major, minor
+    found = current_platform.get_device_capability(index)
+    return None if found is None else (found.major, found.minor)
 
 
 def device(args: Any = None) -> Device:
@@ -28,24 +28,23 @@ def device(args: Any = None) -> Device:
 
     if not current_platform.is_cuda():
         return Device("rocm" if current_platform.is_rocm() else current_platform.device_type)
-    # A Ray driver may see no GPU at all. vLLM then has no answer either.
-    count = current_platform.device_count()
-    return Device("cuda", tuple(capability(i) for i in _used_indices(args, count) if i < count))
+    indices = [] if args is None else _used_indices(args, current_platform)
+    return Device("cuda", tuple(filter(None, map(capability, indices or [0]))))
 
 
-def _used_indices(args: Any, count: int) -> list[int]:
-    if args is None:
-        return [0]
+def _used_indices(args: Any, platform: Any) -> list[int]:
     if args.distributed_executor_backend in ("ray", "external_launcher"):
-        return list(range(count))
+        return list(range(platform.device_count()))
     if args.device_ids:
-        from vllm.platforms import current_platform
-
-        chosen = args._resolve_device_ids()
-        physical = current_platform.visible_device_id_to_physical_device_id
-        return [i for i in range(count) if physical(i) in chosen]
+        chosen, physical = (
+            args._resolve_device_ids(),
+            platform.visible_device_id_to_physical_device_id,
+        )
+        return [i for i in range(platform.device_count()) if physical(i) in chosen]
     ranks = args.tensor_parallel_size * args.pipeline_parallel_size
-    return list(range(ranks * args.prefill_context_parallel_size * args.data_parallel_size))
+    ranks *= args.prefill_context_parallel_size * args.data_parallel_size
+    # Counting MIG slices starts CUDA, so a single rank does not count.
+    return [0] if ranks == 1 else list(range(min(ranks, platform.device_count())))
 
 
 def has_flashinfer() -> bool:

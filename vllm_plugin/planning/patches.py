@@ -13,6 +13,7 @@ from quantdock.errors import QuantdockError
 from quantdock.plan import enabled
 from quantdock.plan.facts import AMPERE
 from vllm_plugin.planning import configure, guard, host
+from vllm_plugin.wrapping import wrap
 
 _engine_args: ContextVar[Any] = ContextVar("engine_args", default=None)
 
@@ -24,31 +25,17 @@ def install() -> None:
     from vllm.model_executor.model_loader import utils
 
     # The worker's half goes in first, so that the ban is never lifted without it.
-    _wrap(utils, "record_metadata_for_reloading", _prepare_model)
-    _wrap(EngineArgs, "create_engine_config", _create_engine_config)
-    _wrap(EngineArgs, "create_model_config", _create_model_config)
-    _wrap(model, "_get_and_verify_dtype", _get_and_verify_dtype)
+    wrap(utils, "record_metadata_for_reloading", _prepare_model)
+    wrap(EngineArgs, "create_engine_config", _create_engine_config)
+    wrap(EngineArgs, "create_model_config", _create_model_config)
+    wrap(model, "_get_and_verify_dtype", _get_and_verify_dtype)
 
 
 def fit_triton_attention() -> None:
     """Above head size 256, Triton's attention asks for more than Turing's 64 KiB."""
     from vllm.v1.attention.ops import triton_unified_attention
 
-    _wrap(triton_unified_attention, "_get_tile_size", _get_tile_size)
-
-
-def _wrap(owner: Any, name: str, patch: Callable[..., Any]) -> None:
-    """Route ``owner.name`` through ``patch``, which gets the original as its first argument."""
-    original = getattr(owner, name)
-    if getattr(original, "quantdock_plan_patch", False):
-        return
-
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return patch(original, *args, **kwargs)
-
-    patched.quantdock_plan_patch = True  # type: ignore[attr-defined]
-    setattr(owner, name, patched)
+    wrap(triton_unified_attention, "_get_tile_size", _get_tile_size)
 
 
 def _get_and_verify_dtype(
@@ -98,7 +85,7 @@ def _prepare_model(original: Callable[..., None], model: torch.nn.Module) -> Non
         guard.guard_residuals(model, model_config)
         guard.check_weights_on_load(model)
     on_nvidia = enabled() and current_platform.is_cuda()
-    if on_nvidia and host.capability(torch.cuda.current_device()) < AMPERE:
+    if on_nvidia and (host.capability(torch.cuda.current_device()) or AMPERE) < AMPERE:
         fit_triton_attention()
     original(model)
 
