@@ -17,6 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from quantdock import __version__
@@ -35,6 +36,11 @@ _ROUTER = re.compile(r"(^|[._])(gate|router)$")
 _SMALLEST_GROUP = 32
 
 logger = logging.getLogger("vllm.quantdock")
+
+
+class _ReloadGuard(nn.Module, WeightReloadValidator):
+    def validate_weight_reload(self) -> None:
+        raise QuantdockError("packed weights cannot be reloaded in place: restart the server")
 
 
 def load_weights(loader: Any, model: nn.Module, model_config: Any) -> str:
@@ -70,7 +76,7 @@ def load_weights(loader: Any, model: nn.Module, model_config: Any) -> str:
         loader.track_weights_loading(model, loaded)
     except ValueError as error:
         raise QuantdockError(f"{checkpoint.folder} is incomplete. {error}") from None
-    return _report(model, description)
+    return _conclude(model, description)
 
 
 def load_random_weights(model: nn.Module, model_config: Any) -> str:
@@ -92,7 +98,7 @@ def load_random_weights(model: nn.Module, model_config: Any) -> str:
     for head in _modules(model, ParallelLMHead).values():
         if weight := spec.random_weight("lm_head", *head.weight.shape, head.weight.device):
             vocabulary.pack_head(head, weight)
-    return _report(model, f"random {spec.bits or 4}-bit {spec.format} weights")
+    return _conclude(model, f"random {spec.bits or 4}-bit {spec.format} weights")
 
 
 def _modules(model: nn.Module, kind: Any) -> dict[str, Any]:
@@ -178,7 +184,8 @@ def _is_worth_packing(model: nn.Module, name: str) -> bool:
     return not _ROUTER.search(name) and not any(f"{name}.".startswith(f"{t}.") for t in towers)
 
 
-def _report(model: nn.Module, description: str) -> str:
+def _conclude(model: nn.Module, description: str) -> str:
+    model.add_module("quantdock_reload_guard", _ReloadGuard())
     weights = _modules(model, PackedWeight | StackedWeight)
     kernels = ", ".join(sorted({weight.kernel for weight in weights.values()})) or "none"
     if get_world_group().local_rank == 0:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from quantdock.errors import QuantdockError
@@ -37,6 +39,12 @@ class PackedMoEMethod(FusedMoEMethodBase):
         }
         if feature := next((name for name, used in unsupported.items() if used), None):
             raise QuantdockError(f"{layer.layer_name}: experts with {feature} are not supported")
+        lora = get_current_vllm_config().lora_config
+        if lora is not None and is_in_target_modules(layer.layer_name, lora.target_modules):
+            raise QuantdockError(
+                f"{layer.layer_name}: LoRA on packed experts is not supported: "
+                "name the other layers, as in --lora-target-modules qkv_proj o_proj"
+            )
 
         def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
             return self._receive(layer, loaded_weight, *args, **kwargs)
@@ -123,10 +131,8 @@ class PackedMoEMethod(FusedMoEMethodBase):
             dtype=layer.params_dtype,
             activation=layer.activation.value.removesuffix("_no_mul"),
         )
-        empty = layer.w2_weight.data
         for name in _HOLDERS:
             delattr(layer, name)
-        layer.w2_qweight = empty  # LoRA finds the device by it
 
     def _shape(self, shard: str) -> tuple[int, int]:
         """Before tensor parallelism cuts it."""

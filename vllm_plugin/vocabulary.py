@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from quantdock.embedding import PackedEmbedding
 from quantdock.errors import QuantdockError
 from quantdock.linear import QuantLinear
-from quantdock.sharding import cut_inputs, select_outputs
+from quantdock.sharding import cut_inputs, cut_outputs, select_outputs
 from quantdock.weight import Weight
 from vllm_plugin.linear import drop_biases, mark_unloaded
 from vllm_plugin.tickets import Tickets, ticket_holder
@@ -75,11 +75,10 @@ def _own_tokens(layer: Any) -> tuple[int, int]:
 def _load_head(head: Any, held: Tensor, tickets: Tickets) -> None:
     if len(held) != head.org_vocab_size:
         raise tickets.misfit(tickets.name(held), f"{head.org_vocab_size} tokens")
-    start, stop = _own_tokens(head)
-    [(name, weight)] = tickets.redeem(held[start:stop], head.embedding_dim, head.weight.device)
+    [(name, weight)] = tickets.redeem(held, head.embedding_dim, head.weight.device)
     if head.bias is None:
         drop_biases(tickets, [name])
-    pack_head(head, weight)
+    pack_head(head, cut_outputs(weight, *_own_tokens(head)))
 
 
 def _load_embedding(layer: Any, held: Tensor, tickets: Tickets, is_also_head: bool) -> None:

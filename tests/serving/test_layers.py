@@ -99,6 +99,12 @@ def test_mixtral_with_a_packed_router(tmp_path):
     assert_serves(quantized(tmp_path, "mixtral", shape, per_layer=PACKED_ROUTER))
 
 
+@slow
+def test_mixtral_with_lora_on_its_attention_only(tmp_path):
+    options = {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"]}
+    assert_serves(quantized(tmp_path, "mixtral"), **options)
+
+
 def test_mixtral_quantized_at_load(tmp_path):
     model = tiny_model("mixtral")
     scores = measure(save_dense(model, tmp_path), quantization="rotorquant").value

@@ -2,6 +2,7 @@
 
 import socket
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +47,10 @@ QUICK = {
 }
 MATRIX = [(name, split) for name in CHECKPOINTS for split in ("tensor", "pipeline")]
 MATRIX.append(("mixtral", "expert"))
+MORE_ON_RAY = [("gptq", "pipeline"), ("mixtral", "expert")] + [
+    (name, "tensor")
+    for name in ("rotorquant", "awq", "awq_channelwise", "marlin", "marlin_channelwise")
+]
 
 
 def checkpoint(root, name):
@@ -86,10 +91,14 @@ def keep_the_rendezvous_on_loopback():
 def scores_on_ray(folder, options):
     import psutil
     import ray
+    from ray._private import ray_constants
     from ray._private.node import Node
 
     # Even with the dashboard and usage reports off, this process asks cloud metadata addresses.
     Node.start_api_server = lambda *args, **kwargs: None
+    # Ray read its environment when it was imported, which was before this process began.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
     with tempfile.TemporaryDirectory() as scratch:
         ray.init(
             address="local",
@@ -115,16 +124,15 @@ def scores_on_ray(folder, options):
 
 @pytest.mark.parametrize(
     ("name", "split"),
-    [
-        pytest.param(*case, marks=[] if case == ("gptq", "tensor") else slow)
-        for case in MATRIX
-        if case[1] == "tensor" or case[0] == "gptq"
-    ],
+    [("gptq", "tensor"), *(pytest.param(*case, marks=slow) for case in MORE_ON_RAY)],
 )
 def test_ray(tmp_path, name, split):
     folder = checkpoint(tmp_path, name)
-    single_machine = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or it looks for a route outside
-    result = engines.run(scores_on_ray, folder, SPLITS[split], env=EXACT | single_machine)
+    workers = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use loopback only
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    result = engines.run(scores_on_ray, folder, SPLITS[split], env=EXACT | workers)
     scores, addresses = result.value
     assert scores.error(dequantized_model(folder)) < FLOAT32_ERROR
     assert addresses <= {"127.0.0.1", "::1"}

@@ -8,6 +8,7 @@ import torch
 
 from tests import engines
 from tests.models import quantize_folder, save_dense, tiny_model
+from tests.serving.compare import TOKENS
 from tests.serving.folders import edited, quantized
 
 pytestmark = pytest.mark.engine
@@ -107,6 +108,7 @@ WHILE_LOADING = {
     "more heads": ("llama", setting(num_key_value_heads=4), {}, "k_proj has 64 outputs"),
     "fewer heads": ("llama", setting(num_key_value_heads=1), {}, "k_proj has 64 outputs"),
     "narrower": ("llama", setting(intermediate_size=128), {}, "down_proj has .* 256 inputs"),
+    "LoRA on experts": ("mixtral", {}, {"enable_lora": True}, "--lora-target-modules"),
     "dense experts": ("partly dense mixtral", {}, {}, "dense experts"),
 }
 
@@ -165,3 +167,15 @@ def messages(tmp_path_factory):
 def test_refused(messages, name):
     pattern = (BEFORE_ANY_WORKER | WHILE_LOADING)[name][-1]
     assert re.fullmatch(f"refused: .*{pattern}.*", messages[name]), messages[name]
+
+
+def test_reloading_is_refused_and_changes_nothing(tmp_path):
+    def reload_between_two_requests():
+        llm = engines.load(folder)
+        before = engines.prompt_logprobs(llm, TOKENS)
+        with pytest.raises(ValueError, match="cannot be reloaded"):
+            llm.collective_rpc("reload_weights")
+        return before, engines.prompt_logprobs(llm, TOKENS)
+
+    folder = quantized(tmp_path)
+    assert torch.equal(*engines.run(reload_between_two_requests).value)

@@ -1,4 +1,6 @@
-"""Write the checkpoints beside this file with real GPTQModel: ``python -m tests.serving.gptqmodel.make``.
+"""Write the checkpoints beside this file with real GPTQModel.
+
+    python -m tests.serving.gptqmodel.make
 
 ``expected.json`` holds Transformers' log-probabilities on the weights as GPTQModel decodes them.
 """
