@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests import engines
-from tests.models import dequantized_model, quantize_folder, save_dense
+from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.planning.gemmas import TOKENS, all_logprobs, logprob_rows, overflowing, relative_error
 
 pytestmark = pytest.mark.engine
@@ -87,9 +87,14 @@ def test_a_weight_beyond_float16_is_named(tmp_path, packed):
     assert re.search(r"model\.layers\.1\.self_attn\.k_proj\S* holds 9\d{4}", failure.value.reason)
 
 
-def test_a_model_that_cannot_be_guarded_is_refused(gemma):
-    """Gemma-2 by its config, but built by a class without post-norms."""
-    overrides = {"architectures": ["Qwen2ForCausalLM"], "hidden_act": "silu"}
+def test_a_model_that_cannot_be_guarded_is_refused():
+    def guard_an_impostor():
+        from vllm_plugin.planning.guard import guard_residuals
+
+        model = tiny_model("llama")
+        model.config.model_type = "gemma2"
+        guard_residuals(model, SimpleNamespace(multimodal_config=None))
+
     with pytest.raises(engines.EngineError) as failure:
-        serve(gemma("gemma2").folder, hf_overrides=overrides)
-    assert re.search("cannot be guarded: pass --dtype float32", failure.value.reason)
+        engines.run(guard_an_impostor)
+    assert "cannot be guarded: pass --dtype float32" in failure.value.reason
