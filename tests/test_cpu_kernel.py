@@ -100,12 +100,15 @@ def test_extreme_codes_and_activations_do_not_overflow(isa, bits, sign):
         )
 
 
-def test_an_outlier_blurs_only_its_own_block(isa):
-    weight, x = random_weight(32, 512, 4, 128), inputs(1, 512)
-    weight.codes[:, :32] = weight.zeros[:, :1]
-    x[0, 5] = 3e3
-    wanted = expected(weight, x)
-    assert (run(FAST, weight, x) - wanted).norm() < 0.02 * wanted.norm()
+@pytest.mark.parametrize(("bits", "rotation"), [(2, None), (4, None), (8, None), (3, "planar")])
+@pytest.mark.parametrize("group_size", [16, 128])
+def test_outliers_do_not_blur_their_neighbours(isa, bits, rotation, group_size):
+    weight = random_weight(32, 512, bits, group_size, rotation=rotation, symmetric=True)
+    weight, x = replace(weight, rotation=None), inputs(6, 512)
+    outliers = torch.zeros_like(x)
+    outliers[range(5), [5, 200, 511, 200, 64]] = torch.tensor([300, -300, 300, 50.0, 500])
+    error = run(FAST, weight, x + outliers) - expected(weight, x + outliers)
+    assert (error.norm(dim=1) < 0.012 * expected(weight, x).norm(dim=1)).all()
 
 
 @BOTH
@@ -142,7 +145,7 @@ def test_sixteen_bit_outputs_round_like_torch(isa, dtype):
 
 @BOTH
 def test_results_depend_on_neither_batch_nor_threads(isa, kernel):
-    weight, x = random_weight(200, 256, 4, 64), inputs(600, 256)
+    weight, x = random_weight(200, 256, 4, 64), inputs(300, 256) ** 5
     packed, threads = kernel.pack(weight, x.dtype), torch.get_num_threads()
     torch.set_num_threads(3)
     try:

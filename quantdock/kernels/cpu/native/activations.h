@@ -1,6 +1,8 @@
 /* The activation pass: widen, gather, rotate and round each token while it is in the cache. */
 
 enum { PER_BLOCK = BLOCK / LANES, MARGIN = BLOCK };
+/* Times a token's typical scale. About one real segment in 25 is above it, with half the error. */
+enum { OUTLIER = 3 };
 
 INLINE void gather_row(const Layer *layer, const float *from, float *to) {
     const uint32_t *gather = (const uint32_t *)section(layer, layer->gather);
@@ -108,30 +110,64 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
     return (sums[0] + sums[2]) * scale;
 }
 
-INLINE void write_segments(const Product *product, const float *row, char *to, int64_t stride) {
-    const Layer *layer = product->layer;
+INLINE void load_segment(const Layer *layer, const float *row, int64_t group, int64_t block,
+                         floats values[PER_BLOCK]) {
     int64_t size = layer->group_size;
-    for (int64_t group = 0; group < product->groups; group++) {
-        float sum = 0;
-        int64_t stop = stop_block(layer, group);
-        for (int64_t block = first_block(layer, group); block < stop; block++, to += stride) {
-            floats values[PER_BLOCK];
-            UNROLL for (int i = 0; i < PER_BLOCK; i++) {
-                int64_t at = block * BLOCK + i * LANES;
-                values[i] = load(row, at, FLOAT32);
-                if (size % BLOCK) {
-                    words within = (words)(lane_numbers() + (int32_t)(at - group * size));
-                    values[i] = (floats)((ints)values[i] & (ints)(within < (uint32_t)size));
-                }
-            }
-            if (product->exact) {
-                UNROLL for (int i = 0; i < PER_BLOCK; i++) store(to, i * LANES, FLOAT32, values[i]);
-            } else {
-                sum += round_segment(values, product->center, (Segment *)to);
-                ((Segment *)to)->group_sum = sum;
-            }
+    UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+        int64_t at = block * BLOCK + i * LANES;
+        values[i] = load(row, at, FLOAT32);
+        if (size % BLOCK) {
+            words within = (words)(lane_numbers() + (int32_t)(at - group * size));
+            values[i] = (floats)((ints)values[i] & (ints)(within < (uint32_t)size));
         }
     }
+}
+
+/* Returns the geometric mean of the scales that are not zero: a float's bits are its logarithm. */
+INLINE float write_segments(const Product *product, const float *row, char *to, int64_t stride) {
+    int64_t logarithms = 0, count = 0;
+    for (int64_t group = 0; group < product->groups; group++) {
+        float sum = 0;
+        int64_t block = first_block(product->layer, group), stop = stop_block(product->layer, group);
+        for (; block < stop; block++, to += stride) {
+            floats values[PER_BLOCK];
+            load_segment(product->layer, row, group, block, values);
+            if (product->exact) {
+                UNROLL for (int i = 0; i < PER_BLOCK; i++) store(to, i * LANES, FLOAT32, values[i]);
+                continue;
+            }
+            Segment *segment = (Segment *)to;
+            segment->group_sum = sum += round_segment(values, product->center, segment);
+            logarithms += four_bytes(&segment->scale);
+            count += segment->scale != 0;
+        }
+    }
+    return ((floats)((ints){0} + (int32_t)(logarithms / MAX(count, 1))))[0];
+}
+
+/* Refines the segments whose scale is above `limit`, and counts them. */
+INLINE int32_t write_refinements(const Product *product, const float *row, const char *from,
+                                 int64_t stride, float limit, Refinement *to) {
+    int32_t count = 0;
+    for (int64_t group = 0; group < product->groups; group++) {
+        int64_t block = first_block(product->layer, group), stop = stop_block(product->layer, group);
+        for (; block < stop; block++, from += stride) {
+            const Segment *segment = (const Segment *)from;
+            if (!(segment->scale > limit))
+                continue;
+            floats values[PER_BLOCK];
+            load_segment(product->layer, row, group, block, values);
+            UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+                ints rounded = (ints)(widen_bytes(segment->values + i * LANES) << 24) >> 24;
+                values[i] -= to_floats(rounded) * segment->scale;
+            }
+            Refinement *next = to + count++;
+            next->remainder.group_sum = round_segment(values, product->center, &next->remainder);
+            next->group = group;
+            next->block = block;
+        }
+    }
+    return count;
 }
 
 TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
@@ -149,7 +185,11 @@ TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
         const float *row = transform_row(product, x, scratch + MARGIN, scratch + length);
         int64_t start = token - token % product->chunk, bytes = segment_bytes(product);
         char *to = product->activations + (start * product->segments + token - start) * bytes;
-        write_segments(product, row, to, MIN(product->chunk, product->tokens - start) * bytes);
+        int64_t stride = MIN(product->chunk, product->tokens - start) * bytes;
+        float limit = OUTLIER * write_segments(product, row, to, stride);
+        Refinement *refinements = product->refinements + token * product->segments;
+        if (!product->exact)
+            product->refinement_counts[token] = write_refinements(product, row, to, stride, limit, refinements);
     }
     free(scratch);
 }

@@ -10,6 +10,7 @@
 enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
 enum { CHUNK = 32 };     /* tokens that share one decoding of the weights */
+enum { BATCH = 256 };    /* tokens prepared at once, which bounds the scratch memory */
 enum { DENSE_ROWS = 4 }; /* dense outputs that share one load of the tokens */
 
 typedef struct {
@@ -65,6 +66,12 @@ typedef struct {
     int32_t start;   /* what a codebook's dot product starts from: -center * sum(values) */
 } Segment;
 
+/* An outlier coarsens its whole segment, so what rounding lost there is rounded once more. */
+typedef struct {
+    Segment remainder;
+    int32_t group, block;
+} Refinement;
+
 /* One multiplication. Activations are [chunk][segment][token of the chunk]. */
 typedef struct {
     const Layer *layer;
@@ -76,6 +83,8 @@ typedef struct {
     uint8_t tables[2][16];
     Rows x, y, bias;
     char *activations;
+    Refinement *refinements; /* [token][segments], of which refinement_counts[token] are used */
+    int32_t refinement_counts[BATCH];
     int64_t first, tokens, chunk;
     const int64_t *rows; /* of y, for routed tokens; row r reads row r / fan_out of x */
     int64_t fan_out;

@@ -2,8 +2,6 @@
 #include "isa.h"
 #include "layer.h"
 
-enum { BATCH = 16 * CHUNK }; /* tokens prepared at once, which bounds the scratch memory */
-
 typedef struct {
     Multiply call; /* its layer is the first of `expert_count`; y has `top_k` rows a token */
     int64_t expert_count;
@@ -52,8 +50,10 @@ static Error describe(Product *product, const Multiply *call, const Layer *layer
 static Error run(Product *product, int64_t tokens) {
     if (!tokens)
         return NULL;
-    product->activations = malloc(MIN(tokens, BATCH) * product->segments * segment_bytes(product));
+    int64_t segments = MIN(tokens, BATCH) * product->segments;
+    product->activations = malloc(segments * (segment_bytes(product) + sizeof(Refinement)));
     REQUIRE(product->activations, "out of memory");
+    product->refinements = (Refinement *)(product->activations + segments * segment_bytes(product));
     for (product->first = 0; product->first < tokens; product->first += BATCH) {
         product->tokens = MIN(tokens - product->first, BATCH);
         int64_t chunks = ceil_div(product->tokens, CHUNK);

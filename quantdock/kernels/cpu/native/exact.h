@@ -1,0 +1,63 @@
+/* The exact mode: each block becomes floats in the cache, and meets every token of the chunk. */
+#include "blocks.h"
+
+INLINE void expand_block(const Product *product, const char *block, const floats *scales,
+                         const floats *zeros, Sums weights[BLOCK]) {
+    const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
+    int bits = product->layer->bits;
+    bool codebook = product->center;
+    for (int part = 0; part < PER_TILE; part++, block += sizeof(words)) {
+        words steps[STEPS], high[STEPS];
+        if (bits == 2)
+            decode(block, 2, codebook, tables, steps);
+        else if (bits == 3)
+            decode(block, 3, codebook, tables, steps);
+        else
+            decode(block, 4, codebook, tables, steps);
+        if (bits == 8) {
+            decode(block + 4 * TILE * 4, 4, false, tables, high);
+            UNROLL for (int step = 0; step < STEPS; step++) steps[step] |= high[step] << 4;
+        }
+        floats zero = zeros[part] + (float)product->center, scale = scales[part];
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            UNROLL for (int byte = 0; byte < 4; byte++)
+                weights[4 * step + byte][part] =
+                    (to_floats((ints)(steps[step] >> 8 * byte & 0xff)) - zero) * scale;
+        }
+    }
+}
+
+/* `tokens` is a constant, so that the partial sums stay in registers. */
+INLINE void add_floats(const Sums weights[BLOCK], const float *x, int tokens, Sums *sums) {
+    Sums partial[4] = {0};
+    _Pragma("GCC unroll 4") for (int column = 0; column < BLOCK; column++) {
+        UNROLL for (int token = 0; token < tokens; token++) {
+            UNROLL for (int part = 0; part < PER_TILE; part++)
+                partial[token][part] += weights[column][part] * x[token * BLOCK + column];
+        }
+    }
+    UNROLL for (int token = 0; token < tokens; token++) {
+        UNROLL for (int part = 0; part < PER_TILE; part++) sums[token][part] += partial[token][part];
+    }
+}
+
+TARGET static void exact_tile(const Product *product, int64_t tile, const void *segments,
+                              int64_t tokens, Sums *sums) {
+    const Layer *layer = product->layer;
+    const float *x = segments;
+    int bits = layer->bits;
+    for (int64_t group = 0; group < product->groups; group++) {
+        Sums scales, zeros, weights[BLOCK];
+        load_group(product, tile * product->groups + group, bits, product->center, scales, zeros);
+        int64_t stop = stop_block(layer, group);
+        for (int64_t block = first_block(layer, group); block < stop; block++) {
+            prefetch_block(block_at(product, tile, block, bits), 4);
+            expand_block(product, block_at(product, tile, block, bits), scales, zeros, weights);
+            int64_t token = 0;
+            for (; token + 4 <= tokens; token += 4, x += 4 * BLOCK)
+                add_floats(weights, x, 4, sums + token);
+            for (; token < tokens; token++, x += BLOCK)
+                add_floats(weights, x, 1, sums + token);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+/* The fast mode: a tile of outputs times a chunk of rounded tokens. Each block is decoded once and
+ * meets every token. The arithmetic of a token does not depend on its batch. */
+#include "blocks.h"
+
+enum { TOKENS_AT_ONCE = 4 };
+
+typedef struct {
+    floats scales[PER_TILE], offsets[PER_TILE]; /* an offset is the scale times the zero point */
+} Group;
+
+/* Parts `first` to `stop` of the tile. The counts are constants, so the sums stay in registers. */
+INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, bool codebook,
+                       const Group *group, bool ends_group, const Segment *segments, int tokens,
+                       Sums *sums) {
+    ints partial[TOKENS_AT_ONCE][PER_TILE];
+    UNROLL for (int token = 0; token < tokens; token++) {
+        UNROLL for (int part = first; part < stop; part++)
+            partial[token][part] = (ints){0} + (codebook ? segments[token].start : 0);
+    }
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        UNROLL for (int token = 0; token < tokens; token++) {
+            ints values = (ints){0} + four_bytes(segments[token].values + 4 * step);
+            UNROLL for (int part = first; part < stop; part++)
+                partial[token][part] = add_products(partial[token][part], steps[part][step], values);
+        }
+    }
+    UNROLL for (int token = 0; token < tokens; token++) {
+        float scale = segments[token].scale, group_sum = segments[token].group_sum;
+        UNROLL for (int part = first; part < stop; part++) {
+            floats products = to_floats(total(partial[token][part]));
+            floats sum = sums[token][part] + products * (group->scales[part] * scale);
+            sums[token][part] = ends_group ? sum - group->offsets[part] * group_sum : sum;
+        }
+    }
+}
+
+INLINE void add_block(const char *block, int bits, bool codebook, const words tables[2],
+                      const Group *group, bool ends_group, const Segment *segments, int64_t tokens,
+                      Sums *sums) {
+    if (tokens >= TOKENS_AT_ONCE) {
+        words steps[PER_TILE][STEPS];
+        UNROLL for (int part = 0; part < PER_TILE; part++)
+            decode(block + part * sizeof(words), bits, codebook, tables, steps[part]);
+        for (; tokens >= TOKENS_AT_ONCE; tokens -= TOKENS_AT_ONCE) {
+            __asm__("" : "+m"(steps)); /* keeps the codes in memory and the sums in registers */
+            add_tokens(steps, 0, PER_TILE, codebook, group, ends_group, segments, TOKENS_AT_ONCE, sums);
+            segments += TOKENS_AT_ONCE;
+            sums += TOKENS_AT_ONCE;
+        }
+        if (!tokens)
+            return;
+        __asm__("" : "+r"(block)); /* decoding again beats keeping a second copy */
+    }
+    UNROLL for (int part = 0; part < PER_TILE; part++) {
+        words steps[PER_TILE][STEPS];
+        decode(block + part * sizeof(words), bits, codebook, tables, steps[part]);
+        _Pragma("GCC unroll 1") for (int64_t token = 0; token < tokens; token++)
+            add_tokens(steps, part, part + 1, codebook, group, ends_group, segments + token, 1, sums + token);
+    }
+}
+
+/* 8 bits are two planes of 4. */
+INLINE void add_planes(const char *block, int bits, bool codebook, const words tables[2],
+                       const Group *group, bool ends_group, const Segment *segments, int64_t tokens,
+                       Sums *sums) {
+    if (bits == 8) {
+        Group high;
+        UNROLL for (int part = 0; part < PER_TILE; part++) high.scales[part] = group->scales[part] * 16;
+        add_block(block + 4 * TILE * 4, 4, false, tables, &high, false, segments, tokens, sums);
+    }
+    add_block(block, MIN(bits, 4), codebook, tables, group, ends_group, segments, tokens, sums);
+}
+
+INLINE Group group_at(const Product *product, int64_t tile, int64_t index, int bits, bool codebook) {
+    Group group;
+    load_group(product, tile * product->groups + index, bits, codebook, group.scales, group.offsets);
+    UNROLL for (int part = 0; part < PER_TILE; part++) group.offsets[part] *= group.scales[part];
+    return group;
+}
+
+INLINE void integer_tile(const Product *product, int64_t tile, const Segment *segments,
+                         int64_t tokens, Sums *sums, int bits, bool codebook) {
+    const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
+    for (int64_t index = 0; index < product->groups; index++, segments += tokens) {
+        Group group = group_at(product, tile, index, bits, codebook);
+        const char *block = block_at(product, tile, first_block(product->layer, index), bits);
+        const char *last = block_at(product, tile, stop_block(product->layer, index) - 1, bits);
+        for (; block < last; block += bits * TILE * 4, segments += tokens) {
+            prefetch_block(block, bits);
+            add_planes(block, bits, codebook, tables, &group, false, segments, tokens, sums);
+        }
+        prefetch_block(block, bits);
+        add_planes(block, bits, codebook, tables, &group, true, segments, tokens, sums);
+    }
+}
+
+INLINE void refine_tile(const Product *product, int64_t tile, const Refinement *refinements,
+                        int64_t count, Sums *sums, int bits, bool codebook) {
+    const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
+    for (const Refinement *next = refinements; next < refinements + count; next++) {
+        Group group = group_at(product, tile, next->group, bits, codebook);
+        const char *block = block_at(product, tile, next->block, bits);
+        add_planes(block, bits, codebook, tables, &group, true, &next->remainder, 1, sums);
+    }
+}
+
+typedef void TileLoop(const Product *, int64_t tile, const void *segments, int64_t count, Sums *);
+
+typedef struct {
+    TileLoop *one, *many, *refine;
+} Loops;
+
+#define TILE_LOOP(name) \
+    OUTLINE void name(const Product *product, int64_t tile, const void *segments, int64_t count, Sums *sums)
+
+/* Separate functions for one token and for many give each its own register allocation. */
+#define INTEGER_LOOPS(name, bits, codebook)                                     \
+    TILE_LOOP(name##_one) {                                                     \
+        Sums in_registers[1] = {0};                                             \
+        integer_tile(product, tile, segments, 1, in_registers, bits, codebook); \
+        memcpy(sums, in_registers, count * sizeof(Sums));                       \
+    }                                                                           \
+    TILE_LOOP(name##_many) {                                                    \
+        integer_tile(product, tile, segments, count, sums, bits, codebook);     \
+    }                                                                           \
+    TILE_LOOP(name##_refine) {                                                  \
+        refine_tile(product, tile, segments, count, sums, bits, codebook);      \
+    }                                                                           \
+    static const Loops name = {name##_one, name##_many, name##_refine};
+
+INTEGER_LOOPS(affine2, 2, false)
+INTEGER_LOOPS(affine3, 3, false)
+INTEGER_LOOPS(affine4, 4, false)
+INTEGER_LOOPS(affine8, 8, false)
+INTEGER_LOOPS(codebook2, 2, true)
+INTEGER_LOOPS(codebook3, 3, true)
+INTEGER_LOOPS(codebook4, 4, true)
