@@ -12,6 +12,9 @@ _LOG_SECONDS = 15
 class _LoggedProgress(bars.Progress):
     _last_line = 0.0
 
+    def stop(self) -> None:
+        """Nothing was drawn, but rich 14.0 would print a blank line."""
+
     def advance(self, task_id: bars.TaskID, advance: float = 1) -> None:
         super().advance(task_id, advance)
         task = next(task for task in self.tasks if task.id == task_id)

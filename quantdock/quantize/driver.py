@@ -103,14 +103,17 @@ def quantize(
                 _advance(block, method, allocation, state, journal)
             progress.advance(bar)
         quality = _held_out_quality(model, state)
-        target = recipe.method if recipe.method in ("awq", "rotorquant") else "gptq"
-        target = "gptq_v2" if target == "gptq" and state.lowest_zero < 1 else target
+        gptq = "gptq" if state.lowest_zero >= 1 else "gptq_v2"  # only a replay can give a zero
+        target = recipe.method if recipe.method in ("awq", "rotorquant") else gptq
         origin = _describe_origin(calibration, replay, trains)
         with writer:
             sizes = _write_tensors(writer, model, journal, target)
-            report = Report(str(source), recipe, origin, target, *sizes, quality)
-            extra = _provenance(report, replayed=replay is not None)
-            writer.write_config(read_config(folder), allocation.config(target, **extra))
+            report = Report(
+                str(source), recipe, replay is not None, origin, target, *sizes, quality
+            )
+            writer.write_config(
+                read_config(folder), allocation.config(target, **report.provenance())
+            )
             (writer.folder / "README.md").write_text(report.model_card(), encoding="utf-8")
     return report
 
@@ -286,19 +289,3 @@ def _describe_origin(calibration: str | None, replay: Path | None, trains: bool)
     if calibration is None:
         return "text that the model wrote"
     return calibration if calibration.startswith("hf:") else Path(calibration).name
-
-
-def _provenance(report: Report, replayed: bool) -> dict[str, Any]:
-    recipe = report.recipe
-    meta = {
-        "quantizer": [f"quantdock:{__version__}"],
-        "method": recipe.method,
-        "calibration": report.calibration,
-        "recipe": recipe.in_effect(),
-    }
-    if recipe.method == "rotorquant":
-        local = Path(report.source).expanduser()
-        model_id = str(local.resolve()) if local.exists() else report.source
-        return {"rotation": recipe.rotation, "model_id": model_id, "meta": meta}
-    # Upstream's symmetric zero point is one less than the one that GPTQ's `sym` promises.
-    return {"sym": recipe.symmetric and not replayed, "meta": meta}

@@ -128,11 +128,13 @@ class _Mixture(nn.Module):
         return result.view_as(hidden)
 
 
-def split_experts(block: Any, config: Any) -> None:
+def split_experts(model: Any) -> None:
     """Transformers 5 stacks the experts into two parameters, which cannot be fitted one by one."""
-    if config.model_type != "mixtral" or hasattr(block, _MIXTURE):
+    if model.config.model_type != "mixtral":
         return
-    mixture = _Mixture(config, block.mlp.experts.act_fn)
-    del block.mlp
-    block.add_module(_MIXTURE, mixture)
-    vars(block)["mlp"] = mixture  # what the block calls, kept out of its parameter names
+    for block in model.model.layers:
+        if not hasattr(block, _MIXTURE):
+            mixture = _Mixture(model.config, block.mlp.experts.act_fn)
+            del block.mlp
+            block.add_module(_MIXTURE, mixture)
+            vars(block)["mlp"] = mixture  # what the block calls, kept out of its parameter names

@@ -17,7 +17,7 @@ _PANEL = 32  # columns rounded between two matrix products
 
 
 def damped(hessian: Tensor, strength: float) -> Tensor:
-    """Trust the diagonal more than the correlations. A layer that saw no input gets the identity."""
+    """Trust the diagonal more than the correlations. With no input at all, give the identity."""
     diagonal = hessian.diagonal()
     floor = 1e-3 * float(diagonal.median()) or 1e-6 * float(diagonal.max()) or 1.0
     result = hessian.clone()

@@ -73,9 +73,9 @@ def _flatten(weight: Weight) -> dict[str, Any]:
 
 
 def _restore(flat: dict[str, Any]) -> Weight:
-    codes = unpack_bits(flat["codes"], flat["bits"])[:, : flat["in_features"]]
-    rotation = flat["rotation"] and Rotation(**flat["rotation"])
-    return Weight(**flat | {"codes": codes, "rotation": rotation})
+    flat["codes"] = unpack_bits(flat["codes"], flat["bits"])
+    flat["rotation"] = flat["rotation"] and Rotation(**flat["rotation"])
+    return Weight(**flat)
 
 
 @contextmanager

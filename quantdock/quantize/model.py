@@ -1,4 +1,4 @@
-"""A Transformers model with no weights of its own: each part is read from disk when it is needed."""
+"""A Transformers model with no weights of its own: each part is read from disk when needed."""
 
 from __future__ import annotations
 
@@ -67,44 +67,44 @@ class Block:
             self.module.get_parameter(name).data = tensor.detach().float()
 
 
-def _dense_config(folder: Path, trust_remote_code: bool) -> Any:
+def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
+    """The model that config.json describes, with empty parameters."""
     stated = read_config(folder)
     if not stated:
         raise QuantdockError(f"{folder} has no config.json: give a Transformers model's folder")
     if stated.get("quantization_config"):
-        raise QuantdockError(
-            f"{folder} is already quantized: give the dense model it was made from"
-        )
+        raise QuantdockError(f"{folder} is already quantized: give the dense model it came from")
     if (family := stated.pop("model_type", None)) not in FAMILIES:
         raise QuantdockError(
             f"{folder}: cannot quantize model type {family!r}; known: {', '.join(FAMILIES)}"
         )
     try:
         if trust_remote_code and "auto_map" in stated:
-            return AutoConfig.from_pretrained(folder, trust_remote_code=True)
-        return AutoConfig.for_model(family, **stated)
-    except Exception as error:  # the validators have exception types of their own
-        raise QuantdockError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from error
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        else:
+            config = AutoConfig.for_model(family, **stated)
+        # Only the plain attention applies Gemma-2's soft cap.
+        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else "sdpa"
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(
+                config, attn_implementation=attention, trust_remote_code=trust_remote_code
+            )
+            split_experts(model)
+    except Exception as error:  # a bad value can fail anywhere in Transformers, as any type
+        raise QuantdockError(
+            f"{folder / 'config.json'} describes no valid model: {' '.join(str(error).split())}"
+        ) from error
+    return model.eval().requires_grad_(False)
 
 
 class StreamedModel:
     def __init__(self, folder: Path, device: torch.device, trust_remote_code: bool = False):
         self.folder, self.device = folder, device
-        self.config = _dense_config(folder, trust_remote_code)
+        self.module = _skeleton(folder, trust_remote_code)
+        self.config = self.module.config
         self.files = TensorFiles(folder)
         self.anatomy = anatomy_of(self.config)
-        # Only the plain attention applies Gemma-2's soft cap.
-        capped = getattr(self.config, "attn_logit_softcapping", None)
-        with init_empty_weights(include_buffers=False):
-            self.module = AutoModelForCausalLM.from_config(
-                self.config,
-                attn_implementation="eager" if capped else "sdpa",
-                trust_remote_code=trust_remote_code,
-            )
-            self.blocks = self.module.get_submodule(self.anatomy.blocks)
-            for block in self.blocks:
-                split_experts(block, self.config)
-        self.module.eval().requires_grad_(False)
+        self.blocks = self.module.get_submodule(self.anatomy.blocks)
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
@@ -115,7 +115,7 @@ class StreamedModel:
         self._refuse_unplaced()
 
     def _refuse_unplaced(self) -> None:
-        """Dropping a real tensor would change the model. Old files also store their rotary tables."""
+        """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
         for name in self.files.headers.keys() - self.sources.values():
             if name.endswith((".weight", ".bias")) and self.files.load(name).any():
                 raise QuantdockError(
@@ -196,9 +196,13 @@ class StreamedModel:
             yield Block(index, self.blocks[index], self.anatomy, arguments, dtypes, self.device)
 
     def _run_around_blocks(self, window: Tensor, stand_in: Callable[..., Tensor]) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Tensor:
+            # Transformers 4 takes element 0 of what a block returns; an extra axis serves both.
+            return stand_in(*args, **kwargs)[None]
+
         with ExitStack() as stack:
             for block in self.blocks:
-                stack.enter_context(replaced_forward(block, stand_in))
+                stack.enter_context(replaced_forward(block, forward))
             return self.module(input_ids=window[None].to(self.device), use_cache=False)
 
     def embed(self, windows: Tensor, store: torch.device) -> list[Tensor]:
@@ -211,7 +215,7 @@ class StreamedModel:
             self._arguments.append((args, kwargs))
             if len(self._arguments) == len(self.blocks):
                 raise StopForward
-            return state
+            return hidden[-1]
 
         with self.loaded(None) if len(windows) else nullcontext():
             for window in windows:
@@ -222,6 +226,5 @@ class StreamedModel:
 
     def logits(self, window: Tensor, hidden: Tensor) -> Tensor:
         """Finish from the last block's output. The head must be `loaded`."""
-        # Transformers 4 takes element 0 of what a block returns; the extra axis serves both.
-        state = hidden.to(self.device)[None]
+        state = hidden.to(self.device)
         return self._run_around_blocks(window, lambda *_, **__: state).logits.flatten(0, -2)

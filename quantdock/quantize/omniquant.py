@@ -108,7 +108,11 @@ class Clipping:
 def quantize_block(task: Task) -> Result:
     block, recipe = task.block, task.recipe
     reference = observe(block, task.original, traced=recipe.error_feedback)
-    let, clippings = _learn(task, reference)
+    targets = [reference.outputs]
+    if recipe.augmented_loss:
+        with fast_products():
+            targets.append([block(hidden).to(hidden.device) for hidden in task.quantized])
+    let, clippings = _learn(task, reference, targets)
     block.assign(let.fold(block.tensors()))
 
     if recipe.error_feedback:
@@ -126,10 +130,12 @@ def quantize_block(task: Task) -> Result:
         for layer, clipping in clippings.items():
             grid = clipping.grid(block.weight(layer))
             weights[layer] = grid.to_weight(grid.round(block.weight(layer)))
-    return Result(tune(task, weights, reference.outputs), reference.outputs)
+    return Result(tune(task, weights, targets), reference.outputs)
 
 
-def _learn(task: Task, reference: Reference) -> tuple[EquivalentTransform, dict[str, Clipping]]:
+def _learn(
+    task: Task, reference: Reference, targets: list[list[Tensor]]
+) -> tuple[EquivalentTransform, dict[str, Clipping]]:
     block, recipe = task.block, task.recipe
     paper = recipe.initialization == "paper"
     let, tensors = EquivalentTransform(task, reference), block.tensors()
@@ -145,10 +151,6 @@ def _learn(task: Task, reference: Reference) -> tuple[EquivalentTransform, dict[
             for layer, clipping in clippings.items()
         }
 
-    targets = [reference.outputs]
-    if recipe.augmented_loss and recipe.epochs:
-        with fast_products():
-            targets.append([block(hidden).to(hidden.device) for hidden in task.quantized])
     parameters = [
         ([clipping.logits for clipping in clippings.values()], recipe.lwc_lr),
         (let.parameters(), recipe.let_lr),

@@ -77,7 +77,7 @@ def free_bytes(device: torch.device) -> int:
 
 @contextmanager
 def _whole_model(model: StreamedModel) -> Iterator[None]:
-    """Blocks stay loaded while they fit in half the free memory. The rest are read for each token."""
+    """Blocks stay loaded while they fit in half the free memory; others are read every step."""
     with ExitStack() as stack:
         stack.enter_context(model.loaded(None))
         spare = free_bytes(model.device) // 2
@@ -131,7 +131,7 @@ def _sample(
     steps: int,
     generator: torch.Generator,
 ) -> Iterator[Tensor]:
-    """Prompts are fed a token at a time, so lanes need no padding. A finished lane takes another."""
+    """Prompts are fed a token at a time, so lanes need no padding. A lane that ends restarts."""
     ends = model.config.eos_token_id
     ends = ends if isinstance(ends, list) else [ends]
     pending = [deque(next(prompts)) for _ in range(lanes)]

@@ -1,9 +1,10 @@
-"""What a finished run says about itself, on the terminal and in the model card."""
+"""What a finished run says about itself, on the terminal, in its config and in the model card."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -29,6 +30,7 @@ _LAYOUTS = {
 class Report:
     source: str
     recipe: Recipe
+    replayed: bool
     calibration: str | None
     target: str
     size_bytes: int
@@ -49,13 +51,41 @@ class Report:
             )
         return lines
 
+    def _settings(self) -> dict[str, Any]:
+        settings = self.recipe.in_effect()
+        if self.replayed:
+            return {
+                key: settings[key]
+                for key in ("method", "bits", "group_size", "symmetric", "layers")
+            }
+        return settings
+
+    def _local_source(self) -> Path | None:
+        path = Path(self.source).expanduser()
+        return path.resolve() if path.exists() else None
+
+    def provenance(self) -> dict[str, Any]:
+        """What the quantization config says besides the layout."""
+        recipe = self.recipe
+        meta = {
+            "quantizer": [f"quantdock:{__version__}"],
+            "method": recipe.method,
+            "calibration": self.calibration,
+            "recipe": self._settings(),
+        }
+        if recipe.method == "rotorquant":
+            model_id = str(self._local_source() or self.source)
+            return {"rotation": recipe.rotation, "model_id": model_id, "meta": meta}
+        # Upstream's symmetric zero point is one less than the one that GPTQ's `sym` promises.
+        return {"sym": recipe.symmetric and not self.replayed, "meta": meta}
+
     def model_card(self) -> str:
         recipe = self.recipe
         header: dict[str, object] = {"tags": ["quantdock", recipe.method, f"{recipe.bits}-bit"]}
-        local = Path(self.source).expanduser().exists()
+        local = self._local_source()
         if not local:
             header = {"base_model": self.source, "base_model_relation": "quantized"} | header
-        name = Path(self.source).expanduser().resolve().name if local else self.source
+        name = local.name if local else self.source
         calibration = [f"Calibration: {self.calibration}"] if self.calibration else []
         facts = "\n".join(f"- {line}" for line in self.lines() + calibration)
         return (
@@ -65,5 +95,5 @@ class Report:
             f"{facts}\n\n"
             "## Use\n\nWith quantdock installed:\n\n```sh\nvllm serve THIS_MODEL\n```\n\n"
             "## Recipe\n\nSave this as a file and pass it to `quantdock quantize --recipe`.\n\n"
-            f"```yaml\n{yaml.safe_dump(recipe.in_effect(), sort_keys=False)}```\n"
+            f"```yaml\n{yaml.safe_dump(self._settings(), sort_keys=False)}```\n"
         )

@@ -1,4 +1,4 @@
-"""Calibrated RotorQuant. Kept apart from `rotorquant`, which engines import without Transformers."""
+"""Calibrated RotorQuant. Apart from `rotorquant`, which engines import without Transformers."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from quantdock.quantize.transform import balanced_scale
 
 
 def quantize_block(task: Task) -> Result:
-    """Layers that read one input share its channel scales and rotation, so engines can fuse them."""
+    """Layers that read one input share its channel scales and rotation, so they can be fused."""
     block, recipe = task.block, task.recipe
     reference = observe(block, task.original, traced=True)
     plans = {}
@@ -36,4 +36,4 @@ def quantize_block(task: Task) -> Result:
             search = partial(search_codebook, bits=bits, group_size=size)
             plans[layer] = Plan(bits, size, search, rotation)
     weights = fit_block(block, task.quantized, reference, plans)
-    return Result(tune(task, weights, reference.outputs), reference.outputs)
+    return Result(tune(task, weights, [reference.outputs]), reference.outputs)

@@ -90,7 +90,7 @@ def _pose(
     def add(x: Tensor) -> None:
         trace = next(traces).to(x.device)
         if stage.writes:
-            # Later norms divide by a token's length. Unweighted, a few huge tokens are all that counts.
+            # Later norms divide by a token's length. Unweighted, only a few huge tokens count.
             weighting = trace.square().mean(1, keepdim=True).clamp(min=1e-20).rsqrt()
             x, wanted = x * weighting, (trace - residuals.get(stage, 0) - bias) * weighting
         else:

@@ -85,7 +85,7 @@ def train(
         tensor.grad = None
 
 
-def tune(task: Task, weights: dict[str, Weight], outputs: list[Tensor]) -> dict[str, Weight]:
+def tune(task: Task, weights: dict[str, Weight], targets: list[list[Tensor]]) -> dict[str, Weight]:
     """With the codes held, train each group's clipping range and the norms' channel scales."""
     block, offset = task.block, task.block.anatomy.norm_offset
     if not task.recipe.tuning_epochs:
@@ -107,7 +107,7 @@ def tune(task: Task, weights: dict[str, Weight], outputs: list[Tensor]) -> dict[
             tensors[f"{layer}.weight"] = matrix
         return tensors
 
-    objective = Objective(block, task.quantized, [outputs], relative=True)
+    objective = Objective(block, task.quantized, targets, relative=True)
     coarseness = 2.0 ** (4 - min(weight.bits for weight in weights.values()))
     parameters = [([*ranges.values(), *gains.values()], _TUNING_LR * coarseness)]
     train(objective, parameters, build, task.recipe.tuning_epochs, decay=True)

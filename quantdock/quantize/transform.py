@@ -73,10 +73,7 @@ def balanced_scale(
 
 def _divide_outputs(tensors: Tensors, name: str, scale: Tensor, offset: float = 0.0) -> Tensors:
     weight = tensors[f"{name}.weight"]
-    if weight.ndim == 2:
-        weight = weight / scale[:, None]
-    else:
-        weight = (weight + offset) / scale - offset
+    weight = weight / scale[:, None] if weight.ndim == 2 else (weight + offset) / scale - offset
     changed = {f"{name}.weight": weight}
     if (bias := tensors.get(f"{name}.bias")) is not None:
         changed[f"{name}.bias"] = bias / scale

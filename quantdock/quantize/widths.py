@@ -25,21 +25,21 @@ class Allocation:
     widths: dict[str, Width]
 
     def config(self, target: str, **extra: Any) -> dict[str, Any]:
-        default = self.recipe.bits, self.recipe.group_size
+        bits, size = self.recipe.bits, self.recipe.group_size
         if target == "awq":
             dense = [name for name, settings in self.stated.items() if settings is None]
             return quantization_config(
-                target, *default, modules_to_not_convert=dense or None, **extra
+                target, bits, size, modules_to_not_convert=dense or None, **extra
             )
         dynamic: dict[str, Any] = {}
         for name, settings in self.stated.items():
             if settings is None:
                 dynamic[f"-:{re.escape(name)}$"] = {}
-            elif settings != default:
+            elif settings != (bits, size):
                 dynamic[f"+:{re.escape(name)}$"] = {"bits": settings[0], "group_size": settings[1]}
-        return quantization_config(
-            target, *default, **({"dynamic": dynamic} if dynamic else {}), **extra
-        )
+        if dynamic:
+            extra["dynamic"] = dynamic
+        return quantization_config(target, bits, size, **extra)
 
 
 def allocate(model: StreamedModel, recipe: Recipe) -> Allocation:

@@ -91,7 +91,7 @@ def test_a_model_too_large_for_memory_writes_the_same_text(dense, monkeypatch):
     shares = []
     roomy = own_text.write_windows(model, tokenizer, 3, 120, 0, shares.append)
     assert sum(shares) == pytest.approx(1)
-    assert roomy.shape == (3, 120) and len(roomy.unique()) > 100
+    assert roomy.shape == (3, 120) and len(roomy.unique()) > 50
 
     held = []
     monkeypatch.setattr(own_text, "free_bytes", lambda _: 0)

@@ -1,10 +1,8 @@
 import errno
 import json
-import multiprocessing
 import os
 import re
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -44,16 +42,6 @@ def stop_at(monkeypatch, method, index, stop):
 
 def interrupt():
     raise KeyboardInterrupt
-
-
-def in_child(function, *arguments):
-    """A fresh process, forked from one that has already done the imports."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.quantize.test_driver"])
-    process = context.Process(target=function, args=arguments)
-    process.start()
-    process.join(600)
-    return process.exitcode
 
 
 def test_the_command_writes_a_standard_folder_and_reports_it(cli, dense, tmp_path):
@@ -100,22 +88,6 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(dense, tmp_path, monkeypat
     assert not list(tmp_path.glob(".*"))
 
 
-def _run(source, output, killed_at=None):
-    if killed_at is not None:
-        kill = lambda: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-        stop_at(pytest.MonkeyPatch(), "omniquant", killed_at, kill)
-    quantize(source, output, epochs=1, tuning_epochs=1)
-
-
-def test_a_killed_run_resumes_to_the_same_bytes(dense, tmp_path):
-    source = dense("gemma2", num_hidden_layers=3)
-    assert in_child(_run, source, tmp_path / "whole") == 0
-    assert in_child(_run, source, tmp_path / "out", 2) == -signal.SIGKILL
-    assert not (tmp_path / "out").exists() and (tmp_path / ".out.resume" / "block-1").exists()
-    assert in_child(_run, source, tmp_path / "out") == 0
-    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
-
-
 def test_changed_settings_refuse_to_resume(dense, tmp_path, monkeypatch):
     stop_at(monkeypatch, "awq", 1, interrupt)
     with pytest.raises(KeyboardInterrupt):
@@ -156,24 +128,6 @@ def test_two_runs_cannot_share_an_output(dense, tmp_path):
         quantize(dense(), tmp_path / "out")
 
 
-def _peak_memory(source, output, text):
-    quantize(source, output, calibration=text, samples=2, group_size=128, method="awq")
-    status = Path("/proc/self/status").read_text()
-    (output / "peak").write_text(re.search(r"VmHWM:\s*(\d+)", status)[1])
-
-
-def test_peak_memory_does_not_grow_with_the_blocks(tmp_path):
-    (tmp_path / "text.txt").write_text(TEXT)
-    peaks = []
-    for blocks in (2, 20):
-        model = tiny_model(num_hidden_layers=blocks, hidden_size=512, intermediate_size=512)
-        source, output = save_dense(model, tmp_path / f"dense{blocks}"), tmp_path / f"out{blocks}"
-        assert in_child(_peak_memory, source, output, tmp_path / "text.txt") == 0
-        peaks.append(1024 * int((output / "peak").read_text()))
-    added = 18 * sum(parameter.nbytes for parameter in model.model.layers[0].parameters())
-    assert peaks[1] - peaks[0] < min(0.2 * peaks[0], 0.5 * added)
-
-
 def test_training_that_diverges_keeps_the_starting_point(dense, tmp_path):
     settings = {"initialization": "paper", "error_feedback": False, "tuning_epochs": 0, "bits": 2}
     untrained = quantize(dense(), tmp_path / "a", epochs=0, **settings)
@@ -209,7 +163,7 @@ UP = "model.layers.1.mlp.up_proj"
         (edit_config(model_type="bert"), "cannot quantize model type 'bert'"),
         (edit_config(quantization_config={"bits": 4}), "already quantized"),
         (edit_config(intermediate_size=64), "config.json implies"),
-        (edit_config(hidden_size="wide"), "hidden_size"),
+        (edit_config(hidden_size="wide"), "describes no valid model"),
         (edit_config(num_hidden_layers=1), "no place for model.layers.1"),
         (edit_tensors(lambda t: t.pop(f"{UP}.weight")), f"{UP}.weight is missing"),
         (edit_tensors(lambda t: t.update({f"{UP}.bias": torch.ones(256)})), f"for {UP}.bias"),

@@ -1,0 +1,90 @@
+"""What only a process of its own can show: a real kill, and peak memory.
+
+Run as a module, this file does the imports once and forks a child for each job.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from quantdock.quantize import driver
+from tests.models import save_dense, tiny_model
+from tests.quantize.tiny import quantize
+
+WIDE = {"hidden_size": 512, "intermediate_size": 512}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The folder, and each job's exit code and peak resident bytes."""
+    root = tmp_path_factory.mktemp("processes")
+    (root / "text.txt").write_text("".join(f"Sentence {n * 7919}. " for n in range(200)))
+    save_dense(tiny_model("gemma2", num_hidden_layers=3), root / "gemma")
+    save_dense(tiny_model(num_hidden_layers=2, **WIDE), root / "short")
+    save_dense(tiny_model(num_hidden_layers=20, **WIDE), root / "long")
+    trained = {"source": "gemma", "samples": 4, "epochs": 1, "tuning_epochs": 1}
+    light = {"samples": 2, "group_size": 128, "error_feedback": False, "calibration": "text.txt"}
+    jobs = {
+        "whole": trained | {"output": "whole"},
+        "killed": trained | {"output": "resumed", "killed_at": 2},
+        "resumed": trained | {"output": "resumed", "killed_at": 0},
+        "short": light | {"source": "short", "output": "short-out"},
+        "long": light | {"source": "long", "output": "long-out"},
+    }
+    command = [sys.executable, "-m", "tests.quantize.test_processes", str(root), json.dumps(jobs)]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True
+    )
+    return root, json.loads(done.stdout.splitlines()[-1])
+
+
+def test_a_killed_run_resumes_to_the_same_bytes(runs):
+    root, results = runs
+    # The last of these would be killed too if it started again from block 0.
+    assert [results[job][0] for job in ("whole", "killed", "resumed")] == [0, -signal.SIGKILL, 0]
+    whole, resumed = (
+        {path.name: path.read_bytes() for path in (root / name).iterdir()}
+        for name in ("whole", "resumed")
+    )
+    assert "model.safetensors" in whole and resumed == whole
+
+
+def test_peak_memory_does_not_grow_with_the_blocks(runs):
+    root, results = runs
+    assert results["short"][0] == results["long"][0] == 0
+    short, long = results["short"][1], results["long"][1]
+    dense_bytes = (root / "long" / "model.safetensors").stat().st_size
+    assert long - short < min(0.2 * short, 0.5 * dense_bytes)
+
+
+def _job(killed_at=None, **settings):
+    real = driver.METHODS["omniquant"]
+
+    def method(task):
+        if task.block.index == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(task)
+
+    driver.METHODS["omniquant"] = method
+    quantize(**settings)
+
+
+if __name__ == "__main__":
+    import multiprocessing
+
+    from transformers import AutoTokenizer, Gemma2ForCausalLM, LlamaForCausalLM  # noqa: F401
+
+    os.chdir(sys.argv[1])
+    results = {}
+    for name, job in json.loads(sys.argv[2]).items():
+        child = multiprocessing.get_context("fork").Process(target=_job, kwargs=job)
+        child.start()
+        _, status, usage = os.wait4(child.pid, 0)
+        results[name] = os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024
+    print(json.dumps(results), flush=True)
+    os._exit(0)  # multiprocessing would wait for the children again
