@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
 from quantdock.spec import SIDE_FILES, Spec, UnsupportedFormat, parse_spec, quantization_configs
@@ -34,7 +34,7 @@ _OURS_BY_NAME = re.compile(r"\.(qweight|qkt_smooth_scale|weight_quantizer\.scale
 _DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate)$")
 _FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
 
-logger = logging.getLogger("vllm.quantdock")
+logger = init_logger("vllm.quantdock")
 
 
 def by_label(settings: Mapping[str, Any], requested: str | None) -> str | None:
@@ -75,7 +75,7 @@ def _label(settings: Mapping[str, Any]) -> str:
 
 def _warn_about_humming(settings: Mapping[str, Any]) -> None:
     if "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format")):
-        logger.warning_once(  # type: ignore[attr-defined]
+        logger.warning_once(
             "quantdock: humming misreads the zero points of asymmetric GPTQ v1 checkpoints; "
             "leave out --quantization to serve this one correctly"
         )
@@ -144,7 +144,7 @@ def _objection(args: Any, model: Any) -> str | None:
             return "vLLM needs whole groups in every layer and rank"
         if args.load_format in sources.FILE_FORMATS and not model.model_weights:
             return _tensor_objection(sources.checkpoint(model, args.download_dir))
-    except QuantdockError as error:  # vLLM may still know what to do with it
+    except Exception as error:  # vLLM may still know what to do with it
         logger.debug("quantdock: leaving the checkpoint to vLLM: %s", error)
     return None
 

@@ -144,13 +144,18 @@ def drop_biases(tickets: Tickets, layers: Sequence[str]) -> None:
 
 def mark_unloaded(parameter: Tensor) -> None:
     """NaN at the start of each row, which loading overwrites."""
-    (parameter.data if parameter.ndim == 1 else parameter.data[:, 0]).fill_(torch.nan)
+    _row_starts(parameter).fill_(torch.nan)
+
+
+def _row_starts(parameter: Tensor) -> Tensor:
+    """State-space models keep a convolution's three-dimensional weight in a linear layer."""
+    return parameter.data[(slice(None), *[0] * (parameter.ndim - 1))]
 
 
 def _loaded_rows(weight: Tensor) -> Tensor:
     if not any(weight.stride()):
         return torch.zeros(len(weight), dtype=torch.bool, device="cpu")
-    return ~weight.data[:, 0].isnan()
+    return ~_row_starts(weight).isnan()
 
 
 def _allocate(weight: nn.Parameter) -> None:

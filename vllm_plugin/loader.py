@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import logging
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group, get_world_group
+from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -35,7 +36,7 @@ from vllm_plugin.tickets import Tickets, ticket_holder
 _ROUTER = re.compile(r"(^|[._])(gate|router)$")
 _SMALLEST_GROUP = 32
 
-logger = logging.getLogger("vllm.quantdock")
+logger = init_logger("vllm.quantdock")
 
 
 class _ReloadGuard(nn.Module, WeightReloadValidator):
@@ -58,7 +59,8 @@ def load_weights(loader: Any, model: nn.Module, model_config: Any) -> str:
         description = f"RotorQuant {spec.bits}-bit, group {spec.group_size}, quantized at load"
         tensors = loader.get_all_weights(model_config, model)
     else:
-        tensors = _tensors(checkpoint, tickets, model)
+        others = map(loader._get_weights_iterator, getattr(model, "secondary_weights", ()))
+        tensors = itertools.chain(_tensors(checkpoint, tickets, model), *others)
 
     loaded = model.load_weights(tensors)
 

@@ -71,6 +71,11 @@ def check(args: Any, model: Any) -> None:
     if args.load_format == "dummy":
         spec(model, args.download_dir)
         return
+    if isinstance(args.hf_overrides, Mapping) and "quantization_config" in args.hf_overrides:
+        raise QuantdockError(
+            f"{method} goes by the checkpoint's own files, so --hf-overrides cannot set its "
+            "quantization_config: use QUANTDOCK_ZERO_POINTS or --additional-config, or leave it out"
+        )
     source = checkpoint(model, args.download_dir)
     source.describe()  # reads every g_idx and the zero points
     has_leftovers = len(source.dense_names) < len(source.files.headers)

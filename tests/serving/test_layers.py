@@ -111,6 +111,31 @@ def test_mixtral_quantized_at_load(tmp_path):
     assert scores.error(rounded_at_load(model)) < FLOAT32_ERROR
 
 
+def test_quantizing_at_load_never_holds_the_dense_model(tmp_path):
+    def dense_layers_at_each_rounding():
+        from quantdock.quantize import rotorquant
+        from vllm_plugin import linear
+
+        allocate, quantize = linear._allocate, rotorquant.quantize_uncalibrated
+        weights, counts = {}, []
+
+        def record(weight):
+            weights[id(weight)] = weight
+            allocate(weight)
+
+        def count(*args, **kwargs):
+            counts.append(sum(weight.numel() > 0 for weight in weights.values()))
+            return quantize(*args, **kwargs)
+
+        linear._allocate, rotorquant.quantize_uncalibrated = record, count
+        engines.load(tmp_path, quantization="rotorquant")
+        return counts
+
+    save_dense(tiny_model(num_hidden_layers=3), tmp_path)
+    counts = engines.run(dense_layers_at_each_rounding).value
+    assert len(counts) == 12 and max(counts) <= 2  # o_proj arrives between k_proj and q_proj
+
+
 def tiny_llava(folder):
     from transformers import (
         AutoTokenizer,

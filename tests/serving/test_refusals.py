@@ -79,6 +79,7 @@ BEFORE_ANY_WORKER = {
         "takes only bits and group_size",
     ),
     "another loader": ("llama", {}, {"load_format": "sharded_state"}, "sharded_state"),
+    "overrides": ("llama", {}, {"hf_overrides": {"quantization_config": {"bits": 3}}}, "overrides"),
     "offloading": ("llama", {}, {"cpu_offload_gb": 1}, "cannot offload"),
 }
 WHILE_LOADING = {
