@@ -23,8 +23,8 @@ struct Arguments {
   const int* order;      // ROUTED: the rows of y, sorted by expert
   const Batch* batches;  // ROUTED: one for each block along z
   int tokens, outputs;
-  int columns;   // of x, a multiple of 8
-  int share;     // tiles along a row for each block of a cluster
-  int early;     // slots that take their weights before the previous kernel has finished
-  int top_k;     // ROUTED: rows of y for each row of x, or 0 if x is sorted like `order`
+  int columns;  // of x, a multiple of 8
+  int share;    // tiles along a row for each block of a cluster
+  int early;    // slots that take their weights before the previous kernel has finished
+  int top_k;    // ROUTED: rows of y for each row of x, or 0 if x is sorted like `order`
 };

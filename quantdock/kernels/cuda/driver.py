@@ -24,7 +24,7 @@ _CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
 class Card(NamedTuple):
     """What the launch rules need to know of a GPU."""
 
-    index: int
+    ordinal: int  # as in cuda:0
     capability: int  # 75 for compute capability 7.5
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
@@ -83,7 +83,7 @@ class _Current:
 def target_of(card: Card) -> str:
     """Machine code where NVRTC knows the card; otherwise PTX, which the driver finishes."""
     known = max(value for value in known_capabilities() if value <= card.capability)
-    major, minor = torch.cuda.get_device_capability(card.index)
+    major, minor = torch.cuda.get_device_capability(card.ordinal)
     if known != 10 * major + minor:
         return f"compute_{known}"
     return "sm_90a" if known == 90 else f"sm_{known}"
@@ -122,7 +122,7 @@ class Function:
     def __init__(self, name: str, macros: Mapping[str, object], card: Card) -> None:
         image = build(f"{name}.cu", macros, target_of(card))
         self.card, self.handle, module = card, c_void_p(), c_void_p()
-        with _Current(card.index):
+        with _Current(card.ordinal):
             _call("cuModuleLoadData", byref(module), image)
             _call("cuModuleGetFunction", byref(self.handle), module, f"quantdock_{name}".encode())
             if name == "multiply":
@@ -143,7 +143,7 @@ class Function:
         maps: bytes = b"",
     ) -> None:
         """``overlap`` is for kernels that call ``await_previous_kernel``."""
-        index = self.card.index
+        index = self.card.ordinal
         attributes, count = _attributes(cluster, overlap and self.card.capability >= 90)
         stream = torch._C._cuda_getCurrentRawStream(index)
         config = _CONFIG.pack(

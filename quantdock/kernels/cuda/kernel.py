@@ -89,7 +89,7 @@ class CudaKernel(Kernel):
         card, encoding = _check(x, layer, layout, ())
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
-            _check_tensor("bias", bias, (layout.out_features,), x.dtype, card.index)
+            _check_tensor("bias", bias, (layout.out_features,), x.dtype, card.ordinal)
         tokens = x.shape[0]
         if tokens == 0:
             return x.new_empty(0, layout.out_features)
@@ -114,7 +114,7 @@ class CudaKernel(Kernel):
         if not 0 < count <= _MAX_EXPERTS:
             raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
         tokens, top_k = x.shape[0], experts.shape[-1]
-        _check_tensor("experts", experts, (tokens, top_k), torch.int32, card.index)
+        _check_tensor("experts", experts, (tokens, top_k), torch.int32, card.ordinal)
         pairs = tokens * top_k
         if pairs == 0:
             return x.new_empty(tokens, top_k, layout.out_features)
@@ -202,9 +202,9 @@ def _check(
         )
     card = driver.card_at(x.get_device())
     encoding, expected = _expected(layout, x.dtype, layer.scale_marker.dtype, stack, card)
-    _check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, card.index)
+    _check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, card.ordinal)
     for place, shape, dtype in expected:
-        _check_tensor(Packed._fields[place], layer[place], shape, dtype, card.index)
+        _check_tensor(Packed._fields[place], layer[place], shape, dtype, card.ordinal)
     if (layer.codes.data_ptr() | layer.groups.data_ptr()) % 16:
         raise QuantdockError("the cuda kernel needs packed tensors that are aligned to 16 bytes")
     return card, encoding

@@ -20,9 +20,12 @@ INLINE u8* opaque_shared(u8* pointer) {
 // If `wanted`, start copying 16 bytes into shared memory: the source's, or else `zeros`.
 INLINE void start_copy(const u8* target, const void* source, bool wanted, bool zeros = false) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("{.reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"
-               "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
-               :: "r"(shared_address(target)), "l"(source), "r"(u32(wanted)), "r"(u32(zeros)) : "memory");
+  asm volatile(
+      "{.reg .pred wanted, zeros; setp.ne.u32 wanted, %2, 0; setp.ne.u32 zeros, %3, 0;"
+      "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(u32(wanted)), "r"(u32(zeros))
+      : "memory");
 #else
   const uint4 value = wanted && !zeros ? __ldg((const uint4*)source) : make_uint4(0, 0, 0, 0);
   if (wanted) *(uint4*)target = value;
@@ -38,7 +41,7 @@ INLINE void commit_copies() {
 template <int PENDING>
 INLINE void await_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }
 
@@ -59,7 +62,8 @@ INLINE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
 // Orders no memory, so it does not wait for stores to land.
 INLINE void meet_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
 // Show this block's shared memory to the cluster. The narrow fences came with CUDA 12.8.
@@ -80,40 +84,49 @@ INLINE bool elect_one() {
 }
 
 INLINE void init_barrier(u32 barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 INLINE void arrive(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 INLINE void expect_bytes(u32 barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 INLINE void await_barrier(u32 barrier, int lap) {
-  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-               "@!done bra again;}" :: "r"(barrier), "r"(lap & 1) : "memory");
+  asm volatile(
+      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      "@!done bra again;}" ::"r"(barrier),
+      "r"(lap & 1)
+      : "memory");
 }
 
-INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map)); }
+INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // Start copying a box of a matrix. Whatever lies outside the matrix arrives as zeros.
 INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1, {%2, %3}], [%4];"
-               :: "r"(target), "l"(map), "r"(column), "r"(row), "r"(barrier) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(target),
+      "l"(map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
 }
 
 // Read what `local` points to in another block of the cluster.
 INLINE float4 read_from_block(const float* local, int rank) {
   float4 v;
-  asm volatile("{.reg .u32 at; mapa.shared::cluster.u32 at, %4, %5;"
-               "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at];}"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(shared_address(local)), "r"(rank));
+  asm volatile(
+      "{.reg .u32 at; mapa.shared::cluster.u32 at, %4, %5;"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at];}"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(shared_address(local)), "r"(rank));
   return v;
 }
 #endif

@@ -17,11 +17,12 @@ INLINE float4 total(const float* partial, int split) {
 #if __CUDA_ARCH__ >= 900
   if (split > 1) {
     constexpr int AT_ONCE = TEAMS == 1 ? 4 : 8;
-    _Pragma("unroll 1") for (int first = 0; first < split * TEAMS; first += AT_ONCE) {
+    UNROLL_BY(1) for (int first = 0; first < split * TEAMS; first += AT_ONCE) {
       float4 parts[AT_ONCE] = {};
-      UNROLL for (u32 i = 0; i < AT_ONCE; ++i)
-        if (first + i < split * TEAMS)
-          parts[i] = read_from_block(partial + (first + i) % TEAMS * TOKENS * PITCH, (first + i) / TEAMS);
+      UNROLL for (u32 i = 0; i < AT_ONCE; ++i) {
+        const u32 rank = (first + i) / TEAMS, team = (first + i) % TEAMS;
+        if (rank < split) parts[i] = read_from_block(partial + team * TOKENS * PITCH, rank);
+      }
       UNROLL for (int i = 0; i < AT_ONCE; ++i) add(sum, parts[i]);
     }
     return sum;
@@ -32,19 +33,18 @@ INLINE float4 total(const float* partial, int split) {
   return sum;
 }
 
-INLINE void write_outputs(const Arguments& args, const Batch& batch, const float* partials, float gain) {
-  const int split = gridDim.x;
-  const bool simple = args.outputs % 4 == 0 && !args.bias;
-  _Pragma("unroll 2")
-  for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < batch.count * (ROWS / 4); i += split * THREADS) {
+INLINE void write_outputs(const Arguments& args, Batch batch, const float* partials, float gain) {
+  const int split = gridDim.x, quads = batch.count * (ROWS / 4);
+  UNROLL_BY(2) for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < quads; i += split * THREADS) {
     const int token = i / (ROWS / 4), row = i % (ROWS / 4) * 4, output = blockIdx.y * ROWS + row;
     if (output >= args.outputs) continue;
     const float4 sum = total(partials + token * PITCH + row, split);
     float v[4] = {sum.x * gain, sum.y * gain, sum.z * gain, sum.w * gain};
     const int y_row = ROUTED ? args.order[batch.first + token] : batch.first + token;
     u16* y = args.y + u64(y_row) * args.outputs + output;
-    if (!simple && args.bias) {
-      UNROLL for (int j = 0; j < 4; ++j) v[j] += widen(args.bias[min(output + j, args.outputs - 1)]);
+    if (args.bias) {
+      UNROLL for (int j = 0; j < 4; ++j)
+        v[j] += widen(args.bias[min(output + j, args.outputs - 1)]);
     }
     if (args.outputs % 4 == 0) {
       *(uint2*)y = make_uint2(make_pair(v[0], v[1]), make_pair(v[2], v[3]));
@@ -73,11 +73,14 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   const int begin = blockIdx.x * args.share;
   const int count = batch.expert < 0 ? 0 : max(0, min(units - begin, args.share));
   const int turns = (count + TEAMS - 1 - team) / TEAMS;
-  const Work work = {expert * row_tiles + int(blockIdx.y) * TEAM_TILES, (expert + 1) * row_tiles - 1,
-                     begin + int(team), units, batch.first, batch.count, args.columns};
+  const Work work = {expert * row_tiles + int(blockIdx.y) * TEAM_TILES,
+                     (expert + 1) * row_tiles - 1,
+                     begin + int(team),
+                     units,
+                     batch.first,
+                     batch.count};
 
-  Ring ring(opaque_shared(shared), team, team_warp, lane, args, work,
-            [&](int token) { return ROUTED && args.top_k ? args.order[token] / args.top_k : token; });
+  Ring ring(opaque_shared(shared), team, team_warp, lane, args, work);
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot)
     if (slot < min(turns, args.early)) ring.fill_weights(slot);
   Constants constants = {{}, 1.0f};
@@ -95,13 +98,17 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   Sums sums = {};
   pin(sums);
   int slot = 0, previous = STAGES - 1, lap = 0;
-  _Pragma("unroll 1") for (int turn = 0; turn < turns; ++turn) {
+  UNROLL_BY(1) for (int turn = 0; turn < turns; ++turn) {
     ring.await(slot, lap);
-    accumulate(sums, ring.stage(slot), constants, lane, [&] { if (turn > 0) ring.release(previous); }, [&] {
+    const auto release = [&] {
+      if (turn > 0) ring.release(previous);
+    };
+    const auto refill = [&] {
       const int next = turn + STAGES - 1;
       if (next < turns) ring.refill(previous, next, lap - (slot == 0));
       ring.commit();
-    });
+    };
+    accumulate(sums, ring.stage(slot), constants, lane, release, refill);
     previous = slot++;
     if (slot == STAGES) slot = 0, ++lap;
   }

@@ -7,7 +7,9 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 
 #if BF16
 #define TYPE "bf16"
@@ -40,7 +42,8 @@ INLINE u32 make_pair(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
   asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
-      : "=r"(pair) : "f"(low), "f"(high));
+      : "=r"(pair)
+      : "f"(low), "f"(high));
 #endif
   return pair;
 }

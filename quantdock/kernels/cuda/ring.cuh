@@ -1,5 +1,5 @@
 // A team's ring of STAGES slots in shared memory, each for one tile's width of inputs and weights.
-// There are two ways to fill it: every thread copies a share, or Hopper's copy engine does it (TMA).
+// Either every thread copies a share of each slot, or Hopper's copy engine (TMA) fills them.
 #pragma once
 #include "arguments.cuh"
 #include "tensor_cores.cuh"
@@ -18,7 +18,7 @@ constexpr int BARRIERS_AT = TEAMS * (RING_BYTES > SUM_BYTES ? RING_BYTES : SUM_B
 struct Work {
   int first_tile, last_tile;  // tiles past the last are not stored, whatever they hold
   int first_unit, units;      // it takes every TEAMS-th; `units` counts those of a whole row
-  int first_token, tokens, columns;
+  int first_token, tokens;
 };
 
 struct Slots {
@@ -29,7 +29,8 @@ struct Slots {
   INLINE Slots(u8* shared, int team, u32 warp, u32 lane)
       : inputs(shared + team * STAGES * INPUT_BYTES),
         weights(shared + STAGES * (TEAMS * INPUT_BYTES + team * WEIGHT_BYTES)),
-        warp(warp), lane(lane) {}
+        warp(warp),
+        lane(lane) {}
 
   INLINE Stage stage(int slot) const {
     const u8* own = weights + slot * WEIGHT_BYTES;
@@ -48,8 +49,7 @@ struct Ring : Slots {
   INLINE u32 full(int slot) const { return barriers + 16 * slot; }
   INLINE u32 free(int slot) const { return barriers + 16 * slot + 8; }
 
-  template <typename RowOf>
-  INLINE Ring(u8* shared, int team, u32 warp, u32 lane, const Arguments& args, Work work, RowOf)
+  INLINE Ring(u8* shared, int team, u32 warp, u32 lane, const Arguments& args, Work work)
       : Slots(shared, team, warp, lane), args(args), work(work) {
     barriers = shared_address(shared) + BARRIERS_AT + 16 * STAGES * team;
     if (warp == 0 && lane == 0) {
@@ -68,15 +68,16 @@ struct Ring : Slots {
     const u32 target = shared_address(weights) + slot * WEIGHT_BYTES;
     const int unit = work.first_unit + turn * TEAMS;
     expect_bytes(full(slot), INPUT_BYTES + TEAM_TILES * (CODE_BYTES + GROUP_BYTES));
-    start_box(target, &args.code_map, unit * (CODE_BYTES / 8), work.first_tile, full(slot));
-    start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), work.first_tile, full(slot));
+    const int row = work.first_tile;
+    start_box(target, &args.code_map, unit * (CODE_BYTES / 8), row, full(slot));
+    start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, full(slot));
   }
 
   INLINE void start_inputs(int slot, int turn) const {
     const u32 target = shared_address(inputs) + slot * INPUT_BYTES;
-    const int column = (work.first_unit + turn * TEAMS) * TILE_COLUMNS;
+    const int column = (work.first_unit + turn * TEAMS) * TILE_COLUMNS, row = work.first_token;
     UNROLL for (int half = 0; half < 2; ++half)
-      start_box(target + half * HALF_BYTES, &args.x_map, column + 64 * half, work.first_token, full(slot));
+      start_box(target + half * HALF_BYTES, &args.x_map, column + 64 * half, row, full(slot));
   }
 
   INLINE void fill_weights(int slot) const { if (starts(slot)) start_weights(slot, slot); }
@@ -106,23 +107,25 @@ struct Ring : Slots {
   int columns_left;
   int team, first_token, tokens;
 
-  template <typename RowOf>
-  INLINE Ring(u8* shared, int team, u32 warp, u32 lane, const Arguments& args, Work work, RowOf row_of)
-      : Slots(shared, team, warp, lane), team(team), first_token(2 * warp + lane / 16), tokens(work.tokens) {
+  INLINE Ring(u8* shared, int team, u32 warp, u32 lane, const Arguments& args, Work work)
+      : Slots(shared, team, warp, lane), team(team),
+        first_token(2 * warp + lane / 16), tokens(work.tokens) {
     const auto place = [&](int t) {
-      return u32(min(work.first_tile + int(warp) * TILES + t, work.last_tile) * work.units + work.first_unit);
+      const int tile = min(work.first_tile + int(warp) * TILES + t, work.last_tile);
+      return u64(u32(tile * work.units + work.first_unit));
     };
     UNROLL for (int t = 0; t < TILES; ++t)
-      codes[t] = opaque(args.codes + u64(place(t)) * CODE_BYTES + lane * 16);
+      codes[t] = opaque(args.codes + place(t) * CODE_BYTES + lane * 16);
     UNROLL for (int p = 0; p < GROUP_PASSES; ++p) {
       const u32 chunk = 32 * p + lane;
-      groups[p] = opaque(args.groups + u64(place(chunk / CHUNKS)) * GROUP_BYTES + chunk % CHUNKS * 16);
+      groups[p] = opaque(args.groups + place(chunk / CHUNKS) * GROUP_BYTES + chunk % CHUNKS * 16);
     }
     const int column = work.first_unit * TILE_COLUMNS + lane % 16 * 8;
-    columns_left = work.columns - column;
+    columns_left = args.columns - column;
     UNROLL for (int p = 0; p < PASSES; ++p) {
-      const u32 row = row_of(work.first_token + min(p * PASS + first_token, tokens - 1));
-      x[p] = opaque(args.x + u64(row) * u32(work.columns) + column);
+      u32 row = work.first_token + min(p * PASS + first_token, tokens - 1);
+      if (ROUTED && args.top_k) row = args.order[row] / args.top_k;
+      x[p] = opaque(args.x + u64(row) * u32(args.columns) + column);
     }
   }
 
@@ -144,7 +147,8 @@ struct Ring : Slots {
   INLINE void fill_inputs(int slot) {
     UNROLL for (int p = 0; p < PASSES; ++p) {
       const int token = p * PASS + first_token;
-      start_copy(stage(slot).inputs + input_offset(token, lane % 16), x[p], token < tokens, columns_left <= 0);
+      const u8* target = stage(slot).inputs + input_offset(token, lane % 16);
+      start_copy(target, x[p], token < tokens, columns_left <= 0);
       x[p] += TEAMS * TILE_COLUMNS;
     }
     columns_left -= TEAMS * TILE_COLUMNS;

@@ -13,14 +13,18 @@ extern "C" __global__ void quantdock_route(const Arguments args) {
   extern __shared__ int counts[];
   const int bins = args.expert_count + 1;  // the last collects the pairs that have no expert
   int* const cursors = counts + bins;
-  const auto bin_of = [&](int pair) { return min(u32(args.experts[pair]), u32(args.expert_count)); };
+  const auto bin_of = [&](int pair) {
+    return min(u32(args.experts[pair]), u32(args.expert_count));
+  };
 
   admit_next_kernel();
   for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) counts[bin] = 0;
   __syncthreads();
   await_previous_kernel();
-  for (int i = threadIdx.x; i < args.batch_count; i += blockDim.x) args.batches[i] = make_int3(0, 0, 0);
-  for (int pair = threadIdx.x; pair < args.pairs; pair += blockDim.x) atomicAdd(counts + bin_of(pair), 1);
+  for (int i = threadIdx.x; i < args.batch_count; i += blockDim.x)
+    args.batches[i] = make_int3(0, 0, 0);
+  for (int pair = threadIdx.x; pair < args.pairs; pair += blockDim.x)
+    atomicAdd(counts + bin_of(pair), 1);
   __syncthreads();
 
   for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) {

@@ -63,6 +63,7 @@ INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 
   }
 }
 
+// Keeps the compiler from moving its own uses of the sums among the instructions in flight.
 INLINE void pin(Sums& sums) {
   UNROLL for (int i = 0; i < TILES * OCTETS * 4; ++i)
     asm volatile("" : "+f"(sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4]) :: "memory");
@@ -75,18 +76,18 @@ INLINE void finish(Sums& sums) {
 
 #else
 
-INLINE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+INLINE void mma(float (&d)[4], const u32 (&a)[4], const u32* b) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #else
   UNROLL for (int i = 0; i < 2; ++i)
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
 #endif
 }
 
@@ -114,21 +115,23 @@ INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 
       groups[t].read(stage.groups + t * GROUP_BYTES, g, lane);
     UNROLL for (int step = g * GROUP_STEPS; step < (g + 1) * GROUP_STEPS; ++step) {
       if (step % 2 == 0) {
-        const int at = step / 4 * HALF_BYTES + input_offset(lane % 8 % TOKENS, step % 4 * 2 + lane / 8);
-        UNROLL for (int o = 0; o < OCTETS; ++o) read_inputs(b[o], stage.inputs + at + o * 1024);
+        const u8* half = stage.inputs + step / 4 * HALF_BYTES;
+        const int at = input_offset(lane % 8 % TOKENS, step % 4 * 2 + lane / 8);
+        UNROLL for (int o = 0; o < OCTETS; ++o) read_inputs(b[o], half + at + o * 1024);
       }
       UNROLL for (int t = 0; t < TILES; ++t) {
         u32 a[4];
         decode(a, codes[t], step, groups[t], constants);
         if constexpr (!SCALE_SUMS) apply_scales(a, groups[t]);
         UNROLL for (int o = 0; o < OCTETS; ++o)
-          mma(SCALE_SUMS ? unscaled[t][o] : sums[t][o], a, b[o][step % 2 * 2], b[o][step % 2 * 2 + 1]);
+          mma(SCALE_SUMS ? unscaled[t][o] : sums[t][o], a, b[o] + step % 2 * 2);
       }
     }
     if constexpr (SCALE_SUMS) {
       UNROLL for (int t = 0; t < TILES; ++t)
         UNROLL for (int o = 0; o < OCTETS; ++o)
-          UNROLL for (int i = 0; i < 4; ++i) sums[t][o][i] += unscaled[t][o][i] * groups[t].scale[i / 2];
+          UNROLL for (int i = 0; i < 4; ++i)
+            sums[t][o][i] += unscaled[t][o][i] * groups[t].scale[i / 2];
     }
   }
 }
