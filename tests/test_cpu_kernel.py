@@ -1,5 +1,8 @@
 """The native kernel against float64 on the dequantized weight, on every instruction set here."""
 
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -216,6 +219,25 @@ def test_a_loaded_layer_is_about_the_size_of_its_file(bits, group_size):
     weight = random_weight(576, 576, bits, group_size, act_order=True)
     on_disk = weight.codes.numel() * bits / 8 + weight.scales.numel() * (2 + bits / 8) + 576 * 4
     assert FAST.pack(weight, torch.float32)[0].nbytes <= 1.1 * on_disk
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("threads", [1, 5])
+def test_a_new_thread_gets_a_team_of_torchs_size(threads):
+    weight, x, before = random_weight(256, 256), inputs(64, 256), torch.get_num_threads()
+    packed = FAST.pack(weight, x.dtype)
+
+    def helpers_started():
+        known = set(os.listdir("/proc/self/task"))
+        FAST.multiply(x, packed, weight.layout, None)
+        return len(set(os.listdir("/proc/self/task")) - known)
+
+    torch.set_num_threads(threads)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(helpers_started).result() == threads - 1
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_the_fast_mode_is_the_default(monkeypatch):

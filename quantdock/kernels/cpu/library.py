@@ -28,6 +28,7 @@ class Library:
         self.isa = "portable"
 
     def call(self, name: str, *fields: int) -> None:
+        torch.get_num_threads()  # makes torch hand its count to OpenMP on a new thread
         entry = self._entries.get(name) or self._bind(name)
         if error := entry(struct.pack(f"{len(fields)}q", *fields)):
             raise QuantdockError(f"CPU kernel ({name}): {error.decode()}")
@@ -66,7 +67,6 @@ def library() -> Library:
 
 
 def _share_threads(loaded: Library) -> None:
-    torch.get_num_threads()  # makes torch hand its thread count to OpenMP
     # A preloaded runtime comes first, as it does for torch's own calls.
     for path in (None, torch._C.__file__):
         scope = ctypes.CDLL(path)

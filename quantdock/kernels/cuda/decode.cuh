@@ -25,7 +25,7 @@ struct Codes {
 
   INLINE void read(const u8* tile, u32 lane) {
     if constexpr (WORDS % 4 == 0) {
-    UNROLL for (int i = 0; i < WORDS / 4; ++i)
+      UNROLL for (int i = 0; i < WORDS / 4; ++i)
         *(uint4*)(words + 4 * i) = ((const uint4*)tile)[32 * i + lane];
     } else {
       UNROLL for (int i = 0; i < WORDS / 2; ++i)

@@ -14,7 +14,6 @@ from quantdock.weight import BUTTERFLY, Layout
 Macros = dict[str, object]
 COLUMNS_PER_THREAD = 8  # in transform.cu; rows of inputs are copied in chunks of this too
 MAX_THREADS = 1024
-EARLY: list[int] = []
 
 
 class Packed(NamedTuple):
@@ -145,7 +144,7 @@ def multiply(
     depth = -(-tokens // block.tokens) if batches is None else batches.shape[0]
     # Behind our own transform there is time to fill the ring. Otherwise the first inputs would
     # queue behind those weights.
-    early = EARLY[0] if EARLY else block.stages if layout.has_gather or layout.rotation else 1
+    early = block.stages if layout.has_gather or layout.rotation else 1
     function.launch(
         (split, -(-outputs // block.rows), depth),
         block.threads,

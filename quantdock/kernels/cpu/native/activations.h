@@ -16,7 +16,8 @@ INLINE void butterfly_row(const Layer *layer, float *row) {
     int64_t columns = layer->columns;
     for (int64_t at = 0; at < columns; at += LANES) {
         floats values = load(row, at, FLOAT32) * load(factors, at, FLOAT32);
-        UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++) {
+        UNROLL
+        for (int level = 0; level < __builtin_ctz(LANES); level++) {
             words sign = (words)lane_numbers() >> level << 31;
             values = swap_lanes(values, 1 << level) + (floats)((words)values ^ sign);
         }
@@ -36,7 +37,8 @@ INLINE void band_row(const Layer *layer, const float *from, float *to) {
     int64_t columns = layer->columns;
     for (int64_t at = 0; at < columns; at += LANES) {
         floats sum = {0};
-        UNROLL for (int band = 0; band < BANDS; band++)
+        UNROLL
+        for (int band = 0; band < BANDS; band++)
             sum += load(from, at + band - BANDS / 2, FLOAT32) *
                    load_within(bands + band * columns, at, columns, FLOAT32);
         store(to, at, FLOAT32, sum);
@@ -62,7 +64,8 @@ INLINE float *transform_row(const Product *product, const char *x, float *row, f
 
 /* Lanes 0 and 2 get the sums over the columns that share a 16-bit half of a dot product. */
 INLINE floats sum_halves(floats values) {
-    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++)
+    UNROLL
+    for (int level = 0; level < __builtin_ctz(LANES); level++)
         if (level != 1)
             values += swap_lanes(values, 1 << level);
     return values;
@@ -72,11 +75,13 @@ INLINE floats sum_halves(floats values) {
 INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *segment) {
     ints peaks = {0}; /* as integers, so that NaN is the largest */
     floats totals = {0};
-    UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+    UNROLL
+    for (int i = 0; i < PER_BLOCK; i++) {
         peaks = larger(peaks, (ints)magnitude(values[i]));
         totals += magnitude(values[i]);
     }
-    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++)
+    UNROLL
+    for (int level = 0; level < __builtin_ctz(LANES); level++)
         peaks = larger(peaks, (ints)swap_lanes((floats)peaks, 1 << level));
     float peak = ((floats)peaks)[0], scale = peak * (1.0f / 127);
     if (SUMS_ARE_16_BIT && center) {
@@ -93,7 +98,8 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
     float inverse = scale >= __FLT_MIN__ ? 1 / scale : 0;
     int32_t rounded[BLOCK];
     floats sums = {0};
-    UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+    UNROLL
+    for (int i = 0; i < PER_BLOCK; i++) {
         floats shifted = values[i] * inverse + shifter;
         memcpy(rounded + i * LANES, &shifted, sizeof shifted);
         sums += shifted - shifter;
@@ -105,7 +111,8 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
     if (center) {
         bool finite = scale == scale;
         int32_t low = finite ? -center * sums[0] : 0, high = finite ? -center * sums[2] : 0;
-        segment->start = SUMS_ARE_16_BIT ? (int32_t)((uint32_t)high << 16 | (uint16_t)low) : low + high;
+        segment->start =
+            SUMS_ARE_16_BIT ? (int32_t)((uint32_t)high << 16 | (uint16_t)low) : low + high;
     }
     return (sums[0] + sums[2]) * scale;
 }
@@ -113,7 +120,8 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
 INLINE void load_segment(const Layer *layer, const float *row, int64_t group, int64_t block,
                          floats values[PER_BLOCK]) {
     int64_t size = layer->group_size;
-    UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+    UNROLL
+    for (int i = 0; i < PER_BLOCK; i++) {
         int64_t at = block * BLOCK + i * LANES;
         values[i] = load(row, at, FLOAT32);
         if (size % BLOCK) {
@@ -128,12 +136,15 @@ INLINE float write_segments(const Product *product, const float *row, char *to, 
     int64_t logarithms = 0, count = 0;
     for (int64_t group = 0; group < product->groups; group++) {
         float sum = 0;
-        int64_t block = first_block(product->layer, group), stop = stop_block(product->layer, group);
+        int64_t block = first_block(product->layer, group),
+                stop = stop_block(product->layer, group);
         for (; block < stop; block++, to += stride) {
             floats values[PER_BLOCK];
             load_segment(product->layer, row, group, block, values);
             if (product->exact) {
-                UNROLL for (int i = 0; i < PER_BLOCK; i++) store(to, i * LANES, FLOAT32, values[i]);
+                UNROLL
+                for (int i = 0; i < PER_BLOCK; i++)
+                    store(to, i * LANES, FLOAT32, values[i]);
                 continue;
             }
             Segment *segment = (Segment *)to;
@@ -150,14 +161,16 @@ INLINE int32_t write_refinements(const Product *product, const float *row, const
                                  int64_t stride, float limit, Refinement *to) {
     int32_t count = 0;
     for (int64_t group = 0; group < product->groups; group++) {
-        int64_t block = first_block(product->layer, group), stop = stop_block(product->layer, group);
+        int64_t block = first_block(product->layer, group),
+                stop = stop_block(product->layer, group);
         for (; block < stop; block++, from += stride) {
             const Segment *segment = (const Segment *)from;
             if (!(segment->scale > limit))
                 continue;
             floats values[PER_BLOCK];
             load_segment(product->layer, row, group, block, values);
-            UNROLL for (int i = 0; i < PER_BLOCK; i++) {
+            UNROLL
+            for (int i = 0; i < PER_BLOCK; i++) {
                 ints rounded = (ints)(widen_bytes(segment->values + i * LANES) << 24) >> 24;
                 values[i] -= to_floats(rounded) * segment->scale;
             }
@@ -189,7 +202,8 @@ TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
         float limit = OUTLIER * write_segments(product, row, to, stride);
         Refinement *refinements = product->refinements + token * product->segments;
         if (!product->exact)
-            product->refinement_counts[token] = write_refinements(product, row, to, stride, limit, refinements);
+            product->refinement_counts[token] =
+                write_refinements(product, row, to, stride, limit, refinements);
     }
     free(scratch);
 }

@@ -12,8 +12,11 @@ TARGET static void write_tokens(void *context, int64_t first, int64_t stop) {
             char *page = page_of(pages, slot / pages->block_size, head), key[MAX_HEAD * 4];
             convert(page + position * size * width, pages->type,
                     element(&call->values, token, head * size), call->values.type, size);
-            convert(key, pages->type, element(&call->keys, token, head * size), call->keys.type, size);
-            char *to = page + ((pages->block_size + position / TILE * TILE) * size + position % TILE) * width;
+            convert(key, pages->type, element(&call->keys, token, head * size), call->keys.type,
+                    size);
+            char *to =
+                page +
+                ((pages->block_size + position / TILE * TILE) * size + position % TILE) * width;
             for (int64_t i = 0; i < size; i++) {
                 if (width == 4)
                     memcpy(to + i * TILE * 4, key + i * 4, 4);
@@ -26,13 +29,16 @@ TARGET static void write_tokens(void *context, int64_t first, int64_t stop) {
 
 /* sums[row] += sum over i of factors[row][i] * (16 elements at matrix[i * stride]). Meanwhile it
  * prefetches as many elements from `ahead`. */
-INLINE void add_columns_of(int type, const float *factors, int64_t factor_stride, const char *matrix,
-                           int64_t stride, int64_t count, const char *ahead, Sums sums[QUAD]) {
+INLINE void add_columns_of(int type, const float *factors, int64_t factor_stride,
+                           const char *matrix, int64_t stride, int64_t count, const char *ahead,
+                           Sums sums[QUAD]) {
     for (int64_t i = 0; i < count; i++, matrix += stride * width_of(type)) {
         prefetch(ahead, i * TILE * width_of(type));
-        UNROLL for (int part = 0; part < PER_TILE; part++) {
+        UNROLL
+        for (int part = 0; part < PER_TILE; part++) {
             floats values = load(matrix, part * LANES, type);
-            UNROLL for (int row = 0; row < QUAD; row++)
+            UNROLL
+            for (int row = 0; row < QUAD; row++)
                 sums[row][part] += values * factors[row * factor_stride + i];
         }
     }
@@ -68,7 +74,8 @@ INLINE float weigh(Query *query, float soft_cap, float *scores, int32_t start, i
         peaks = choose(values > peaks, values, peaks);
         store(scores, at, FLOAT32, values);
     }
-    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++) {
+    UNROLL
+    for (int level = 0; level < __builtin_ctz(LANES); level++) {
         floats others = swap_lanes(peaks, 1 << level);
         peaks = choose(others > peaks, others, peaks);
     }
@@ -104,9 +111,12 @@ INLINE void attend_chunk(const Attention *call, Chunk chunk, const char *next_ke
     for (int64_t at = 0; at < count; at += TILE) {
         Sums sums[QUAD] = {0};
         int64_t offset = at * size * width;
-        add_columns(pages->type, inputs, stride, chunk.keys + offset, TILE, size, chunk.values + offset, sums);
-        UNROLL for (int row = 0; row < QUAD; row++) {
-            UNROLL for (int part = 0; part < PER_TILE; part++)
+        add_columns(pages->type, inputs, stride, chunk.keys + offset, TILE, size,
+                    chunk.values + offset, sums);
+        UNROLL
+        for (int row = 0; row < QUAD; row++) {
+            UNROLL
+            for (int part = 0; part < PER_TILE; part++)
                 store(scores[row], at + part * LANES, FLOAT32, sums[row][part]);
         }
     }
@@ -116,9 +126,12 @@ INLINE void attend_chunk(const Attention *call, Chunk chunk, const char *next_ke
     for (int64_t at = 0; at < size; at += TILE) {
         Sums sums[QUAD] = {0};
         const char *ahead = (const char *)((uintptr_t)next_keys + at * count * width);
-        add_columns(pages->type, scores[0], KEY_CHUNK, chunk.values + at * width, size, count, ahead, sums);
-        UNROLL for (int row = 0; row < QUAD; row++) {
-            UNROLL for (int part = 0; part < PER_TILE; part++) {
+        add_columns(pages->type, scores[0], KEY_CHUNK, chunk.values + at * width, size, count,
+                    ahead, sums);
+        UNROLL
+        for (int row = 0; row < QUAD; row++) {
+            UNROLL
+            for (int part = 0; part < PER_TILE; part++) {
                 int64_t index = row * stride + at + part * LANES;
                 floats before = load(outputs, index, FLOAT32);
                 store(outputs, index, FLOAT32, before * shrink[row] + sums[row][part]);
@@ -130,7 +143,8 @@ INLINE void attend_chunk(const Attention *call, Chunk chunk, const char *next_ke
 INLINE Query start_query(const Attention *call, int64_t request, int64_t token, int64_t head) {
     const Batch *batch = &call->batch;
     const Scoring *scoring = &call->scoring;
-    int64_t length = batch->lengths[request], position = length - (batch->starts[request + 1] - token);
+    int64_t length = batch->lengths[request],
+            position = length - (batch->starts[request + 1] - token);
     bool causal = batch->causal_by_request ? batch->causal_by_request[request] : batch->causal;
     int64_t reach = scoring->window > 0 ? MIN(scoring->window, INT32_MAX) : INT32_MAX;
     return (Query){
@@ -171,7 +185,8 @@ INLINE void attend_item(const AttentionItems *items, int64_t request, int64_t it
         int64_t block = start / pages->block_size;
         stop = MIN(MIN(start + KEY_CHUNK, high), (block + 1) * pages->block_size);
         Chunk chunk = chunk_at(pages, table, cached_head, start);
-        const char *next_keys = stop < high ? chunk_at(pages, table, cached_head, stop).keys : chunk.keys;
+        const char *next_keys =
+            stop < high ? chunk_at(pages, table, cached_head, stop).keys : chunk.keys;
         for (int64_t row = 0; row < padded; row += QUAD) {
             int64_t seen = MIN(stop, queries[row + QUAD - 1].high);
             if (seen > start && queries[row].low < stop)
@@ -185,7 +200,8 @@ INLINE void attend_item(const AttentionItems *items, int64_t request, int64_t it
         char *to = element(&call->output, starts[0] + pair / group, head * size);
         float share = queries[row].total ? 1 / queries[row].total : 0;
         for (int64_t at = 0; at < size; at += LANES)
-            store_within(to, at, size, call->output.type, load(outputs, row * stride + at, FLOAT32) * share);
+            store_within(to, at, size, call->output.type,
+                         load(outputs, row * stride + at, FLOAT32) * share);
     }
 }
 

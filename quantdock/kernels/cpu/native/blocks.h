@@ -4,15 +4,19 @@
 enum { PREFETCH_BYTES = 2048 };
 
 INLINE const char *block_at(const Product *product, int64_t tile, int64_t block, int bits) {
-    return section(product->layer, product->layer->codes) + (tile * product->blocks + block) * bits * TILE * 4;
+    return section(product->layer, product->layer->codes) +
+           (tile * product->blocks + block) * bits * TILE * 4;
 }
 
 /* The inverse of join_steps, for 2, 3 or 4 bits. */
 INLINE void decode(const char *from, int bits, bool codebook, const words tables[2], words *steps) {
     words packed[4];
-    UNROLL for (int i = 0; i < bits; i++) packed[i] = load_words(from + i * TILE * 4);
+    UNROLL
+    for (int i = 0; i < bits; i++)
+        packed[i] = load_words(from + i * TILE * 4);
     if (bits == 2) {
-        UNROLL for (int step = 0; step < STEPS; step++) {
+        UNROLL
+        for (int step = 0; step < STEPS; step++) {
             words word = packed[step / 4];
             steps[step] = codebook ? look_up(tables[step % 2], word >> (step & 2) * 2 & 0x0f0f0f0f)
                                    : word >> step % 4 * 2 & 0x03030303;
@@ -22,14 +26,17 @@ INLINE void decode(const char *from, int bits, bool codebook, const words tables
     if (bits == 3)
         packed[3] = (packed[0] >> 3 & 0x11111111) | (packed[1] >> 2 & 0x22222222) |
                     (packed[2] >> 1 & 0x44444444);
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
         words codes = packed[step / 2] >> step % 2 * 4 & (bits == 3 ? 0x07070707 : 0x0f0f0f0f);
         steps[step] = codebook ? look_up(tables[0], codes) : codes;
     }
 }
 
 INLINE void prefetch_block(const char *block, int bits) {
-    UNROLL for (int line = 0; line < bits; line++) prefetch(block, PREFETCH_BYTES + line * TILE * 4);
+    UNROLL
+    for (int line = 0; line < bits; line++)
+        prefetch(block, PREFETCH_BYTES + line * TILE * 4);
 }
 
 /* A weight is (decoded - zero) * scale, where a codebook's center is already taken off. */
@@ -39,7 +46,8 @@ INLINE void load_group(const Product *product, int64_t index, int bits, bool cod
     prefetch(section(layer, layer->scales), (index + 16) * TILE * width_of(layer->scale_type));
     if (!codebook)
         prefetch(section(layer, layer->levels), (index + 16) * TILE * zero_width(bits));
-    UNROLL for (int part = 0; part < PER_TILE; part++) {
+    UNROLL
+    for (int part = 0; part < PER_TILE; part++) {
         int64_t at = index * TILE + part * LANES;
         scales[part] = load(section(layer, layer->scales), at, layer->scale_type);
         if (codebook) {

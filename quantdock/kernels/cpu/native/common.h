@@ -14,9 +14,9 @@
         if (!(condition))           \
             return message;         \
     } while (0)
-#define TRY(call)                \
-    do {                         \
-        Error error_ = (call);   \
+#define TRY(call)                 \
+    do {                          \
+        Error error_ = (call);    \
         REQUIRE(!error_, error_); \
     } while (0)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))

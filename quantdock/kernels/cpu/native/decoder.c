@@ -16,7 +16,8 @@ static Error check_step(const DecoderStep *step) {
                 decoder->qkv.layer->outputs == queries + 2 * step->pages.heads * size &&
                 decoder->gate_up.layer->outputs == 2 * decoder->down.layer->inputs,
             "the projections do not fit each other or the cache");
-    REQUIRE(has_shape(&step->stream, tokens, hidden) && has_shape(&step->new_stream, tokens, hidden) &&
+    REQUIRE(has_shape(&step->stream, tokens, hidden) &&
+                has_shape(&step->new_stream, tokens, hidden) &&
                 (!step->pending.data || has_shape(&step->pending, tokens, hidden)) &&
                 (!step->new_pending.data || has_shape(&step->new_pending, tokens, hidden)),
             "the hidden states do not have the layer's width");

@@ -5,7 +5,8 @@ enum { DENSE_TOKENS = 3 }; /* with DENSE_ROWS, fills AVX2's 16 registers */
 INLINE void dense_block(const Dense *call, int type, int64_t row, int64_t token, int tokens) {
     int64_t width = call->x.width, rows = MIN(DENSE_ROWS, call->weight.count - row);
     const char *weights[DENSE_ROWS], *x = element(&call->x, token, 0);
-    UNROLL for (int i = 0; i < DENSE_ROWS; i++)
+    UNROLL
+    for (int i = 0; i < DENSE_ROWS; i++)
         weights[i] = element(&call->weight, row + MIN(i, rows - 1), 0);
     int64_t next_rows = DENSE_ROWS * call->weight.stride * 2;
     floats sums[DENSE_TOKENS][DENSE_ROWS] = {0};
@@ -13,14 +14,21 @@ INLINE void dense_block(const Dense *call, int type, int64_t row, int64_t token,
         for (int byte = 0; byte < DENSE_ROWS * LANES * 2; byte += 64)
             prefetch(weights[0], next_rows + at * DENSE_ROWS * 2 + byte);
         floats inputs[DENSE_TOKENS];
-        UNROLL for (int t = 0; t < tokens; t++) inputs[t] = load(x, t * call->x.stride + at, FLOAT32);
-        UNROLL for (int i = 0; i < DENSE_ROWS; i++) {
+        UNROLL
+        for (int t = 0; t < tokens; t++)
+            inputs[t] = load(x, t * call->x.stride + at, FLOAT32);
+        UNROLL
+        for (int i = 0; i < DENSE_ROWS; i++) {
             floats values = load(weights[i], at, type);
-            UNROLL for (int t = 0; t < tokens; t++) sums[t][i] += values * inputs[t];
+            UNROLL
+            for (int t = 0; t < tokens; t++)
+                sums[t][i] += values * inputs[t];
         }
     }
-    UNROLL for (int t = 0; t < tokens; t++) {
-        UNROLL for (int i = 0; i < DENSE_ROWS; i++)
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int i = 0; i < DENSE_ROWS; i++)
             if (i < rows)
                 ((float *)element(&call->y, token + t, row))[i] = sum_lanes(sums[t][i]);
     }

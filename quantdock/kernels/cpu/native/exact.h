@@ -16,11 +16,15 @@ INLINE void expand_block(const Product *product, const char *block, const floats
             decode(block, 4, codebook, tables, steps);
         if (bits == 8) {
             decode(block + 4 * TILE * 4, 4, false, tables, high);
-            UNROLL for (int step = 0; step < STEPS; step++) steps[step] |= high[step] << 4;
+            UNROLL
+            for (int step = 0; step < STEPS; step++)
+                steps[step] |= high[step] << 4;
         }
         floats zero = zeros[part] + (float)product->center, scale = scales[part];
-        UNROLL for (int step = 0; step < STEPS; step++) {
-            UNROLL for (int byte = 0; byte < 4; byte++)
+        UNROLL
+        for (int step = 0; step < STEPS; step++) {
+            UNROLL
+            for (int byte = 0; byte < 4; byte++)
                 weights[4 * step + byte][part] =
                     (to_floats((ints)(steps[step] >> 8 * byte & 0xff)) - zero) * scale;
         }
@@ -30,14 +34,20 @@ INLINE void expand_block(const Product *product, const char *block, const floats
 /* `tokens` is a constant, so that the partial sums stay in registers. */
 INLINE void add_floats(const Sums weights[BLOCK], const float *x, int tokens, Sums *sums) {
     Sums partial[4] = {0};
-    _Pragma("GCC unroll 4") for (int column = 0; column < BLOCK; column++) {
-        UNROLL for (int token = 0; token < tokens; token++) {
-            UNROLL for (int part = 0; part < PER_TILE; part++)
+    _Pragma("GCC unroll 4")
+    for (int column = 0; column < BLOCK; column++) {
+        UNROLL
+        for (int token = 0; token < tokens; token++) {
+            UNROLL
+            for (int part = 0; part < PER_TILE; part++)
                 partial[token][part] += weights[column][part] * x[token * BLOCK + column];
         }
     }
-    UNROLL for (int token = 0; token < tokens; token++) {
-        UNROLL for (int part = 0; part < PER_TILE; part++) sums[token][part] += partial[token][part];
+    UNROLL
+    for (int token = 0; token < tokens; token++) {
+        UNROLL
+        for (int part = 0; part < PER_TILE; part++)
+            sums[token][part] += partial[token][part];
     }
 }
 

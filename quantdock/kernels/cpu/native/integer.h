@@ -13,20 +13,28 @@ INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, 
                        const Group *group, bool ends_group, const Segment *segments, int tokens,
                        Sums *sums) {
     ints partial[TOKENS_AT_ONCE][PER_TILE];
-    UNROLL for (int token = 0; token < tokens; token++) {
-        UNROLL for (int part = first; part < stop; part++)
+    UNROLL
+    for (int token = 0; token < tokens; token++) {
+        UNROLL
+        for (int part = first; part < stop; part++)
             partial[token][part] = (ints){0} + (codebook ? segments[token].start : 0);
     }
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        UNROLL for (int token = 0; token < tokens; token++) {
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
+        UNROLL
+        for (int token = 0; token < tokens; token++) {
             ints values = (ints){0} + four_bytes(segments[token].values + 4 * step);
-            UNROLL for (int part = first; part < stop; part++)
-                partial[token][part] = add_products(partial[token][part], steps[part][step], values);
+            UNROLL
+            for (int part = first; part < stop; part++)
+                partial[token][part] =
+                    add_products(partial[token][part], steps[part][step], values);
         }
     }
-    UNROLL for (int token = 0; token < tokens; token++) {
+    UNROLL
+    for (int token = 0; token < tokens; token++) {
         float scale = segments[token].scale, group_sum = segments[token].group_sum;
-        UNROLL for (int part = first; part < stop; part++) {
+        UNROLL
+        for (int part = first; part < stop; part++) {
             floats products = to_floats(total(partial[token][part]));
             floats sum = sums[token][part] + products * (group->scales[part] * scale);
             sums[token][part] = ends_group ? sum - group->offsets[part] * group_sum : sum;
@@ -39,11 +47,13 @@ INLINE void add_block(const char *block, int bits, bool codebook, const words ta
                       Sums *sums) {
     if (tokens >= TOKENS_AT_ONCE) {
         words steps[PER_TILE][STEPS];
-        UNROLL for (int part = 0; part < PER_TILE; part++)
+        UNROLL
+        for (int part = 0; part < PER_TILE; part++)
             decode(block + part * sizeof(words), bits, codebook, tables, steps[part]);
         for (; tokens >= TOKENS_AT_ONCE; tokens -= TOKENS_AT_ONCE) {
             __asm__("" : "+m"(steps)); /* keeps the codes in memory and the sums in registers */
-            add_tokens(steps, 0, PER_TILE, codebook, group, ends_group, segments, TOKENS_AT_ONCE, sums);
+            add_tokens(steps, 0, PER_TILE, codebook, group, ends_group, segments, TOKENS_AT_ONCE,
+                       sums);
             segments += TOKENS_AT_ONCE;
             sums += TOKENS_AT_ONCE;
         }
@@ -51,11 +61,14 @@ INLINE void add_block(const char *block, int bits, bool codebook, const words ta
             return;
         __asm__("" : "+r"(block)); /* decoding again beats keeping a second copy */
     }
-    UNROLL for (int part = 0; part < PER_TILE; part++) {
+    UNROLL
+    for (int part = 0; part < PER_TILE; part++) {
         words steps[PER_TILE][STEPS];
         decode(block + part * sizeof(words), bits, codebook, tables, steps[part]);
-        _Pragma("GCC unroll 1") for (int64_t token = 0; token < tokens; token++)
-            add_tokens(steps, part, part + 1, codebook, group, ends_group, segments + token, 1, sums + token);
+        _Pragma("GCC unroll 1")
+        for (int64_t token = 0; token < tokens; token++)
+            add_tokens(steps, part, part + 1, codebook, group, ends_group, segments + token, 1,
+                       sums + token);
     }
 }
 
@@ -65,16 +78,22 @@ INLINE void add_planes(const char *block, int bits, bool codebook, const words t
                        Sums *sums) {
     if (bits == 8) {
         Group high;
-        UNROLL for (int part = 0; part < PER_TILE; part++) high.scales[part] = group->scales[part] * 16;
+        UNROLL
+        for (int part = 0; part < PER_TILE; part++)
+            high.scales[part] = group->scales[part] * 16;
         add_block(block + 4 * TILE * 4, 4, false, tables, &high, false, segments, tokens, sums);
     }
     add_block(block, MIN(bits, 4), codebook, tables, group, ends_group, segments, tokens, sums);
 }
 
-INLINE Group group_at(const Product *product, int64_t tile, int64_t index, int bits, bool codebook) {
+INLINE Group group_at(const Product *product, int64_t tile, int64_t index, int bits,
+                      bool codebook) {
     Group group;
-    load_group(product, tile * product->groups + index, bits, codebook, group.scales, group.offsets);
-    UNROLL for (int part = 0; part < PER_TILE; part++) group.offsets[part] *= group.scales[part];
+    load_group(product, tile * product->groups + index, bits, codebook, group.scales,
+               group.offsets);
+    UNROLL
+    for (int part = 0; part < PER_TILE; part++)
+        group.offsets[part] *= group.scales[part];
     return group;
 }
 
@@ -110,22 +129,21 @@ typedef struct {
     TileLoop *one, *many, *refine;
 } Loops;
 
-#define TILE_LOOP(name) \
-    OUTLINE void name(const Product *product, int64_t tile, const void *segments, int64_t count, Sums *sums)
+#define TILE_LOOP(name)                                                                          \
+    OUTLINE void name(const Product *product, int64_t tile, const void *segments, int64_t count, \
+                      Sums *sums)
 
 /* Separate functions for one token and for many give each its own register allocation. */
-#define INTEGER_LOOPS(name, bits, codebook)                                     \
-    TILE_LOOP(name##_one) {                                                     \
-        Sums in_registers[1] = {0};                                             \
-        integer_tile(product, tile, segments, 1, in_registers, bits, codebook); \
-        memcpy(sums, in_registers, count * sizeof(Sums));                       \
-    }                                                                           \
-    TILE_LOOP(name##_many) {                                                    \
-        integer_tile(product, tile, segments, count, sums, bits, codebook);     \
-    }                                                                           \
-    TILE_LOOP(name##_refine) {                                                  \
-        refine_tile(product, tile, segments, count, sums, bits, codebook);      \
-    }                                                                           \
+#define INTEGER_LOOPS(name, bits, codebook)                                                        \
+    TILE_LOOP(name##_one) {                                                                        \
+        Sums in_registers[1] = {0};                                                                \
+        integer_tile(product, tile, segments, 1, in_registers, bits, codebook);                    \
+        memcpy(sums, in_registers, count * sizeof(Sums));                                          \
+    }                                                                                              \
+    TILE_LOOP(name##_many) { integer_tile(product, tile, segments, count, sums, bits, codebook); } \
+    TILE_LOOP(name##_refine) {                                                                     \
+        refine_tile(product, tile, segments, count, sums, bits, codebook);                         \
+    }                                                                                              \
     static const Loops name = {name##_one, name##_many, name##_refine};
 
 INTEGER_LOOPS(affine2, 2, false)

@@ -12,7 +12,7 @@ typedef struct {
 extern const Isa *isa;
 extern const Isa isa_portable, isa_avx2, isa_avx512, isa_neon;
 
-#if defined(__aarch64__) && \
-    (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || \
+                             (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))
 #define HAS_NEON_PATH
 #endif

@@ -31,12 +31,15 @@ INLINE words look_up(words table, words nibbles) {
 }
 
 INLINE ints add_products(ints sums, words codes, ints values) {
-    __m256i result = _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
+    __m256i result =
+        _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
     __asm__("" : "+x"(result)); /* a chain needs fewer registers than the compiler's tree */
     return (ints)result;
 }
 
-INLINE ints total(ints sums) { return (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+INLINE ints total(ints sums) {
+    return (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
 
 #include "loops.h"
 #endif

@@ -46,7 +46,8 @@ static inline void join_steps(const uint32_t *steps, uint32_t *words, int bits) 
             word = four[0] | four[1] << 2 | four[2] << 4 | four[3] << 6;
         } else {
             int pair = 2 * (i % 4), plane = 4 * (i / 4);
-            word = (steps[pair] >> plane & 0x0f0f0f0f) | (steps[pair + 1] >> plane & 0x0f0f0f0f) << 4;
+            word = (steps[pair] >> plane & 0x0f0f0f0f) | (steps[pair + 1] >> plane & 0x0f0f0f0f)
+                                                             << 4;
             if (bits == 3)
                 word |= ((steps[6] | steps[7] << 4) >> i & 0x11111111) << 3;
         }
@@ -76,7 +77,8 @@ typedef struct {
 
 static inline uint32_t *words_of(const Codes *call, int64_t row) {
     int64_t tile_words = call->columns / BLOCK * call->layer->bits * TILE;
-    return (uint32_t *)section(call->layer, call->layer->codes) + row / TILE * tile_words + row % TILE;
+    return (uint32_t *)section(call->layer, call->layer->codes) + row / TILE * tile_words +
+           row % TILE;
 }
 
 static inline void pack_row(const Codes *call, int64_t row, int bits) {

@@ -17,9 +17,10 @@ typedef struct {
     int64_t bits, group_size, outputs, inputs, columns, has_codebook, has_gather, rotation;
     int64_t scale_type;
     /* Offsets from the start of the header. */
-    int64_t codes;   /* uint32 [tiles, blocks, bits, 16] */
-    int64_t scales;  /* scale_type [tiles, groups, 16] */
-    int64_t levels;  /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or the codebook */
+    int64_t codes;  /* uint32 [tiles, blocks, bits, 16] */
+    int64_t scales; /* scale_type [tiles, groups, 16] */
+    int64_t
+        levels; /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or the codebook */
     int64_t gather;  /* int32 [columns] */
     int64_t factors; /* float [columns] for the butterfly, [BANDS, columns] for small blocks */
 } Layer;

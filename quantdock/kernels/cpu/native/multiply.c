@@ -96,7 +96,8 @@ EXPORT Error qd_multiply_routed(const Routed *routed) {
         return NULL;
     REQUIRE(is_size(tokens) && is_size(top_k) && routed->experts, "the routing is missing");
     for (int64_t row = 0; row < tokens * top_k; row++)
-        REQUIRE(routed->experts[row] < routed->expert_count, "a token is routed to a missing expert");
+        REQUIRE(routed->experts[row] < routed->expert_count,
+                "a token is routed to a missing expert");
     int64_t *rows = malloc(tokens * top_k * sizeof *rows);
     REQUIRE(rows, "out of memory");
     Error error = NULL;

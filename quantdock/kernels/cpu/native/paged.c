@@ -41,7 +41,8 @@ static Error check_batch(const Attention *call) {
                 "a request is longer than its block table");
         const int32_t *table = batch->table + request * batch->table_width;
         for (int64_t i = 0; i < blocks; i++)
-            REQUIRE(table[i] >= 0 && table[i] < call->pages.blocks, "a block lies outside the cache");
+            REQUIRE(table[i] >= 0 && table[i] < call->pages.blocks,
+                    "a block lies outside the cache");
     }
     return NULL;
 }
@@ -59,7 +60,8 @@ EXPORT Error qd_attend(const Attention *call) {
             "slopes and sinks must hold one float for each head");
     TRY(check_batch(call));
 
-    AttentionItems items = {call, heads / pages->heads, calloc(batch->requests + 1, sizeof(int64_t))};
+    AttentionItems items = {call, heads / pages->heads,
+                            calloc(batch->requests + 1, sizeof(int64_t))};
     REQUIRE(items.first_items, "out of memory");
     int64_t count = 0;
     double scores = 0;
@@ -68,7 +70,8 @@ EXPORT Error qd_attend(const Attention *call) {
         items.first_items[request + 1] = count += ceil_div(rows, QUERY_ROWS) * pages->heads;
         scores += (double)MAX(rows, 4) * pages->heads * batch->lengths[request];
     }
-    parallel_for(isa->attend_items, &items, count, MIN(scores / MAX(count, 1), 1e6) * pages->head_size / 8);
+    parallel_for(isa->attend_items, &items, count,
+                 MIN(scores / MAX(count, 1), 1e6) * pages->head_size / 8);
     free(items.first_items);
     return NULL;
 }

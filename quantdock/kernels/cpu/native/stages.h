@@ -92,9 +92,11 @@ TARGET static void leave_layer(void *context, int64_t first, int64_t stop) {
         float *stream = row_of(&stage->stream, token), *branch = row_of(&stage->branch, token);
         normalize(&step->decoder->after_mlp, branch, hidden);
         if (step->new_pending.data)
-            convert(element(&step->new_pending, token, 0), step->new_pending.type, branch, FLOAT32, hidden);
+            convert(element(&step->new_pending, token, 0), step->new_pending.type, branch, FLOAT32,
+                    hidden);
         else
             add_row(stream, branch, FLOAT32, hidden);
-        convert(element(&step->new_stream, token, 0), step->new_stream.type, stream, FLOAT32, hidden);
+        convert(element(&step->new_stream, token, 0), step->new_stream.type, stream, FLOAT32,
+                hidden);
     }
 }

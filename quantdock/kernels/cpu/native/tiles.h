@@ -30,7 +30,8 @@ TARGET static void multiply_tiles(void *context, int64_t first, int64_t stop) {
     for (int64_t item = first; item < stop; item++) {
         int64_t tile = item % product->tiles, start = item / product->tiles * product->chunk;
         int64_t tokens = MIN(product->chunk, product->tokens - start);
-        const char *segments = product->activations + start * product->segments * segment_bytes(product);
+        const char *segments =
+            product->activations + start * product->segments * segment_bytes(product);
         Sums sums[CHUNK];
         memset(sums, 0, tokens * sizeof(Sums));
         (tokens == 1 ? loops->one : loops->many)(product, tile, segments, tokens, sums);

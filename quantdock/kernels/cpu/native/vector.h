@@ -30,7 +30,9 @@ INLINE ints total(ints sums);
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
 INLINE ints blend(ints mask, ints yes, ints no) { return (mask & yes) | (~mask & no); }
-INLINE floats choose(ints mask, floats a, floats b) { return (floats)blend(mask, (ints)a, (ints)b); }
+INLINE floats choose(ints mask, floats a, floats b) {
+    return (floats)blend(mask, (ints)a, (ints)b);
+}
 INLINE floats magnitude(floats values) { return (floats)((ints)values & INT32_MAX); }
 
 INLINE ints larger(ints a, ints b) {
@@ -66,7 +68,9 @@ INLINE ints lane_numbers(void) {
 INLINE floats swap_lanes(floats values, int distance) {
 #ifdef __clang__
     floats result;
-    UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = values[lane ^ distance];
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++)
+        result[lane] = values[lane ^ distance];
     return result;
 #else
     return __builtin_shuffle(values, lane_numbers() ^ distance);
@@ -74,7 +78,8 @@ INLINE floats swap_lanes(floats values, int distance) {
 }
 
 INLINE float sum_lanes(floats values) {
-    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++)
+    UNROLL
+    for (int level = 0; level < __builtin_ctz(LANES); level++)
         values += swap_lanes(values, 1 << level);
     return values[0];
 }
@@ -87,7 +92,9 @@ INLINE floats exponential(floats x) {
     floats shifted = x * 1.44269504f + shifter, whole = shifted - shifter;
     floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f, series = splat(1.0f / 5040);
     static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    UNROLL for (int i = 0; i < 7; i++) series = series * rest + terms[i];
+    UNROLL
+    for (int i = 0; i < 7; i++)
+        series = series * rest + terms[i];
     return choose(x < -60, splat(0), series * (floats)((words)shifted << 23));
 }
 
