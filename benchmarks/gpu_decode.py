@@ -32,12 +32,16 @@ LLAMA3_8B = {
     "tie_word_embeddings": False,
     "torch_dtype": "float16",
 }
-BACK_ENDS = {
-    "quantdock": {"quantization": "omniquant"},
-    "Humming": {"quantization": "humming"},
-}
+BACK_ENDS = ("quantdock", "Humming")
 PROMPT, LONG_PROMPT, SHORT, LONG = 128, 2048, 16, 144
 ROUNDS = 3
+
+
+def selection(back_end: str, bits: int) -> dict[str, str]:
+    if back_end == "quantdock":
+        return {"quantization": "omniquant"}
+    # Stock GPTQ refuses other widths, which only Humming's own method takes.
+    return {"linear_backend": "humming"} if bits == 4 else {"quantization": "humming"}
 
 
 def engine(back_end: str, bits: int, connection: Connection) -> None:
@@ -68,7 +72,7 @@ def engine(back_end: str, bits: int, connection: Connection) -> None:
             gpu_memory_utilization=0.1,
             kv_cache_memory_bytes=2 << 30,
             compilation_config={"cudagraph_capture_sizes": [1, 16, 32]},
-            **BACK_ENDS[back_end],
+            **selection(back_end, bits),
         )
         while request := connection.recv():
             batch, prompt, tokens = request

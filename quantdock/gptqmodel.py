@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "gptqmodel":
         raise
-    raise ImportError("GPTQModel is not installed: pip install 'quantdock[gptqmodel]'") from None
+    raise ImportError("GPTQModel is not installed: pip install 'gptqmodel==7.6.*'") from None
 
 try:
     from gptqmodel.models.auto import check_and_get_model_definition
@@ -33,7 +33,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"GPTQModel {gptqmodel.__version__} has moved what quantdock extends ({error}): "
-        "pip install 'quantdock[gptqmodel]'"
+        "pip install 'gptqmodel==7.6.*'"
     ) from None
 
 __all__: list[str] = []

@@ -22,7 +22,7 @@ METHODS = ("omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 _STOCK = ("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "marlin")
 _STOCK_FORMATS = ("gptq", "awq_gemm")
 _STOCK_GROUP_SIZES = (-1, 32, 64, 128)
-_STOCK_KEYS = {
+_STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
     "gptq": [(("bits",), int), (("group_size",), int), (("desc_act",), bool), (("sym",), bool)],
     "awq": [
         (("w_bit", "bits"), int),

@@ -149,7 +149,7 @@ def mark_unloaded(parameter: Tensor) -> None:
 
 def _row_starts(parameter: Tensor) -> Tensor:
     """State-space models keep a convolution's three-dimensional weight in a linear layer."""
-    return parameter.data[(slice(None), *[0] * (parameter.ndim - 1))]
+    return parameter.data.as_strided(parameter.shape[:1], parameter.stride()[:1])
 
 
 def _loaded_rows(weight: Tensor) -> Tensor:

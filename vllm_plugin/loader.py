@@ -44,7 +44,7 @@ class _ReloadGuard(nn.Module, WeightReloadValidator):
         raise QuantdockError("packed weights cannot be reloaded in place: restart the server")
 
 
-def load_weights(loader: Any, model: nn.Module, model_config: Any) -> str:
+def load_weights(loader: Any, model: Any, model_config: Any) -> str:
     """Load from files. Returns a fingerprint of the kernels and layouts."""
     checkpoint = sources.checkpoint(model_config, loader.load_config.download_dir)
     tickets, description = Tickets(checkpoint), checkpoint.describe()
@@ -98,7 +98,8 @@ def load_random_weights(model: nn.Module, model_config: Any) -> str:
     for layer in _experts(model).values():
         layer.quant_method.fill_randomly(layer, spec)
     for head in _modules(model, ParallelLMHead).values():
-        if weight := spec.random_weight("lm_head", *head.weight.shape, head.weight.device):
+        outputs, inputs = head.weight.shape
+        if weight := spec.random_weight("lm_head", outputs, inputs, head.weight.device):
             vocabulary.pack_head(head, weight)
     return _conclude(model, f"random {spec.bits or 4}-bit {spec.format} weights")
 

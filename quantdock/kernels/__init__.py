@@ -60,11 +60,7 @@ def choose_kernel(
     for candidate, (device_types, _) in _KERNELS.items():
         if device_types is None or device.type not in device_types:
             continue
-        try:
-            kernel = kernel_named(candidate)
-        except (ImportError, AttributeError) as error:
-            refusals.append(f"{candidate}: {error}")
-            continue
+        kernel = kernel_named(candidate)
         if not kernel.is_default(layout, device) or (routed and not kernel.stacks):
             continue
         if (reason := kernel.refusal(layout, device, dtype)) is None:

@@ -1,6 +1,7 @@
 """Every method in real vLLM on a GPU, with torch.compile and CUDA graphs on."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
@@ -106,4 +107,5 @@ def test_matches_transformers(runs, name):
     assert error < (0.1 if "bfloat16" in name else 0.05)
     assert result.value.packed_bytes > 0
     assert "reference" not in line
-    assert "torch.compile took" in result.log and "Graph capturing finished" in result.log
+    assert re.search(r"torch\.compile .*took", result.log)
+    assert "Graph capturing finished" in result.log

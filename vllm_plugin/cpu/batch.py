@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.integer]
+Array = NDArray[np.signedinteger]
 
 
 def _spans(requests: Array, starts: Array) -> Iterator[tuple[int, int, int]]:

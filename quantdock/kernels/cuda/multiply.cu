@@ -113,6 +113,8 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
     if (slot == STAGES) slot = 0, ++lap;
   }
   finish(sums);
+  // compute-sanitizer's racecheck loses track of a block whose teams pass unequally many barriers.
+  if (WARPS > 1 && turns * TEAMS < count) ring.meet();
 
   __syncthreads();  // the rings are done with: partial sums take their place
   float* const partials = (float*)shared;

@@ -83,6 +83,7 @@ struct Ring : Slots {
   INLINE void fill_weights(int slot) const { if (starts(slot)) start_weights(slot, slot); }
   INLINE void fill_inputs(int slot) const { if (starts(slot)) start_inputs(slot, slot); }
   INLINE void commit() const {}
+  INLINE void meet() const {}
   INLINE void await(int slot, int lap) const { await_barrier(full(slot), lap); }
   INLINE void release(int slot) const { if (elect_one()) arrive(free(slot)); }
 
@@ -156,13 +157,14 @@ struct Ring : Slots {
 
   INLINE void commit() const { commit_copies(); }
 
-  // The barrier also says that the whole team is done with the slot before this one.
-  INLINE void await(int, int) const {
-    await_copies<STAGES - 2>();
+  INLINE void meet() const {
     if constexpr (WARPS == 1) __syncwarp();
     else if constexpr (TEAMS == 1) __syncthreads();
     else asm volatile("bar.sync %0, %1;" :: "r"(team + 1), "n"(TEAM_THREADS) : "memory");
   }
+
+  // Meeting also says that the whole team is done with the slot before this one.
+  INLINE void await(int, int) const { await_copies<STAGES - 2>(), meet(); }
 
   INLINE void release(int) const {}
   INLINE void refill(int slot, int, int) { fill_weights(slot), fill_inputs(slot); }
