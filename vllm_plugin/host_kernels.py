@@ -1,7 +1,7 @@
 """vLLM's own GPU kernels behind our interface, for ``QUANTDOCK_KERNEL=humming|marlin|machete``.
 
 They get our true zero points and our act-order gather, so they serve checkpoints that stock vLLM
-refuses or misreads. None is a default: on the cards measured, none wins a serving workload.
+refuses or misreads. None is a default: the fastest of them loses in docs/gpu.md's serving runs.
 """
 
 from abc import abstractmethod
