@@ -24,16 +24,21 @@ def generate_together(folder):
         steps = zip(output.outputs[0].logprobs, output.outputs[0].token_ids, strict=True)
         tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
         results.append((tokens, torch.tensor([step[token].logprob for step, token in steps])))
-    return results, llm.apply_model(lambda model: model.lm_head.cpu_linear.__module__)[0]
+    return results, llm.apply_model(home_of_the_heads_product)[0]
+
+
+def home_of_the_heads_product(model):
+    head = model.lm_head if hasattr(model, "lm_head") else model.model.embed_tokens
+    return head.cpu_linear.__module__
 
 
 @pytest.mark.engine
 @pytest.mark.parametrize(
     "family",
-    ["qwen2", "gemma3"]
+    ["qwen2", "gemma2"]
     + [
         pytest.param(name, marks=pytest.mark.slow)
-        for name in ("llama", "mistral", "qwen3", "gemma2")
+        for name in ("llama", "mistral", "qwen3", "gemma3")
     ],
 )
 def test_fused_layers_and_the_narrowed_head_match_transformers(tmp_path, family):

@@ -4,21 +4,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from quantdock.kernels.cpu.dense import multiply_dense, narrow
 
 
 def narrow_heads(model: nn.Module) -> None:
     """Multiply by each dense head in the 16 bits that its file had, which changes no weight."""
-    for head in model.modules():
+    for head in _heads(model):
         weight = getattr(head, "weight", None)
-        if not isinstance(head, ParallelLMHead) or weight is None or weight.ndim != 2:
+        if weight is None or weight.ndim != 2:
             continue
         if weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
             continue  # torch has instructions for it there
         if weight.is_floating_point() and (narrowed := narrow(weight.data)) is not None:
             head.cpu_linear = _product(narrowed)  # vLLM's hook for a dense product on the CPU
+
+
+def _heads(model: nn.Module) -> list[Any]:
+    """Some tied models, such as Gemma-2, have no head and multiply by their embedding."""
+    if not get_pp_group().is_last_rank:
+        return []
+    tables = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
+    return [table for table in tables if isinstance(table, ParallelLMHead)] or tables
 
 
 def _product(narrowed: Tensor) -> Any:
