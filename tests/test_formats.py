@@ -11,6 +11,7 @@ from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint import Checkpoint
 from quantdock.formats import write_layer
 from quantdock.packing import pack_bits, unpack_bits
+from tests import awq_layouts
 from tests.golden_layers import (
     GOLDEN,
     LAYER,
@@ -55,6 +56,21 @@ def test_golden_layers_decode_bit_for_bit_and_only_lossy_ones_warn(name, tmp_pat
     messages = [str(warning.message) for warning in caught]
     assert len(messages) == settings_of(name).get("lossy", False), messages
     assert all("probably lost" in message and LAYER in message for message in messages)
+
+
+@pytest.mark.parametrize("version", ["gemv", "gemv_fast"])
+def test_the_tests_own_awq_packers_write_autoawqs_numbers(version, tmp_path):
+    weight = Checkpoint(golden_folder(tmp_path, f"awq_{version}")).weight(LAYER)
+    wanted = packed_tensors(f"awq_{version}")
+    for suffix, tensor in awq_layouts.stored(weight, version).items():
+        assert torch.equal(tensor, wanted[suffix]), suffix
+
+
+def test_autoawqs_marlin_variant_is_marlin_under_other_names(tmp_path):
+    legacy = packed_tensors("marlin_g128")
+    config = {"quant_method": "awq", "version": "Marlin", "w_bit": 4, "q_group_size": 128}
+    folder = write_folder(tmp_path, {"qweight": legacy["B"], "scales": legacy["s"]}, config)
+    assert torch.equal(decoded(folder), expected_weight("marlin_g128"))
 
 
 @pytest.mark.filterwarnings("ignore::quantdock.CheckpointWarning")

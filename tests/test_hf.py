@@ -14,6 +14,7 @@ from quantdock.checkpoint import Checkpoint
 from quantdock.convert import convert
 from quantdock.modeling.layers import PackedLinear
 from quantdock.modeling.loader import DTYPE
+from tests import awq_layouts
 from tests.golden_layers import GOLDEN
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
 
@@ -63,6 +64,14 @@ def packed_layers(model):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("version", awq_layouts.VERSIONS)
+def test_other_awq_layouts(version, tmp_path):
+    folder, twin = awq_layouts.model_and_twin(tmp_path, version)
+    model = AutoModelForCausalLM.from_pretrained(folder, **{DTYPE: torch.float32})
+    assert len(packed_layers(model)) == 14
+    assert error(model, dequantized_model(twin)) < 1e-3
 
 
 @pytest.mark.parametrize("target", FORMATS)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests import engines
+from tests import awq_layouts, engines
 from tests.models import dequantized_model, prompt_logprobs, save_dense, tiny_model
 from tests.serving.compare import EXACT, TOKENS, rounded_at_load
 from tests.serving.folders import quantized
@@ -85,6 +85,12 @@ def test_other_formats(tmp_path, target, flags, title, exact):
     folder = quantized(tmp_path, "qwen2", wide, target=target, group_size=128)
     expected = prompt_logprobs(dequantized_model(folder), TOKENS)
     assert title in assert_served(folder, expected, exact, *flags)
+
+
+@pytest.mark.parametrize("version", awq_layouts.VERSIONS)
+def test_other_awq_layouts(tmp_path, version):
+    folder, twin = awq_layouts.model_and_twin(tmp_path, version)
+    assert "AWQ" in assert_served(folder, prompt_logprobs(dequantized_model(twin), TOKENS), True)
 
 
 @ARITHMETIC

@@ -12,7 +12,7 @@ import torch
 
 from quantdock.errors import QuantdockError
 from quantdock.linear import QuantLinear
-from tests import models
+from tests import awq_layouts, models
 from tests.golden_layers import GOLDEN
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.planning.gemmas import overflowing
@@ -182,6 +182,12 @@ def test_marlin_on_any_device(tmp_path):
     wide = {"hidden_size": 256, "num_key_value_heads": 4}
     folder = quantized(tmp_path, config=wide, target="marlin", group_size=128)
     assert error_of(folder, "omniquant")[0] < TOLERANCE
+
+
+@pytest.mark.parametrize("version", awq_layouts.VERSIONS)
+def test_other_awq_layouts(version, tmp_path):
+    folder, twin = awq_layouts.model_and_twin(tmp_path, version)
+    assert real.run(real.load(folder, None)).error(dequantized_model(twin)) < TOLERANCE
 
 
 def test_a_packed_embedding_serves_as_the_tied_head(tmp_path):

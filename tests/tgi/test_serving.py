@@ -121,7 +121,8 @@ def test_the_stock_launcher_serves_what_tgi_would_refuse(target, reason, tmp_pat
 
 
 def test_an_attention_that_would_drop_the_soft_cap_is_refused_before_loading(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gemma2"}')
+    # Without a head size, "paged" would be the launcher's own choice, which the plan replaces.
+    (tmp_path / "config.json").write_text('{"model_type": "gemma2", "head_dim": 256}')
     with started("text-generation-server", "serve", tmp_path, ATTENTION="paged") as server:
         assert server.process.wait(TIMEOUT) == 1
         assert "quantdock: attention backend paged does not apply the soft cap" in server.log
