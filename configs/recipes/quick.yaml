@@ -1,4 +1,4 @@
-# A first try in about two minutes on two cores: 4-bit OmniQuant on a little text.
+# A first try in under four minutes on two cores: 4-bit OmniQuant on a little text.
 method: omniquant
 bits: 4
 group_size: 64
