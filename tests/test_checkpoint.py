@@ -149,6 +149,8 @@ def test_an_index_cannot_leave_its_folder(outside, folder):
         (NAME, "bias", lambda t: t[:32], r"bias has shape \[32\]"),
         ("awq_gemm", "qzeros", lambda t: t[:2], r"qzeros has shape \[2, 8\]"),
         ("awq_gemv_fast", "qzeros", lambda t: -t, "-scale . zero"),
+        ("awq_gemm", "qweight", lambda t: t[:-1], "inputs do not make whole groups"),
+        ("marlin_g128", "B", lambda t: t[:-1], "240 inputs do not make whole groups of 128"),
         ("marlin_g128", "s", lambda t: t / 0, "NaN or infinity"),
     ],
 )

@@ -44,7 +44,7 @@ def _pack_gemm(values: Tensor) -> Tensor:
 def _measure_gemm(layer: StoredLayer) -> Geometry:
     inputs, words = layer.matrix("qweight")
     geometry = Geometry(
-        4, layer.stated_group_size(inputs, layer.matrix("scales")[0]), 8 * words, inputs
+        4, layer.whole_group_size(inputs, layer.matrix("scales")[0]), 8 * words, inputs
     )
     layer.expect("qweight", (inputs, words), WORDS)
     layer.expect("scales", (geometry.groups, 8 * words), FLOATS)
@@ -61,7 +61,7 @@ def _padded_geometry(layer: StoredLayer, outputs: int, inputs: int) -> tuple[Geo
     """The GEMV layouts pad their groups, so only the config knows how many are real."""
     if layer.group_size is None:
         raise QuantdockError("the GEMV layouts need group_size in the config")
-    geometry = Geometry(4, layer.stated_group_size(inputs, 1), outputs, inputs)
+    geometry = Geometry(4, layer.whole_group_size(inputs, 1), outputs, inputs)
     multiple = 8 * max(1, 128 // geometry.group_size if layer.group_size != -1 else 1)
     return geometry, -(-geometry.groups // multiple) * multiple
 

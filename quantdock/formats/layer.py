@@ -63,6 +63,12 @@ class StoredLayer:
             )
         return in_features // groups
 
+    def whole_group_size(self, in_features: int, groups: int) -> int:
+        """The same, for a format that has no short last group."""
+        if in_features % (size := self.stated_group_size(in_features, groups)):
+            raise QuantdockError(f"its {in_features} inputs do not make whole groups of {size}")
+        return size
+
 
 @dataclass(frozen=True)
 class Format:

@@ -32,9 +32,7 @@ def _measure(codes: str, scales: str, layer: StoredLayer) -> Geometry:
             f"{codes} is {words} words wide, which is no whole number of Marlin tiles"
         )
     inputs, outputs = 16 * rows, words // 2
-    geometry = Geometry(
-        4, layer.stated_group_size(inputs, layer.matrix(scales)[0]), outputs, inputs
-    )
+    geometry = Geometry(4, layer.whole_group_size(inputs, layer.matrix(scales)[0]), outputs, inputs)
     layer.expect(codes, (rows, words), WORDS)
     layer.expect(scales, (geometry.groups, outputs), FLOATS)
     return geometry
