@@ -162,14 +162,16 @@ class StreamedModel:
             if name.endswith(self.sources[name]):
                 yield name, self.files.load(self.sources[name])
 
-    def _place(self, name: str, tensor: Tensor) -> None:
+    def _place(self, name: str, parameter: nn.Parameter) -> None:
         owner, _, attribute = name.rpartition(".")
-        setattr(self.module.get_submodule(owner), attribute, nn.Parameter(tensor, False))
+        setattr(self.module.get_submodule(owner), attribute, parameter)
 
     @contextmanager
     def loaded(self, index: int | None) -> Iterator[dict[str, torch.dtype]]:
         """Hold one block, or the embeddings and head, on the device. Yields the stored dtypes."""
         names, dtypes, read = self.names_in(index), {}, {}
+        # Put back afterwards: new ones would land amid the block's freed memory and pin it.
+        placeholders = {name: self.module.get_parameter(name) for name in names}
         for name in names:
             source = self.sources[name]
             if source not in read:
@@ -178,13 +180,13 @@ class StreamedModel:
                 dtypes[name] = stored.dtype
                 if not read[source].sum().isfinite():
                     raise QuantdockError(f"{source} holds NaN or infinity: fetch the model again")
-            self._place(name, read[source])
+            self._place(name, nn.Parameter(read[source], False))
         read.clear()
         try:
             yield dtypes
         finally:
-            for name in names:
-                self._place(name, torch.empty(self.shapes[name], device="meta"))
+            for name, placeholder in placeholders.items():
+                self._place(name, placeholder)
 
     @contextmanager
     def block(self, index: int) -> Iterator[Block]:
