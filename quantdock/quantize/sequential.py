@@ -120,24 +120,33 @@ def _regularised(moment: SecondMoment, strength: float) -> Tensor:
 
 
 def _run_until(block: Block, layer: str, hidden: list[Tensor], attended: list[Any]) -> None:
-    """Run each window as far as a layer's input. Attention, once final, is computed only once."""
+    """Run each window as far as a layer's input.
+
+    Attention is computed only once: ``attended`` keeps what its output layer receives, which
+    rounding that layer or a later one cannot change.
+    """
     attention, store = block.module.get_submodule(ATTENTION), hidden[0].device
+    (output_layer,) = next(stage.layers for stage in block.anatomy.stages if stage.name == "out")
+    received: list[Tensor] = []
 
     def stop(_: Tensor) -> None:
         raise StopForward
 
     def remember(_module: object, _args: object, output: tuple[Any, ...]) -> None:
-        attended.append((output[0].to(store), *[None] * (len(output) - 1)))
+        attended.append((received.pop().to(store), *[None] * (len(output) - 1)))
+        if layer == output_layer:
+            raise StopForward
 
     def recall(*_: object, **__: object) -> tuple[Any, ...]:
-        output, *rest = next(remembered)
-        return output.to(block.device), *rest
+        x, *rest = next(remembered)
+        return block.module.get_submodule(output_layer)(x[None].to(block.device)), *rest
 
     remembered = iter(attended)
-    with ExitStack() as stack, watching(block, [(layer, stop)]):
+    with ExitStack() as stack, watching(block, [] if layer == output_layer else [(layer, stop)]):
         if attended:
             stack.enter_context(replaced_forward(attention, recall))
         else:
+            stack.enter_context(watching(block, [(output_layer, received.append)]))
             stack.enter_context(attention.register_forward_hook(remember))
         for window in hidden:
             with suppress(StopForward):
