@@ -47,10 +47,6 @@ QUICK = {
 }
 MATRIX = [(name, split) for name in CHECKPOINTS for split in ("tensor", "pipeline")]
 MATRIX.append(("mixtral", "expert"))
-MORE_ON_RAY = [("gptq", "pipeline"), ("mixtral", "expert")] + [
-    (name, "tensor")
-    for name in ("rotorquant", "awq", "awq_channelwise", "marlin", "marlin_channelwise")
-]
 
 
 def checkpoint(root, name):
@@ -124,7 +120,7 @@ def scores_on_ray(folder, options):
 
 @pytest.mark.parametrize(
     ("name", "split"),
-    [("gptq", "tensor"), *(pytest.param(*case, marks=slow) for case in MORE_ON_RAY)],
+    [pytest.param(*case, marks=[] if case == ("gptq", "tensor") else slow) for case in MATRIX],
 )
 def test_ray(tmp_path, name, split):
     folder = checkpoint(tmp_path, name)
