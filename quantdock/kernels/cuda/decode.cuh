@@ -117,9 +117,12 @@ INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group& group
   if constexpr (CODEBOOK) {
     const u32 selectors = word >> Codes::offset(step) & ((1 << BITS) - 1) * 0x11111111u;
     const u32 flipped = selectors ^ 0x88888888u;
+    // Only byte 1 is used. The rest varies, or the compiler would reload a constant for each use.
+    const u32 fill = power_pair(MANTISSA) + (threadIdx.x << 16);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 levels = look_up(constants, selectors >> i / 2 * 16, flipped >> i / 2 * 16);
-      const u32 raised = permute(levels, power_pair(MANTISSA), i % 2 ? 0x5352 : 0x5150);
+      const u32 levels = i < 2 ? look_up(constants, selectors, flipped)
+                               : look_up(constants, upper_half(selectors), upper_half(flipped));
+      const u32 raised = permute(levels, fill, i % 2 ? 0x5352 : 0x5150);
       a[i] = subtract_pairs(raised, power_pair(MANTISSA) | 64 * 0x10001u);
     }
   } else if constexpr (BITS == 8) {  // by nibbles, since bf16's mantissa cannot hold a byte

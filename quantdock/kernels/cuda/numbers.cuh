@@ -84,6 +84,12 @@ INLINE u32 permute(u32 low, u32 high, u32 selectors) {
   return result;
 }
 
+// word >> 16 on the multiplier, for code that is short of the unit that shifts and permutes.
+INLINE u32 upper_half(u32 word) {
+  asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(word));
+  return word;
+}
+
 // (value & mask) | fill in one instruction; the compiler would spend two.
 INLINE u32 mask_and_fill(u32 value, u32 mask, u32 fill) {
   u32 result;
