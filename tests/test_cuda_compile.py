@@ -13,8 +13,9 @@ from quantdock.kernels.cuda import KERNEL, compiler, launches
 from quantdock.kernels.cuda.driver import Card
 from quantdock.kernels.cuda.schedule import choose_schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
+from quantdock.kernels.cuda.transform import BY_ROW, CHUNK, ONE_BY_ONE, plan_transform
 from quantdock.synthetic import random_weight
-from quantdock.weight import BUTTERFLY, NO_ROTATION, SMALL_BLOCKS
+from quantdock.weight import BUTTERFLY, NO_ROTATION, SMALL_BLOCKS, Layout
 
 CARDS = {
     "sm_75": Card(0, 75, 40, 64 << 10),  # T4
@@ -79,6 +80,39 @@ def test_schedules_keep_most_of_a_hopper_card_busy(shape, tokens):
     assert blocks >= 0.6 * card.multiprocessors
 
 
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+@given(
+    gather=st.integers(0, 1),
+    rotation=st.sampled_from([NO_ROTATION, BUTTERFLY, SMALL_BLOCKS]),
+    group=st.sampled_from([16, 128, 512, 8192]),
+    groups=st.integers(1, 300),
+    rows=st.integers(1, 5000),
+    aligned=st.booleans(),
+    routed=st.booleans(),
+)
+def test_every_transform_covers_its_columns_and_fits_its_card(
+    card, gather, rotation, group, groups, rows, aligned, routed
+):
+    columns = group * groups
+    layout = Layout(4, group, 64, columns, columns, 0, gather, rotation)
+    transform, (depth, parts, _), threads, shared_bytes = plan_transform(
+        card, layout, rows, aligned, routed
+    )
+    assert (parts - 1) * threads < columns // CHUNK <= parts * threads
+    assert depth == rows if routed else 1 <= depth <= rows
+    assert threads % 32 == 0 and threads <= transform.threads <= 1024
+    assert threads * CHUNK % transform.span == 0  # no butterfly straddles two blocks
+    assert aligned or transform.read == ONE_BY_ONE
+    assert shared_bytes == (2 * columns if transform.read == BY_ROW else 0)
+    assert shared_bytes + 4 * transform.threads <= card.shared_bytes
+
+
+def turing_transform(gather, rotation, group, aligned=True):
+    layout = Layout(4, group, 64, 8192, 8192, 0, gather, rotation)
+    plan = plan_transform(CARDS["sm_75"], layout, 16, aligned, False)
+    return launches.transform_macros(plan.transform, HALF)
+
+
 @needs_nvrtc
 @pytest.mark.parametrize(
     ("target", "encoding", "dtype", "tokens", "routed"),
@@ -115,9 +149,11 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
 @pytest.mark.parametrize(
     ("source", "macros"),
     [
-        ("transform.cu", launches.transform_macros(1, NO_ROTATION, 1, HALF)),
-        ("transform.cu", launches.transform_macros(0, BUTTERFLY, 8192, HALF)),
-        ("transform.cu", launches.transform_macros(1, SMALL_BLOCKS, 1, HALF)),
+        ("transform.cu", turing_transform(1, NO_ROTATION, 128)),
+        ("transform.cu", turing_transform(1, NO_ROTATION, 128, aligned=False)),
+        ("transform.cu", turing_transform(0, BUTTERFLY, 8192)),
+        ("transform.cu", turing_transform(1, BUTTERFLY, 512)),
+        ("transform.cu", turing_transform(1, SMALL_BLOCKS, 128)),
         ("expand.cu", launches.decode_macros(Encoding(3, 0, 64, HALF), HALF)),
         ("route.cu", launches.route_macros(16)),
     ],

@@ -104,6 +104,18 @@ def test_act_order_and_its_padded_shards(card):
     check(cut_inputs(weight, 448, 896))
 
 
+@pytest.mark.parametrize("columns", [1001, 40960, 131072])
+def test_act_order_and_rows_that_are_ragged_or_outgrow_shared_memory(card, columns):
+    check(weight_of(24, columns, act_order=True), (1, 50))
+
+
+@pytest.mark.parametrize("rotation", [None, "butterfly", "rotor"])
+def test_more_rows_than_the_transform_has_blocks(card, rotation):
+    weight = weight_of(24, 896, act_order=rotation is None, rotation=rotation)
+    check(weight, (20011,))
+    check(cut_inputs(weight, 448, 896), (20011,))
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_codebooks(bits, dtype):
@@ -119,7 +131,9 @@ def test_rotations_with_and_without_a_gather(card, kind):
 
 @pytest.mark.parametrize("group_size", [32, 512, 2048])
 def test_butterfly_sizes(group_size):
-    check(weight_of(64, 3 * group_size, 4, group_size, rotation="butterfly"), (1, 40))
+    weight = weight_of(64, 3 * group_size, 4, group_size, rotation="butterfly")
+    check(weight, (1, 40))
+    check(cut_inputs(weight, group_size // 2, 2 * group_size), (1, 40))
 
 
 @pytest.mark.parametrize("rotation", [None, "butterfly", "planar"])
@@ -138,8 +152,9 @@ def test_outliers_neither_overflow_nor_drown_the_rest(card, rotation):
     check(weight, edit=add_outliers)
 
 
-def test_a_bad_token_spoils_no_other(card):
-    weight = weight_of(64, 200)
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_bad_token_spoils_no_other(card, act_order):
+    weight = weight_of(64, 200, act_order=act_order)
     packed = KERNEL.pack(weight, torch.float16)
     for tokens in 2, 13, 50:
         x = inputs(tokens, 200)
@@ -148,8 +163,10 @@ def test_a_bad_token_spoils_no_other(card):
         assert torch.equal(KERNEL.multiply(x, packed, weight.layout, None)[:-1], clean[:-1])
 
 
-def test_inputs_at_an_odd_address():
-    check(weight_of(64, 256), edit=lambda x: torch.cat([x[0, :1], x.flatten()])[1:].view_as(x))
+@pytest.mark.parametrize("kind", [{}, {"act_order": True}, {"rotation": "butterfly"}])
+def test_inputs_at_an_odd_address(kind):
+    weight = weight_of(64, 256, **kind)
+    check(weight, edit=lambda x: torch.cat([x[0, :1], x.flatten()])[1:].view_as(x))
 
 
 def test_a_chain_of_layers_in_a_graph_sees_each_result():
@@ -189,6 +206,12 @@ def test_threads_share_a_layer_on_their_own_streams():
 
     with ThreadPoolExecutor(len(batches)) as pool:
         assert all(pool.map(agrees, batches, expected))
+
+
+@pytest.mark.parametrize("tokens", [1, 13, 30, 50])
+def test_rows_that_end_in_every_slot_of_the_ring(card, tokens):
+    for units in range(1, 140, 3):
+        check(weight_of(40, 128 * units, 2), (tokens,))
 
 
 def test_wrong_arguments_are_refused_before_a_launch():

@@ -25,6 +25,5 @@ struct Arguments {
   int tokens, outputs;
   int columns;  // of x, a multiple of 8
   int share;    // tiles along a row for each block of a cluster
-  int early;    // slots that take their weights before the previous kernel has finished
   int top_k;    // ROUTED: rows of y for each row of x, or 0 if x is sorted like `order`
 };

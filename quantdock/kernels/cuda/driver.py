@@ -12,7 +12,7 @@ import torch
 from quantdock.kernels.cuda.compiler import build, known_capabilities
 
 _SHARED_BYTES_OPT_IN = 97  # CUdevice_attribute
-_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES, _SHARED_PERCENT = 1, 8, 9  # CUfunction_attribute
 _CLUSTER_SHAPE, _OVERLAP_PREVIOUS = 4, 6  # CUlaunchAttributeID
 _UINT16, _UINT64 = 1, 4  # CUtensorMapDataType
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
@@ -125,10 +125,15 @@ class Function:
         with _Current(card.ordinal):
             _call("cuModuleLoadData", byref(module), image)
             _call("cuModuleGetFunction", byref(self.handle), module, f"quantdock_{name}".encode())
-            if name == "multiply":
-                _call(
-                    "cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, card.shared_bytes
-                )
+            static = c_int()
+            _call("cuFuncGetAttribute", byref(static), _STATIC_SHARED_BYTES, self.handle)
+            dynamic = card.shared_bytes - static.value
+            _call("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, dynamic)
+
+    def prefer_shared_memory(self) -> None:
+        """A multiprocessor must drain before it divides L1 and shared memory another way."""
+        with _Current(self.card.ordinal):
+            _call("cuFuncSetAttribute", self.handle, _SHARED_PERCENT, 100)
 
     def launch(
         self,

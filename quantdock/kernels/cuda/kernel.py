@@ -11,15 +11,15 @@ from quantdock.kernels.base import Kernel
 from quantdock.kernels.cuda import driver, launches, tiles
 from quantdock.kernels.cuda.compiler import known_capabilities
 from quantdock.kernels.cuda.driver import Card
-from quantdock.kernels.cuda.launches import COLUMNS_PER_THREAD, MAX_THREADS, Packed, Routing
+from quantdock.kernels.cuda.launches import Packed, Routing, is_aligned
 from quantdock.kernels.cuda.schedule import choose_schedule, expands
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
+from quantdock.kernels.cuda.transform import MAX_SPAN, pad_table, padded_columns
 from quantdock.kernels.reference import pack_transform
 from quantdock.rotation import TAPS
 from quantdock.weight import BUTTERFLY, MAX_LEVEL, NO_ROTATION, SMALL_BLOCKS, Layout, Weight
 
 OLDEST_CAPABILITY = 75
-_MAX_SPAN = MAX_THREADS * COLUMNS_PER_THREAD  # one block does a whole butterfly
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
 _MAX_ROWS = 1 << 18  # in one launch; a grid is at most 65,535 batches deep
 _EXPANDED_AT_ONCE = 1 << 26  # weights; bounds the dense scratch
@@ -42,8 +42,8 @@ def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
         return f"it has no {layout.bits}-bit decoder"
     if tiles.stored_group(layout) < tiles.STEP_COLUMNS:
         return f"group size {layout.group_size} is not a multiple of {tiles.STEP_COLUMNS}"
-    if layout.rotation == BUTTERFLY and layout.group_size > _MAX_SPAN:
-        return f"a butterfly over {layout.group_size} inputs is wider than {_MAX_SPAN}"
+    if layout.rotation == BUTTERFLY and layout.group_size > MAX_SPAN:
+        return f"a butterfly over {layout.group_size} inputs is wider than {MAX_SPAN}"
     return None
 
 
@@ -63,8 +63,9 @@ class CudaKernel(Kernel):
         return None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        gather, factors, first = (tensor.contiguous() for tensor in pack_transform(weight))
+        gather, factors, first = pack_transform(weight)
         gain = _gain(factors, weight.layout.rotation)
+        tables = pad_table(gather, -1), pad_table(factors / gain, 0), pad_table(first, 0)
         levels = weight.codes.new_zeros(16)
         if weight.codebook is not None:
             levels[: len(weight.codebook)] = weight.codebook + (MAX_LEVEL + 1)
@@ -73,7 +74,7 @@ class CudaKernel(Kernel):
         marker = weight.scales.new_empty(0)
         if codes.is_cuda:  # a launch starts on its weights without waiting for earlier kernels
             torch.cuda.current_stream(codes.device).synchronize()
-        return list(Packed(codes, groups, constants, marker, gather, factors / gain, first))
+        return list(Packed(codes, groups, constants, marker, *tables))
 
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
@@ -97,7 +98,7 @@ class CudaKernel(Kernel):
             return torch.cat(
                 [self.multiply(part, packed, layout, bias) for part in x.split(_MAX_ROWS)]
             )
-        if layout.has_gather or layout.rotation or not _is_aligned(x):
+        if layout.has_gather or layout.rotation or not is_aligned(x):
             x = launches.transform(card, x, layer, layout)
         if expands(card, tokens):
             return _multiply_expanded(card, x, layer, layout, encoding, bias)
@@ -127,7 +128,7 @@ class CudaKernel(Kernel):
         schedule = choose_schedule(card, encoding, *tiles.tile_counts(layout), load, busy)
         order, batches = launches.route(card, experts, count, schedule.block.tokens)
         routing = Routing(order, batches, top_k)
-        if layout.has_gather or layout.rotation or schedule.block.tma or not _is_aligned(x):
+        if layout.has_gather or layout.rotation or schedule.block.tma or not is_aligned(x):
             x = launches.transform(card, x, layer, layout, experts, order)
             routing = Routing(order, batches, 0)
         y = launches.multiply(card, x, layer, layout, encoding, schedule, routing=routing)
@@ -143,10 +144,6 @@ def _gain(factors: Tensor, rotation: int) -> Tensor:
         return factors.new_ones(1)
     growth = 4 * factors.abs() if rotation == BUTTERFLY else factors.abs().sum(-1)
     return growth.max().clamp(min=2.0**-60).log2().ceil().exp2().view(1)
-
-
-def _is_aligned(x: Tensor) -> bool:
-    return x.data_ptr() % 16 == 0 and x.shape[1] % COLUMNS_PER_THREAD == 0
 
 
 def _multiply_expanded(
@@ -179,13 +176,14 @@ def _expected(
         "groups": ((*counts, encoding.group_bytes), torch.uint8),
         "constants": ((_CONSTANT_BYTES,), torch.uint8),
     }
+    columns = padded_columns(layout)
     if layout.has_gather:
-        expected["gather"] = (layout.columns,), torch.int32
+        expected["gather"] = (columns,), torch.int32
     if layout.rotation == BUTTERFLY:
-        expected["factors"] = (layout.columns,), torch.float32
+        expected["factors"] = (columns,), torch.float32
     if layout.rotation == SMALL_BLOCKS:
-        expected["factors"] = (layout.columns, TAPS), torch.float32
-        expected["first"] = (layout.columns,), torch.int32
+        expected["factors"] = (columns, TAPS), torch.float32
+        expected["first"] = (columns,), torch.int32
     return encoding, [
         (Packed._fields.index(name), stack + shape, kind)
         for name, (shape, kind) in expected.items()
@@ -205,8 +203,10 @@ def _check(
     _check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, card.ordinal)
     for place, shape, dtype in expected:
         _check_tensor(Packed._fields[place], layer[place], shape, dtype, card.ordinal)
-    if (layer.codes.data_ptr() | layer.groups.data_ptr()) % 16:
-        raise QuantdockError("the cuda kernel needs packed tensors that are aligned to 16 bytes")
+        if layer[place].data_ptr() % 16 and layer[place] is not layer.constants:
+            raise QuantdockError(
+                f"the cuda kernel needs its {Packed._fields[place]} aligned to 16 bytes"
+            )
     return card, encoding
 
 

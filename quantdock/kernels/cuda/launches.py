@@ -9,11 +9,16 @@ from torch import Tensor
 from quantdock.kernels.cuda.driver import Card, Function, tensor_map
 from quantdock.kernels.cuda.schedule import Block, Schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, TILE_COLUMNS, TILE_ROWS, Encoding
-from quantdock.weight import BUTTERFLY, Layout
+from quantdock.kernels.cuda.transform import (
+    CHUNK,
+    MAX_THREADS,
+    Transform,
+    padded_columns,
+    plan_transform,
+)
+from quantdock.weight import Layout
 
 Macros = dict[str, object]
-COLUMNS_PER_THREAD = 8  # in transform.cu; rows of inputs are copied in chunks of this too
-MAX_THREADS = 1024
 
 
 class Packed(NamedTuple):
@@ -32,6 +37,10 @@ class Routing(NamedTuple):
     order: Tensor
     batches: Tensor
     top_k: int
+
+
+def is_aligned(x: Tensor) -> bool:
+    return x.data_ptr() % 16 == 0 and x.shape[1] % CHUNK == 0
 
 
 def decode_macros(encoding: Encoding, dtype: torch.dtype) -> Macros:
@@ -68,22 +77,13 @@ def multiply_macros(
     return macros
 
 
-def transform_macros(gathers: int, rotation: int, span: int, dtype: torch.dtype) -> Macros:
-    return {
-        "BF16": int(dtype == torch.bfloat16),
-        "GATHER": gathers,
-        "ROTATION": rotation,
-        "SPAN": span,
-        "THREADS": _transform_threads(span),
-    }
+def transform_macros(transform: Transform, dtype: torch.dtype) -> Macros:
+    macros: Macros = {name.upper(): value for name, value in transform._asdict().items()}
+    return macros | {"BF16": int(dtype == torch.bfloat16)}
 
 
 def route_macros(batch_size: int) -> Macros:
     return {"BF16": 0, "TOKENS": batch_size}
-
-
-def _transform_threads(span: int) -> int:
-    return max(128, span // COLUMNS_PER_THREAD)
 
 
 @cache
@@ -95,8 +95,10 @@ def _multiply(
 
 
 @cache
-def _transform(card: Card, gathers: int, rotation: int, span: int, dtype: torch.dtype) -> Function:
-    return Function("transform", transform_macros(gathers, rotation, span, dtype), card)
+def _transform(card: Card, transform: Transform, dtype: torch.dtype) -> Function:
+    function = Function("transform", transform_macros(transform, dtype), card)
+    function.prefer_shared_memory()  # or the product could not start beside it
+    return function
 
 
 @cache
@@ -142,14 +144,11 @@ def multiply(
     order, batches, top_k = routing or (None, None, 1)
     y = x.new_empty(tokens if order is None else order.shape[0], outputs)
     depth = -(-tokens // block.tokens) if batches is None else batches.shape[0]
-    # Behind our own transform there is time to fill the ring. Otherwise the first inputs would
-    # queue behind those weights.
-    early = block.stages if layout.has_gather or layout.rotation else 1
     function.launch(
         (split, -(-outputs // block.rows), depth),
         block.threads,
         (x, packed.codes, packed.groups, packed.constants, bias, y, order, batches),
-        (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split)), early, top_k),
+        (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split)), top_k),
         shared_bytes=shared_bytes,
         cluster=split,
         maps=_maps(x, packed, encoding, block) if block.tma else b"",
@@ -166,17 +165,17 @@ def transform(
     order: Tensor | None = None,
 ) -> Tensor:
     """Gathered, rotated and aligned inputs: a row for each token, or each entry of ``order``."""
-    span = layout.group_size if layout.rotation == BUTTERFLY else 1
     rows, top_k, expert_count = x.shape[0], 1, 0
     if experts is not None:
         rows, top_k, expert_count = experts.numel(), experts.shape[1], packed.codes.shape[0]
-    chunks, threads = -(-layout.columns // COLUMNS_PER_THREAD), _transform_threads(span)
-    result = x.new_empty(rows, chunks * COLUMNS_PER_THREAD)
-    _transform(card, layout.has_gather, layout.rotation, span, x.dtype).launch(
-        (rows, -(-chunks // threads), 1),
-        threads,
+    plan = plan_transform(card, layout, rows, is_aligned(x), routed=experts is not None)
+    result = x.new_empty(rows, padded_columns(layout))
+    _transform(card, plan.transform, x.dtype).launch(
+        plan.grid,
+        plan.threads,
         (x, packed.gather, packed.factors, packed.first, experts, order, result),
-        (layout.in_features, layout.columns, top_k, expert_count),
+        (layout.in_features, rows, result.shape[1] // CHUNK, top_k, expert_count),
+        shared_bytes=plan.shared_bytes,
     )
     return result
 
@@ -208,6 +207,6 @@ def route(card: Card, experts: Tensor, expert_count: int, batch_size: int) -> tu
         min(MAX_THREADS, -(-max(pairs, bins) // 32) * 32),
         (experts, order, batches),
         (pairs, expert_count, batch_count),
-        shared_bytes=8 * bins,
+        shared_bytes=4 * (2 * bins + 3),
     )
     return order, batches

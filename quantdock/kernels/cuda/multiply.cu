@@ -81,15 +81,14 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
                      batch.count};
 
   Ring ring(opaque_shared(shared), team, team_warp, lane, args, work);
-  UNROLL for (int slot = 0; slot < STAGES - 1; ++slot)
-    if (slot < min(turns, args.early)) ring.fill_weights(slot);
+  if (turns > 0) ring.fill_weights(0);  // no more: the first inputs would queue behind them
   Constants constants = {{}, 1.0f};
   if constexpr (CONSTANTS) constants = args.constants[expert];
   await_previous_kernel();
   admit_next_kernel();
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
     if (slot < turns) {
-      if (slot >= args.early) ring.fill_weights(slot);
+      if (slot > 0) ring.fill_weights(slot);
       ring.fill_inputs(slot);
     }
     ring.commit();
@@ -97,20 +96,22 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
 
   Sums sums = {};
   pin(sums);
-  int slot = 0, previous = STAGES - 1, lap = 0;
-  UNROLL_BY(1) for (int turn = 0; turn < turns; ++turn) {
-    ring.await(slot, lap);
-    const auto release = [&] {
-      if (turn > 0) ring.release(previous);
-    };
-    const auto refill = [&] {
-      const int next = turn + STAGES - 1;
-      if (next < turns) ring.refill(previous, next, lap - (slot == 0));
-      ring.commit();
-    };
-    accumulate(sums, ring.stage(slot), constants, lane, release, refill);
-    previous = slot++;
-    if (slot == STAGES) slot = 0, ++lap;
+  UNROLL_BY(1) for (int lap = 0; lap * STAGES < turns; ++lap) {
+    UNROLL for (int slot = 0; slot < STAGES; ++slot) {  // unrolled, so addresses are constants
+      const int turn = lap * STAGES + slot, previous = (slot + STAGES - 1) % STAGES;
+      if (turn >= turns) break;
+      ring.await(slot, lap);
+      const auto release = [&] {
+        if (turn > 0) ring.release(previous);
+      };
+      const auto refill = [&] {
+        const int next = turn + STAGES - 1;
+        if (next < turns) ring.refill(previous, next, lap - (slot == 0), slot + STAGES - 1);
+        ring.commit();
+      };
+      accumulate(sums, ring.stage(slot), constants, lane, release, refill);
+    }
+    ring.next_lap();
   }
   finish(sums);
   // compute-sanitizer's racecheck loses track of a block whose teams pass unequally many barriers.

@@ -84,11 +84,12 @@ struct Ring : Slots {
   INLINE void fill_inputs(int slot) const { if (starts(slot)) start_inputs(slot, slot); }
   INLINE void commit() const {}
   INLINE void meet() const {}
+  INLINE void next_lap() const {}
   INLINE void await(int slot, int lap) const { await_barrier(full(slot), lap); }
   INLINE void release(int slot) const { if (elect_one()) arrive(free(slot)); }
 
   // `lap` counts the slot's earlier refills.
-  INLINE void refill(int slot, int turn, int lap) const {
+  INLINE void refill(int slot, int turn, int lap, int) const {
     if (u32(turn) % WARPS != warp) return;
     await_barrier(free(slot), lap);
     if (elect_one()) start_weights(slot, turn), start_inputs(slot, turn);
@@ -101,7 +102,7 @@ struct Ring : Slots {
   static constexpr int PASS = TEAM_THREADS / 16, PASSES = (TOKENS + PASS - 1) / PASS;
   static constexpr int CHUNKS = GROUP_BYTES / 16, GROUP_PASSES = (TILES * CHUNKS + 31) / 32;
 
-  // What this thread copies next.
+  // What this thread copies for the lap's first turn. `ahead` counts turns from there.
   const u8* codes[TILES];
   const u8* groups[GROUP_PASSES];
   const u16* x[PASSES];
@@ -130,31 +131,37 @@ struct Ring : Slots {
     }
   }
 
-  INLINE void fill_weights(int slot) {
+  INLINE void copy_weights(int slot, int ahead) const {
     const Stage target = stage(slot);
-    UNROLL for (int t = 0; t < TILES; ++t) {
+    UNROLL for (int t = 0; t < TILES; ++t)
       UNROLL for (int at = 0; at < CODE_BYTES; at += 512)
-        start_copy(target.codes + t * CODE_BYTES + at + lane * 16, codes[t] + at,
+        start_copy(target.codes + t * CODE_BYTES + at + lane * 16,
+                   codes[t] + ahead * TEAMS * CODE_BYTES + at,
                    at + 512 <= CODE_BYTES || at + lane * 16 < CODE_BYTES);
-      codes[t] += TEAMS * CODE_BYTES;
-    }
-    UNROLL for (int p = 0; p < GROUP_PASSES; ++p) {
-      start_copy(target.groups + (32 * p + lane) * 16, groups[p], 32 * p + lane < TILES * CHUNKS);
-      groups[p] += TEAMS * GROUP_BYTES;
-    }
+    UNROLL for (int p = 0; p < GROUP_PASSES; ++p)
+      start_copy(target.groups + (32 * p + lane) * 16, groups[p] + ahead * TEAMS * GROUP_BYTES,
+                 32 * p + lane < TILES * CHUNKS);
   }
 
   // The rows of absent tokens keep whatever they hold: it reaches only sums that are not stored.
-  INLINE void fill_inputs(int slot) {
+  INLINE void copy_inputs(int slot, int ahead) const {
+    const int skipped = ahead * TEAMS * TILE_COLUMNS;
     UNROLL for (int p = 0; p < PASSES; ++p) {
       const int token = p * PASS + first_token;
       const u8* target = stage(slot).inputs + input_offset(token, lane % 16);
-      start_copy(target, x[p], token < tokens, columns_left <= 0);
-      x[p] += TEAMS * TILE_COLUMNS;
+      start_copy(target, x[p] + skipped, token < tokens, columns_left <= skipped);
     }
-    columns_left -= TEAMS * TILE_COLUMNS;
   }
 
+  INLINE void next_lap() {
+    UNROLL for (int t = 0; t < TILES; ++t) codes[t] += STAGES * TEAMS * CODE_BYTES;
+    UNROLL for (int p = 0; p < GROUP_PASSES; ++p) groups[p] += STAGES * TEAMS * GROUP_BYTES;
+    UNROLL for (int p = 0; p < PASSES; ++p) x[p] += STAGES * TEAMS * TILE_COLUMNS;
+    columns_left -= STAGES * TEAMS * TILE_COLUMNS;
+  }
+
+  INLINE void fill_weights(int slot) const { copy_weights(slot, slot); }
+  INLINE void fill_inputs(int slot) const { copy_inputs(slot, slot); }
   INLINE void commit() const { commit_copies(); }
 
   INLINE void meet() const {
@@ -167,7 +174,9 @@ struct Ring : Slots {
   INLINE void await(int, int) const { await_copies<STAGES - 2>(), meet(); }
 
   INLINE void release(int) const {}
-  INLINE void refill(int slot, int, int) { fill_weights(slot), fill_inputs(slot); }
+  INLINE void refill(int slot, int, int, int ahead) const {
+    copy_weights(slot, ahead), copy_inputs(slot, ahead);
+  }
 };
 
 #endif

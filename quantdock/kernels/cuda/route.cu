@@ -12,7 +12,7 @@ struct Arguments {
 extern "C" __global__ void quantdock_route(const Arguments args) {
   extern __shared__ int counts[];
   const int bins = args.expert_count + 1;  // the last collects the pairs that have no expert
-  int* const cursors = counts + bins;
+  int* const cursors = counts + (bins + 3) / 4 * 4;  // the compiler reads four counts at once
   const auto bin_of = [&](int pair) {
     return min(u32(args.experts[pair]), u32(args.expert_count));
   };

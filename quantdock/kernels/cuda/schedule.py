@@ -74,7 +74,7 @@ def _streaming_block(card: Card, row_tiles: int, units: int, tokens: int, routed
     if width == 2:  # inputs cost nothing, so small blocks give the best balance
         if share <= 2 and units >= 64:
             return Block(width, share, 1, 16, 3)
-        return Block(width, 1, 1, 8, 4) if share <= 2 else Block(width, 1, 1, 4, 3)
+        return Block(width, 1, 1, 8 if share == 1 else 4, 4)
     if share > (4 if routed else 16):  # several at once, so that one's start hides another's end
         return Block(width, 2, 4, 1, 4) if share > 32 or width > 16 else Block(width, 2, 2, 2, 4)
     # One block for each multiprocessor, with up to 16 warps.

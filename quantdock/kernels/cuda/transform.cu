@@ -1,9 +1,14 @@
-// Gather, rotate and pad the inputs, eight columns to a thread. Needs GATHER, ROTATION and SPAN,
-// the butterfly's size. It admits the next kernel at once, so weights stream in meanwhile.
+// Gather, rotate and pad the inputs. A thread owns eight columns of some rows, and reads its tables
+// once. The kernel admits the next one at once, so weights stream in meanwhile.
+// Needs GATHER, ROTATION, SPAN (the butterfly's size), READ and THREADS (the most in a block).
 #include "memory.cuh"
 
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
+enum { ONE_BY_ONE, BY_CHUNK, BY_ROW };  // the last two need rows that are aligned to 16 bytes
 
+constexpr int TAPS = ROTATION == SMALL_BLOCKS ? 4 : 1;
+
+// The tables are padded to whole chunks of eight columns.
 struct Arguments {
   const u16* x;
   const int* gather;
@@ -12,10 +17,70 @@ struct Arguments {
   const int* experts;  // if given, each row of the result is a (token, slot) pair
   const int* order;    // which pair
   uint4* result;
-  int inputs;   // of x
-  int columns;  // of the result, before padding to a multiple of 8
+  int inputs;        // of x
+  int rows, chunks;  // of the result
   int top_k, expert_count;
 };
+
+// Plain loads: the compiler would move read-only ones behind the wait for the previous kernel.
+template <typename T, int COUNT>
+INLINE void read_table(T (&values)[COUNT], const T* table, u64 chunk) {
+  UNROLL for (int i = 0; i < COUNT / 4; ++i)
+    *(uint4*)(values + 4 * i) = ((const uint4*)table)[chunk * (COUNT / 4) + i];
+}
+
+// Each column is the sum of its taps. A source outside the inputs reads as zero.
+struct Taps {
+  alignas(16) int sources[8 * TAPS];
+  alignas(16) float factors[8 * TAPS];
+
+  INLINE void read(const Arguments& args, int expert, int chunk) {
+    const u64 table = u64(expert) * args.chunks;
+    if constexpr (ROTATION != NO_ROTATION) read_table(factors, args.factors, table + chunk);
+    if constexpr (ROTATION == SMALL_BLOCKS) {
+      alignas(16) int first[8];
+      read_table(first, args.first, table + chunk);
+      UNROLL for (int i = 0; i < 8 * TAPS; ++i) {
+        const int column = first[i / TAPS] + i % TAPS;
+        sources[i] = GATHER ? args.gather[8 * table + column] : column;
+      }
+    } else if constexpr (GATHER) {
+      read_table(sources, args.gather, table + chunk);
+    } else {
+      UNROLL for (int i = 0; i < 8; ++i) sources[i] = 8 * chunk + i;
+    }
+  }
+
+  INLINE float weigh(int tap, u16 bits) const {
+    return ROTATION == NO_ROTATION ? widen(bits) : widen(bits) * factors[tap];
+  }
+};
+
+// Scattered reads cost global memory a transaction each, and shared memory only a few conflicts.
+INLINE const u16* stage_row(const u16* x, int inputs, bool again) {
+  extern __shared__ uint4 staged[];
+  if (again) __syncthreads();
+  UNROLL_BY(1) for (int i = threadIdx.x; i < inputs / 8; i += blockDim.x)
+    start_copy((const u8*)(staged + i), x + 8 * i, true);
+  commit_copies();
+  await_copies<0>();
+  __syncthreads();
+  return (const u16*)staged;
+}
+
+INLINE void mix(float (&v)[8], const Taps& taps, const u16* x, int inputs, int chunk) {
+  if constexpr (READ == BY_CHUNK) {
+    const uint4 loaded = ((const uint4*)x)[chunk];
+    const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    UNROLL for (int i = 0; i < 8; ++i) v[i] = taps.weigh(i, pairs[i / 2] >> i % 2 * 16);
+  } else {
+    UNROLL for (int i = 0; i < 8 * TAPS; ++i) {
+      const u32 source = taps.sources[i];
+      const float term = taps.weigh(i, source < inputs ? x[source] : 0);
+      v[i / TAPS] = i % TAPS ? v[i / TAPS] + term : term;
+    }
+  }
+}
 
 INLINE void butterfly(float (&v)[8]) {
   UNROLL for (int distance = 1; distance < 8 && distance < SPAN; distance *= 2)
@@ -44,47 +109,28 @@ INLINE void butterfly(float (&v)[8]) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantdock_transform(const Arguments args) {
   admit_next_kernel();
-  const int row = blockIdx.x, chunk = blockIdx.y * THREADS + threadIdx.x;
-  u64 table = 0;
-  int token = row;
-  if (args.experts) {
+  const int place = blockIdx.y * blockDim.x + threadIdx.x, chunk = min(place, args.chunks - 1);
+  int row = blockIdx.x, token = row, expert = 0;
+  if (args.experts) {  // then a block has one row
     await_previous_kernel();
-    const int pair = args.order[row], expert = args.experts[pair];
+    const int pair = args.order[row];
+    token = pair / args.top_k, expert = args.experts[pair];
     if (expert < 0 || expert >= args.expert_count) return;
-    table = u64(expert) * args.columns, token = pair / args.top_k;
   }
-
-  constexpr int TAPS = ROTATION == SMALL_BLOCKS ? 4 : 1;
-  int sources[8][TAPS];
-  float factors[8][TAPS];
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const int column = min(chunk * 8 + i, args.columns - 1);
-    const int first = ROTATION == SMALL_BLOCKS ? args.first[table + column] : column;
-    UNROLL for (int tap = 0; tap < TAPS; ++tap) {
-      const int source = GATHER ? args.gather[table + first + tap] : first + tap;
-      sources[i][tap] = chunk * 8 + i < args.columns ? source : -1;
-      factors[i][tap] = ROTATION ? args.factors[(table + column) * TAPS + tap] : 1.0f;
-    }
-  }
+  Taps taps;
+  taps.read(args, expert, chunk);
 
   await_previous_kernel();
-  const u16* x = args.x + u64(token) * args.inputs;
-  float v[8] = {};
-  if (ROTATION != SMALL_BLOCKS && !GATHER && (u64(x) | 2 * args.columns) % 16 == 0) {
-    const uint4 loaded = ((const uint4*)x)[min(chunk, args.columns / 8 - 1)];
-    const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-    UNROLL for (int i = 0; i < 8; ++i) v[i] = widen(pairs[i / 2] >> i % 2 * 16) * factors[i][0];
-  } else {
-    UNROLL for (int i = 0; i < 8; ++i)
-      UNROLL for (int tap = 0; tap < TAPS; ++tap) {
-        const u16 bits = u32(sources[i][tap]) < args.inputs ? x[sources[i][tap]] : 0;
-        v[i] += widen(bits) * factors[i][tap];
-      }
-  }
-  if constexpr (ROTATION == BUTTERFLY) butterfly(v);
-
-  const int chunks = (args.columns + 7) / 8;
-  if (chunk < chunks)
-    args.result[u64(row) * chunks + chunk] = make_uint4(
-        make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]), make_pair(v[6], v[7]));
+  UNROLL_BY(1) do {
+    const u16* x = args.x + u64(token) * args.inputs;
+    if constexpr (READ == BY_ROW) x = stage_row(x, args.inputs, row != blockIdx.x);
+    float v[8];
+    mix(v, taps, x, args.inputs, chunk);
+    if constexpr (ROTATION == BUTTERFLY) butterfly(v);
+    if (place < args.chunks)
+      args.result[u64(row) * args.chunks + chunk] =
+          make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]),
+                     make_pair(v[6], v[7]));
+    token = row += gridDim.x;
+  } while (row < args.rows);
 }
