@@ -1,6 +1,6 @@
 """Our GPU kernel beside cuBLAS, Marlin, Machete, Humming and Exllama. Needs vLLM.
 
-    python benchmarks/gpu_kernels.py [--model 8b 70b-tp8] [--json FILE]
+    python benchmarks/gpu_kernels.py [--model 8b 70b-tp8 ...] [--json FILE]
 
 A time is in microseconds, summed over a block's four layers, with group 128, zero points and fp16
 unless the name says otherwise. Every result is checked against a float32 product. "Back to back"
@@ -34,6 +34,9 @@ from vllm_plugin.host_kernels import MACHETE, MARLIN, Humming
 MODELS = {  # (outputs, inputs) of qkv, o, gate and up, down
     "8b": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
     "70b-tp8": [(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)],
+    # The launch rules were not tuned on these.
+    "qwen2.5-7b": [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)],
+    "gemma-2-2b": [(4096, 2304), (2304, 2048), (18432, 2304), (2304, 9216)],
 }
 DECODE, PREFILL = (1, 16, 64), (256, 2048)
 WIDTHS = (4, 3, 2)
@@ -66,6 +69,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "group 64": {"group_size": 64},
     "act-order": {"act_order": True},
     "RotorQuant": {"rotation": "butterfly"},
+    "with rotors": {"rotation": "rotor"},
 }
 
 
