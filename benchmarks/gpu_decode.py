@@ -3,7 +3,9 @@
     python benchmarks/gpu_decode.py [--bits 4 2]
 
 The engines start together (about 9 GiB of GPU memory each) and then take turns. Decoding speed is
-the difference of two output lengths, which leaves the prompt out.
+the difference of two output lengths, which leaves the prompt out. The control is the same model cut
+to one layer. It shows how fast the host can drive an engine: a figure near it says nothing of the
+kernels.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import os
 import statistics
 import tempfile
 import time
+from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -33,12 +36,13 @@ LLAMA3_8B = {
     "torch_dtype": "float16",
 }
 BACK_ENDS = ("quantdock", "Humming")
+CONTROL = "control"
 PROMPT, LONG_PROMPT, SHORT, LONG = 128, 2048, 16, 144
 ROUNDS = 3
 
 
 def selection(back_end: str, bits: int) -> dict[str, str]:
-    if back_end == "quantdock":
+    if back_end != "Humming":
         return {"quantization": "omniquant"}
     # Stock GPTQ refuses other widths, which only Humming's own method takes.
     return {"linear_backend": "humming"} if bits == 4 else {"quantization": "humming"}
@@ -47,7 +51,7 @@ def selection(back_end: str, bits: int) -> dict[str, str]:
 def engine(back_end: str, bits: int, connection: Connection) -> None:
     """Answer each (batch, prompt tokens, new tokens) with the seconds that it took."""
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    if back_end != "quantdock":
+    if back_end == "Humming":
         os.environ["VLLM_PLUGINS"] = ",".join(other_plugins())
     from vllm import LLM, SamplingParams
 
@@ -60,6 +64,8 @@ def engine(back_end: str, bits: int, connection: Connection) -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         config = {**LLAMA3_8B, "quantization_config": quantization}
+        if back_end == CONTROL:
+            config["num_hidden_layers"] = 1
         Path(folder, "config.json").write_text(json.dumps(config))
         llm = LLM(
             folder,
@@ -119,12 +125,11 @@ def main() -> None:
     )
     args = parser.parse_args()
     context, engines = multiprocessing.get_context("spawn"), {}
-    for bits in args.bits:
-        for back_end in BACK_ENDS:
-            ours, theirs = context.Pipe()
-            context.Process(target=engine, args=(back_end, bits, theirs)).start()
-            theirs.close()
-            engines[back_end, bits] = ours
+    for bits, back_end in [*product(args.bits, BACK_ENDS), (args.bits[0], CONTROL)]:
+        ours, theirs = context.Pipe()
+        context.Process(target=engine, args=(back_end, bits, theirs)).start()
+        theirs.close()
+        engines[back_end, bits] = ours
     for key, connection in list(engines.items()):
         try:
             one_round(connection)
