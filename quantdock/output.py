@@ -20,6 +20,7 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.files import first_line
 from quantdock.formats import write_layer
+from quantdock.packing import round_up
 from quantdock.spec import SIDE_FILES
 from quantdock.weight import Weight
 
@@ -87,7 +88,7 @@ class CheckpointWriter:
                 self._buffer = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
         room = self._buffer[self._used : self._used + tensor.nbytes]
         self._pending[name] = room.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        self._used += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self._used += round_up(tensor.nbytes, _ALIGNMENT)
         self._total_bytes += tensor.nbytes
 
     def add_layer(self, name: str, target: str, weight: Weight) -> None:

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 def _period(bits: int) -> tuple[int, int]:
     """The shortest run of whole values that fills whole bytes, as (values, bytes)."""
     length = math.lcm(bits, 8)

@@ -13,7 +13,7 @@ from quantdock.formats.layer import (
     affine_obstacles,
     checked_scales,
 )
-from quantdock.packing import pack_bits, unpack_bits
+from quantdock.packing import pack_bits, round_up, unpack_bits
 from quantdock.weight import Weight
 
 _TENSORS = ("qweight", "qzeros", "scales")
@@ -63,7 +63,7 @@ def _padded_geometry(layer: StoredLayer, outputs: int, inputs: int) -> tuple[Geo
         raise QuantdockError("the GEMV layouts need group_size in the config")
     geometry = Geometry(4, layer.whole_group_size(inputs, 1), outputs, inputs)
     multiple = 8 * max(1, 128 // geometry.group_size if layer.group_size != -1 else 1)
-    return geometry, -(-geometry.groups // multiple) * multiple
+    return geometry, round_up(geometry.groups, multiple)
 
 
 def _check_padding(scales: Tensor, geometry: Geometry) -> Tensor:
@@ -93,7 +93,7 @@ def _read_gemv(layer: StoredLayer, geometry: Geometry) -> Weight:
 def _measure_gemv_fast(layer: StoredLayer) -> Geometry:
     rows, inputs = layer.matrix("qweight")
     geometry, padded = _padded_geometry(layer, 4 * rows, inputs)
-    layer.expect("qweight", (rows, -(-inputs // 64) * 64), (torch.int16,))
+    layer.expect("qweight", (rows, round_up(inputs, 64)), (torch.int16,))
     layer.expect("scales", (padded, 4 * rows), FLOATS)
     layer.expect("qzeros", (padded, 4 * rows), FLOATS)
     return geometry

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantdock.kernels.base import Kernel
-from quantdock.packing import pack_bits
+from quantdock.packing import pack_bits, round_up
 from quantdock.synthetic import random_weight
 from quantdock.weight import Layout, Weight, gather_inputs
 
@@ -69,7 +69,7 @@ def _awq_words(values: Tensor) -> Tensor:
 
 
 def _padded_columns(layout: Layout) -> int:
-    return layout.columns + -layout.columns % layout.group_size
+    return round_up(layout.columns, layout.group_size)
 
 
 def _arithmetic_dtype(device: torch.device) -> torch.dtype:

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from quantdock.kernels.cpu import fields
 from quantdock.kernels.cpu.fields import FLOAT_TYPES
 from quantdock.kernels.cpu.library import library
+from quantdock.packing import round_up
 from quantdock.rotation import TAPS
 from quantdock.weight import Layout, Weight
 
@@ -71,8 +72,7 @@ def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor
 
 
 def _padded_shape(layout: Layout) -> tuple[int, int]:
-    rows, columns = layout.out_features, layout.columns
-    return rows + -rows % TILE, columns + -columns % BLOCK
+    return round_up(layout.out_features, TILE), round_up(layout.columns, BLOCK)
 
 
 def _zero_type(layout: Layout) -> torch.dtype:

@@ -16,6 +16,7 @@ from quantdock.kernels.cuda.transform import (
     padded_columns,
     plan_transform,
 )
+from quantdock.packing import round_up
 from quantdock.weight import Layout
 
 Macros = dict[str, object]
@@ -204,7 +205,7 @@ def route(card: Card, experts: Tensor, expert_count: int, batch_size: int) -> tu
     order, batches = experts.new_empty(pairs), experts.new_empty(batch_count, 3)
     _route(card, batch_size).launch(
         (1, 1, 1),
-        min(MAX_THREADS, -(-max(pairs, bins) // 32) * 32),
+        min(MAX_THREADS, round_up(max(pairs, bins), 32)),
         (experts, order, batches),
         (pairs, expert_count, batch_count),
         shared_bytes=4 * (2 * bins + 3),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.cuda.driver import Card
+from quantdock.packing import round_up
 from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout
 
 CHUNK = 8  # columns of a thread; multiply.cu copies its inputs in chunks of this too
@@ -35,7 +36,7 @@ class Plan(NamedTuple):
 
 
 def padded_columns(layout: Layout) -> int:
-    return _round_up(layout.columns, CHUNK)
+    return round_up(layout.columns, CHUNK)
 
 
 def pad_table(table: Tensor, value: int) -> Tensor:
@@ -56,7 +57,7 @@ def plan_transform(card: Card, layout: Layout, rows: int, aligned: bool, routed:
         # Each block stages a whole row, so a row is shared only where multiprocessors would idle.
         most = 256 if layout.rotation == SMALL_BLOCKS else MAX_THREADS  # its taps fill registers
         parts = max(-(-chunks // most), card.multiprocessors // rows)
-        threads = _round_up(max(threads, -(-chunks // parts)), max(32, span // CHUNK))
+        threads = round_up(max(threads, -(-chunks // parts)), max(32, span // CHUNK))
     parts = -(-chunks // threads)
     # A block takes several rows once each multiprocessor has this many threads to run, and takes
     # them sooner where its tables are large. Experts' tables differ from row to row.
@@ -68,7 +69,3 @@ def plan_transform(card: Card, layout: Layout, rows: int, aligned: bool, routed:
         threads,
         row_bytes if read == BY_ROW else 0,
     )
-
-
-def _round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
