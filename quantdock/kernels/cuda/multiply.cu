@@ -98,15 +98,14 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   pin(sums);
   UNROLL_BY(1) for (int lap = 0; lap * STAGES < turns; ++lap) {
     UNROLL for (int slot = 0; slot < STAGES; ++slot) {  // unrolled, so addresses are constants
-      const int turn = lap * STAGES + slot, previous = (slot + STAGES - 1) % STAGES;
+      const int turn = lap * STAGES + slot;
       if (turn >= turns) break;
       ring.await(slot, lap);
       const auto release = [&] {
-        if (turn > 0) ring.release(previous);
+        if (turn > 0) ring.release(slot_before(slot));
       };
       const auto refill = [&] {
-        const int next = turn + STAGES - 1;
-        if (next < turns) ring.refill(previous, next, lap - (slot == 0), slot + STAGES - 1);
+        if (turn + STAGES - 1 < turns) ring.refill_behind(slot, lap);
         ring.commit();
       };
       accumulate(sums, ring.stage(slot), constants, lane, release, refill);

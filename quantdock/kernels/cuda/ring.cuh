@@ -21,6 +21,8 @@ struct Work {
   int first_token, tokens;
 };
 
+INLINE constexpr int slot_before(int slot) { return (slot + STAGES - 1) % STAGES; }
+
 struct Slots {
   u8* inputs;
   u8* weights;
@@ -88,11 +90,11 @@ struct Ring : Slots {
   INLINE void await(int slot, int lap) const { await_barrier(full(slot), lap); }
   INLINE void release(int slot) const { if (elect_one()) arrive(free(slot)); }
 
-  // `lap` counts the slot's earlier refills.
-  INLINE void refill(int slot, int turn, int lap, int) const {
+  INLINE void refill_behind(int slot, int lap) const {
+    const int target = slot_before(slot), turn = lap * STAGES + slot + STAGES - 1;
     if (u32(turn) % WARPS != warp) return;
-    await_barrier(free(slot), lap);
-    if (elect_one()) start_weights(slot, turn), start_inputs(slot, turn);
+    await_barrier(free(target), lap - (slot == 0));
+    if (elect_one()) start_weights(target, turn), start_inputs(target, turn);
   }
 };
 
@@ -174,8 +176,9 @@ struct Ring : Slots {
   INLINE void await(int, int) const { await_copies<STAGES - 2>(), meet(); }
 
   INLINE void release(int) const {}
-  INLINE void refill(int slot, int, int, int ahead) const {
-    copy_weights(slot, ahead), copy_inputs(slot, ahead);
+  INLINE void refill_behind(int slot, int) const {
+    const int target = slot_before(slot), ahead = slot + STAGES - 1;
+    copy_weights(target, ahead), copy_inputs(target, ahead);
   }
 };
 
