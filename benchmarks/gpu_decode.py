@@ -90,6 +90,8 @@ def engine(back_end: str, bits: int, connection: Connection) -> None:
             outputs = llm.generate(prompts, params, use_tqdm=False)
             connection.send(time.perf_counter() - start)
             assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
+        # While anything refers to `llm`, its engine lives on and this process waits for it.
+        llm.llm_engine.engine_core.shutdown()
 
 
 def other_plugins() -> list[str]:
