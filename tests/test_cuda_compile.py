@@ -13,7 +13,7 @@ from quantdock.kernels.cuda import KERNEL, compiler, launches
 from quantdock.kernels.cuda.driver import Card
 from quantdock.kernels.cuda.schedule import choose_schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
-from quantdock.kernels.cuda.transform import BY_ROW, CHUNK, ONE_BY_ONE, plan_transform
+from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, plan_transform
 from quantdock.synthetic import random_weight
 from quantdock.weight import BUTTERFLY, NO_ROTATION, SMALL_BLOCKS, Layout
 
@@ -99,7 +99,8 @@ def test_every_transform_covers_its_columns_and_fits_its_card(
         card, layout, rows, aligned, routed
     )
     assert (parts - 1) * threads < columns // CHUNK <= parts * threads
-    assert depth == rows if routed else 1 <= depth <= rows
+    assert depth == rows if routed else 0 <= (depth - 1) * transform.at_once < rows
+    assert transform.at_once == 1 or (transform.read == BY_CHUNK and not routed)
     assert threads % 32 == 0 and threads <= transform.threads <= 1024
     assert threads * CHUNK % transform.span == 0  # no butterfly straddles two blocks
     assert aligned or transform.read == ONE_BY_ONE
@@ -153,6 +154,7 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
         ("transform.cu", turing_transform(1, NO_ROTATION, 128, aligned=False)),
         ("transform.cu", turing_transform(0, BUTTERFLY, 8192)),
         ("transform.cu", turing_transform(1, BUTTERFLY, 512)),
+        ("transform.cu", turing_transform(0, SMALL_BLOCKS, 128)),
         ("transform.cu", turing_transform(1, SMALL_BLOCKS, 128)),
         ("expand.cu", launches.decode_macros(Encoding(3, 0, 64, HALF), HALF)),
         ("route.cu", launches.route_macros(16)),

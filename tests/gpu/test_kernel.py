@@ -18,6 +18,7 @@ pytestmark = pytest.mark.gpu
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
 ONE_FOR_EACH_PATH = (1, 13, 50, 300)
 AROUND_EVERY_SWITCH = (0, 1, 2, 3, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 700)
+EACH_WAY_TO_ROTATE = ({"rotation": "butterfly"}, {"rotation": "rotor"})
 OLDER_CARDS = {"turing": (75, 40, 64 << 10), "ampere": (86, 84, 99 << 10)}
 
 
@@ -129,6 +130,15 @@ def test_rotations_with_and_without_a_gather(card, kind):
     check(cut_inputs(weight, 448, 896))
 
 
+@pytest.mark.parametrize("group_size", [16, 32, 128])
+@pytest.mark.parametrize("kind", ["rotor", "quaternion", "planar"])
+def test_small_blocks_around_every_switch(kind, group_size):
+    """Rotors straddle a thread's columns, and leave one or two over at the end of a group."""
+    weight = weight_of(24, 9 * group_size, 4, group_size, rotation=kind)
+    check(weight, (1, 2, 3, 4, 16, 17, 18, 19, 20))
+    check(weight, (5,), torch.bfloat16)
+
+
 @pytest.mark.parametrize("group_size", [32, 512, 2048])
 def test_butterfly_sizes(group_size):
     weight = weight_of(64, 3 * group_size, 4, group_size, rotation="butterfly")
@@ -152,18 +162,20 @@ def test_outliers_neither_overflow_nor_drown_the_rest(card, rotation):
     check(weight, edit=add_outliers)
 
 
-@pytest.mark.parametrize("act_order", [False, True])
-def test_a_bad_token_spoils_no_other(card, act_order):
-    weight = weight_of(64, 200, act_order=act_order)
+@pytest.mark.parametrize(
+    ("columns", "kind"), [(200, {}), (200, {"act_order": True}), (256, {"rotation": "rotor"})]
+)
+def test_a_bad_token_spoils_no_other(card, columns, kind):
+    weight = weight_of(64, columns, **kind)
     packed = KERNEL.pack(weight, torch.float16)
     for tokens in 2, 13, 50:
-        x = inputs(tokens, 200)
+        x = inputs(tokens, columns)
         clean = KERNEL.multiply(x, packed, weight.layout, None)
         x[-1] = torch.nan
         assert torch.equal(KERNEL.multiply(x, packed, weight.layout, None)[:-1], clean[:-1])
 
 
-@pytest.mark.parametrize("kind", [{}, {"act_order": True}, {"rotation": "butterfly"}])
+@pytest.mark.parametrize("kind", [{}, {"act_order": True}, *EACH_WAY_TO_ROTATE])
 def test_inputs_at_an_odd_address(kind):
     weight = weight_of(64, 256, **kind)
     check(weight, edit=lambda x: torch.cat([x[0, :1], x.flatten()])[1:].view_as(x))
@@ -171,7 +183,7 @@ def test_inputs_at_an_odd_address(kind):
 
 def test_a_chain_of_layers_in_a_graph_sees_each_result():
     """Overlapping launches must still wait for their inputs."""
-    kinds = [{}, {"act_order": True}, {"rotation": "butterfly"}, {}]
+    kinds = [{}, {"act_order": True}, *EACH_WAY_TO_ROTATE, {}]
     layers = [QuantLinear([weight_of(2048, 2048, **kind)], dtype=torch.float16) for kind in kinds]
     chain = torch.nn.Sequential(*layers * 2)
     for tokens in ONE_FOR_EACH_PATH:
@@ -245,7 +257,7 @@ def routed_reference(x, experts, dense):
     return products[torch.arange(len(x), device="cuda")[:, None], experts]
 
 
-@pytest.mark.parametrize("kind", [{}, {"bits": 3, "act_order": True}, {"rotation": "butterfly"}])
+@pytest.mark.parametrize("kind", [{}, {"bits": 3, "act_order": True}, *EACH_WAY_TO_ROTATE])
 def test_routed_experts(card, kind):
     stacked, layout, dense = experts_of(5, **kind)
     for tokens in 0, 1, 16, 70, 600:

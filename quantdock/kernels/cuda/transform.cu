@@ -1,6 +1,7 @@
 // Gather, rotate and pad the inputs. A thread owns eight columns of some rows, and reads its tables
 // once. The kernel admits the next one at once, so weights stream in meanwhile.
-// Needs GATHER, ROTATION, SPAN (the butterfly's size), READ and THREADS (the most in a block).
+// Needs GATHER, ROTATION, SPAN (the butterfly's size), READ, THREADS (the most in a block) and
+// AT_ONCE (the rows whose loads are in flight together).
 #include "memory.cuh"
 
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
@@ -29,6 +30,43 @@ INLINE void read_table(T (&values)[COUNT], const T* table, u64 chunk) {
     *(uint4*)(values + 4 * i) = ((const uint4*)table)[chunk * (COUNT / 4) + i];
 }
 
+// Small blocks without a gather: each column mixes its neighbours up to REACH away. Three wide
+// loads then serve a chunk, which would take 32 narrow ones as taps.
+struct Bands {
+  static constexpr int REACH = TAPS - 1, WIDTH = 2 * REACH + 1;
+  float factors[8][WIDTH];
+
+  INLINE void read(const Arguments& args, int expert, int chunk) {
+    alignas(16) float taps[8 * TAPS];
+    alignas(16) int first[8];
+    read_table(taps, args.factors, u64(expert) * args.chunks + chunk);
+    read_table(first, args.first, u64(expert) * args.chunks + chunk);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const int start = first[i] - (8 * chunk + i - REACH);
+      UNROLL for (int j = 0; j < WIDTH; ++j) {
+        factors[i][j] = 0;
+        UNROLL for (int tap = 0; tap < TAPS; ++tap)
+          if (j - tap >= 0 && j - tap <= REACH && start == j - tap)
+            factors[i][j] = taps[i * TAPS + tap];
+      }
+    }
+  }
+
+  // Past the ends of a row the factors are zero, so any of its inputs will do.
+  INLINE void mix(float (&v)[8], const u16* x, int inputs, int chunk) const {
+    const uint4 own = ((const uint4*)x)[chunk];
+    const uint2 before = ((const uint2*)x)[max(2 * chunk - 1, 0)];
+    const uint2 after = ((const uint2*)x)[min(2 * chunk + 2, inputs / 4 - 1)];
+    const u32 pairs[8] = {before.x, before.y, own.x, own.y, own.z, own.w, after.x, after.y};
+    UNROLL for (int i = 0; i < 8; ++i)
+      UNROLL for (int j = 0; j < WIDTH; ++j) {
+        const int at = 4 + i - REACH + j;
+        const float term = factors[i][j] * widen(pairs[at / 2] >> at % 2 * 16);
+        v[i] = j ? v[i] + term : term;
+      }
+  }
+};
+
 // Each column is the sum of its taps. A source outside the inputs reads as zero.
 struct Taps {
   alignas(16) int sources[8 * TAPS];
@@ -54,7 +92,26 @@ struct Taps {
   INLINE float weigh(int tap, u16 bits) const {
     return ROTATION == NO_ROTATION ? widen(bits) : widen(bits) * factors[tap];
   }
+
+  INLINE void mix(float (&v)[8], const u16* x, int inputs, int chunk) const {
+    if constexpr (READ == BY_CHUNK) {
+      const uint4 loaded = ((const uint4*)x)[chunk];
+      const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+      UNROLL for (int i = 0; i < 8; ++i) v[i] = weigh(i, pairs[i / 2] >> i % 2 * 16);
+    } else {
+      UNROLL for (int i = 0; i < 8 * TAPS; ++i) {
+        const u32 source = sources[i];
+        const float term = weigh(i, source < inputs ? x[source] : 0);
+        v[i / TAPS] = i % TAPS ? v[i / TAPS] + term : term;
+      }
+    }
+  }
 };
+
+INLINE auto tables_for_this_launch() {
+  if constexpr (ROTATION == SMALL_BLOCKS && READ == BY_CHUNK) return Bands();
+  else return Taps();
+}
 
 // Scattered reads cost global memory a transaction each, and shared memory only a few conflicts.
 INLINE const u16* stage_row(const u16* x, int inputs, bool again) {
@@ -66,20 +123,6 @@ INLINE const u16* stage_row(const u16* x, int inputs, bool again) {
   await_copies<0>();
   __syncthreads();
   return (const u16*)staged;
-}
-
-INLINE void mix(float (&v)[8], const Taps& taps, const u16* x, int inputs, int chunk) {
-  if constexpr (READ == BY_CHUNK) {
-    const uint4 loaded = ((const uint4*)x)[chunk];
-    const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-    UNROLL for (int i = 0; i < 8; ++i) v[i] = taps.weigh(i, pairs[i / 2] >> i % 2 * 16);
-  } else {
-    UNROLL for (int i = 0; i < 8 * TAPS; ++i) {
-      const u32 source = taps.sources[i];
-      const float term = taps.weigh(i, source < inputs ? x[source] : 0);
-      v[i / TAPS] = i % TAPS ? v[i / TAPS] + term : term;
-    }
-  }
 }
 
 INLINE void butterfly(float (&v)[8]) {
@@ -110,27 +153,32 @@ INLINE void butterfly(float (&v)[8]) {
 extern "C" __global__ void __launch_bounds__(THREADS) quantdock_transform(const Arguments args) {
   admit_next_kernel();
   const int place = blockIdx.y * blockDim.x + threadIdx.x, chunk = min(place, args.chunks - 1);
-  int row = blockIdx.x, token = row, expert = 0;
+  int row = AT_ONCE * blockIdx.x, token = row, expert = 0;
   if (args.experts) {  // then a block has one row
     await_previous_kernel();
     const int pair = args.order[row];
     token = pair / args.top_k, expert = args.experts[pair];
     if (expert < 0 || expert >= args.expert_count) return;
   }
-  Taps taps;
-  taps.read(args, expert, chunk);
+  auto tables = tables_for_this_launch();
+  tables.read(args, expert, chunk);
 
   await_previous_kernel();
   UNROLL_BY(1) do {
-    const u16* x = args.x + u64(token) * args.inputs;
-    if constexpr (READ == BY_ROW) x = stage_row(x, args.inputs, row != blockIdx.x);
-    float v[8];
-    mix(v, taps, x, args.inputs, chunk);
-    if constexpr (ROTATION == BUTTERFLY) butterfly(v);
-    if (place < args.chunks)
-      args.result[u64(row) * args.chunks + chunk] =
-          make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]),
-                     make_pair(v[6], v[7]));
-    token = row += gridDim.x;
+    float values[AT_ONCE][8];
+    UNROLL for (int r = 0; r < AT_ONCE; ++r) {
+      const u16* x = args.x + u64(r ? min(token + r, args.rows - 1) : token) * args.inputs;
+      if constexpr (READ == BY_ROW) x = stage_row(x, args.inputs, row != blockIdx.x);
+      tables.mix(values[r], x, args.inputs, chunk);
+    }
+    UNROLL for (int r = 0; r < AT_ONCE; ++r) {
+      auto& v = values[r];
+      if constexpr (ROTATION == BUTTERFLY) butterfly(v);
+      if (place < args.chunks && (r == 0 || row + r < args.rows))
+        args.result[u64(row + r) * args.chunks + chunk] =
+            make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]),
+                       make_pair(v[6], v[7]));
+    }
+    token = row += AT_ONCE * gridDim.x;
   } while (row < args.rows);
 }

@@ -26,6 +26,7 @@ class Transform(NamedTuple):
     span: int
     read: int
     threads: int  # the most in a block
+    at_once: int  # rows
 
 
 class Plan(NamedTuple):
@@ -50,7 +51,7 @@ def plan_transform(card: Card, layout: Layout, rows: int, aligned: bool, routed:
     read = ONE_BY_ONE
     if aligned and layout.has_gather and row_bytes + _EXCHANGE_BYTES <= card.shared_bytes:
         read = BY_ROW
-    elif aligned and not layout.has_gather and layout.rotation != SMALL_BLOCKS:
+    elif aligned and not layout.has_gather:
         read = BY_CHUNK
     threads = most = max(_FEWEST_THREADS, span // CHUNK)
     if read == BY_ROW:
@@ -63,9 +64,12 @@ def plan_transform(card: Card, layout: Layout, rows: int, aligned: bool, routed:
     # them sooner where its tables are large. Experts' tables differ from row to row.
     load = 2048 if layout.rotation == SMALL_BLOCKS else 8192
     wanted = -(-load * card.multiprocessors // (threads * parts))
+    at_once = 1
+    if layout.rotation == SMALL_BLOCKS and read == BY_CHUNK and not routed:
+        at_once = 4 if rows > 16 else 2 if rows > 2 else 1  # its tables weigh as much as ten rows
     return Plan(
-        Transform(layout.has_gather, layout.rotation, span, read, most),
-        (rows if routed else min(rows, wanted), parts, 1),
+        Transform(layout.has_gather, layout.rotation, span, read, most, at_once),
+        (rows if routed else min(-(-rows // at_once), wanted), parts, 1),
         threads,
         row_bytes if read == BY_ROW else 0,
     )
