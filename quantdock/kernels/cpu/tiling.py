@@ -39,7 +39,7 @@ def pack_layer(weight: Weight) -> Tensor:
 
     rows, columns = _padded_shape(layout)
     sizes = [_HEADER_BYTES, rows * columns * layout.bits // 8, *(part.nbytes for part in sections)]
-    *offsets, total = accumulate(size + -size % _CACHE_LINE for size in sizes)
+    *offsets, total = accumulate(round_up(size, _CACHE_LINE) for size in sizes)
     buffer = streamed_bytes(total)
     buffer[:_HEADER_BYTES] = buffer[offsets[1] :] = 0
     header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets], device="cpu")
