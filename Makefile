@@ -22,6 +22,7 @@ test: lint
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 test-slow: .venv/.test
@@ -30,10 +31,10 @@ test-slow: .venv/.test
 # IPEX needs torch 2.7 or 2.8, so it cannot share an environment with vLLM.
 test-ipex: .venv-ipex/.test
 	.venv-ipex/bin/python -c 'import intel_extension_for_pytorch'
-	.venv-ipex/bin/pytest tests/test_ipex.py
+	.venv-ipex/bin/pytest tests/kernels/test_ipex.py
 
 fuzz: .venv/.test
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest tests/test_spec.py tests/test_checkpoint.py
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest tests/checkpoint/test_spec.py tests/checkpoint/test_reader.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -10,11 +10,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from quantdock.checkpoint import Checkpoint
-from quantdock.convert import convert
-from quantdock.formats import quantization_config
-from quantdock.output import CheckpointWriter
-from quantdock.synthetic import random_weight
+from quantdock.checkpoint.convert import convert
+from quantdock.checkpoint.formats import quantization_config
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.weight.synthetic import random_weight
 
 WIDTH = 2048
 MIB = 1 << 20

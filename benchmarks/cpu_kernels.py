@@ -21,12 +21,12 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.cpu.library import library
-from quantdock.linear import QuantLinear
-from quantdock.packing import pack_bits
-from quantdock.rotation import ROTATION_KINDS
-from quantdock.sharding import select_outputs
-from quantdock.synthetic import random_weight
+from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
+from quantdock.weight.packing import pack_bits
+from quantdock.weight.rotation import ROTATION_KINDS
+from quantdock.weight.sharding import select_outputs
+from quantdock.weight.synthetic import random_weight
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 GROUP_SIZE = 128

@@ -7,10 +7,9 @@ import argparse
 import os
 from pathlib import Path
 
-from quantdock import evaluate
-from quantdock.files import locate, read_text
+from quantdock.checkpoint.files import locate, read_text
 from quantdock.kernels import KERNEL_VARIABLE
-from quantdock.modeling import load_model
+from quantdock.modeling import evaluation, load_model
 
 
 def main() -> None:
@@ -20,13 +19,13 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=32)
     arguments = parser.parse_args()
     folder, text = locate(arguments.model), read_text(arguments.text)
-    tokenizer = evaluate.load_tokenizer(folder)
-    windows = evaluate.text_windows(tokenizer, text, 512, arguments.windows, arguments.text)
+    tokenizer = evaluation.load_tokenizer(folder)
+    windows = evaluation.text_windows(tokenizer, text, 512, arguments.windows, arguments.text)
     models = []
     for kernel in "cpu", "cpu-exact":
         os.environ[KERNEL_VARIABLE] = kernel
-        models.append(evaluate.logits_of(load_model(folder, dtype="float32")))
-    quality = evaluate.measure(windows, *models)
+        models.append(evaluation.logits_of(load_model(folder, dtype="float32")))
+    quality = evaluation.measure(windows, *models)
     fast, exact = quality.perplexity, quality.baseline_perplexity
     assert exact is not None
     print(f"perplexity: fast {fast:.3f}, exact {exact:.3f}, cost {fast / exact - 1:+.2%}")

@@ -7,21 +7,15 @@ a new 32-token prompt, and its time includes that prompt.
 """
 
 import argparse
-import contextlib
 import json
-import os
 import random
 import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from tests import engines
+from benchmarks.server import VLLM, Server, running
 
 STREAMS = (1, 8)
 PROMPT, LONG_PROMPT, COMPLETION = 32, 1024, 128
@@ -30,7 +24,7 @@ CONTEXT = 2048
 draw = random.Random(0)
 
 
-def complete(server: engines.Server, prompt_length: int, length: int) -> None:
+def complete(server: Server, prompt_length: int, length: int) -> None:
     prompt = draw.choices(range(1000, 20000), k=prompt_length)
     body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -40,35 +34,14 @@ def complete(server: engines.Server, prompt_length: int, length: int) -> None:
         raise RuntimeError(f"asked for {length} tokens and got {produced}")
 
 
-def seconds_for(server: engines.Server, streams: int, prompt_length: int, length: int) -> float:
+def seconds_for(server: Server, streams: int, prompt_length: int, length: int) -> float:
     start = time.perf_counter()
     with ThreadPoolExecutor(streams) as pool:
         list(pool.map(lambda _: complete(server, prompt_length, length), range(streams)))
     return time.perf_counter() - start
 
 
-@contextlib.contextmanager
-def running(command: list[object], model: object) -> Iterator[engines.Server]:
-    port = engines.free_port()
-    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    env = os.environ | engines.ENVIRONMENT
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(words, stdout=log, stderr=log, env=env)
-        server = engines.Server(f"http://127.0.0.1:{port}", str(model), process.pid, Path(log.name))
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError), server.open("/health"):
-                    break
-                time.sleep(0.1)
-            else:
-                raise SystemExit(f"{command[0]} stopped:\n{server.log}")
-            yield server
-        finally:
-            process.terminate()
-            process.wait()
-
-
-def rates(server: engines.Server, repeats: int) -> Iterator[float]:
+def rates(server: Server, repeats: int) -> Iterator[float]:
     """Tokens a second for each number of streams, and for a long prompt."""
     complete(server, PROMPT, 8)
     loads = [(streams * COMPLETION, streams, PROMPT, COMPLETION) for streams in STREAMS]
@@ -85,7 +58,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
-    vllm = [Path(sys.executable).with_name("vllm"), "serve", "--max-model-len", CONTEXT]
+    vllm = [VLLM, "serve", "--max-model-len", CONTEXT]
     llama = [arguments.llama_server, "--parallel", max(STREAMS)]
     llama += ["--ctx-size", max(STREAMS) * CONTEXT, "--model"]
     servers = [

@@ -13,7 +13,7 @@ from gpu_timing import graph_microseconds, relative_error
 from torch import Tensor
 
 from quantdock.kernels.cuda import KERNEL
-from quantdock.synthetic import random_weight
+from quantdock.weight.synthetic import random_weight
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 8, 2, 4096, 14336
 BATCHES = (1, 16, 64, 256, 2048)

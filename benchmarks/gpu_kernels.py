@@ -25,10 +25,10 @@ from gpu_timing import graph_microseconds, past_the_cache, relative_error
 from torch import Tensor
 
 from quantdock.kernels.cuda import KERNEL
-from quantdock.packing import pack_bits
-from quantdock.rotation import RotationKind
-from quantdock.synthetic import random_weight
 from quantdock.weight import Weight
+from quantdock.weight.packing import pack_bits
+from quantdock.weight.rotation import RotationKind
+from quantdock.weight.synthetic import random_weight
 from vllm_plugin.host_kernels import MACHETE, MARLIN, Humming
 
 MODELS = {  # (outputs, inputs) of qkv, o, gate and up, down

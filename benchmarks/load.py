@@ -6,23 +6,22 @@ python -m benchmarks.load [MODEL] [--requests 1000] [--clients 32]
 import argparse
 import json
 import random
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 
-from tests import engines
+from benchmarks.server import VLLM, Server, running
 
 KINDS = ("completion", "chat", "stream", "cancelled", "shared prefix", "two samples")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 10
 WARM_UP_ROUNDS = 3  # allocators and caches fill during these
 ALLOWED_GROWTH = 0.02
 
 
-def send(server: engines.Server, seed: int) -> str:
+def send(server: Server, seed: int) -> str:
     """One request, checked. Returns its kind."""
     draw, kind = random.Random(seed), KINDS[seed % len(KINDS)]
     text = "".join(draw.choices("abcdefgh ", k=draw.randint(1, 60)))
@@ -52,20 +51,20 @@ def send(server: engines.Server, seed: int) -> str:
     return kind
 
 
-def send_all(server: engines.Server, seeds: range, clients: int) -> Counter[str]:
+def send_all(server: Server, seeds: range, clients: int) -> Counter[str]:
     """How many requests of each kind were served, and how many failed with each error."""
     with ThreadPoolExecutor(clients) as pool:
         futures = [pool.submit(send, server, seed) for seed in seeds]
     return Counter(f"FAILED {f.exception()!r}" if f.exception() else f.result() for f in futures)
 
 
-def metric(server: engines.Server, name: str) -> float:
+def metric(server: Server, name: str) -> float:
     with server.open("/metrics") as response:
         lines = response.read().decode().splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
-def drains(server: engines.Server, seconds: float = 60) -> bool:
+def drains(server: Server, seconds: float = 60) -> bool:
     """Whether every request leaves the engine and gives its cache blocks back."""
     deadline = time.monotonic() + seconds
     while metric(server, "num_requests_running") or metric(server, "kv_cache_usage_perc"):
@@ -75,35 +74,28 @@ def drains(server: engines.Server, seconds: float = 60) -> bool:
     return True
 
 
-def resident_mib(server: engines.Server) -> float:
+def resident_mib(server: Server) -> float:
     root = psutil.Process(server.pid)
     return sum(each.memory_info().rss for each in [root, *root.children(recursive=True)]) / 2**20
 
 
-def tiny_checkpoint(scratch: Path) -> Path:
-    from tests.models import quantize_folder, save_dense, tiny_model
-
-    dense = save_dense(tiny_model(), scratch / "dense")
-    return quantize_folder(dense, scratch / "packed", bits=3, act_order=True)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", help="default: a tiny random 3-bit model")
+    parser.add_argument("model", nargs="?", help="default: SmolLM2-135M, quantized as it loads")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=32)
     options = parser.parse_args()
     flags = "--max-model-len", "256", "--max-num-batched-tokens", "128"
     outcomes: Counter[str] = Counter()
     memory, drained = [], True
-    with tempfile.TemporaryDirectory() as scratch:
-        model = options.model or tiny_checkpoint(Path(scratch))
-        with engines.serve(model, *flags, fresh=True) as server:
-            for i in range(ROUNDS):
-                seeds = range(i * options.requests // ROUNDS, (i + 1) * options.requests // ROUNDS)
-                outcomes += send_all(server, seeds, options.clients)
-                drained &= drains(server)
-                memory.append(resident_mib(server))
+    model = options.model or DEFAULT_MODEL
+    at_load = [] if options.model else ["--quantization", "rotorquant"]
+    with running([VLLM, "serve", model, *flags, *at_load], model) as server:
+        for i in range(ROUNDS):
+            seeds = range(i * options.requests // ROUNDS, (i + 1) * options.requests // ROUNDS)
+            outcomes += send_all(server, seeds, options.clients)
+            drained &= drains(server)
+            memory.append(resident_mib(server))
     growth = memory[-1] / memory[WARM_UP_ROUNDS - 1] - 1
     failures = sum(count for outcome, count in outcomes.items() if outcome not in KINDS)
     print(*(f"{count:5} {outcome}" for outcome, count in outcomes.items()), sep="\n")

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import torch
 
-from quantdock import evaluate
-from quantdock.checkpoint import Checkpoint
-from quantdock.files import locate, read_text
-from quantdock.formats import write_layer
-from quantdock.modeling import load_model
+from quantdock.checkpoint.files import locate, read_text
+from quantdock.checkpoint.formats import write_layer
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.modeling import evaluation, load_model
 from quantdock.quantize import driver
+from quantdock.quantize.data_free import quantize_uncalibrated
 from quantdock.quantize.recipe import load_recipe
-from quantdock.quantize.rotorquant import quantize_uncalibrated
 
 MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
 RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
@@ -105,8 +104,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="an SVG file to draw")
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
-    tokenizer = evaluate.load_tokenizer(locate(MODEL))
-    windows = evaluate.text_windows(tokenizer, read_text(options.text), 512, 32, options.text)
+    tokenizer = evaluation.load_tokenizer(locate(MODEL))
+    windows = evaluation.text_windows(tokenizer, read_text(options.text), 512, 32, options.text)
     dense, cache = load_model(MODEL, dtype="float32"), options.work / "dense.pt"
 
     for name in options.runs:
@@ -121,8 +120,10 @@ def main() -> None:
         if not cache.exists():
             torch.save([dense.model(window[None])[0][0] for window in windows], cache)
         hidden = iter(torch.load(cache))
-        quality = evaluate.measure(
-            windows, evaluate.logits_of(model), lambda _, hidden=hidden: dense.lm_head(next(hidden))
+        quality = evaluation.measure(
+            windows,
+            evaluation.logits_of(model),
+            lambda _, hidden=hidden: dense.lm_head(next(hidden)),
         )
         record.write_text(json.dumps(figures | {"bits_per_weight": size} | vars(quality)))
         print(name, record.read_text(), flush=True)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from quantdock.errors import CheckpointWarning, QuantdockError
 
 if TYPE_CHECKING:
-    from quantdock.loading import load_linear
+    from quantdock.layers.loading import load_linear
     from quantdock.modeling import load_model
 
 __version__ = "0.1.0"
 __all__ = ["CheckpointWarning", "QuantdockError", "load_linear", "load_model"]
 
 # Engines import this package in every process, so torch waits until it is needed.
-_LAZY = {"load_linear": "quantdock.loading", "load_model": "quantdock.modeling"}
+_LAZY = {"load_linear": "quantdock.layers.loading", "load_model": "quantdock.modeling"}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,9 +13,9 @@ from typing import Any
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from quantdock.checkpoint import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.files import locate
+from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
 from quantdock.errors import CheckpointWarning
-from quantdock.files import locate
 from quantdock.modeling.loader import load_checkpoint, load_model, stock_from_pretrained
 
 __all__ = ["load_model"]

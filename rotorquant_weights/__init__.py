@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint import Checkpoint
+from quantdock.checkpoint.files import locate
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.spec import read_spec
 from quantdock.errors import QuantdockError
-from quantdock.files import locate
 from quantdock.modeling import load_model
-from quantdock.spec import read_spec
 
 __all__ = ["dequantize_to_state_dict", "load_quantized_package"]
 

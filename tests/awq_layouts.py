@@ -4,10 +4,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
-from quantdock.checkpoint import Checkpoint
-from quantdock.formats import write_layer
-from quantdock.packing import pack_bits
-from tests.serving.folders import quantized, relabelled
+from quantdock.checkpoint.formats import write_layer
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.weight.packing import pack_bits
+from tests.vllm_plugin.folders import quantized, relabelled
 
 VERSIONS = ("gemv", "gemv_fast", "marlin")
 

@@ -6,30 +6,21 @@ process that has already imported it.
 
 import contextlib
 import gc
-import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
 import traceback
-import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
 import torch
 
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-TIMEOUT = 900  # seconds
+from benchmarks import server as client
+from benchmarks.server import ENVIRONMENT, TIMEOUT, free_port
 
 
 class EngineError(Exception):
@@ -132,40 +123,12 @@ def score(model, token_ids, env=None, **options):
     return run(lambda: prompt_logprobs(load(model, **options), token_ids), env=env)
 
 
-@dataclass
-class Server:
-    url: str
-    model: str
-    pid: int
-    log_path: Path
-
-    @property
-    def log(self):
-        return self.log_path.read_text(errors="replace")
-
-    def open(self, path, **body):
-        data = json.dumps({"model": self.model, **body}).encode() if body else None
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
-        no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return no_proxy.open(request, timeout=TIMEOUT)
-
-    def post(self, path, **body):
-        with self.open(path, **body) as response:
-            return json.load(response)
-
+class Server(client.Server):
     def prompt_logprobs(self, token_ids, **body):
         ids = [int(token) for token in token_ids]
         answer = self.post("/v1/completions", prompt=ids, max_tokens=1, prompt_logprobs=0, **body)
         steps = zip(answer["choices"][0]["prompt_logprobs"][1:], ids[1:], strict=True)
         return torch.tensor([step[str(token)]["logprob"] for step, token in steps])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -180,7 +143,7 @@ def serve(model, *flags, env=None, fresh=False):
     with _started(_vllm, (command, fresh), workers | (env or {})) as (process, log, _):
         server = Server(f"http://127.0.0.1:{port}", str(model), process.pid, log)
         deadline = time.monotonic() + TIMEOUT
-        while not _is_ready(server):
+        while not server.is_ready():
             if not process.is_alive() or time.monotonic() > deadline:
                 raise EngineError("the server did not start", server.log)
             time.sleep(0.2)
@@ -194,9 +157,3 @@ def _vllm(command, fresh):
 
     sys.argv = ["vllm", *command]
     main()
-
-
-def _is_ready(server):
-    with contextlib.suppress(OSError), server.open("/health"):
-        return True
-    return False

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from quantdock.checkpoint import Checkpoint
-from quantdock.convert import convert
-from quantdock.formats import quantization_config
-from quantdock.output import CheckpointWriter
-from quantdock.rotation import Rotation
+from quantdock.checkpoint.convert import convert
+from quantdock.checkpoint.formats import quantization_config
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.writer import CheckpointWriter
 from quantdock.weight import Weight, gaussian_codebook
+from quantdock.weight.rotation import Rotation
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHAPE = {

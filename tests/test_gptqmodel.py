@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from quantdock.checkpoint import Checkpoint
-from quantdock.convert import convert
+from quantdock.checkpoint.convert import convert
+from quantdock.checkpoint.reader import Checkpoint
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
 

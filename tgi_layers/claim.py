@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantdock.checkpoint import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.spec import is_embedding, is_head
 from quantdock.errors import QuantdockError
-from quantdock.spec import is_embedding, is_head
-from tgi_layers.methods import METHODS, TGI_METHODS
+from tgi_layers.methods import OUR_VALUES, TGI_VALUES
 
 logger = logging.getLogger("quantdock")
 
@@ -40,7 +40,7 @@ class Claim:
 
 def claim(folder: Path, request: Request) -> Claim | None:
     """None leaves the model to TGI. Raises for a damaged checkpoint in one of our formats."""
-    if request.quantize in METHODS:
+    if request.quantize in OUR_VALUES:
         return Claim(_open_as(folder, request.quantize), f"--quantize {request.quantize}")
     if not holds_packed_layers(folder):
         return None
@@ -79,7 +79,7 @@ def _faults_of_stock_tgi(checkpoint: Checkpoint, request: Request) -> Iterator[s
     stated = config.get("quantization_config")
     stated = stated if isinstance(stated, dict) else {}
     label, family = stated.get("quant_method"), config.get("model_type")
-    if label not in TGI_METHODS and (label or request.quantize is None):
+    if label not in TGI_VALUES and (label or request.quantize is None):
         yield f"does not know the method {label!r}" if label else "finds no method in config.json"
     method = request.quantize or label
     converts_awq = method == "gptq" and label == "awq" and spec.format == "awq_gemm"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from quantdock.errors import QuantdockError
-from quantdock.sharding import cut_inputs, select_outputs
 from quantdock.weight import Weight
+from quantdock.weight.sharding import cut_inputs, select_outputs
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tgi_layers.methods import TGI_METHODS
+from tgi_layers.methods import TGI_VALUES
 
 Config = Mapping[str, Any]
 
@@ -37,7 +37,7 @@ def is_discarded(config: Config, path: Path) -> bool:
     quantization = config.get("quantization_config")
     label = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
     marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-    return label not in (None, *TGI_METHODS) or (
+    return label not in (None, *TGI_VALUES) or (
         bool(config) and path.read_bytes().startswith(marks)
     )
 
@@ -49,7 +49,7 @@ def default_attention(config: Config) -> str:
 
 
 def default_prefix_caching(config: Config, attention: str, has_adapters: bool) -> str:
-    obstacles = (
+    refusals = (
         config.get("vision_config") is not None,
         config.get("is_encoder_decoder"),
         _head_size(config) not in FLASHINFER_HEAD_SIZES,
@@ -57,7 +57,7 @@ def default_prefix_caching(config: Config, attention: str, has_adapters: bool) -
         attention == "paged",
         _avoids_flashinfer(config) and not _is_ampere_or_later(),
     )
-    return "0" if any(obstacles) else "true"
+    return "0" if any(refusals) else "true"
 
 
 def default_prefill_tokens(config: Config, shards: int) -> int:

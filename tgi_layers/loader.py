@@ -12,11 +12,11 @@ from text_generation_server.layers.tensor_parallel import LayerConcat
 from text_generation_server.utils import weights as tgi
 from torch import Tensor, nn
 
-from quantdock.checkpoint import Checkpoint
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.spec import is_embedding
 from quantdock.errors import QuantdockError
-from quantdock.float16 import check_packed_fits_float16
-from quantdock.linear import QuantLinear
-from quantdock.spec import is_embedding
+from quantdock.layers.linear import QuantLinear
+from quantdock.plan.float16 import check_packed_fits_float16
 from quantdock.weight import Weight
 from tgi_layers.cuts import Rank, separate_heads
 from tgi_layers.tensors import TensorSource

@@ -4,8 +4,8 @@ from quantdock.errors import QuantdockError
 
 METHOD_VARIABLE = "QUANTDOCK_TGI_QUANTIZE"  # gets our values past the launcher's closed list
 
-METHODS = ("omniquant", "rotorquant", "awq-ipex")
-TGI_METHODS = (
+OUR_VALUES = ("omniquant", "rotorquant", "awq-ipex")
+TGI_VALUES = (
     "awq",
     "bitsandbytes",
     "bitsandbytes-fp4",
@@ -22,10 +22,10 @@ TGI_METHODS = (
 def our_method(value: str | None) -> str | None:
     """The usual spelling of one of our methods, or None for anything else."""
     name = (value or "").strip().lower().replace("_", "-")
-    return name if name in METHODS else None
+    return name if name in OUR_VALUES else None
 
 
 def required_method(value: str) -> str:
     if (method := our_method(value)) is None:
-        raise QuantdockError(f"{METHOD_VARIABLE} is {value!r}: choose {', '.join(METHODS)}")
+        raise QuantdockError(f"{METHOD_VARIABLE} is {value!r}: choose {', '.join(OUR_VALUES)}")
     return method

@@ -6,7 +6,7 @@ from text_generation_server.layers import moe as tgi
 from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
-from quantdock.experts import Expert, PackedExperts
+from quantdock.layers.experts import Expert, QuantExperts
 
 
 class RoutedLayer(nn.Module):
@@ -50,7 +50,7 @@ class RoutedLayer(nn.Module):
             )
             for gate, up, down in names
         )
-        self.experts = PackedExperts(experts, dtype=weights.dtype)
+        self.experts = QuantExperts(experts, dtype=weights.dtype)
 
     @staticmethod
     def is_supported(weights: Any) -> bool:

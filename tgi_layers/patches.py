@@ -20,10 +20,10 @@ from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
 from quantdock.errors import QuantdockError
-from tgi_layers.methods import METHOD_VARIABLE, METHODS, required_method
+from tgi_layers.methods import METHOD_VARIABLE, OUR_VALUES, required_method
 
 if TYPE_CHECKING:
-    from quantdock.checkpoint import Checkpoint
+    from quantdock.checkpoint.reader import Checkpoint
     from quantdock.plan import Choices
 
 PACKAGE = "text_generation_server"
@@ -108,7 +108,7 @@ def patch_command_line(cli: ModuleType) -> None:
     if not _can_patch("cli:serve", "cli:Quantization"):
         return
     original = cli.serve
-    values = [*(member.value for member in cli.Quantization), *METHODS]
+    values = [*(member.value for member in cli.Quantization), *OUR_VALUES]
     methods = Enum("Quantization", {value: value for value in values}, type=str)  # type: ignore[misc]
 
     @functools.wraps(original)
@@ -119,7 +119,12 @@ def patch_command_line(cli: ModuleType) -> None:
         try:
             if requested := os.environ.get(METHOD_VARIABLE):
                 arguments["quantize"] = methods(required_method(requested))
-            if arguments["dtype"] and arguments["quantize"] in (*METHODS, "awq", "gptq", "marlin"):
+            if arguments["dtype"] and arguments["quantize"] in (
+                *OUR_VALUES,
+                "awq",
+                "gptq",
+                "marlin",
+            ):
                 _command_line.dtype, arguments["dtype"] = arguments["dtype"].value, None
             model = arguments["model_id"], arguments["revision"]
             _command_line.attention = startup.settle_attention(*model)
@@ -208,8 +213,8 @@ def _read_config_leniently(replace: Replace) -> None:
     """Transformers 4.51 fails on a byte-order mark, and on a null ``quantization_config``."""
     from transformers import PretrainedConfig
 
-    from quantdock.files import read_json
-    from quantdock.output import without_quantization
+    from quantdock.checkpoint.files import read_json
+    from quantdock.checkpoint.writer import without_quantization
 
     read = staticmethod(lambda path: without_quantization(read_json(Path(path))))
     replace(PretrainedConfig, "_dict_from_json_file", read)
@@ -217,7 +222,7 @@ def _read_config_leniently(replace: Replace) -> None:
 
 def _keep_heads_and_routers_packed(replace: Replace, loader: Any) -> None:
     """These two read ``NAME.weight`` directly, without asking the loader."""
-    from quantdock.spec import is_head
+    from quantdock.checkpoint.spec import is_head
     from tgi_layers.loader import rank_of
 
     head_class = tgi_module("layers.tensor_parallel").TensorParallelHead

@@ -10,9 +10,9 @@ from torch import nn
 
 from quantdock import plan
 from quantdock.errors import QuantdockError
-from quantdock.float16 import FLOAT16_MAX
 from quantdock.plan import Backend, Choices, Device, Engine, Model
-from quantdock.residual import ResidualGuard, residual_scale
+from quantdock.plan.float16 import FLOAT16_MAX
+from quantdock.plan.overflow_guard import OverflowGuard, residual_scale
 from tgi_layers import defaults
 
 _DTYPES: tuple[str, ...] = ("bfloat16", "float16")
@@ -106,8 +106,8 @@ def engine(
 
 
 def guard_residual(model: nn.Module) -> None:
-    """Scale Gemma's residual stream as ``quantdock.residual`` does. TGI's gains are float32."""
-    decoders: list[Any] = [module for module in model.modules() if ResidualGuard.fits(module)]
+    """Scale Gemma's residual stream as ``OverflowGuard`` does. TGI's gains are float32."""
+    decoders: list[Any] = [module for module in model.modules() if OverflowGuard.fits(module)]
     if not decoders:
         raise QuantdockError("this TGI's Gemma is not one that we can guard: use --dtype bfloat16")
     for decoder in decoders:

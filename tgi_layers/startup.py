@@ -14,10 +14,10 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from quantdock import plan
+from quantdock.checkpoint.files import locate, read_config
 from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.experts import StackedWeight
-from quantdock.files import locate, read_config
-from quantdock.linear import PackedWeight
+from quantdock.layers.experts import StackedWeight
+from quantdock.layers.linear import KernelWeight
 from quantdock.plan import Choices, Device, Model, Plan
 from tgi_layers import defaults, patches, planning
 from tgi_layers.claim import DENSE_ONLY_FAMILIES, Claim, Request, claim
@@ -145,7 +145,7 @@ def _load_ours(get_model: Callable[..., Any], arguments: dict[str, Any], claimed
     modules = list(model.model.modules())
     if arguments["lora_adapter_ids"]:
         _check_lora(modules, family)
-    kernels = sorted({m.kernel for m in modules if isinstance(m, PackedWeight | StackedWeight)})
+    kernels = sorted({m.kernel for m in modules if isinstance(m, KernelWeight | StackedWeight)})
     logger.info("quantdock: kernel %s", ", ".join(kernels))
     return model
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from quantdock.checkpoint import Checkpoint
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.spec import is_embedding
 from quantdock.errors import QuantdockError
-from quantdock.spec import is_embedding
 from quantdock.weight import Weight
 
 _BLOCK = re.compile(r"\.layers\.(\d+)\.")

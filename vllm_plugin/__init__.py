@@ -6,7 +6,8 @@ import logging
 def register() -> None:
     """The ``vllm.general_plugins`` entry point, which runs in every process of every engine."""
     try:
-        from vllm_plugin import config, host_kernels, patches, planning
+        from vllm_plugin import config, host_kernels, patches
+        from vllm_plugin.planning import patches as planning
 
         config.register_methods()
         patches.install()

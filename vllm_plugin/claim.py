@@ -10,15 +10,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.logger import init_logger
 
+from quantdock.checkpoint.settings import QUANT_METHODS
+from quantdock.checkpoint.spec import (
+    SIDE_FILES,
+    Spec,
+    UnsupportedFormat,
+    parse_spec,
+    quantization_configs,
+)
 from quantdock.errors import QuantdockError
-from quantdock.spec import SIDE_FILES, Spec, UnsupportedFormat, parse_spec, quantization_configs
-from quantdock.spellings import FAMILIES
 from vllm_plugin import sources
 
 if TYPE_CHECKING:
-    from quantdock.checkpoint import Checkpoint
+    from quantdock.checkpoint.reader import Checkpoint
 
-METHODS = ("omniquant", "rotorquant", "awq-ipex", "awq_ipex")
+QUANTIZATION_NAMES = ("omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 _STOCK = ("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "marlin")
 _STOCK_FORMATS = ("gptq", "awq_gemm")
 _STOCK_GROUP_SIZES = (-1, 32, 64, 128)
@@ -40,26 +46,26 @@ logger = init_logger("vllm.quantdock")
 def by_label(settings: Mapping[str, Any], requested: str | None) -> str | None:
     """Our method for a quantization config, as far as the config alone can tell."""
     label = _label(settings)
-    if label and label not in FAMILIES:
+    if label and label not in QUANT_METHODS:
         return None
-    if requested in METHODS:
+    if requested in QUANTIZATION_NAMES:
         return requested
     if requested == "humming" and label == "gptq" and settings.get("sym") is False:
         _warn_about_humming(settings)
     if requested not in (None, *_STOCK) or not (label or requested):
         return None
-    if (reason := _config_objection(settings)) is None:
+    if (reason := _config_refusal(settings)) is None:
         return None
-    return _claimed(FAMILIES.get(label or requested or "", "gptq"), reason)
+    return _claimed(QUANT_METHODS.get(label or requested or "", "gptq"), reason)
 
 
 def by_contents(args: Any, model: Any) -> None:
     """Claim by the files too, and refuse early what we could not load. Updates ``model``."""
     if model.quantization is None and _looks_packed(model, args.load_format == "dummy"):
         model.quantization = _claimed("gptq", "config.json does not say how it is quantized")
-    elif model.quantization in _STOCK and (reason := _objection(args, model)):
+    elif model.quantization in _STOCK and (reason := _refusal(args, model)):
         model.quantization = _claimed("awq" if "awq" in model.quantization else "gptq", reason)
-    if model.quantization in METHODS:
+    if model.quantization in QUANTIZATION_NAMES:
         sources.check(args, model)
 
 
@@ -81,7 +87,7 @@ def _warn_about_humming(settings: Mapping[str, Any]) -> None:
         )
 
 
-def _config_objection(settings: Mapping[str, Any]) -> str | None:
+def _config_refusal(settings: Mapping[str, Any]) -> str | None:
     """Why vLLM's own methods would fail on this config. None leaves it to them."""
     from vllm.platforms import current_platform
 
@@ -101,10 +107,10 @@ def _config_objection(settings: Mapping[str, Any]) -> str | None:
             return f"vLLM needs {keys[-1]} as a plain {kind.__name__}"
     if label == "awq":
         return None if settings["zero_point"] else "vLLM needs AWQ with zero points"
-    return _gptq_objection(spec, settings)
+    return _gptq_refusal(spec, settings)
 
 
-def _gptq_objection(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     if spec.zero_points == "v2":
         return "vLLM ignores the v2 label"
     dynamic = settings.get("dynamic") or {}
@@ -119,7 +125,7 @@ def _gptq_objection(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _objection(args: Any, model: Any) -> str | None:
+def _refusal(args: Any, model: Any) -> str | None:
     """The same for a checkpoint whose label vLLM accepts."""
     from vllm.model_executor.layers.quantization import get_quantization_config
     from vllm.platforms import current_platform
@@ -132,7 +138,7 @@ def _objection(args: Any, model: Any) -> str | None:
             if not found:
                 return "it has no quantization config"
             settings = {"quant_method": family, **next(iter(found.values()))}
-        if reason := _config_objection(settings):
+        if reason := _config_refusal(settings):
             return reason
         spec = parse_spec(settings)
         if model.dtype == torch.float32:
@@ -143,7 +149,7 @@ def _objection(args: Any, model: Any) -> str | None:
         if _splits_a_group(spec, model, args.tensor_parallel_size):
             return "vLLM needs whole groups in every layer and rank"
         if args.load_format in sources.FILE_FORMATS and not model.model_weights:
-            return _tensor_objection(sources.checkpoint(model, args.download_dir))
+            return _tensor_refusal(sources.checkpoint(model, args.download_dir))
     except Exception as error:  # vLLM may still know what to do with it
         logger.debug("quantdock: leaving the checkpoint to vLLM: %s", error)
     return None
@@ -160,7 +166,7 @@ def _splits_a_group(spec: Spec, model: Any, ranks: int) -> bool:
     return group_size > 0 and any(size % group_size for size in sizes)
 
 
-def _tensor_objection(checkpoint: Checkpoint) -> str | None:
+def _tensor_refusal(checkpoint: Checkpoint) -> str | None:
     layers, spec = checkpoint.layers, checkpoint.spec
     if spec is None or not layers:
         return None
@@ -214,7 +220,7 @@ def _tensor_names(model: Any) -> Iterable[str]:
     from vllm.transformers_utils.config import get_safetensors_params_metadata
     from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
-    from quantdock.tensors import TensorFiles
+    from quantdock.checkpoint.tensors import TensorFiles
 
     name, revision = model.model, model.revision
     if Path(name).is_dir():

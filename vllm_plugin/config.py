@@ -46,15 +46,15 @@ class OmniQuantConfig(QuantizationConfig):
         from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-        from vllm_plugin.linear import PackedLinearMethod
-        from vllm_plugin.moe import PackedMoEMethod
+        from vllm_plugin.linear import QuantLinearMethod
+        from vllm_plugin.moe import QuantMoEMethod
 
         patches.install_loader()
         if isinstance(layer, GateLinear):  # small, and it has fast paths for dense weights only
             return UnquantizedLinearMethod()
         if isinstance(layer, LinearBase):
-            return PackedLinearMethod()
-        return PackedMoEMethod(layer.moe_config) if isinstance(layer, RoutedExperts) else None
+            return QuantLinearMethod()
+        return QuantMoEMethod(layer.moe_config) if isinstance(layer, RoutedExperts) else None
 
 
 class RotorQuantConfig(OmniQuantConfig):

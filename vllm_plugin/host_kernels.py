@@ -15,9 +15,9 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.kernels import register_kernel
 from quantdock.kernels.base import Kernel
-from quantdock.packing import pack_bits
-from quantdock.synthetic import random_weight
 from quantdock.weight import Layout, Weight, gather_inputs
+from quantdock.weight.packing import pack_bits
+from quantdock.weight.synthetic import random_weight
 
 
 def register_host_kernels() -> None:

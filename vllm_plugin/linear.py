@@ -17,12 +17,12 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
+from quantdock.checkpoint.spec import Spec
 from quantdock.errors import QuantdockError
-from quantdock.linear import QuantLinear
-from quantdock.sharding import cut_inputs
-from quantdock.spec import Spec
+from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
-from vllm_plugin.tickets import NO_TICKET, Tickets, ticket_holder
+from quantdock.weight.sharding import cut_inputs
+from vllm_plugin.row_ids import NO_TICKET, Tickets, ticket_holder
 
 
 class PartlyPacked(nn.Module):
@@ -43,7 +43,7 @@ class PartlyPacked(nn.Module):
         return y if bias is None else y + bias
 
 
-class PackedLinearMethod(LinearMethodBase):
+class QuantLinearMethod(LinearMethodBase):
     def __init__(self) -> None:
         self.quantize: Callable[[Tensor], Weight] | None = None
 
@@ -104,7 +104,7 @@ def finish(layer: Any, name: str, tickets: Tickets) -> None:
         drop_biases(tickets, [source for source, _ in parts])
     weights = [_own_inputs(layer, weight) for _, weight in parts]
     is_packed = is_packed.to(dense.device)
-    if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod):
+    if isinstance(getattr(layer, "quant_method", None), QuantLinearMethod):
         values = dense.data
         pack(layer, weights)
         if not is_packed.all():
@@ -172,7 +172,7 @@ def _own_inputs(layer: Any, weight: Weight) -> Weight:
 
 
 def _keep_dense(layer: Any) -> None:
-    if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod):
+    if isinstance(getattr(layer, "quant_method", None), QuantLinearMethod):
         layer.quant_method = UnquantizedLinearMethod()
     _forget(layer, "qweight")
 

@@ -22,16 +22,16 @@ from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from quantdock import __version__
-from quantdock.checkpoint import Checkpoint
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.spec import Spec
 from quantdock.errors import QuantdockError
-from quantdock.experts import StackedWeight
-from quantdock.linear import PackedWeight
-from quantdock.spec import Spec
+from quantdock.layers.experts import StackedWeight
+from quantdock.layers.linear import KernelWeight
 from quantdock.weight import Weight
 from vllm_plugin import linear, sources, vocabulary
-from vllm_plugin.linear import PackedLinearMethod
-from vllm_plugin.moe import PackedMoEMethod
-from vllm_plugin.tickets import Tickets, ticket_holder
+from vllm_plugin.linear import QuantLinearMethod
+from vllm_plugin.moe import QuantMoEMethod
+from vllm_plugin.row_ids import Tickets, ticket_holder
 
 _ROUTER = re.compile(r"(^|[._])(gate|router)$")
 _SMALLEST_GROUP = 32
@@ -91,7 +91,7 @@ def load_random_weights(model: nn.Module, model_config: Any) -> str:
         spec = Spec("gptq")
     fused = getattr(model, "packed_modules_mapping", {})
     for name, layer in _linears(model).items():
-        if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod):
+        if isinstance(getattr(layer, "quant_method", None), QuantLinearMethod):
             parent, _, last = name.rpartition(".")
             names = [f"{parent}.{part}" for part in fused.get(last, [last])]
             linear.fill_randomly(layer, spec if _is_worth_packing(model, name) else None, names)
@@ -118,7 +118,7 @@ def _experts(model: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(vars(module).get("quant_method"), PackedMoEMethod)
+        if isinstance(vars(module).get("quant_method"), QuantMoEMethod)
     }
 
 
@@ -133,7 +133,7 @@ def _prepare_linear(layer: Any, tickets: Tickets) -> None:
             raise tickets.misfit(tickets.name(held), "another number of outputs") from None
 
     layer.qweight = ticket_holder(len(layer.weight), load_tickets)
-    if not isinstance(getattr(layer, "quant_method", None), PackedLinearMethod):
+    if not isinstance(getattr(layer, "quant_method", None), QuantLinearMethod):
         linear.mark_unloaded(layer.weight)
     if layer.bias is not None:
         linear.mark_unloaded(layer.bias)
@@ -168,13 +168,13 @@ def _is_unplaced_bias(model: nn.Module, name: str) -> bool:
 
 
 def _quantize_on_arrival(model: nn.Module, spec: Spec) -> None:
-    from quantdock.quantize.rotorquant import quantize_uncalibrated
+    from quantdock.quantize.data_free import quantize_uncalibrated
 
     quantize: Callable[[Tensor], Weight] = functools.partial(
         quantize_uncalibrated, bits=spec.bits or 4, group_size=spec.group_size or 128
     )
     for name, layer in _linears(model).items():
-        ours = isinstance(getattr(layer, "quant_method", None), PackedLinearMethod)
+        ours = isinstance(getattr(layer, "quant_method", None), QuantLinearMethod)
         if ours and _is_worth_packing(model, name) and layer.input_size % _SMALLEST_GROUP == 0:
             linear.quantize_on_arrival(layer, quantize)
     for layer in _experts(model).values():
@@ -189,7 +189,7 @@ def _is_worth_packing(model: nn.Module, name: str) -> bool:
 
 def _conclude(model: nn.Module, description: str) -> str:
     model.add_module("quantdock_reload_guard", _ReloadGuard())
-    weights = _modules(model, PackedWeight | StackedWeight)
+    weights = _modules(model, KernelWeight | StackedWeight)
     kernels = ", ".join(sorted({weight.kernel for weight in weights.values()})) or "none"
     if get_world_group().local_rank == 0:
         logger.info("quantdock: %s; kernel %s", description, kernels)

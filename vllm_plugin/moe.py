@@ -12,19 +12,19 @@ from vllm.config import get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
+from quantdock.checkpoint.spec import Spec
 from quantdock.errors import QuantdockError
-from quantdock.experts import Expert, PackedExperts
-from quantdock.sharding import cut_inputs, cut_outputs
-from quantdock.spec import Spec
+from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import Weight
+from quantdock.weight.sharding import cut_inputs, cut_outputs
 from vllm_plugin.linear import drop_biases
-from vllm_plugin.tickets import Tickets
+from vllm_plugin.row_ids import Tickets
 
 _GATE, _UP, _DOWN = "w1", "w3", "w2"  # vLLM's shard ids; experts without a gate have no w3
 _HOLDERS = ("w13_qweight", "w2_qweight", "w13_weight", "w2_weight")
 
 
-class PackedMoEMethod(FusedMoEMethodBase):
+class QuantMoEMethod(FusedMoEMethodBase):
     def __init__(self, moe: Any) -> None:
         super().__init__(moe)
         self.quantize: Callable[[Tensor], Weight] | None = None
@@ -126,7 +126,7 @@ class PackedMoEMethod(FusedMoEMethodBase):
             *gate, up, down = (weight(i, shard) for shard in self._shards)
             return Expert(gate[0] if gate else None, up, down)
 
-        layer.packed = PackedExperts(
+        layer.packed = QuantExperts(
             map(expert, range(layer.local_num_experts)),
             dtype=layer.params_dtype,
             activation=layer.activation.value.removesuffix("_no_mul"),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from quantdock.files import read_json
+from quantdock.checkpoint.files import read_json
 from vllm_plugin import claim, sources
 from vllm_plugin.wrapping import wrap
 
@@ -45,7 +45,7 @@ def _create_model_config(original: Callable[..., Any], args: Any) -> Any:
 
 def _maybe_untie(original: Callable[..., None], config: Any) -> None:
     """vLLM unties the head if any file in the folder holds one, also a file that we do not read."""
-    if config.quantization in claim.METHODS and Path(config.model).is_dir():
+    if config.quantization in claim.QUANTIZATION_NAMES and Path(config.model).is_dir():
         names = sources.checkpoint(config, None).dense_names
         if not any(name.endswith("lm_head.weight") for name in names):
             return
@@ -69,7 +69,7 @@ def _read_config(original: Callable[..., Any], json_file: str | Path) -> Any:
 
 def _load_weights(original: Callable[..., None], loader: Any, model: Any, config: Any) -> None:
     """vLLM reads every file that it finds, drops biases, and lets quantized layers stay empty."""
-    if config.quantization not in claim.METHODS:
+    if config.quantization not in claim.QUANTIZATION_NAMES:
         return original(loader, model, config)
     from vllm_plugin.loader import load_weights
 
@@ -80,7 +80,7 @@ def _load_dummy_weights(
     original: Callable[..., None], loader: Any, model: Any, config: Any
 ) -> None:
     """Our layers have no storage to fill until something says how they are packed."""
-    if config.quantization in claim.METHODS:
+    if config.quantization in claim.QUANTIZATION_NAMES:
         from vllm_plugin.loader import load_random_weights
 
         _fingerprints.append(load_random_weights(model, config))

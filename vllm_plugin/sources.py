@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from quantdock.checkpoint.files import locate
+from quantdock.checkpoint.spec import Spec, parse_spec, read_spec
 from quantdock.errors import QuantdockError
-from quantdock.files import locate
-from quantdock.spec import Spec, parse_spec, read_spec
 
 if TYPE_CHECKING:
-    from quantdock.checkpoint import Checkpoint
+    from quantdock.checkpoint.reader import Checkpoint
 
 FILE_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt")
 _AT_LOAD_DEFAULTS = {"bits": 4, "group_size": 128}
@@ -30,7 +30,7 @@ def folder(model: Any, download_dir: str | None, *, weights: bool = True) -> Pat
 
 
 def checkpoint(model: Any, download_dir: str | None) -> Checkpoint:
-    from quantdock.checkpoint import Checkpoint
+    from quantdock.checkpoint.reader import Checkpoint
 
     return Checkpoint(folder(model, download_dir))
 

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from quantdock.embedding import PackedEmbedding
 from quantdock.errors import QuantdockError
-from quantdock.linear import QuantLinear
-from quantdock.sharding import cut_inputs, cut_outputs, select_outputs
+from quantdock.layers.embedding import QuantEmbedding
+from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
+from quantdock.weight.sharding import cut_inputs, cut_outputs, select_outputs
 from vllm_plugin.linear import drop_biases, mark_unloaded
-from vllm_plugin.tickets import Tickets, ticket_holder
+from vllm_plugin.row_ids import Tickets, ticket_holder
 
 
-class PackedVocabularyMethod(QuantizeMethodBase):
+class QuantVocabularyMethod(QuantizeMethodBase):
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         raise TypeError("this method takes over a layer that already has its weights")
 
@@ -90,12 +90,12 @@ def _load_embedding(layer: Any, held: Tensor, tickets: Tickets, is_also_head: bo
     if is_also_head or weight.rotation is not None:
         layer.weight.data.zero_()[: weight.in_features] = weight.dequantize(layer.weight.dtype).T
     else:
-        _take_over(layer, PackedEmbedding(weight, dtype=layer.weight.dtype))
+        _take_over(layer, QuantEmbedding(weight, dtype=layer.weight.dtype))
 
 
 def _take_over(layer: Any, packed: nn.Module) -> None:
     empty = layer.weight.data.new_empty(0, layer.embedding_dim)
     del layer.weight
     layer.weight = empty  # LoRA and some models ask it for the device and dtype
-    layer.packed, layer.quant_method = packed, PackedVocabularyMethod()
+    layer.packed, layer.quant_method = packed, QuantVocabularyMethod()
     layer.use_fused_embedding = False

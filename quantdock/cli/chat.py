@@ -20,7 +20,7 @@ def chat(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Answer one prompt greedily, with no server."""
-    from quantdock.generation import Generator
+    from quantdock.modeling.generation import Generator
 
     generator = Generator(
         model,

@@ -12,7 +12,7 @@ from quantdock.errors import QuantdockError
 SAMPLE_PROMPT = "The capital of France is"
 
 
-class Target(StrEnum):
+class OutputFormat(StrEnum):
     dense = "dense"
     gptq = "gptq"
     gptq_v2 = "gptq_v2"
@@ -30,7 +30,7 @@ def _progress(names: Sequence[str], description: str) -> Iterable[str]:
 
 def convert(
     source: Model,
-    to: Annotated[Target, typer.Option(case_sensitive=False, help="The format to write.")],
+    to: Annotated[OutputFormat, typer.Option(case_sensitive=False, help="The format to write.")],
     output: Output,
     dtype: Annotated[
         Dtype | None, typer.Option(help="For dense output; float16 unless given.")
@@ -46,13 +46,13 @@ def convert(
     zero_points: ZeroPoints = None,
 ) -> None:
     """Rewrite a checkpoint in another format, without changing a weight."""
-    if dtype is not None and to is not Target.dense:
+    if dtype is not None and to is not OutputFormat.dense:
         raise QuantdockError(f"--dtype is for --to dense; {to} keeps every tensor as it is")
 
     import torch
 
-    from quantdock import convert as conversion
-    from quantdock.checkpoint import Checkpoint
+    from quantdock.checkpoint import convert as conversion
+    from quantdock.checkpoint.reader import Checkpoint
 
     checkpoint = Checkpoint(source, revision, zero_points)
     conversion.convert(
@@ -66,7 +66,7 @@ def convert(
     )
     print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
     if generate:
-        from quantdock.generation import Generator
+        from quantdock.modeling.generation import Generator
 
         generator = Generator(output, zero_points="auto")
         print(SAMPLE_PROMPT + generator.complete(SAMPLE_PROMPT, max_new_tokens=24))

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from quantdock.checkpoint.files import locate, read_text
 from quantdock.cli.options import AsJson, Dtype, Model, Revision, TrustRemoteCode, ZeroPoints
 from quantdock.cli.progress import progress_bars
 from quantdock.errors import QuantdockError
-from quantdock.files import locate, read_text
 
 
 def evaluate(
@@ -35,7 +35,7 @@ def evaluate(
 
     import torch
 
-    from quantdock import evaluate as scoring
+    from quantdock.modeling import evaluation as scoring
     from quantdock.modeling import load_model
 
     tokenizer = scoring.load_tokenizer(folder, trust_remote_code)

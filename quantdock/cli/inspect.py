@@ -1,6 +1,7 @@
 """``quantdock inspect``."""
 
 import json
+from importlib.metadata import entry_points
 from typing import Annotated, Any
 
 import typer
@@ -27,8 +28,8 @@ def inspect(
 
     import torch
 
-    from quantdock.checkpoint import Checkpoint
-    from quantdock.inspection import summarize
+    from quantdock.checkpoint.reader import Checkpoint
+    from quantdock.cli.summary import summarize
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     summary = summarize(Checkpoint(source, revision, zero_points), source, device)
@@ -55,10 +56,10 @@ def _as_text(summary: dict[str, Any]) -> str:
 
 
 def _show_plan(source: str, revision: str | None, capability: str, as_json: bool) -> None:
-    from quantdock.files import locate, read_config
-    from quantdock.plan import plan_for_vllm
+    from quantdock.checkpoint.files import locate, read_config
 
     if not (config := read_config(locate(source, revision, weights=False))):
         raise QuantdockError(f"{source} has no config.json to plan from")
-    plan = plan_for_vllm(config, capability)
+    # The engine's adapter knows what the engine offers; the core does not.
+    plan = entry_points(group="quantdock.planners")["vllm"].load()(config, capability)
     print(json.dumps(plan.to_dict(), indent=2) if as_json else plan)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantdock.kernels.base import Kernel
-from quantdock.packing import pack_bits, round_up
-from quantdock.synthetic import random_weight
 from quantdock.weight import Layout, Weight, gather_inputs
+from quantdock.weight.packing import pack_bits, round_up
+from quantdock.weight.synthetic import random_weight
 
 _RELEASES = ("2.7", "2.8")
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]

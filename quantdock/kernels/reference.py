@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.base import Kernel
-from quantdock.packing import pack_bits, unpack_bits
-from quantdock.rotation import TAPS, hadamard
 from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, gather_inputs
+from quantdock.weight.packing import pack_bits, unpack_bits
+from quantdock.weight.rotation import TAPS, hadamard
 
 _DECODED_AT_ONCE = 1 << 22  # weights; bounds the float32 scratch
 

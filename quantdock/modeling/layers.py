@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantdock.formats import write_layer
-from quantdock.linear import QuantLinear
+from quantdock.checkpoint.formats import write_layer
+from quantdock.layers.linear import QuantLinear
 
 # Gate, up and down, as checkpoints name them.
 EXPERT_PROJECTIONS = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
 
 
-class PackedLinear(nn.Module):
+class LinearSlot(nn.Module):
     """Empty while Transformers loads and places the rest of the model; then it gets ``layer``."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -56,10 +56,10 @@ class PackedLinear(nn.Module):
         return destination
 
 
-class PackedExpertList(nn.ModuleList):
+class ExpertSlots(nn.ModuleList):
     """For Transformers 5's stacked experts. The layers stay apart, so their widths may differ."""
 
-    def __init__(self, experts: list[Mapping[str, PackedLinear]], stacked: nn.Module) -> None:
+    def __init__(self, experts: list[Mapping[str, LinearSlot]], stacked: nn.Module) -> None:
         super().__init__(nn.ModuleDict(expert) for expert in experts)
         self._activate = stacked._apply_gate  # the model's own, on gate and up side by side
 

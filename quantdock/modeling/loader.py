@@ -15,11 +15,11 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from quantdock.checkpoint import Checkpoint
+from quantdock.checkpoint.files import first_line, read_json
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.writer import without_quantization
 from quantdock.errors import QuantdockError
-from quantdock.files import first_line, read_json
 from quantdock.modeling.quantizer import Load, LoadConfig
-from quantdock.output import without_quantization
 
 # Transformers renamed the argument in 4.56.
 DTYPE = (

@@ -9,9 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from quantdock.checkpoint import Checkpoint
+from quantdock.checkpoint.reader import Checkpoint
 from quantdock.errors import QuantdockError
-from quantdock.modeling.layers import EXPERT_PROJECTIONS, PackedExpertList, PackedLinear
+from quantdock.modeling.layers import EXPERT_PROJECTIONS, ExpertSlots, LinearSlot
 
 
 def module_namer(model: PreTrainedModel) -> Callable[[str], str]:
@@ -44,10 +44,10 @@ def module_namer(model: PreTrainedModel) -> Callable[[str], str]:
     return module_name
 
 
-def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, PackedLinear]:
+def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, LinearSlot]:
     """Replace the linear layers and experts, and give the new ones by their checkpoint names."""
     modules, module_name = dict(model.named_modules()), module_namer(model)
-    placed: dict[str, PackedLinear] = {}
+    placed: dict[str, LinearSlot] = {}
     experts: dict[str, dict[str, str]] = defaultdict(dict)
     for layer in checkpoint.layers:
         name = module_name(layer)
@@ -68,7 +68,7 @@ def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[
 
 def _packed_linear(
     checkpoint: Checkpoint, layer: str, shape: tuple[int, ...], has_bias: bool
-) -> PackedLinear:
+) -> LinearSlot:
     info, bias = checkpoint.layers[layer], f"{layer}.bias"
     if (info.out_features, info.in_features) != tuple(shape):
         raise QuantdockError(
@@ -79,7 +79,7 @@ def _packed_linear(
         raise QuantdockError(f"{checkpoint.folder}: the tensor {bias} is missing")
     if not has_bias and bias in checkpoint.files.headers:
         checkpoint.drop_unplaced([bias])
-    return PackedLinear(info.in_features, info.out_features)
+    return LinearSlot(info.in_features, info.out_features)
 
 
 def _place_experts(
@@ -88,7 +88,7 @@ def _place_experts(
     name: str,
     stacked: nn.Module | None,
     layers: dict[str, str],
-) -> dict[str, PackedLinear]:
+) -> dict[str, LinearSlot]:
     """Only where every expert is packed; Transformers stacks the others densely."""
     if stacked is None or dict(stacked.named_parameters()).keys() != {"gate_up_proj", "down_proj"}:
         return {}
@@ -105,6 +105,6 @@ def _place_experts(
         experts = [
             {part: placed[layers[f"{i}.{part}"]] for part in projections} for i in range(count)
         ]
-        model.set_submodule(name, PackedExpertList([*experts], stacked))
+        model.set_submodule(name, ExpertSlots([*experts], stacked))
         return placed
     return {}

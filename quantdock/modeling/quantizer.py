@@ -11,11 +11,11 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantdock.checkpoint import Checkpoint
-from quantdock.convert import dense_tensor, is_symmetric, packed_config
-from quantdock.formats import TARGETS
-from quantdock.linear import QuantLinear
-from quantdock.modeling.layers import PackedLinear
+from quantdock.checkpoint.convert import dense_tensor, is_symmetric, packed_config
+from quantdock.checkpoint.formats import TARGETS
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.layers.linear import QuantLinear
+from quantdock.modeling.layers import LinearSlot
 from quantdock.modeling.placement import place_packed_layers
 
 METHOD = "quantdock"  # only ever in memory: a loaded model's config names the real format
@@ -30,7 +30,7 @@ class Load:
     checkpoint: Checkpoint
     dense: dict[str, Tensor]  # the state dict that Transformers is given
     dequantize: bool
-    placed: dict[str, PackedLinear] = field(default_factory=dict)
+    placed: dict[str, LinearSlot] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: Any) -> "Load":  # Transformers copies configs freely
         return self
@@ -46,7 +46,7 @@ class LoadConfig(QuantizationConfigMixin):
 
 
 @register_quantizer(METHOD)
-class PackedQuantizer(HfQuantizer):
+class QuantdockQuantizer(HfQuantizer):
     def __init__(self, quantization_config: LoadConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self._load: Load | None = quantization_config.load
@@ -87,7 +87,7 @@ class PackedQuantizer(HfQuantizer):
             return
         checkpoint, symmetric = load.checkpoint, True
         own = load.checkpoint.spec.format.partition("_")[0]
-        obstacles: dict[str, list[str]] = {target: [] for target in (own, "gptq", "gptq_v2")}
+        refusals: dict[str, list[str]] = {target: [] for target in (own, "gptq", "gptq_v2")}
         names = {module: name for name, module in model.named_modules()}
         for layer, module in load.placed.items():
             weight = checkpoint.weight(layer, self._device_of(names[module], model))
@@ -98,10 +98,10 @@ class PackedQuantizer(HfQuantizer):
             )
             module.layer = QuantLinear([weight], bias, dtype=model.dtype)
             symmetric &= is_symmetric(weight)
-            for target, reasons in obstacles.items():
-                reasons += [f"{layer}: {why}" for why in TARGETS[target].obstacles(weight)[:1]]
-        saved_as = next((target for target, reasons in obstacles.items() if not reasons), None)
-        self._cannot_save = [] if saved_as else obstacles[own]
+            for target, reasons in refusals.items():
+                reasons += [f"{layer}: {why}" for why in TARGETS[target].refusals(weight)[:1]]
+        saved_as = next((target for target, reasons in refusals.items() if not reasons), None)
+        self._cannot_save = [] if saved_as else refusals[own]
         model.config.quantization_config = packed_config(checkpoint, saved_as or own, symmetric)
         for module in load.placed.values():
             module.saved_as = saved_as

@@ -5,7 +5,6 @@ Nothing here imports torch or an engine, so a plan can be made for any GPU from 
 
 from quantdock.plan.decide import SWITCH_VARIABLE, Plan, enabled, make_plan
 from quantdock.plan.facts import Backend, Choices, Device, Engine, Model
-from quantdock.plan.vllm import plan_for_vllm
 
 __all__ = [
     "SWITCH_VARIABLE",
@@ -17,5 +16,4 @@ __all__ = [
     "Plan",
     "enabled",
     "make_plan",
-    "plan_for_vllm",
 ]

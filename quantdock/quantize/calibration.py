@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.files import first_line, read_text
 from quantdock.errors import QuantdockError
-from quantdock.evaluate import cut_windows, encode, leading_tokens
-from quantdock.files import first_line, read_text
+from quantdock.modeling.evaluation import cut_windows, encode, leading_tokens
 
 _HUB_PREFIX = "hf:"
 _PASSAGE = 20_000  # characters of plain text that stay together

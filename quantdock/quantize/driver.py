@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,32 +13,25 @@ from rich.progress import Progress
 from torch import Tensor
 
 from quantdock import __version__
+from quantdock.checkpoint.files import locate, read_config
+from quantdock.checkpoint.formats import write_layer
+from quantdock.checkpoint.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
-from quantdock.evaluate import Quality, check_vocabulary, load_tokenizer, measure
-from quantdock.files import locate, read_config
-from quantdock.formats import write_layer
-from quantdock.output import CheckpointWriter
-from quantdock.quantize import awq, omniquant, rotor_fit, rtn
+from quantdock.modeling.evaluation import Quality, check_vocabulary, load_tokenizer, measure
 from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.journal import Journal, open_journal
-from quantdock.quantize.model import Block, StreamedModel
+from quantdock.quantize.methods import METHODS, Method
+from quantdock.quantize.methods.replay import Replay
+from quantdock.quantize.model import DecoderBlock, StreamedModel
 from quantdock.quantize.observe import fast_products
-from quantdock.quantize.own_text import free_bytes, write_windows
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.replay import Replay
 from quantdock.quantize.report import Report
+from quantdock.quantize.schemes import Allocation, allocate
+from quantdock.quantize.self_calibration import free_bytes, write_windows
 from quantdock.quantize.task import Result, Task
-from quantdock.quantize.widths import Allocation, allocate
 
 logger = logging.getLogger("quantdock")
 
-Method = Callable[[Task], Result]
-METHODS: dict[str, Method] = {
-    "omniquant": omniquant.quantize_block,
-    "rotorquant": rotor_fit.quantize_block,
-    "awq": awq.quantize_block,
-    "rtn": rtn.quantize_block,
-}
 _TOKENS_PER_INPUT = 10  # of the widest layer, so that its second moment is well estimated
 _FEWEST_SAMPLES = 32
 _TUNING_EPOCHS = {2: 1.0, 3: 0.5, 4: 0.5, 8: 0.5}
@@ -119,8 +111,8 @@ def quantize(
 
 
 def _choose_device(name: str | None) -> torch.device:
-    usable = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    name = name or usable[:2][-1]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    usable, name = ["cpu", *gpus], name or ("cuda" if gpus else "cpu")
     if (chosen := "cuda:0" if name == "cuda" else name) not in usable:
         raise QuantdockError(f"--device is {name!r}, but this machine has {', '.join(usable)}")
     return torch.device(chosen)
@@ -145,8 +137,8 @@ def _replaying(replay: Replay, recipe: Recipe) -> tuple[Method, Recipe]:
 
 def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe:
     length = min(recipe.sequence_length, model.config.max_position_embeddings)
-    prefix = f"{model.anatomy.blocks}.0"
-    widest = max(model.shapes[f"{prefix}.{layer}.weight"][1] for layer in model.anatomy.layers)
+    prefix = f"{model.architecture.blocks}.0"
+    widest = max(model.shapes[f"{prefix}.{layer}.weight"][1] for layer in model.architecture.layers)
     samples = recipe.samples or max(_FEWEST_SAMPLES, -(-_TOKENS_PER_INPUT * widest // length))
     tuning = recipe.tuning_epochs
     if tuning is None:
@@ -211,18 +203,20 @@ def _begin(
 
 
 def _advance(
-    block: Block, method: Method, allocation: Allocation, state: _State, journal: Journal
+    block: DecoderBlock, method: Method, allocation: Allocation, state: _State, journal: Journal
 ) -> None:
     def run(windows: list[Tensor]) -> list[Tensor]:
         with fast_products():
             return [block(hidden).to(hidden.device) for hidden in windows]
 
-    names = {layer: block.full_name(layer) for layer in block.anatomy.layers}
-    widths = {layer: allocation.widths[n] for layer, n in names.items() if n in allocation.widths}
+    names = {layer: block.full_name(layer) for layer in block.architecture.layers}
+    schemes = {
+        layer: allocation.schemes[n] for layer, n in names.items() if n in allocation.schemes
+    }
     trained = state.original[: state.trained]
     held_out = run(state.original[state.trained :])
-    task = Task(block, allocation.recipe, widths, trained, state.quantized[: state.trained])
-    result = method(task) if widths else Result({}, run(trained))
+    task = Task(block, allocation.recipe, schemes, trained, state.quantized[: state.trained])
+    result = method(task) if schemes else Result({}, run(trained))
 
     # From here on the block holds exactly what the file will.
     packed = {f"{layer}.weight": weight.dequantize() for layer, weight in result.weights.items()}

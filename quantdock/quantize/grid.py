@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantdock.rotation import Rotation
 from quantdock.weight import MAX_LEVEL, Weight, gaussian_codebook
+from quantdock.weight.rotation import Rotation
 
 _SCALE_RANGE = (2.0**-24, 65504.0)  # what float16 holds, without zero
 # Fractions of a group's full range that the searches try.

@@ -15,11 +15,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from quantdock.checkpoint.files import first_line
 from quantdock.errors import QuantdockError
-from quantdock.files import first_line
-from quantdock.packing import pack_bits, unpack_bits
-from quantdock.rotation import Rotation
 from quantdock.weight import Weight
+from quantdock.weight.packing import pack_bits, unpack_bits
+from quantdock.weight.rotation import Rotation
 
 
 class Journal:

@@ -14,10 +14,15 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from quantdock.checkpoint.files import read_config
+from quantdock.checkpoint.tensors import TensorFiles
 from quantdock.errors import QuantdockError
-from quantdock.files import read_config
-from quantdock.quantize.families import FAMILIES, Anatomy, anatomy_of, split_experts
-from quantdock.tensors import TensorFiles
+from quantdock.quantize.architectures import (
+    MODEL_TYPES,
+    Architecture,
+    architecture_of,
+    split_experts,
+)
 
 
 class StopForward(Exception):
@@ -34,12 +39,12 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @dataclass(frozen=True)
-class Block:
+class DecoderBlock:
     """One of the model's own decoder blocks, in float32, with the mask and positions it expects."""
 
     index: int
     module: nn.Module
-    anatomy: Anatomy
+    architecture: Architecture
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     dtypes: dict[str, torch.dtype]  # as the checkpoint stores each tensor
     device: torch.device
@@ -54,7 +59,7 @@ class Block:
         return output[0] if isinstance(output, tuple) else output
 
     def full_name(self, name: str) -> str:
-        return f"{self.anatomy.blocks}.{self.index}.{name}"
+        return f"{self.architecture.blocks}.{self.index}.{name}"
 
     def weight(self, layer: str) -> Tensor:
         return self.module.get_parameter(f"{layer}.weight").data
@@ -74,9 +79,9 @@ def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
         raise QuantdockError(f"{folder} has no config.json: give a Transformers model's folder")
     if stated.get("quantization_config"):
         raise QuantdockError(f"{folder} is already quantized: give the dense model it came from")
-    if (family := stated.pop("model_type", None)) not in FAMILIES:
+    if (family := stated.pop("model_type", None)) not in MODEL_TYPES:
         raise QuantdockError(
-            f"{folder}: cannot quantize model type {family!r}; known: {', '.join(FAMILIES)}"
+            f"{folder}: cannot quantize model type {family!r}; known: {', '.join(MODEL_TYPES)}"
         )
     try:
         if trust_remote_code and "auto_map" in stated:
@@ -103,8 +108,8 @@ class StreamedModel:
         self.module = _skeleton(folder, trust_remote_code)
         self.config = self.module.config
         self.files = TensorFiles(folder)
-        self.anatomy = anatomy_of(self.config)
-        self.blocks = self.module.get_submodule(self.anatomy.blocks)
+        self.architecture = architecture_of(self.config)
+        self.blocks = self.module.get_submodule(self.architecture.blocks)
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
@@ -137,7 +142,7 @@ class StreamedModel:
     def _source_of(self, name: str) -> str:
         folder, spellings = self.folder, [name, name.removeprefix("model.")]
         if name == "lm_head.weight" and self.config.tie_word_embeddings:
-            embedding = self.anatomy.blocks.removesuffix("layers") + "embed_tokens.weight"
+            embedding = self.architecture.blocks.removesuffix("layers") + "embed_tokens.weight"
             spellings += [embedding, embedding.removeprefix("model.")]
         source = next((each for each in spellings if each in self.files.headers), None)
         if source is None:
@@ -153,8 +158,12 @@ class StreamedModel:
     def names_in(self, index: int | None) -> list[str]:
         """The tensors of one block or, for None, those outside all blocks."""
         if index is None:
-            return [name for name in self.shapes if not name.startswith(f"{self.anatomy.blocks}.")]
-        return [name for name in self.shapes if name.startswith(f"{self.anatomy.blocks}.{index}.")]
+            return [
+                name for name in self.shapes if not name.startswith(f"{self.architecture.blocks}.")
+            ]
+        return [
+            name for name in self.shapes if name.startswith(f"{self.architecture.blocks}.{index}.")
+        ]
 
     def outer_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """What lies outside the blocks, as stored, without repeating a tied head."""
@@ -189,13 +198,15 @@ class StreamedModel:
                 self._place(name, placeholder)
 
     @contextmanager
-    def block(self, index: int) -> Iterator[Block]:
+    def block(self, index: int) -> Iterator[DecoderBlock]:
         """`embed` must have run, since it records what the model passes to each block."""
-        prefix = f"{self.anatomy.blocks}.{index}."
+        prefix = f"{self.architecture.blocks}.{index}."
         with self.loaded(index) as stored:
             dtypes = {name.removeprefix(prefix): dtype for name, dtype in stored.items()}
             arguments = self._arguments[index] if self._arguments else ((), {})
-            yield Block(index, self.blocks[index], self.anatomy, arguments, dtypes, self.device)
+            yield DecoderBlock(
+                index, self.blocks[index], self.architecture, arguments, dtypes, self.device
+            )
 
     def _run_around_blocks(self, window: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         def forward(*args: Any, **kwargs: Any) -> Tensor:

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantdock.quantize.families import Stage
-from quantdock.quantize.model import Block
+from quantdock.quantize.architectures import Stage
+from quantdock.quantize.model import DecoderBlock
 
 _PANEL = 192
 
@@ -29,7 +29,9 @@ def fast_products() -> Iterator[None]:
 
 
 @contextmanager
-def watching(block: Block, watchers: list[tuple[str, Callable[[Tensor], None]]]) -> Iterator[None]:
+def watching(
+    block: DecoderBlock, watchers: list[tuple[str, Callable[[Tensor], None]]]
+) -> Iterator[None]:
     """Call each watcher with the [tokens, channels] input of the module it names."""
     with ExitStack() as stack:
         for name, watcher in watchers:
@@ -72,7 +74,7 @@ class Reference:
     traces: dict[Stage, list[Tensor]]
 
 
-def observe(block: Block, hidden: list[Tensor], traced: bool) -> Reference:
+def observe(block: DecoderBlock, hidden: list[Tensor], traced: bool) -> Reference:
     sums: dict[Stage, Tensor] = {}
     peaks: dict[Stage, Tensor] = {}
     tokens: dict[Stage, int] = defaultdict(int)
@@ -96,7 +98,7 @@ def observe(block: Block, hidden: list[Tensor], traced: bool) -> Reference:
 
     watchers: list[tuple[str, Callable[[Tensor], None]]] = []
     with ExitStack() as stack:
-        for stage in block.anatomy.stages:
+        for stage in block.architecture.stages:
             columns = block.weight(stage.layers[0]).shape[1]
             sums[stage] = torch.zeros(2, columns, device=block.device)
             peaks[stage] = torch.zeros(columns, device=block.device)

@@ -9,8 +9,8 @@ import regex
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from quantdock.checkpoint.files import read_text
 from quantdock.errors import QuantdockError
-from quantdock.files import read_text
 
 _PATTERN_SECONDS = 1.0
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from quantdock import __version__
-from quantdock.evaluate import Quality
+from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.recipe import Recipe
 
 _NAMES = {

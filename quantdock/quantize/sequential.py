@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.quantize.families import ATTENTION, Stage
-from quantdock.quantize.feedback import Rounder, damped
+from quantdock.quantize.architectures import ATTENTION, Stage
+from quantdock.quantize.gptq import Rounder, damped
 from quantdock.quantize.grid import Grid
-from quantdock.quantize.model import Block, StopForward, replaced_forward
+from quantdock.quantize.model import DecoderBlock, StopForward, replaced_forward
 from quantdock.quantize.observe import Reference, SecondMoment, watching
-from quantdock.rotation import Rotation
 from quantdock.weight import Weight
+from quantdock.weight.rotation import Rotation
 
 _DAMPING = 3.0  # times inputs per token: the fewer the tokens, the less their correlations count
 _RIDGE = 10.0  # likewise, for the correction towards the original model
@@ -30,7 +30,7 @@ _SWEEPS = 1
 
 
 @dataclass(frozen=True)
-class Plan:
+class Rounding:
     """How to quantize one layer."""
 
     bits: int
@@ -48,22 +48,22 @@ class _Problem:
 
 
 def fit_block(
-    block: Block, hidden: list[Tensor], reference: Reference, plans: dict[str, Plan]
+    block: DecoderBlock, hidden: list[Tensor], reference: Reference, roundings: dict[str, Rounding]
 ) -> dict[str, Weight]:
-    """Leaves the block holding the dequantized weights. Layers with no plan stay dense."""
+    """Leaves the block holding the dequantized weights. Layers that are not listed stay dense."""
     weights = {}
     attended: list[Any] = []
-    for stage in block.anatomy.stages:
-        if layers := [layer for layer in stage.layers if layer in plans]:
+    for stage in block.architecture.stages:
+        if layers := [layer for layer in stage.layers if layer in roundings]:
             for problem in _pose(block, stage, layers, hidden, reference, attended):
-                for layer, weight in _solve(problem, plans).items():
+                for layer, weight in _solve(problem, roundings).items():
                     weights[layer] = weight
                     block.assign({f"{layer}.weight": weight.dequantize()})
     return weights
 
 
 def _pose(
-    block: Block,
+    block: DecoderBlock,
     stage: Stage,
     layers: list[str],
     hidden: list[Tensor],
@@ -119,14 +119,16 @@ def _regularised(moment: SecondMoment, strength: float) -> Tensor:
     return damped(total, max(0.01, strength * len(total) / max(1, moment.tokens)))
 
 
-def _run_until(block: Block, layer: str, hidden: list[Tensor], attended: list[Any]) -> None:
+def _run_until(block: DecoderBlock, layer: str, hidden: list[Tensor], attended: list[Any]) -> None:
     """Run each window as far as a layer's input.
 
     Attention is computed only once: ``attended`` keeps what its output layer receives, which
     rounding that layer or a later one cannot change.
     """
     attention, store = block.module.get_submodule(ATTENTION), hidden[0].device
-    (output_layer,) = next(stage.layers for stage in block.anatomy.stages if stage.name == "out")
+    (output_layer,) = next(
+        stage.layers for stage in block.architecture.stages if stage.name == "out"
+    )
     received: list[Tensor] = []
 
     def stop(_: Tensor) -> None:
@@ -153,20 +155,20 @@ def _run_until(block: Block, layer: str, hidden: list[Tensor], attended: list[An
                 block(window)
 
 
-def _solve(problem: _Problem, plans: dict[str, Plan]) -> dict[str, Weight]:
+def _solve(problem: _Problem, roundings: dict[str, Rounding]) -> dict[str, Weight]:
     """Layers of one width and group size are rounded together, which shares the column loop."""
     alike = defaultdict(list)
     for layer in problem.targets:
-        alike[plans[layer].bits, plans[layer].group_size].append(layer)
+        alike[roundings[layer].bits, roundings[layer].group_size].append(layer)
     weights = {}
     for layers in alike.values():
         hessian, targets = problem.hessian, [problem.targets[layer] for layer in layers]
-        if rotation := plans[layers[0]].rotation:
+        if rotation := roundings[layers[0]].rotation:
             hessian = rotation.apply(rotation.apply(hessian).T)
             targets = [rotation.to_rotated_basis(target) for target in targets]
         rounder = Rounder(hessian)
         grids = [
-            plans[layer].choose_grid(target, rounder.importance)
+            roundings[layer].choose_grid(target, rounder.importance)
             for layer, target in zip(layers, targets, strict=True)
         ]
         grid, levels = rounder.round(torch.cat(targets), Grid.stack(grids), _SWEEPS)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from quantdock.quantize.model import Block
+from quantdock.quantize.model import DecoderBlock
 from quantdock.quantize.recipe import Recipe
 from quantdock.weight import Weight
 
 
-class Width(NamedTuple):
+class Scheme(NamedTuple):
     bits: int
     group_size: int  # never -1, and at most the layer's inputs
 
@@ -21,9 +21,9 @@ class Width(NamedTuple):
 class Task:
     """A method may change the block's dense tensors in place; the driver saves them."""
 
-    block: Block
+    block: DecoderBlock
     recipe: Recipe
-    widths: dict[str, Width]  # the layers to quantize, by their names within the block
+    schemes: dict[str, Scheme]  # the layers to quantize, by their names within the block
     original: list[Tensor]  # the block's input in the original model, [1, T, D] a window
     quantized: list[Tensor]  # its input after the blocks quantized so far
 

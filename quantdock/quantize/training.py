@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quantdock.quantize.grid import split_groups, storable
-from quantdock.quantize.model import Block
+from quantdock.quantize.model import DecoderBlock
 from quantdock.quantize.observe import fast_products
 from quantdock.quantize.task import Task
 from quantdock.weight import Weight
@@ -22,7 +22,7 @@ _TUNING_LR = 2e-3  # at 4 bits; it doubles with each bit less, as the steps do
 
 @dataclass(frozen=True)
 class Objective:
-    block: Block
+    block: DecoderBlock
     inputs: list[Tensor]
     targets: list[list[Tensor]]  # each adds a term to the loss
     relative: bool  # measure each token's error against its own length, as the next norm will
@@ -87,7 +87,7 @@ def train(
 
 def tune(task: Task, weights: dict[str, Weight], targets: list[list[Tensor]]) -> dict[str, Weight]:
     """With the codes held, train each group's clipping range and the norms' channel scales."""
-    block, offset = task.block, task.block.anatomy.norm_offset
+    block, offset = task.block, task.block.architecture.norm_offset
     if not task.recipe.tuning_epochs:
         return weights
     decoded = {layer: split_groups(w.decode(), w.group_size) for layer, w in weights.items()}

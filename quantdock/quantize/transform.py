@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.quantize.families import Anatomy, Stage
+from quantdock.quantize.architectures import Architecture, Stage
 from quantdock.quantize.grid import split_groups
 
 Tensors = dict[str, Tensor]
@@ -80,15 +80,23 @@ def _divide_outputs(tensors: Tensors, name: str, scale: Tensor, offset: float = 
     return changed
 
 
-def fold_scale(tensors: Tensors, anatomy: Anatomy, stage: Stage, scale: Tensor) -> Tensors:
+def fold_scale(
+    tensors: Tensors, architecture: Architecture, stage: Stage, scale: Tensor
+) -> Tensors:
     """Divide the stage's input by a scale, which has one entry for each output of its producer."""
     assert stage.producer is not None
-    columns = per_query_head(scale, stage.repeats, anatomy.head_dim)
+    columns = per_query_head(scale, stage.repeats, architecture.head_dim)
     readers = {f"{name}.weight": tensors[f"{name}.weight"] * columns for name in stage.readers}
-    return tensors | _divide_outputs(tensors, stage.producer, scale, anatomy.norm_offset) | readers
+    return (
+        tensors
+        | _divide_outputs(tensors, stage.producer, scale, architecture.norm_offset)
+        | readers
+    )
 
 
-def fold_shift(tensors: Tensors, anatomy: Anatomy, stage: Stage, shift: Tensor) -> Tensors:
+def fold_shift(
+    tensors: Tensors, architecture: Architecture, stage: Stage, shift: Tensor
+) -> Tensors:
     """Subtract a shift from the stage's input and add its effect to the readers' biases."""
     for name in (stage.producer, *stage.readers):
         if f"{name}.bias" not in tensors:
@@ -96,18 +104,18 @@ def fold_shift(tensors: Tensors, anatomy: Anatomy, stage: Stage, shift: Tensor) 
                 f"a learned shift needs a bias in {name}, and this model has none; "
                 "use parameters that were trained for weights only"
             )
-    columns = per_query_head(shift, stage.repeats, anatomy.head_dim)
+    columns = per_query_head(shift, stage.repeats, architecture.head_dim)
     changed = {f"{stage.producer}.bias": tensors[f"{stage.producer}.bias"] - shift}
     for name in stage.readers:
         changed[f"{name}.bias"] = tensors[f"{name}.bias"] + tensors[f"{name}.weight"] @ columns
     return tensors | changed
 
 
-def fold_query_key(tensors: Tensors, anatomy: Anatomy, scale: Tensor) -> Tensors:
+def fold_query_key(tensors: Tensors, architecture: Architecture, scale: Tensor) -> Tensors:
     """Multiply the keys by a scale and divide the queries that meet them."""
-    query, key, _ = anatomy.stages[0].layers
+    query, key, _ = architecture.stages[0].layers
     repeats = len(tensors[f"{query}.weight"]) // len(scale)
-    changed = _divide_outputs(tensors, query, per_query_head(scale, repeats, anatomy.head_dim))
+    changed = _divide_outputs(tensors, query, per_query_head(scale, repeats, architecture.head_dim))
     changed[f"{key}.weight"] = tensors[f"{key}.weight"] * scale[:, None]
     if (bias := tensors.get(f"{key}.bias")) is not None:
         changed[f"{key}.bias"] = bias * scale

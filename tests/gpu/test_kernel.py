@@ -8,10 +8,10 @@ import torch
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels.cuda import KERNEL, driver
-from quantdock.linear import QuantLinear
-from quantdock.rotation import ROTATION_KINDS
-from quantdock.sharding import cut_inputs
-from quantdock.synthetic import random_weight
+from quantdock.layers.linear import QuantLinear
+from quantdock.weight.rotation import ROTATION_KINDS
+from quantdock.weight.sharding import cut_inputs
+from quantdock.weight.synthetic import random_weight
 
 pytestmark = pytest.mark.gpu
 
@@ -19,20 +19,20 @@ TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
 ONE_FOR_EACH_PATH = (1, 13, 50, 300)
 AROUND_EVERY_SWITCH = (0, 1, 2, 3, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 700)
 EACH_WAY_TO_ROTATE = ({"rotation": "butterfly"}, {"rotation": "rotor"})
-OLDER_CARDS = {"turing": (75, 40, 64 << 10), "ampere": (86, 84, 99 << 10)}
+OLDER_GPUS = {"turing": (75, 40, 64 << 10), "ampere": (86, 84, 99 << 10)}
 
 
-@pytest.fixture(params=["native", *OLDER_CARDS])
-def card(request, monkeypatch):
-    """Runs an older card's code and launch rules on this one, through PTX."""
-    card = driver.card_at(0)
-    if request.param in OLDER_CARDS:
-        older = driver.Card(0, *OLDER_CARDS[request.param])
-        if older.capability >= card.capability or older.shared_bytes > card.shared_bytes:
-            pytest.skip(f"this card cannot stand in for {request.param}")
-        card = older
-        monkeypatch.setattr(driver, "card_at", lambda index: older)
-    return card
+@pytest.fixture(params=["native", *OLDER_GPUS])
+def gpu(request, monkeypatch):
+    """Runs an older gpu's code and launch rules on this one, through PTX."""
+    gpu = driver.gpu_at(0)
+    if request.param in OLDER_GPUS:
+        older = driver.Gpu(0, *OLDER_GPUS[request.param])
+        if older.capability >= gpu.capability or older.shared_bytes > gpu.shared_bytes:
+            pytest.skip(f"this GPU cannot stand in for {request.param}")
+        gpu = older
+        monkeypatch.setattr(driver, "gpu_at", lambda index: older)
+    return gpu
 
 
 def weight_of(*args, **kwargs):
@@ -66,8 +66,8 @@ def check(weight, token_counts=ONE_FOR_EACH_PATH, dtype=torch.float16, biased=Fa
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_every_width_and_zero_point(card, bits, dtype):
-    if dtype == torch.bfloat16 and card.capability < 80:
+def test_every_width_and_zero_point(gpu, bits, dtype):
+    if dtype == torch.bfloat16 and gpu.capability < 80:
         with pytest.raises(QuantdockError, match="use float16"):
             check(weight_of(64, 128, bits), dtype=dtype)
         return
@@ -76,14 +76,14 @@ def test_every_width_and_zero_point(card, bits, dtype):
     check(weight, dtype=dtype)
 
 
-def test_both_sides_of_every_switch_on_a_ragged_shape(card):
+def test_both_sides_of_every_switch_on_a_ragged_shape(gpu):
     check(weight_of(333, 2120, 3), AROUND_EVERY_SWITCH, biased=True)
 
 
 @pytest.mark.parametrize(
     ("outputs", "columns"), [(17, 7), (50, 100), (576, 576), (20000, 256), (64, 14336)]
 )
-def test_odd_shapes(card, outputs, columns):
+def test_odd_shapes(gpu, outputs, columns):
     check(weight_of(outputs, columns), biased=True)
 
 
@@ -99,19 +99,19 @@ def test_wide_scales(scale_type, dtype):
     check(replace(weight, scales=(weight.scales.float() * 1.001).to(scale_type)), dtype=dtype)
 
 
-def test_act_order_and_its_padded_shards(card):
+def test_act_order_and_its_padded_shards(gpu):
     weight = weight_of(200, 896, act_order=True)
     check(weight)
     check(cut_inputs(weight, 448, 896))
 
 
 @pytest.mark.parametrize("columns", [1001, 40960, 131072])
-def test_act_order_and_rows_that_are_ragged_or_outgrow_shared_memory(card, columns):
+def test_act_order_and_rows_that_are_ragged_or_outgrow_shared_memory(gpu, columns):
     check(weight_of(24, columns, act_order=True), (1, 50))
 
 
 @pytest.mark.parametrize("rotation", [None, "butterfly", "rotor"])
-def test_more_rows_than_the_transform_has_blocks(card, rotation):
+def test_more_rows_than_the_transform_has_blocks(gpu, rotation):
     weight = weight_of(24, 896, act_order=rotation is None, rotation=rotation)
     check(weight, (20011,))
     check(cut_inputs(weight, 448, 896), (20011,))
@@ -124,7 +124,7 @@ def test_codebooks(bits, dtype):
 
 
 @pytest.mark.parametrize("kind", ROTATION_KINDS)
-def test_rotations_with_and_without_a_gather(card, kind):
+def test_rotations_with_and_without_a_gather(gpu, kind):
     weight = weight_of(72, 896, rotation=kind)
     check(weight, biased=True)
     check(cut_inputs(weight, 448, 896))
@@ -147,7 +147,7 @@ def test_butterfly_sizes(group_size):
 
 
 @pytest.mark.parametrize("rotation", [None, "butterfly", "planar"])
-def test_outliers_neither_overflow_nor_drown_the_rest(card, rotation):
+def test_outliers_neither_overflow_nor_drown_the_rest(gpu, rotation):
     weight = weight_of(128, 1024, rotation=rotation)
     if rotation:
         weight.rotation.input_scales.mul_(40)
@@ -165,7 +165,7 @@ def test_outliers_neither_overflow_nor_drown_the_rest(card, rotation):
 @pytest.mark.parametrize(
     ("columns", "kind"), [(200, {}), (200, {"act_order": True}), (256, {"rotation": "rotor"})]
 )
-def test_a_bad_token_spoils_no_other(card, columns, kind):
+def test_a_bad_token_spoils_no_other(gpu, columns, kind):
     weight = weight_of(64, columns, **kind)
     packed = KERNEL.pack(weight, torch.float16)
     for tokens in 2, 13, 50:
@@ -221,7 +221,7 @@ def test_threads_share_a_layer_on_their_own_streams():
 
 
 @pytest.mark.parametrize("tokens", [1, 13, 30, 50])
-def test_rows_that_end_in_every_slot_of_the_ring(card, tokens):
+def test_rows_that_end_in_every_slot_of_the_ring(gpu, tokens):
     for units in range(1, 140, 3):
         check(weight_of(40, 128 * units, 2), (tokens,))
 
@@ -258,7 +258,7 @@ def routed_reference(x, experts, dense):
 
 
 @pytest.mark.parametrize("kind", [{}, {"bits": 3, "act_order": True}, *EACH_WAY_TO_ROTATE])
-def test_routed_experts(card, kind):
+def test_routed_experts(gpu, kind):
     stacked, layout, dense = experts_of(5, **kind)
     for tokens in 0, 1, 16, 70, 600:
         x = inputs(tokens, 384)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from quantdock.errors import QuantdockError
-from quantdock.linear import QuantLinear
-from quantdock.synthetic import random_weight
+from quantdock.layers.linear import QuantLinear
+from quantdock.weight.synthetic import random_weight
 from vllm_plugin.host_kernels import register_host_kernels
 
 pytestmark = pytest.mark.gpu

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from quantdock.quantize import driver
-from quantdock.quantize.rotorquant import quantize_uncalibrated
+from quantdock.quantize.data_free import quantize_uncalibrated
 from tests.models import save_dense, tiny_model
 from tests.quantize.tiny import quantize, with_outliers
 

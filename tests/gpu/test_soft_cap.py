@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.models import dequantized_model, quantize_folder, save_dense
-from tests.planning.gemmas import TOKENS, all_logprobs, capped_gemma2, relative_error
+from tests.plan.gemmas import TOKENS, all_logprobs, capped_gemma2, relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 
@@ -33,7 +33,12 @@ def served(tmp_path_factory):
     root, processes = tmp_path_factory.mktemp("soft_cap"), {}
 
     def start(name, *arguments):
-        command = [sys.executable, "-m", "tests.planning.soft_cap_engine", *map(str, arguments)]
+        command = [
+            sys.executable,
+            "-m",
+            "tests.vllm_plugin.planning.soft_cap_engine",
+            *map(str, arguments),
+        ]
         with (root / f"{name}.log").open("w") as log:
             processes[name] = subprocess.Popen(
                 command, stdout=log, stderr=log, cwd=Path(__file__).parents[2]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import quantdock
-from quantdock.linear import QuantLinear
+from quantdock.layers.linear import QuantLinear
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 
 pytestmark = pytest.mark.gpu

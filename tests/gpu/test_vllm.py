@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from tests import engines
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
-from tests.serving.compare import rounded_at_load, scores_of
-from tests.serving.folders import MIXED_LAYERS
+from tests.vllm_plugin.compare import rounded_at_load, scores_of
+from tests.vllm_plugin.folders import MIXED_LAYERS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 

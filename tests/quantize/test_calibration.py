@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from quantdock import QuantdockError
-from quantdock.evaluate import load_tokenizer
-from quantdock.quantize import own_text
+from quantdock.modeling.evaluation import load_tokenizer
+from quantdock.quantize import self_calibration
 from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.model import StreamedModel
 from tests.quantize.tiny import quantize
@@ -89,14 +89,16 @@ def test_text_that_is_just_enough_is_all_trained_on(dense, tmp_path):
 def test_a_model_too_large_for_memory_writes_the_same_text(dense, monkeypatch):
     model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
     shares = []
-    roomy = own_text.write_windows(model, tokenizer, 3, 120, 0, shares.append)
+    roomy = self_calibration.write_windows(model, tokenizer, 3, 120, 0, shares.append)
     assert sum(shares) == pytest.approx(1)
     assert roomy.shape == (3, 120) and len(roomy.unique()) > 50
 
     held = []
-    monkeypatch.setattr(own_text, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(self_calibration, "free_bytes", lambda _: 0)
     model.blocks[1].mlp.register_forward_hook(
         lambda *_: held.append(not model.blocks[0].mlp.up_proj.weight.is_meta)
     )
-    assert torch.equal(own_text.write_windows(model, tokenizer, 3, 120, 0, shares.append), roomy)
+    assert torch.equal(
+        self_calibration.write_windows(model, tokenizer, 3, 120, 0, shares.append), roomy
+    )
     assert held and not any(held)

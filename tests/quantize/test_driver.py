@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantdock import QuantdockError
-from quantdock.checkpoint import Checkpoint
-from quantdock.evaluate import logits_of, measure
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.modeling.evaluation import logits_of, measure
 from quantdock.quantize import driver
 from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.journal import open_journal
@@ -116,7 +116,7 @@ def test_a_full_disk_leaves_no_output_and_loses_no_block(dense, tmp_path, monkey
         quantize(dense(), tmp_path / "out", method="rtn")
     monkeypatch.setattr(torch, "save", save)
     with monkeypatch.context() as patch, pytest.raises(QuantdockError, match="No space left"):
-        patch.setattr("quantdock.output.save_file", full)
+        patch.setattr("quantdock.checkpoint.writer.save_file", full)
         quantize(dense(), tmp_path / "out", method="rtn")
     assert [path.name for path in tmp_path.iterdir()] == [".out.resume"]
     quantize(dense(), tmp_path / "out", method="rtn")

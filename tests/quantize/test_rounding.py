@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock import QuantdockError
-from quantdock.formats import write_layer
-from quantdock.quantize import rotorquant
-from quantdock.quantize.feedback import Rounder, damped
+from quantdock.checkpoint.formats import write_layer
+from quantdock.quantize import data_free
+from quantdock.quantize.data_free import quantize_uncalibrated
+from quantdock.quantize.gptq import Rounder, damped
 from quantdock.quantize.grid import (
     affine_grid,
     group_range,
@@ -15,9 +16,8 @@ from quantdock.quantize.grid import (
     split_groups,
 )
 from quantdock.quantize.observe import SecondMoment
-from quantdock.quantize.rotorquant import quantize_uncalibrated
-from quantdock.rotation import ROTATION_KINDS
 from quantdock.weight import gaussian_codebook
+from quantdock.weight.rotation import ROTATION_KINDS
 
 
 def randn(*shape, seed=0):
@@ -107,7 +107,7 @@ def test_uncalibrated_rotorquant_beats_the_fixed_scale_codebook(rotation, bits, 
 def test_uncalibrated_rows_do_not_depend_on_their_neighbours(monkeypatch):
     weight = randn(96, 128)
     whole = quantize_uncalibrated(weight, 4, 64)
-    monkeypatch.setattr(rotorquant, "_SCRATCH_ELEMENTS", 1000)
+    monkeypatch.setattr(data_free, "_SCRATCH_ELEMENTS", 1000)
     part = quantize_uncalibrated(weight[32:], 4, 64)
     assert part.rotation.equals(whole.rotation)
     assert (part.codes == whole.codes[32:]).float().mean() > 0.999

@@ -19,7 +19,7 @@ from vllm.v1.attention.backend import AttentionType
 from quantdock.kernels import kernel_named
 from quantdock.kernels.cpu import CpuKernel
 from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
-from quantdock.linear import QuantLinear
+from quantdock.layers.linear import QuantLinear
 from vllm_plugin.cpu.attention import NativeAttention, batch_of
 
 _TRANSFORMERS_LAYERS = {

@@ -13,8 +13,8 @@ from vllm.logger import init_logger
 from quantdock.errors import QuantdockError
 from quantdock.plan import Choices, Device, Engine, Model, make_plan
 from quantdock.plan.facts import DTYPES, dtype_name
-from quantdock.plan.vllm import FLASHINFER, Setup, vllm_engine
 from vllm_plugin.planning import host
+from vllm_plugin.planning.backends import FLASHINFER, Setup, vllm_engine
 
 RETIRED_BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
 

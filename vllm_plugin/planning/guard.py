@@ -9,14 +9,14 @@ from torch import nn
 from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
-from quantdock.float16 import fitting_float16
 from quantdock.plan.facts import GUARDED_FAMILIES
-from quantdock.residual import ResidualGuard
+from quantdock.plan.float16 import fitting_float16
+from quantdock.plan.overflow_guard import OverflowGuard
 
 logger = init_logger("vllm.quantdock")
 
 
-class StageGuard(ResidualGuard):
+class StageGuard(OverflowGuard):
     def process_weights_after_loading(self) -> None:
         """vLLM calls this after every load and reload."""
         gain_sums = self.gain_sums()
@@ -34,7 +34,7 @@ def guard_residuals(model: nn.Module, model_config: Any) -> None:
     decoders = [
         module
         for module in model.modules()
-        if _family(module) in GUARDED_FAMILIES and ResidualGuard.fits(module)
+        if _family(module) in GUARDED_FAMILIES and OverflowGuard.fits(module)
     ]
     for decoder in decoders:
         # A multimodal model builds its language model through the same path first.

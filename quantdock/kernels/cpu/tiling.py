@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 from quantdock.kernels.cpu import fields
 from quantdock.kernels.cpu.fields import FLOAT_TYPES
 from quantdock.kernels.cpu.library import library
-from quantdock.packing import round_up
-from quantdock.rotation import TAPS
 from quantdock.weight import Layout, Weight
+from quantdock.weight.packing import round_up
+from quantdock.weight.rotation import TAPS
 
 TILE, BLOCK = 16, 32
 _CACHE_LINE = 64

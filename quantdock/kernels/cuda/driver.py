@@ -21,7 +21,7 @@ _ATTRIBUTE = struct.Struct("i4x3I52x")  # CUlaunchAttribute
 _CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     """What the launch rules need to know of a GPU."""
 
     ordinal: int  # as in cuda:0
@@ -53,11 +53,11 @@ def _device(index: int) -> c_int:
 
 
 @cache
-def card_at(index: int) -> Card:
+def gpu_at(index: int) -> Gpu:
     properties, shared_bytes = torch.cuda.get_device_properties(index), c_int()
     _call("cuDeviceGetAttribute", byref(shared_bytes), _SHARED_BYTES_OPT_IN, _device(index))
     capability = 10 * properties.major + properties.minor
-    return Card(index, capability, properties.multi_processor_count, shared_bytes.value)
+    return Gpu(index, capability, properties.multi_processor_count, shared_bytes.value)
 
 
 @cache
@@ -80,10 +80,10 @@ class _Current:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-def target_of(card: Card) -> str:
-    """Machine code where NVRTC knows the card; otherwise PTX, which the driver finishes."""
-    known = max(value for value in known_capabilities() if value <= card.capability)
-    major, minor = torch.cuda.get_device_capability(card.ordinal)
+def target_of(gpu: Gpu) -> str:
+    """Machine code where NVRTC knows the GPU; otherwise PTX, which the driver finishes."""
+    known = max(value for value in known_capabilities() if value <= gpu.capability)
+    major, minor = torch.cuda.get_device_capability(gpu.ordinal)
     if known != 10 * major + minor:
         return f"compute_{known}"
     return "sm_90a" if known == 90 else f"sm_{known}"
@@ -119,20 +119,20 @@ def tensor_map(
 class Function:
     """``quantdock_NAME`` of ``NAME.cu``. It takes one struct: tensor maps, pointers, integers."""
 
-    def __init__(self, name: str, macros: Mapping[str, object], card: Card) -> None:
-        image = build(f"{name}.cu", macros, target_of(card))
-        self.card, self.handle, module = card, c_void_p(), c_void_p()
-        with _Current(card.ordinal):
+    def __init__(self, name: str, macros: Mapping[str, object], gpu: Gpu) -> None:
+        image = build(f"{name}.cu", macros, target_of(gpu))
+        self.gpu, self.handle, module = gpu, c_void_p(), c_void_p()
+        with _Current(gpu.ordinal):
             _call("cuModuleLoadData", byref(module), image)
             _call("cuModuleGetFunction", byref(self.handle), module, f"quantdock_{name}".encode())
             static = c_int()
             _call("cuFuncGetAttribute", byref(static), _STATIC_SHARED_BYTES, self.handle)
-            dynamic = card.shared_bytes - static.value
+            dynamic = gpu.shared_bytes - static.value
             _call("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, dynamic)
 
     def prefer_shared_memory(self) -> None:
         """A multiprocessor must drain before it divides L1 and shared memory another way."""
-        with _Current(self.card.ordinal):
+        with _Current(self.gpu.ordinal):
             _call("cuFuncSetAttribute", self.handle, _SHARED_PERCENT, 100)
 
     def launch(
@@ -148,8 +148,8 @@ class Function:
         maps: bytes = b"",
     ) -> None:
         """``overlap`` is for kernels that call ``await_previous_kernel``."""
-        index = self.card.ordinal
-        attributes, count = _attributes(cluster, overlap and self.card.capability >= 90)
+        index = self.gpu.ordinal
+        attributes, count = _attributes(cluster, overlap and self.gpu.capability >= 90)
         stream = torch._C._cuda_getCurrentRawStream(index)
         config = _CONFIG.pack(
             *grid, threads, 1, 1, shared_bytes, stream, ctypes.addressof(attributes), count

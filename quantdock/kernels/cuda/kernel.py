@@ -1,4 +1,4 @@
-"""The fused kernel for NVIDIA cards from Turing on: it checks a call and picks the launches."""
+"""The fused kernel for NVIDIA GPUs from Turing on: it checks a call and picks the launches."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,14 +10,14 @@ from quantdock.errors import QuantdockError
 from quantdock.kernels.base import Kernel
 from quantdock.kernels.cuda import driver, launches, tiles
 from quantdock.kernels.cuda.compiler import known_capabilities
-from quantdock.kernels.cuda.driver import Card
+from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.launches import Packed, Routing, is_aligned
 from quantdock.kernels.cuda.schedule import choose_schedule, expands
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 from quantdock.kernels.cuda.transform import MAX_SPAN, pad_table, padded_columns
 from quantdock.kernels.reference import pack_transform
-from quantdock.rotation import TAPS
 from quantdock.weight import BUTTERFLY, MAX_LEVEL, NO_ROTATION, SMALL_BLOCKS, Layout, Weight
+from quantdock.weight.rotation import TAPS
 
 OLDEST_CAPABILITY = 75
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
@@ -26,8 +26,8 @@ _EXPANDED_AT_ONCE = 1 << 26  # weights; bounds the dense scratch
 _CONSTANT_BYTES = 20
 
 
-def card_refusal(capability: int, dtype: torch.dtype) -> str | None:
-    found = f"this card has {capability // 10}.{capability % 10}"
+def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
+    found = f"this GPU has {capability // 10}.{capability % 10}"
     if capability < OLDEST_CAPABILITY:
         return f"it needs compute capability 7.5 or later, and {found}"
     if dtype == torch.bfloat16 and capability < 80:
@@ -52,9 +52,9 @@ class CudaKernel(Kernel):
 
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if torch.version.hip:
-            return "it runs on NVIDIA cards, not under ROCm"
+            return "it runs on NVIDIA GPUs, not under ROCm"
         major, minor = torch.cuda.get_device_capability(device)
-        if reason := card_refusal(10 * major + minor, dtype) or layout_refusal(layout, dtype):
+        if reason := gpu_refusal(10 * major + minor, dtype) or layout_refusal(layout, dtype):
             return reason
         try:
             known_capabilities()
@@ -87,10 +87,10 @@ class CudaKernel(Kernel):
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
     ) -> Tensor:
         layer = Packed(*packed)
-        card, encoding = _check(x, layer, layout, ())
+        gpu, encoding = _check(x, layer, layout, ())
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
-            _check_tensor("bias", bias, (layout.out_features,), x.dtype, card.ordinal)
+            _check_tensor("bias", bias, (layout.out_features,), x.dtype, gpu.ordinal)
         tokens = x.shape[0]
         if tokens == 0:
             return x.new_empty(0, layout.out_features)
@@ -99,11 +99,11 @@ class CudaKernel(Kernel):
                 [self.multiply(part, packed, layout, bias) for part in x.split(_MAX_ROWS)]
             )
         if layout.has_gather or layout.rotation or not is_aligned(x):
-            x = launches.transform(card, x, layer, layout)
-        if expands(card, tokens):
-            return _multiply_expanded(card, x, layer, layout, encoding, bias)
-        schedule = choose_schedule(card, encoding, *tiles.tile_counts(layout), tokens)
-        return launches.multiply(card, x, layer, layout, encoding, schedule, bias)
+            x = launches.transform(gpu, x, layer, layout)
+        if expands(gpu, tokens):
+            return _multiply_expanded(gpu, x, layer, layout, encoding, bias)
+        schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens)
+        return launches.multiply(gpu, x, layer, layout, encoding, schedule, bias)
 
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
@@ -111,11 +111,11 @@ class CudaKernel(Kernel):
         """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
         layer = Packed(*stacked)
         count = layer.codes.shape[0]
-        card, encoding = _check(x, layer, layout, (count,))
+        gpu, encoding = _check(x, layer, layout, (count,))
         if not 0 < count <= _MAX_EXPERTS:
             raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
         tokens, top_k = x.shape[0], experts.shape[-1]
-        _check_tensor("experts", experts, (tokens, top_k), torch.int32, card.ordinal)
+        _check_tensor("experts", experts, (tokens, top_k), torch.int32, gpu.ordinal)
         pairs = tokens * top_k
         if pairs == 0:
             return x.new_empty(tokens, top_k, layout.out_features)
@@ -125,13 +125,13 @@ class CudaKernel(Kernel):
         # Routing is uneven, so a batch has room for half as many again as an expert's fair share.
         busy = min(pairs, count)
         load = min(tokens, -(-3 * pairs // (2 * busy)) + 2)
-        schedule = choose_schedule(card, encoding, *tiles.tile_counts(layout), load, busy)
-        order, batches = launches.route(card, experts, count, schedule.block.tokens)
+        schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), load, busy)
+        order, batches = launches.route(gpu, experts, count, schedule.block.tokens)
         routing = Routing(order, batches, top_k)
         if layout.has_gather or layout.rotation or schedule.block.tma or not is_aligned(x):
-            x = launches.transform(card, x, layer, layout, experts, order)
+            x = launches.transform(gpu, x, layer, layout, experts, order)
             routing = Routing(order, batches, 0)
-        y = launches.multiply(card, x, layer, layout, encoding, schedule, routing=routing)
+        y = launches.multiply(gpu, x, layer, layout, encoding, schedule, routing=routing)
         return y.view(tokens, top_k, layout.out_features)
 
 
@@ -147,24 +147,24 @@ def _gain(factors: Tensor, rotation: int) -> Tensor:
 
 
 def _multiply_expanded(
-    card: Card, x: Tensor, layer: Packed, layout: Layout, encoding: Encoding, bias: Tensor | None
+    gpu: Gpu, x: Tensor, layer: Packed, layout: Layout, encoding: Encoding, bias: Tensor | None
 ) -> Tensor:
     y = x.new_empty(x.shape[0], layout.out_features)
     step = max(1, _EXPANDED_AT_ONCE // (TILE_ROWS * layout.columns))
     for start in range(0, len(layer.codes), step):
         outputs = slice(start * TILE_ROWS, (start + step) * TILE_ROWS)
         part = y[:, outputs]
-        dense = launches.expand(card, layer, encoding, slice(start, start + step), x.dtype)
+        dense = launches.expand(gpu, layer, encoding, slice(start, start + step), x.dtype)
         torch.mm(x.detach(), dense[: part.shape[1], : x.shape[1]].T, out=part)
     return y if bias is None else y.add_(bias.detach())
 
 
 @lru_cache(maxsize=1024)
 def _expected(
-    layout: Layout, dtype: torch.dtype, scale_type: torch.dtype, stack: tuple[int, ...], card: Card
+    layout: Layout, dtype: torch.dtype, scale_type: torch.dtype, stack: tuple[int, ...], gpu: Gpu
 ) -> tuple[Encoding, list[tuple[int, tuple[int, ...], torch.dtype]]]:
     """The place in ``Packed``, the shape and the dtype of each tensor that will be read."""
-    if reason := card_refusal(card.capability, dtype) or layout_refusal(layout, dtype):
+    if reason := gpu_refusal(gpu.capability, dtype) or layout_refusal(layout, dtype):
         raise QuantdockError(f"the cuda kernel cannot run this layer: {reason}")
     if layout.columns != layout.in_features and not layout.has_gather:
         raise QuantdockError(
@@ -192,22 +192,22 @@ def _expected(
 
 def _check(
     x: Tensor, layer: Packed, layout: Layout, stack: tuple[int, ...]
-) -> tuple[Card, Encoding]:
+) -> tuple[Gpu, Encoding]:
     """The kernels trust their arguments, so everything that they will read is checked here."""
     if not x.is_cuda:
         raise QuantdockError(
             f"the cuda kernel got inputs on {x.device}: move them to the layer's GPU"
         )
-    card = driver.card_at(x.get_device())
-    encoding, expected = _expected(layout, x.dtype, layer.scale_marker.dtype, stack, card)
-    _check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, card.ordinal)
+    gpu = driver.gpu_at(x.get_device())
+    encoding, expected = _expected(layout, x.dtype, layer.scale_marker.dtype, stack, gpu)
+    _check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, gpu.ordinal)
     for place, shape, dtype in expected:
-        _check_tensor(Packed._fields[place], layer[place], shape, dtype, card.ordinal)
+        _check_tensor(Packed._fields[place], layer[place], shape, dtype, gpu.ordinal)
         if layer[place].data_ptr() % 16 and layer[place] is not layer.constants:
             raise QuantdockError(
                 f"the cuda kernel needs its {Packed._fields[place]} aligned to 16 bytes"
             )
-    return card, encoding
+    return gpu, encoding
 
 
 def _check_tensor(

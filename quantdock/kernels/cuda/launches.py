@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.kernels.cuda.driver import Card, Function, tensor_map
-from quantdock.kernels.cuda.schedule import Block, Schedule
+from quantdock.kernels.cuda.driver import Function, Gpu, tensor_map
+from quantdock.kernels.cuda.schedule import Schedule, ThreadBlock
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.kernels.cuda.transform import (
     CHUNK,
     MAX_THREADS,
     Transform,
+    choose_transform,
     padded_columns,
-    plan_transform,
 )
-from quantdock.packing import round_up
 from quantdock.weight import Layout
+from quantdock.weight.packing import round_up
 
 Macros = dict[str, object]
 
@@ -68,7 +68,7 @@ def _wgmma_instruction(tokens: int) -> str:
 
 
 def multiply_macros(
-    encoding: Encoding, dtype: torch.dtype, block: Block, rotated: bool, routed: bool
+    encoding: Encoding, dtype: torch.dtype, block: ThreadBlock, rotated: bool, routed: bool
 ) -> Macros:
     macros = decode_macros(encoding, dtype)
     macros |= {name.upper(): value for name, value in block._asdict().items()}
@@ -89,30 +89,35 @@ def route_macros(batch_size: int) -> Macros:
 
 @cache
 def _multiply(
-    card: Card, encoding: Encoding, dtype: torch.dtype, block: Block, rotated: bool, routed: bool
+    gpu: Gpu,
+    encoding: Encoding,
+    dtype: torch.dtype,
+    block: ThreadBlock,
+    rotated: bool,
+    routed: bool,
 ) -> tuple[Function, int]:
     macros = multiply_macros(encoding, dtype, block, rotated, routed)
-    return Function("multiply", macros, card), block.shared_bytes(encoding)
+    return Function("multiply", macros, gpu), block.shared_bytes(encoding)
 
 
 @cache
-def _transform(card: Card, transform: Transform, dtype: torch.dtype) -> Function:
-    function = Function("transform", transform_macros(transform, dtype), card)
+def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> Function:
+    function = Function("transform", transform_macros(transform, dtype), gpu)
     function.prefer_shared_memory()  # or the product could not start beside it
     return function
 
 
 @cache
-def _expand(card: Card, encoding: Encoding, dtype: torch.dtype) -> Function:
-    return Function("expand", decode_macros(encoding, dtype), card)
+def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
+    return Function("expand", decode_macros(encoding, dtype), gpu)
 
 
 @cache
-def _route(card: Card, batch_size: int) -> Function:
-    return Function("route", route_macros(batch_size), card)
+def _route(gpu: Gpu, batch_size: int) -> Function:
+    return Function("route", route_macros(batch_size), gpu)
 
 
-def _maps(x: Tensor, packed: Packed, encoding: Encoding, block: Block) -> bytes:
+def _maps(x: Tensor, packed: Packed, encoding: Encoding, block: ThreadBlock) -> bytes:
     """How the copy engine cuts boxes from the inputs, the codes and the groups."""
     rows, units = packed.codes.shape[:-2].numel(), packed.codes.shape[-2]
     maps = tensor_map(
@@ -127,7 +132,7 @@ def _maps(x: Tensor, packed: Packed, encoding: Encoding, block: Block) -> bytes:
 
 
 def multiply(
-    card: Card,
+    gpu: Gpu,
     x: Tensor,
     packed: Packed,
     layout: Layout,
@@ -140,7 +145,7 @@ def multiply(
     block, split = schedule
     (tokens, columns), outputs = x.shape, layout.out_features
     function, shared_bytes = _multiply(
-        card, encoding, x.dtype, block, bool(layout.rotation), routing is not None
+        gpu, encoding, x.dtype, block, bool(layout.rotation), routing is not None
     )
     order, batches, top_k = routing or (None, None, 1)
     y = x.new_empty(tokens if order is None else order.shape[0], outputs)
@@ -158,7 +163,7 @@ def multiply(
 
 
 def transform(
-    card: Card,
+    gpu: Gpu,
     x: Tensor,
     packed: Packed,
     layout: Layout,
@@ -169,26 +174,26 @@ def transform(
     rows, top_k, expert_count = x.shape[0], 1, 0
     if experts is not None:
         rows, top_k, expert_count = experts.numel(), experts.shape[1], packed.codes.shape[0]
-    plan = plan_transform(card, layout, rows, is_aligned(x), routed=experts is not None)
+    launch = choose_transform(gpu, layout, rows, is_aligned(x), routed=experts is not None)
     result = x.new_empty(rows, padded_columns(layout))
-    _transform(card, plan.transform, x.dtype).launch(
-        plan.grid,
-        plan.threads,
+    _transform(gpu, launch.transform, x.dtype).launch(
+        launch.grid,
+        launch.threads,
         (x, packed.gather, packed.factors, packed.first, experts, order, result),
         (layout.in_features, rows, result.shape[1] // CHUNK, top_k, expert_count),
-        shared_bytes=plan.shared_bytes,
+        shared_bytes=launch.shared_bytes,
     )
     return result
 
 
 def expand(
-    card: Card, packed: Packed, encoding: Encoding, tile_rows: slice, dtype: torch.dtype
+    gpu: Gpu, packed: Packed, encoding: Encoding, tile_rows: slice, dtype: torch.dtype
 ) -> Tensor:
     """Some rows of tiles as a dense matrix, padding included."""
     codes, groups, warps = packed.codes[tile_rows], packed.groups[tile_rows], 8
     rows, units, _ = codes.shape
     dense = codes.new_empty(rows * TILE_ROWS, units * TILE_COLUMNS, dtype=dtype)
-    _expand(card, encoding, dtype).launch(
+    _expand(gpu, encoding, dtype).launch(
         (-(-rows * units // warps), 1, 1),
         32 * warps,
         (codes, groups, packed.constants, dense),
@@ -198,12 +203,12 @@ def expand(
     return dense
 
 
-def route(card: Card, experts: Tensor, expert_count: int, batch_size: int) -> tuple[Tensor, Tensor]:
+def route(gpu: Gpu, experts: Tensor, expert_count: int, batch_size: int) -> tuple[Tensor, Tensor]:
     """The entries of ``experts`` in order of expert, and batches enough for any routing."""
     pairs, bins = experts.numel(), expert_count + 1
     batch_count = min(pairs, (pairs + bins * (batch_size - 1)) // batch_size)
     order, batches = experts.new_empty(pairs), experts.new_empty(batch_count, 3)
-    _route(card, batch_size).launch(
+    _route(gpu, batch_size).launch(
         (1, 1, 1),
         min(MAX_THREADS, round_up(max(pairs, bins), 32)),
         (experts, order, batches),

@@ -1,10 +1,10 @@
-"""Launch settings, by rule from the shape and the card. multiply.cu explains the terms."""
+"""Launch settings, by rule from the shape and the GPU. multiply.cu explains the terms."""
 
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from quantdock.kernels.cuda.driver import Card
+from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 
 HOPPER = 90
@@ -12,7 +12,7 @@ _MOST_FUSED_TOKENS = 128  # without wgmma
 _MOST_STREAMED_TOKENS = 16  # with it
 
 
-class Block(NamedTuple):
+class ThreadBlock(NamedTuple):
     """The settings that are compiled in."""
 
     tokens: int
@@ -40,56 +40,62 @@ class Block(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    block: Block
+    block: ThreadBlock
     split: int = 1  # blocks in a cluster
 
 
-def expands(card: Card, tokens: int) -> bool:
+def expands(gpu: Gpu, tokens: int) -> bool:
     """Whether decoding to a dense matrix for cuBLAS beats the fused kernel."""
-    return card.capability != HOPPER and tokens > _MOST_FUSED_TOKENS
+    return gpu.capability != HOPPER and tokens > _MOST_FUSED_TOKENS
 
 
 @lru_cache(maxsize=1 << 14)
 def choose_schedule(
-    card: Card, encoding: Encoding, row_tiles: int, units: int, tokens: int, experts: int = 1
+    gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int, experts: int = 1
 ) -> Schedule:
     """For ``tokens`` rows of inputs to each of ``experts`` matrices of so many tiles."""
-    if card.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS:
+    if gpu.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS:
         return min(
-            _wgmma_schedules(card, encoding, units),
-            key=lambda schedule: _cycles(card, schedule, row_tiles, units, tokens, experts),
+            _wgmma_schedules(gpu, encoding, units),
+            key=lambda schedule: _cycles(gpu, schedule, row_tiles, units, tokens, experts),
         )
-    block = _streaming_block(card, row_tiles * experts, units, tokens, routed=experts > 1)
-    return Schedule(_fitted(block, card, encoding))
+    block = _streaming_block(gpu, row_tiles * experts, units, tokens, routed=experts > 1)
+    return Schedule(_fitted(block, gpu, encoding))
 
 
 def _blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _streaming_block(card: Card, row_tiles: int, units: int, tokens: int, routed: bool) -> Block:
+def _streaming_block(
+    gpu: Gpu, row_tiles: int, units: int, tokens: int, routed: bool
+) -> ThreadBlock:
     """Few tokens: keep every multiprocessor reading weights, and the inputs' share of L2 low."""
     width = next((size for size in (2, 8, 16, 32) if tokens <= size), 64)
-    share = _blocks(row_tiles * _blocks(tokens, width), card.multiprocessors)  # tiles for each
+    share = _blocks(row_tiles * _blocks(tokens, width), gpu.multiprocessors)  # tiles for each
     if width == 2:  # inputs cost nothing, so small blocks give the best balance
         if share <= 2 and units >= 64:
-            return Block(width, share, 1, 16, 3)
-        return Block(width, 1, 1, 8 if share == 1 else 4, 4)
+            return ThreadBlock(width, share, 1, 16, 3)
+        return ThreadBlock(width, 1, 1, 8 if share == 1 else 4, 4)
     if share > (4 if routed else 16):  # several at once, so that one's start hides another's end
-        return Block(width, 2, 4, 1, 4) if share > 32 or width > 16 else Block(width, 2, 2, 2, 4)
+        return (
+            ThreadBlock(width, 2, 4, 1, 4)
+            if share > 32 or width > 16
+            else ThreadBlock(width, 2, 2, 2, 4)
+        )
     # One block for each multiprocessor, with up to 16 warps.
     fewest_warps = max(1, width // 16)
     tiles = 2 if share > 8 or (share % 2 == 0 and share > fewest_warps) else 1
     warps = max(fewest_warps, _blocks(share, tiles))
     teams = 8 if warps == 1 else 4 if warps <= 4 else 2
-    tma = card.capability == HOPPER and warps >= 4 and not routed
-    return Block(width, tiles, warps, teams // 2 if width > 16 else teams, 4, int(tma))
+    tma = gpu.capability == HOPPER and warps >= 4 and not routed
+    return ThreadBlock(width, tiles, warps, teams // 2 if width > 16 else teams, 4, int(tma))
 
 
-def _fitted(block: Block, card: Card, encoding: Encoding) -> Block:
-    if card.capability < 80:  # copies are synchronous, so a longer ring would not help
+def _fitted(block: ThreadBlock, gpu: Gpu, encoding: Encoding) -> ThreadBlock:
+    if gpu.capability < 80:  # copies are synchronous, so a longer ring would not help
         block = block._replace(stages=2)
-    while block.shared_bytes(encoding) > card.shared_bytes:
+    while block.shared_bytes(encoding) > gpu.shared_bytes:
         if block.stages > 3:
             block = block._replace(stages=3)
         elif block.teams > 1:
@@ -102,26 +108,27 @@ def _fitted(block: Block, card: Card, encoding: Encoding) -> Block:
 
 
 @lru_cache(maxsize=256)
-def _wgmma_schedules(card: Card, encoding: Encoding, units: int) -> list[Schedule]:
+def _wgmma_schedules(gpu: Gpu, encoding: Encoding, units: int) -> list[Schedule]:
     schedules = []
     for tokens, warps, teams in product((32, 64, 96, 128, 256), (4, 8, 12, 16), (1, 2, 3, 4)):
         if warps * teams > (8 if tokens > 128 else 16):  # the registers would not hold the sums
             continue
         rings = (
-            Block(tokens, 1, warps, teams, n, 1, 1) for n in ((6, 5, 4, 3) if teams == 1 else (3,))
+            ThreadBlock(tokens, 1, warps, teams, n, 1, 1)
+            for n in ((6, 5, 4, 3) if teams == 1 else (3,))
         )
-        if block := next((b for b in rings if b.shared_bytes(encoding) <= card.shared_bytes), None):
+        if block := next((b for b in rings if b.shared_bytes(encoding) <= gpu.shared_bytes), None):
             schedules += [Schedule(block, n) for n in (1, 2, 4, 8) if n == 1 or n * teams <= units]
     return schedules
 
 
 def _cycles(
-    card: Card, schedule: Schedule, row_tiles: int, units: int, tokens: int, experts: int
+    gpu: Gpu, schedule: Schedule, row_tiles: int, units: int, tokens: int, experts: int
 ) -> float:
     """An estimate of the time, good enough to rank schedules."""
     (width, _, warps, teams, *_), split = schedule
     # Clusters stay inside a group of multiprocessors, and large ones leave some of each unused.
-    usable = card.multiprocessors if split <= 2 else card.multiprocessors * 9 // 10
+    usable = gpu.multiprocessors if split <= 2 else gpu.multiprocessors * 9 // 10
     clusters = experts * _blocks(row_tiles, warps) * _blocks(tokens, width)
     waves = _blocks(clusters, max(1, usable // split))
     # Decoding a tile costs as much as 48 tokens, and more warps hide more of the waiting.

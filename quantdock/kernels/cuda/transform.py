@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.kernels.cuda.driver import Card
-from quantdock.packing import round_up
+from quantdock.kernels.cuda.driver import Gpu
 from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout
+from quantdock.weight.packing import round_up
 
 CHUNK = 8  # columns of a thread; multiply.cu copies its inputs in chunks of this too
 MAX_THREADS = 1024
@@ -29,7 +29,7 @@ class Transform(NamedTuple):
     at_once: int  # rows
 
 
-class Plan(NamedTuple):
+class TransformLaunch(NamedTuple):
     transform: Transform
     grid: tuple[int, int, int]
     threads: int
@@ -45,11 +45,13 @@ def pad_table(table: Tensor, value: int) -> Tensor:
 
 
 @lru_cache(maxsize=1 << 14)
-def plan_transform(card: Card, layout: Layout, rows: int, aligned: bool, routed: bool) -> Plan:
+def choose_transform(
+    gpu: Gpu, layout: Layout, rows: int, aligned: bool, routed: bool
+) -> TransformLaunch:
     span = layout.group_size if layout.rotation == BUTTERFLY else 1
     chunks, row_bytes = padded_columns(layout) // CHUNK, 2 * layout.in_features
     read = ONE_BY_ONE
-    if aligned and layout.has_gather and row_bytes + _EXCHANGE_BYTES <= card.shared_bytes:
+    if aligned and layout.has_gather and row_bytes + _EXCHANGE_BYTES <= gpu.shared_bytes:
         read = BY_ROW
     elif aligned and not layout.has_gather:
         read = BY_CHUNK
@@ -57,17 +59,17 @@ def plan_transform(card: Card, layout: Layout, rows: int, aligned: bool, routed:
     if read == BY_ROW:
         # Each block stages a whole row, so a row is shared only where multiprocessors would idle.
         most = 256 if layout.rotation == SMALL_BLOCKS else MAX_THREADS  # its taps fill registers
-        parts = max(-(-chunks // most), card.multiprocessors // rows)
+        parts = max(-(-chunks // most), gpu.multiprocessors // rows)
         threads = round_up(max(threads, -(-chunks // parts)), max(32, span // CHUNK))
     parts = -(-chunks // threads)
     # A block takes several rows once each multiprocessor has this many threads to run, and takes
     # them sooner where its tables are large. Experts' tables differ from row to row.
     load = 2048 if layout.rotation == SMALL_BLOCKS else 8192
-    wanted = -(-load * card.multiprocessors // (threads * parts))
+    wanted = -(-load * gpu.multiprocessors // (threads * parts))
     at_once = 1
     if layout.rotation == SMALL_BLOCKS and read == BY_CHUNK and not routed:
         at_once = 4 if rows > 16 else 2 if rows > 2 else 1  # its tables weigh as much as ten rows
-    return Plan(
+    return TransformLaunch(
         Transform(layout.has_gather, layout.rotation, span, read, most, at_once),
         (rows if routed else min(-(-rows // at_once), wanted), parts, 1),
         threads,

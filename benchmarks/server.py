@@ -1,0 +1,79 @@
+"""An OpenAI-compatible server on loopback, and a client for it."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+VLLM = Path(sys.executable).with_name("vllm")
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+TIMEOUT = 900  # seconds
+
+
+@dataclass
+class Server:
+    url: str
+    model: str
+    pid: int
+    log_path: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def open(self, path: str, **body: Any) -> Any:
+        data = json.dumps({"model": self.model, **body}).encode() if body else None
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
+        no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return no_proxy.open(request, timeout=TIMEOUT)
+
+    def post(self, path: str, **body: Any) -> Any:
+        with self.open(path, **body) as response:
+            return json.load(response)
+
+    def is_ready(self) -> bool:
+        with contextlib.suppress(OSError), self.open("/health"):
+            return True
+        return False
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def running(command: list[object], model: object) -> Iterator[Server]:
+    """Run ``command`` with a host and a port added, and wait until it answers."""
+    port = free_port()
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | ENVIRONMENT)
+        server = Server(f"http://127.0.0.1:{port}", str(model), process.pid, Path(log.name))
+        try:
+            while not server.is_ready():
+                if process.poll() is not None:
+                    raise SystemExit(f"{command[0]} stopped:\n{server.log}")
+                time.sleep(0.1)
+            yield server
+        finally:
+            process.terminate()
+            process.wait()

@@ -1,0 +1,172 @@
+"""Rewriting a checkpoint in another format, one layer at a time and with no model class."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantdock.checkpoint.formats import TARGETS, quantization_config
+from quantdock.checkpoint.reader import Checkpoint, LayerInfo
+from quantdock.checkpoint.spec import Spec, is_embedding, quantization_configs
+from quantdock.checkpoint.writer import SHARD_BYTES, CheckpointWriter
+from quantdock.errors import QuantdockError
+from quantdock.weight import Weight
+
+Progress = Callable[[Sequence[str], str], Iterable[str]]
+
+
+def convert(
+    source: Checkpoint,
+    target: str,
+    output: str | Path,
+    *,
+    dtype: torch.dtype = torch.float16,
+    overwrite: bool = False,
+    verify: bool = False,
+    progress: Progress = lambda names, _: names,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """``target`` is "dense", which takes ``dtype``, or a key of ``TARGETS``."""
+    if source.spec is None:
+        raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
+    with CheckpointWriter(output, overwrite, source.folder, shard_bytes=shard_bytes) as writer:
+        names = progress([*source.layers, *source.dense_names], "Converting")
+        if target == "dense":
+            _write_dense(source, writer, names, dtype)
+        else:
+            _write_packed(source, source.spec, writer, names, target)
+        if verify:
+            writer.finish()
+            _verify(source, writer.folder, target, dtype, progress)
+
+
+def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str, Tensor]:
+    """A packed layer or any other tensor as the dense model has it, with its name there."""
+    if name in source.layers:
+        tensor = source.weight(name).dequantize()
+        # Packers store an embedding as the linear layer that takes one-hot tokens.
+        is_conv1d = source.config.get("model_type") == "gpt2" and ".c_" in name
+        tensor = tensor.T.contiguous() if is_embedding(name) or is_conv1d else tensor
+        name = f"{name}.weight" if name else "weight"
+    else:
+        tensor = source.tensor(name)
+    if not tensor.is_floating_point():
+        return name, tensor
+    cast = tensor.to(dtype)
+    if cast.isinf().any() and (cast.isinf() & tensor.isfinite()).any():
+        raise QuantdockError(f"{source.folder}: {name} overflows {dtype}: use bfloat16 or float32")
+    return name, cast
+
+
+def _write_dense(
+    source: Checkpoint, writer: CheckpointWriter, names: Iterable[str], dtype: torch.dtype
+) -> None:
+    for name in names:
+        writer.add(*dense_tensor(source, name, dtype))
+    # Transformers renamed the key in 4.56.
+    stated = dict.fromkeys(
+        {"torch_dtype", "dtype"} & source.config.keys() or ["torch_dtype"],
+        str(dtype).removeprefix("torch."),
+    )
+    untied = {"tie_word_embeddings": False} if source.has_packed_head else {}
+    writer.write_config(source.config | stated | untied, None)
+
+
+def _write_packed(
+    source: Checkpoint, spec: Spec, writer: CheckpointWriter, names: Iterable[str], target: str
+) -> None:
+    refused: dict[str, list[str]] = defaultdict(list)
+    mixed = _mixed_settings(source.layers, spec)
+    if not target.startswith("gptq") and mixed:
+        refused["its width or group size differs from the other layers'"] = list(mixed)
+    symmetric = True
+    for name in names:
+        if name not in source.layers:
+            if not refused:
+                writer.add(name, source.tensor(name))
+            continue
+        weight = source.weight(name)
+        for reason in TARGETS[target].refusals(weight):
+            refused[reason].append(name)
+        if not refused:
+            symmetric &= is_symmetric(weight)
+            writer.add_layer(name, target, weight)
+    if refused:
+        reasons = "; ".join(f"{_some(layers)}: {reason}" for reason, layers in refused.items())
+        raise QuantdockError(
+            f"{source.folder} cannot become {target} without changing weights. {reasons}"
+        )
+    writer.write_config(source.config, packed_config(source, target, symmetric))
+
+
+def is_symmetric(weight: Weight) -> bool:
+    return weight.zeros is not None and bool((weight.zeros == 1 << (weight.bits - 1)).all())
+
+
+def _some(layers: list[str]) -> str:
+    return layers[0] + (f" and {len(layers) - 1} more" if len(layers) > 1 else "")
+
+
+def _mixed_settings(layers: Mapping[str, LayerInfo], spec: Spec) -> dict[str, dict[str, int]]:
+    """The layers that the checkpoint's own bits and group size do not describe."""
+    mixed = {}
+    for name, layer in layers.items():
+        size = layer.group_size if layer.group_size < layer.in_features else -1
+        covers_row = size == -1 and (spec.group_size or 0) >= layer.in_features
+        if layer.bits != spec.bits or not (size == spec.group_size or covers_row):
+            mixed[name] = {"bits": layer.bits, "group_size": size}
+    return mixed
+
+
+def packed_config(source: Checkpoint, target: str, symmetric: bool) -> dict[str, Any]:
+    """The quantization config that describes ``source``'s layers once written as ``target``."""
+    spec = source.spec
+    assert spec is not None and spec.bits is not None and spec.group_size is not None
+    extra: dict[str, Any] = {}
+    if source.has_packed_head:
+        extra["lm_head"] = True
+    matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
+    skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]
+    skipped = [name for name in skipped if re.search(r"\.\d+\.", name)]  # inside the blocks
+    dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
+    dynamic |= {
+        f"+:{re.escape(n)}$": each for n, each in _mixed_settings(source.layers, spec).items()
+    }
+    if target == "awq":
+        extra["modules_to_not_convert"] = skipped or None
+    elif dynamic:
+        extra["dynamic"] = dynamic
+    if target == "rotorquant":
+        extra |= {"rotation": spec.rotation, "model_id": spec.model_id}
+    for config in quantization_configs(source.folder).values():
+        if isinstance(config.get("meta"), dict):
+            extra["meta"] = config["meta"]
+    size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size
+    return quantization_config(
+        target, spec.bits, size, sym=symmetric, desc_act=source.has_act_order, **extra
+    )
+
+
+def _verify(
+    source: Checkpoint, folder: Path, target: str, dtype: torch.dtype, progress: Progress
+) -> None:
+    written = Checkpoint(folder, zero_points="auto")
+    for name in progress([*source.layers, *source.dense_names], "Verifying"):
+        if target == "dense":
+            name, expected = dense_tensor(source, name, dtype)
+            found = written.tensor(name)
+        elif name in source.layers:
+            expected, found = source.weight(name).dequantize(), written.weight(name).dequantize()
+        else:
+            expected, found = source.tensor(name), written.tensor(name)
+        as_bytes = (
+            t.contiguous().reshape(-1).view(torch.uint8) for t in (expected, found)
+        )  # NaN equals NaN
+        if expected.shape != found.shape or not torch.equal(*as_bytes):
+            raise QuantdockError(
+                f"verification failed: {name} read back differently, so nothing was written"
+            )

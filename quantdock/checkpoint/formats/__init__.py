@@ -1,0 +1,73 @@
+"""The layouts that we read, and the targets that we write."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from quantdock.checkpoint.formats import awq, gptq, marlin, rotor
+from quantdock.checkpoint.formats.layer import Format
+from quantdock.checkpoint.spec import ROTOR_VERSION
+from quantdock.errors import QuantdockError
+from quantdock.weight import Weight
+
+FORMATS: dict[str, Format] = {
+    "gptq": gptq.FORMAT,
+    "awq_gemm": awq.GEMM,
+    "awq_gemv": awq.GEMV,
+    "awq_gemv_fast": awq.GEMV_FAST,
+    "awq_marlin": marlin.AUTOAWQ,
+    "marlin": marlin.LEGACY,
+    "rotorquant": rotor.FORMAT,
+}
+
+
+class Target(NamedTuple):
+    refusals: Callable[[Weight], list[str]]  # every reason why writing would change the weight
+    write: Callable[[Weight], dict[str, Tensor]]
+    labels: dict[str, Any]
+
+
+def _gptq_target(name: str) -> Target:
+    v2 = name == "gptq_v2"
+    labels = {"quant_method": "gptq", "checkpoint_format": name}
+    return Target(partial(gptq.refusals, v2=v2), partial(gptq.write, v2=v2), labels)
+
+
+TARGETS = {
+    "gptq": _gptq_target("gptq"),
+    "gptq_v2": _gptq_target("gptq_v2"),
+    "awq": Target(
+        awq.refusals, awq.write, {"quant_method": "awq", "version": "gemm", "zero_point": True}
+    ),
+    # Not labelled gptq: a reader that ignores checkpoint_format must refuse it, not misread it.
+    "marlin": Target(
+        marlin.refusals, marlin.write, {"quant_method": "marlin", "checkpoint_format": "marlin"}
+    ),
+    "rotorquant": Target(
+        rotor.refusals, rotor.write, {"quant_method": "rotorquant", "version": ROTOR_VERSION}
+    ),
+}
+
+
+def write_layer(target: str, weight: Weight) -> dict[str, Tensor]:
+    """A layer's tensors by suffix, on the CPU."""
+    if reasons := TARGETS[target].refusals(weight):
+        raise QuantdockError(f"cannot be written as {target}: {'; '.join(reasons)}")
+    return {suffix: t.contiguous().cpu() for suffix, t in TARGETS[target].write(weight).items()}
+
+
+def quantization_config(
+    target: str,
+    bits: int,
+    group_size: int,
+    *,
+    sym: bool = False,
+    desc_act: bool = False,
+    **extra: Any,
+) -> dict[str, Any]:
+    config = {**TARGETS[target].labels, "bits": bits, "group_size": group_size}
+    if target not in ("awq", "rotorquant"):  # always stated: readers' defaults for these differ
+        config |= {"sym": sym, "desc_act": desc_act}
+    return config | extra

@@ -1,0 +1,189 @@
+"""A folder's weight files: which ones count, what is in them, and one tensor at a time."""
+
+import json
+import math
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from quantdock.checkpoint.files import first_line, read_json, refuse_lfs_pointer
+from quantdock.errors import QuantdockError
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+_NOT_WEIGHTS = re.compile(r"\.|adapter_|training_args|optimizer|scheduler|scaler|rng_state")
+_SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
+_PACKED_SUFFIXES = (".qweight", ".B", ".codes")
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    path: Path
+    offset: int | None = None  # in a safetensors file
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class TensorFiles:
+    """With ``packed``, a quantized file wins over a dense one that was left in the same folder."""
+
+    def __init__(self, folder: Path, *, packed: bool = False) -> None:
+        self._load_pickle = lru_cache(1)(_load_pickle)
+        self.headers: dict[str, Header] = {}
+        for headers in self._candidates(Path(folder)):
+            if not packed or any(name.endswith(_PACKED_SUFFIXES) for name in headers):
+                self.headers = headers
+                break
+            self.headers = self.headers or headers
+        if not self.headers:
+            raise QuantdockError(f"{folder} has no weights: expected *.safetensors or *.bin files")
+
+    def load(self, name: str) -> Tensor:
+        header = self.headers[name]
+        if header.offset is None:
+            return self._load_pickle(header.path)[name].clone(memory_format=torch.contiguous_format)
+        # Read, not mapped: mapped pages would count as memory until the whole file was done.
+        data = torch.empty(header.nbytes, dtype=torch.uint8, device="cpu")
+        with header.path.open("rb") as file:
+            file.seek(header.offset)
+            if file.readinto(data.numpy().data) != header.nbytes:
+                raise QuantdockError(f"{header.path} ends inside {name}: copy the file again")
+        if not header.nbytes:
+            return data.new_empty(header.shape, dtype=header.dtype)
+        return data.view(header.dtype).view(header.shape)
+
+    def _candidates(self, folder: Path) -> Iterator[dict[str, Header]]:
+        """Each set of files that could be the model, the likeliest first."""
+        stale: QuantdockError | None = None
+        found = False
+        for stem, suffix in ("model", ".safetensors"), ("pytorch_model", ".bin"), ("model", ".pt"):
+            paths = {p for p in folder.glob(f"*{suffix}") if not _NOT_WEIGHTS.match(p.name)}
+            indexes = folder.glob(f"*{suffix}.index.json")
+            for index in sorted(indexes, key=lambda p: (not p.name.startswith(stem), p)):
+                shard_of = _read_index(index)
+                shards = set(shard_of.values())
+                if any(shard.exists() for shard in shards):
+                    found, paths = True, paths - shards
+                    yield self._indexed(index, shard_of)
+                else:  # quantizers often copy the dense model's index along
+                    stale = QuantdockError(f"{index} lists {min(shards).name}, which is missing")
+            standard = {p for p in paths if _SHARD_NUMBER.sub("", p.name) == stem + suffix}
+            single = standard & {folder / (stem + suffix)}
+            for group in single, standard - single, paths - standard:
+                if group:
+                    found = True
+                    yield self._merged(sorted(group))
+        if stale and not found:
+            raise stale
+
+    def _indexed(self, index: Path, shard_of: dict[str, Path]) -> dict[str, Header]:
+        contents = {shard: self._headers(shard) for shard in sorted(set(shard_of.values()))}
+        headers = {name: header for each in contents.values() for name, header in each.items()}
+        for name, shard in shard_of.items():
+            if name not in contents[shard]:
+                raise QuantdockError(f"{shard} lacks {name}, which {index.name} places there")
+            headers[name] = contents[shard][name]
+        return headers
+
+    def _merged(self, paths: list[Path]) -> dict[str, Header]:
+        headers: dict[str, Header] = {}
+        for path in paths:
+            numbered = _SHARD_NUMBER.search(path.name)
+            if numbered and len(paths) < int(numbered[1]):
+                raise QuantdockError(
+                    f"{path} is one of {int(numbered[1])} shards, but only {len(paths)} are there"
+                )
+            for name, header in self._headers(path).items():
+                if name in headers:
+                    raise QuantdockError(
+                        f"{headers[name].path} and {path.name} both hold {name}: "
+                        f"remove one, or name the right one model{path.suffix}"
+                    )
+                headers[name] = header
+        return headers
+
+    def _headers(self, path: Path) -> dict[str, Header]:
+        try:
+            with path.open("rb") as file:
+                refuse_lfs_pointer(path, file.read(64))
+            if path.suffix == ".safetensors":
+                return _safetensors_headers(path)
+        except OSError as error:
+            raise QuantdockError(f"{path}: {error.strerror or error}") from error
+        tensors = self._load_pickle(path)
+        return {name: Header(tuple(t.shape), t.dtype, path) for name, t in tensors.items()}
+
+
+def _read_index(index: Path) -> dict[str, Path]:
+    shards = read_json(index).get("weight_map")
+    if not (
+        isinstance(shards, dict) and shards and all(isinstance(s, str) for s in shards.values())
+    ):
+        raise QuantdockError(f"{index} has no weight_map from tensor names to files")
+    for shard in set(shards.values()):
+        # By name, not by resolving: the hub's cache is all links. Windows rules know both slashes.
+        path = PureWindowsPath(shard)
+        if path.anchor or ".." in path.parts or not shard.isprintable() or len(shard) > 255:
+            raise QuantdockError(f"{index} points outside its folder, to {shard!r}")
+    return {name: index.parent / shard for name, shard in shards.items()}
+
+
+def _safetensors_headers(path: Path) -> dict[str, Header]:
+    try:
+        with safe_open(path, "np"):  # checks every offset against the file's length
+            pass
+    except SafetensorError as error:
+        raise QuantdockError(
+            f"{path} is truncated or damaged ({first_line(error)}): download or copy it again"
+        ) from error
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(length))
+    entries.pop("__metadata__", None)
+    headers = {}
+    for name, entry in entries.items():
+        if entry["dtype"] not in _DTYPES:
+            raise QuantdockError(f"{path}: {name} has the unsupported type {entry['dtype']}")
+        offset = 8 + length + entry["data_offsets"][0]
+        headers[name] = Header(tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, offset)
+    return headers
+
+
+def _load_pickle(path: Path) -> dict[str, Tensor]:
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # unpickling damaged bytes can raise anything
+        raise QuantdockError(
+            f"{path} is damaged, or holds pickled code, which is never run ({type(error).__name__})"
+        ) from error
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in tensors.items()
+    ):
+        raise QuantdockError(f"{path} is not a state dict: it holds more than named tensors")
+    return tensors

@@ -1,0 +1,1 @@
+"""Modules that hold packed weights, and the custom operators that they call."""

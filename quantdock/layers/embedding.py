@@ -1,0 +1,38 @@
+"""An embedding table that stays packed, and decodes only the tokens that it is asked for."""
+
+import torch
+from torch import Tensor, nn
+
+from quantdock.errors import QuantdockError
+from quantdock.weight import Weight
+from quantdock.weight.packing import pack_bits, unpack_bits
+
+
+class QuantEmbedding(nn.Module):
+    """``weight`` is as GPTQModel packs a table: its inputs are the vocabulary."""
+
+    words: Tensor  # int32 [vocabulary, packed features]
+    groups: Tensor  # int32 [vocabulary]
+    scales: Tensor  # [G, features]
+    zeros: Tensor  # int16 [G, features]
+
+    def __init__(self, weight: Weight, *, dtype: torch.dtype) -> None:
+        super().__init__()
+        if weight.zeros is None or weight.rotation is not None:
+            raise QuantdockError("a rotated embedding mixes tokens, so it cannot stay packed")
+        self.bits, self.dtype = weight.bits, dtype
+        self.num_embeddings, self.embedding_dim = weight.in_features, weight.out_features
+        columns = weight.column_of_input()
+        tensors = {
+            "words": pack_bits(weight.codes.T[columns].contiguous(), weight.bits),
+            "groups": (columns // weight.group_size).int(),
+            "scales": weight.scales.T.contiguous(),
+            "zeros": weight.zeros.T.contiguous(),
+        }
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        codes = unpack_bits(self.words[token_ids], self.bits)[..., : self.embedding_dim]
+        groups = self.groups[token_ids]
+        return ((codes.float() - self.zeros[groups]) * self.scales[groups]).to(self.dtype)

@@ -1,0 +1,107 @@
+"""A quantized linear layer as a module, on the kernel that suits its device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from quantdock.kernels import choose_kernel, kernel_named
+from quantdock.layers import operators
+from quantdock.weight import Weight
+from quantdock.weight.sharding import join_outputs
+
+
+class KernelWeight(nn.Module):
+    """One weight in one kernel's layout. Moving or casting the module repacks it without loss."""
+
+    def __init__(self, weight: Weight, dtype: torch.dtype, kernel: str | None = None) -> None:
+        super().__init__()
+        self._requested_kernel = kernel
+        self._pack(weight, dtype)
+
+    def _pack(self, weight: Weight, dtype: torch.dtype) -> None:
+        device, layout = weight.codes.device, weight.layout
+        kernel = choose_kernel(layout, device, dtype, self._requested_kernel)
+        packed = kernel.pack(weight, dtype)
+        self.device, self.dtype, self.layout, self.kernel = device, dtype, layout, kernel.name
+        self._layout_values = list(layout)
+        self._buffers.clear()
+        for i, tensor in enumerate(packed):
+            self.register_buffer(f"packed_{i}", tensor, persistent=False)
+        # What Kernel.unpack does not give back.
+        nothing = torch.empty(0, device="cpu")
+        wide_scales = nothing if weight.scales.dtype == torch.float16 else weight.scales
+        self._remainder = replace(weight, codes=nothing, scales=wide_scales, zeros=None).to("cpu")
+
+    @property
+    def packed(self) -> list[Tensor]:
+        return [tensor for tensor in self._buffers.values() if tensor is not None]
+
+    def unpack(self) -> Weight:
+        codes, scales, zeros = kernel_named(self.kernel).unpack(self.packed, self.layout)
+        remainder = self._remainder.to(self.device)
+        scales = remainder.scales if remainder.scales.numel() else scales.half()
+        return replace(remainder, codes=codes, scales=scales, zeros=zeros)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[M, in_features] to [M, N]."""
+        if torch.compiler.is_compiling():
+            result: Tensor = operators.linear(
+                x, self.packed, bias, self.kernel, self._layout_values
+            )
+            return result
+        # The dispatcher costs as much as a small layer, and eager mode does not need it.
+        return kernel_named(self.kernel).multiply(x.contiguous(), self.packed, self.layout, bias)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> KernelWeight:
+        target = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if (target.device, target.dtype) != (self.device, self.dtype):
+            self._pack(self.unpack().to(target.device), target.dtype)
+        return self
+
+
+class QuantLinear(nn.Module):
+    """The outputs of ``weights`` side by side, in as few kernel calls as their transforms allow."""
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype,
+        kernel: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features = weights[0].in_features
+        self.out_features = sum(weight.out_features for weight in weights)
+        self.parts = [KernelWeight(weight, dtype, kernel) for weight in join_outputs(weights)]
+        for i, part in enumerate(self.parts):
+            self.add_module(f"part_{i}", part)
+        self.bias: nn.Parameter | None = None
+        if bias is not None:
+            self.bias = nn.Parameter(bias.to(self.parts[0].device, dtype), requires_grad=False)
+
+    @property
+    def kernel(self) -> str:
+        return "+".join(dict.fromkeys(part.kernel for part in self.parts))
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """``bias`` is for engines that keep their own; it takes the place of the module's."""
+        if x.shape[-1] != self.in_features:
+            raise ValueError(f"expected {self.in_features} input features, got {x.shape[-1]}")
+        if bias is None:
+            bias = self.bias
+        rows = x if x.ndim == 2 else x.reshape(-1, self.in_features)
+        if len(self.parts) == 1:
+            y = self.parts[0].forward(rows, bias)
+        else:
+            y = torch.cat([part.forward(rows) for part in self.parts], 1)
+            y = y if bias is None else y + bias
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        bits = "+".join(str(part.layout.bits) for part in self.parts)
+        return f"{self.in_features} -> {self.out_features}, bits={bits}, kernel={self.kernel}"

@@ -1,0 +1,14 @@
+"""The quantization methods. Each turns one block's ``Task`` into a ``Result``."""
+
+from collections.abc import Callable
+
+from quantdock.quantize.methods import awq, omniquant, rotorquant, rtn
+from quantdock.quantize.task import Result, Task
+
+Method = Callable[[Task], Result]
+METHODS: dict[str, Method] = {
+    "omniquant": omniquant.quantize_block,
+    "rotorquant": rotorquant.quantize_block,
+    "awq": awq.quantize_block,
+    "rtn": rtn.quantize_block,
+}

@@ -1,0 +1,56 @@
+"""Random weights, for ``--load-format dummy``, benchmarks and tests."""
+
+import torch
+
+from quantdock.weight import Weight, gaussian_codebook
+from quantdock.weight.rotation import Rotation, RotationKind
+
+
+def random_weight(
+    out_features: int,
+    in_features: int,
+    bits: int = 4,
+    group_size: int = 128,
+    *,
+    act_order: bool = False,
+    symmetric: bool = False,
+    rotation: RotationKind | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+) -> Weight:
+    """An affine weight, or a codebook one if rotated, that keeps activations near unit size.
+
+    The transform depends on the seed and the inputs alone, so the parts of a fused layer join.
+    """
+    size = in_features if group_size == -1 else min(group_size, in_features)
+    groups = (out_features, -(-in_features // size))
+    shared = torch.Generator().manual_seed(seed)
+    own = torch.Generator(device).manual_seed(seed + out_features)
+
+    def integers(shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.randint(1 << bits, shape, generator=own, dtype=dtype, device=device)
+
+    codes = integers((out_features, in_features), torch.uint8)
+    scales = torch.rand(groups, generator=own, dtype=torch.float32, device=device)
+    scales = (scales + 0.5) / in_features**0.5
+    if rotation is not None:
+        codebook = gaussian_codebook(bits)
+        input_scales = torch.rand(in_features, generator=shared, dtype=torch.float32, device="cpu")
+        return Weight(
+            bits,
+            size,
+            in_features,
+            codes,
+            (scales / int(codebook[-1])).half(),
+            codebook=codebook.to(device),
+            rotation=Rotation.random(rotation, size, input_scales + 0.5, shared).to(device),
+        )
+    zeros = integers(groups, torch.int16)
+    if symmetric:
+        zeros.fill_(1 << (bits - 1))
+    gather = None
+    if act_order:
+        gather = torch.randperm(in_features, generator=shared, device="cpu").int().to(device)
+    return Weight(
+        bits, size, in_features, codes, (scales / (1 << (bits - 1))).half(), zeros, gather=gather
+    )

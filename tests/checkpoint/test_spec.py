@@ -1,0 +1,228 @@
+import json
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantdock import CheckpointWarning, QuantdockError
+from quantdock.checkpoint import files
+from quantdock.checkpoint.spec import Spec, UnsupportedFormat, parse_spec, read_spec
+
+PLAIN = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
+EXPECTED = Spec("gptq", "gptq", 4, 128, sym=False, desc_act=True)
+UP = "model.layers.0.mlp.up_proj"
+
+
+def folder_with(path, **configs):
+    for name, config in configs.items():
+        (path / f"{name}.json").write_text(json.dumps(config))
+    return path
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        PLAIN,
+        {
+            "Quant_Method": " GPTQ ",
+            "BITS": "4",
+            "group_size": 128.0,
+            "sym": "False",
+            "desc_act": "TRUE",
+        },
+        {"method": "gptq", "wbits": "4.0", "groupsize": " 128", "zero_point": True, "act_order": 1},
+        PLAIN | {"dynamic": None, "lm_head": None, "checkpoint_format": "", "damp_percent": "?"},
+    ],
+)
+def test_spellings_mean_the_same(config):
+    assert parse_spec(config) == EXPECTED == pickle.loads(pickle.dumps(EXPECTED))
+
+
+@pytest.mark.parametrize(
+    ("config", "layout"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "awq_gemm"),
+        ({"quant_method": "awq-ipex", "version": "GEMM"}, "awq_gemm"),
+        ({"w_bit": 4, "q_group_size": 128, "zero_point": True, "version": "GEMV"}, "awq_gemv"),
+        ({"quant_method": "awq", "format": "gemv_fast"}, "awq_gemv_fast"),
+        ({"quant_method": "awq", "version": "gemm", "backend": "llm-awq"}, "awq_gemv_fast"),
+        ({"quant_method": "omniquant"}, "gptq"),
+        ({"bits": 4, "group_size": 128}, "gptq"),
+    ],
+)
+def test_layouts(config, layout):
+    assert parse_spec(config).format == layout
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quant_method": "fp8", "bits": "many", "dynamic": True},
+        {"load_in_4bit": True},
+        {"quant_method": "gptq", "checkpoint_format": "marlin_24"},
+        {"quant_method": "gptq", "bits": 5},
+        {"quant_method": "gptq", "rotation": "hadamard"},
+    ],
+)
+def test_other_peoples_formats_are_told_from_bad_configs(config):
+    with pytest.raises(UnsupportedFormat):
+        parse_spec(config)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bits": 4.5}, "bits is 4.5"),
+        ({"bits": True}, "bits is True"),
+        ({"group_size": 0}, "group_size is 0"),
+        ({"sym": "maybe"}, "sym is 'maybe'"),
+        ({"w_bit": 3}, "bits and w_bit disagree"),
+        ({"dynamic": {"+:(": {}}}, "pattern '.:.' is invalid"),
+        ({"dynamic": {"((a{999}){999}){999}": {}}}, "repeat counts"),
+        ({"dynamic": {".*": 4}}, "expected an object"),
+        ({"quant_method": "rotorquant", "version": 2}, "version 2 is newer.*upgrade"),
+        ({"quant_method": "rotorquant"}, "quantdock did not write it"),
+    ],
+)
+def test_bad_values_are_named(changes, message):
+    with pytest.raises(QuantdockError, match=message):
+        parse_spec(PLAIN | changes)
+
+
+def test_the_first_dynamic_pattern_wins_and_is_anchored_at_the_start():
+    dynamic = {
+        r"-:.*\.1\.": {},
+        r"+:.*up_proj": {"bits": 8},
+        "mlp": {"bits": 2},
+        ".*mlp": {"group_size": "32"},
+    }
+    settings = parse_spec(PLAIN | {"dynamic": dynamic}).layer_settings
+    assert settings("model.layers.1.mlp.up_proj") is None
+    assert settings(UP) == (8, 128)
+    assert settings("model.layers.0.mlp.down_proj") == (4, 32)
+    assert settings("lm_head") is settings("model.embed_tokens") is None
+
+
+def test_module_lists():
+    skipping = parse_spec({"quant_method": "awq", "modules_to_not_convert": ["gate"]})
+    assert skipping.layer_settings("model.layers.0.block_sparse_moe.gate") is None
+    assert skipping.layer_settings("model.layers.0.mlp.gate_proj") == (4, 128)
+    listing = parse_spec(
+        PLAIN | {"modules_in_block_to_quantize": [["mlp.up_proj"]], "lm_head": True}
+    )
+    assert listing.layer_settings(UP) == listing.layer_settings("lm_head") == (4, 128)
+    assert listing.layer_settings("model.layers.0.mlp.down_proj") is None
+
+
+def test_a_runaway_pattern_is_stopped(monkeypatch):
+    monkeypatch.setattr("quantdock.checkpoint.spec.PATTERN_SECONDS", 0.05)
+    spec = parse_spec(PLAIN | {"dynamic": {r"(.|..|...)*(.|..)*\1\2!": {}}})
+    with pytest.raises(QuantdockError, match="took over"):
+        spec.layer_settings("x" * 200 + "y!")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_encodings_and_line_endings(encoding, tmp_path):
+    text = json.dumps(PLAIN, indent=2).replace("\n", "\r\n")
+    (tmp_path / "quantize_config.json").write_bytes(text.encode(encoding))
+    assert read_spec(tmp_path) == EXPECTED
+
+
+def test_files_complete_each_other(tmp_path):
+    nested = {
+        "text_config": {"quantization_config": {"quant_method": "gptq", "bits": 4}},
+        "quantization_config": None,
+    }
+    side = {"bits": "4", "group_size": 128, "sym": False, "desc_act": True}
+    assert read_spec(folder_with(tmp_path, config=nested, quantize_config=side)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"bits": 3}, {"group_size": 64}, {"checkpoint_format": "gptq_v2"}, {"quant_method": "awq"}],
+)
+def test_a_disagreement_names_both_files(changes, tmp_path):
+    config = PLAIN | {"checkpoint_format": "gptq"}
+    folder_with(tmp_path, config={"quantization_config": config}, quantize_config=config | changes)
+    with pytest.raises(
+        QuantdockError, match=r"/config\.json says .* but .*/quantize_config\.json says"
+    ):
+        read_spec(tmp_path)
+
+
+def test_a_harmless_disagreement_only_warns(tmp_path):
+    folder_with(
+        tmp_path, config={"quantization_config": PLAIN}, quantize_config=PLAIN | {"desc_act": False}
+    )
+    with pytest.warns(CheckpointWarning, match="the tensors decide"):
+        assert read_spec(tmp_path) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"bits": 4,}', "not valid JSON"),
+        ("[4]", "must hold a JSON object"),
+        ('{"bits": 4, "bits": 3}', "states bits twice"),
+        ('{"a":' * 40 + "1" + "}" * 40, "nested deeper"),
+        ("[" * 5000, "nested deeper"),
+        (" " * 10_000 + "{}", "larger than"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_unreadable_files(text, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 8000)
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(QuantdockError, match=rf"config\.json.*{message}"):
+        read_spec(tmp_path)
+
+
+KEYS = [
+    "quant_method",
+    "method",
+    "bits",
+    "w_bit",
+    "group_size",
+    "sym",
+    "zero_point",
+    "desc_act",
+    "format",
+    "checkpoint_format",
+    "version",
+    "backend",
+    "dynamic",
+    "meta",
+    "quantizer",
+    "lm_head",
+    "rotation",
+    "model_id",
+    "modules_to_not_convert",
+    "modules_in_block_to_quantize",
+    "is_marlin_format",
+]
+WORDS = ["gptq", "awq", "marlin", "rotorquant", "gptq_v2", "gemv", "butterfly", "-:.*", "+:.*", "4"]
+names = st.sampled_from(KEYS + WORDS) | st.text(max_size=6)
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.sampled_from([-1, 1, 2, 3, 4, 128])
+    | st.integers()
+    | st.floats()
+    | names,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.sampled_from([{}, PLAIN]), st.dictionaries(st.sampled_from(KEYS), values, max_size=4))
+def test_any_json_gives_a_usable_spec_or_one_clear_line(base, changes):
+    try:
+        settings = parse_spec(base | changes).layer_settings(UP)
+    except QuantdockError as error:
+        assert str(error).startswith("quantization_config") and "\n" not in str(error)
+    else:
+        assert settings is None or (
+            settings[0] in (2, 3, 4, 8) and (settings[1] > 0 or settings[1] == -1)
+        )

@@ -1,0 +1,198 @@
+"""The launch rules, and the CUDA sources compiled for each generation of GPU. Needs no GPU."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantdock.kernels.cuda import KERNEL, compiler, launches
+from quantdock.kernels.cuda.driver import Gpu
+from quantdock.kernels.cuda.schedule import choose_schedule
+from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
+from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, choose_transform
+from quantdock.weight import BUTTERFLY, NO_ROTATION, SMALL_BLOCKS, Layout
+from quantdock.weight.synthetic import random_weight
+
+GPUS = {
+    "sm_75": Gpu(0, 75, 40, 64 << 10),  # T4
+    "sm_80": Gpu(0, 80, 108, 163 << 10),  # A100
+    "sm_89": Gpu(0, 89, 128, 99 << 10),  # RTX 4090
+    "sm_90a": Gpu(0, 90, 132, 227 << 10),  # H100
+    "sm_120": Gpu(0, 120, 170, 99 << 10),  # RTX 5090
+}
+HALF = torch.float16
+
+needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+@pytest.fixture
+def disassemble(tmp_path):
+    """Compile, and give the resource report and the machine code as text."""
+    triton = pytest.importorskip("triton")
+    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+
+    def run(source, macros, target):
+        if int(re.sub(r"\D", "", target)) not in compiler.known_capabilities():
+            pytest.skip(f"this NVRTC does not know {target}")
+        (path := tmp_path / "kernel.cubin").write_bytes(compiler.build(source, macros, target))
+        commands = [tools / "cuobjdump", "-res-usage", path], [tools / "nvdisasm", "-c", path]
+        return "".join(subprocess.check_output(command, text=True) for command in commands)
+
+    return run
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+@given(
+    bits=st.sampled_from([2, 3, 4, 8]),
+    group=st.sampled_from([16, 32, 64, 128]),
+    scale_type=st.sampled_from(SCALE_TYPES),
+    row_tiles=st.integers(1, 20000),
+    units=st.integers(1, 512),
+    experts=st.sampled_from([1, 2, 8, 256]),
+)
+def test_every_schedule_fits_its_card(gpu, bits, group, scale_type, row_tiles, units, experts):
+    encoding = Encoding(bits, 0, group, scale_type)
+    for tokens in 1, 3, 16, 17, 33, 128, 129, 5000:
+        block, split = choose_schedule(gpu, encoding, row_tiles, units, tokens, experts)
+        assert block.shared_bytes(encoding) <= gpu.shared_bytes
+        assert 32 <= block.threads <= 512 and block.stages >= 2
+        assert block.warps == 1 or block.teams <= 15  # a named barrier for each team
+        assert gpu.capability == 90 or (split, block.tma, block.wgmma) == (1, 0, 0)
+        assert not block.tma or block.tokens % 8 == 0
+        assert not block.wgmma or (block.tma and block.warps % 4 == 0)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64, 256])
+@pytest.mark.parametrize("shape", [(4096, 4096), (1280, 8192), (8192, 1024), (13824, 5120)])
+def test_schedules_keep_most_of_a_hopper_card_busy(shape, tokens):
+    gpu, encoding = GPUS["sm_90a"], Encoding(4, 0, 128, HALF)
+    block, split = choose_schedule(gpu, encoding, shape[0] // 16, shape[1] // 128, tokens)
+    blocks = split * -(-shape[0] // block.rows) * -(-tokens // block.tokens)
+    assert blocks >= 0.6 * gpu.multiprocessors
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+@given(
+    gather=st.integers(0, 1),
+    rotation=st.sampled_from([NO_ROTATION, BUTTERFLY, SMALL_BLOCKS]),
+    group=st.sampled_from([16, 128, 512, 8192]),
+    groups=st.integers(1, 300),
+    rows=st.integers(1, 5000),
+    aligned=st.booleans(),
+    routed=st.booleans(),
+)
+def test_every_transform_covers_its_columns_and_fits_its_card(
+    gpu, gather, rotation, group, groups, rows, aligned, routed
+):
+    columns = group * groups
+    layout = Layout(4, group, 64, columns, columns, 0, gather, rotation)
+    transform, (depth, parts, _), threads, shared_bytes = choose_transform(
+        gpu, layout, rows, aligned, routed
+    )
+    assert (parts - 1) * threads < columns // CHUNK <= parts * threads
+    assert depth == rows if routed else 0 <= (depth - 1) * transform.at_once < rows
+    assert transform.at_once == 1 or (transform.read == BY_CHUNK and not routed)
+    assert threads % 32 == 0 and threads <= transform.threads <= 1024
+    assert threads * CHUNK % transform.span == 0  # no butterfly straddles two blocks
+    assert aligned or transform.read == ONE_BY_ONE
+    assert shared_bytes == (2 * columns if transform.read == BY_ROW else 0)
+    assert shared_bytes + 4 * transform.threads <= gpu.shared_bytes
+
+
+def turing_transform(gather, rotation, group, aligned=True):
+    layout = Layout(4, group, 64, 8192, 8192, 0, gather, rotation)
+    launch = choose_transform(GPUS["sm_75"], layout, 16, aligned, False)
+    return launches.transform_macros(launch.transform, HALF)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("target", "encoding", "dtype", "tokens", "routed"),
+    [
+        ("sm_75", Encoding(2, 0, 64, HALF), HALF, 1, False),
+        ("sm_75", Encoding(3, 1, 128, HALF), HALF, 16, True),
+        ("sm_75", Encoding(4, 0, 128, HALF), HALF, 64, False),
+        ("sm_75", Encoding(8, 0, 32, torch.float32), HALF, 32, False),
+        ("sm_80", Encoding(4, 1, 128, HALF), torch.bfloat16, 8, False),
+        ("sm_89", Encoding(3, 0, 16, torch.bfloat16), torch.bfloat16, 64, True),
+        ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 1, False),
+        ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, False),
+        ("sm_90a", Encoding(3, 0, 32, HALF), torch.bfloat16, 128, True),
+        ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 2048, False),
+        ("sm_120", Encoding(4, 0, 128, HALF), HALF, 16, False),
+    ],
+)
+def test_the_product_uses_tensor_cores_and_does_not_spill(
+    disassemble, target, encoding, dtype, tokens, routed
+):
+    gpu = GPUS[target]
+    block, _ = choose_schedule(gpu, encoding, 1792, 32, tokens, 8 if routed else 1)
+    macros = launches.multiply_macros(encoding, dtype, block, False, routed)
+    code = disassemble("multiply.cu", macros, target)
+    assert "STACK:0 " in code
+    assert ("HGMMA" if block.wgmma else "HMMA") in code
+    # The compiler silently puts a full wait after each wgmma that it cannot prove safe.
+    assert code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 1
+    static = int(re.search(r"SHARED:(\d+)", code)[1]) - (1024 if gpu.capability >= 90 else 0)
+    assert max(0, static) + block.shared_bytes(encoding) <= gpu.shared_bytes
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("source", "macros"),
+    [
+        ("transform.cu", turing_transform(1, NO_ROTATION, 128)),
+        ("transform.cu", turing_transform(1, NO_ROTATION, 128, aligned=False)),
+        ("transform.cu", turing_transform(0, BUTTERFLY, 8192)),
+        ("transform.cu", turing_transform(1, BUTTERFLY, 512)),
+        ("transform.cu", turing_transform(0, SMALL_BLOCKS, 128)),
+        ("transform.cu", turing_transform(1, SMALL_BLOCKS, 128)),
+        ("expand.cu", launches.decode_macros(Encoding(3, 0, 64, HALF), HALF)),
+        ("route.cu", launches.route_macros(16)),
+    ],
+)
+def test_the_small_kernels_compile_for_turing(disassemble, source, macros):
+    code = disassemble(source, macros, "sm_75")
+    assert "STACK:0 " in code and f"quantdock_{source.removesuffix('.cu')}" in code
+    assert int(re.search(r"SHARED:(\d+)", code)[1]) <= 48 << 10
+
+
+@needs_nvrtc
+def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
+    arguments = "route.cu", launches.route_macros(8), "sm_75"
+    image = compiler.build(*arguments)
+    (entry,) = (tmp_path / "quantdock/cuda").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compiler.build(*arguments) == image
+    with monkeypatch.context() as patch:
+        patch.delattr(compiler, "_compile")
+        assert compiler.build(*arguments) == image
+    monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # not a folder, so nothing can be stored
+    assert compiler.build(*arguments) == image
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("capability", "dtype", "group_size", "reason"),
+    [
+        ((7, 5), HALF, 128, None),
+        ((7, 0), HALF, 128, "needs compute capability 7.5 or later, and this GPU has 7.0"),
+        ((7, 5), torch.bfloat16, 128, "use float16"),
+        ((9, 0), torch.float32, 128, "not torch.float32"),
+        ((9, 0), HALF, 24, "group size 24 is not a multiple of 16"),
+    ],
+)
+def test_refusals_give_their_reason(monkeypatch, capability, dtype, group_size, reason):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    layout = random_weight(16, 384, 4, group_size).layout
+    found = KERNEL.refusal(layout, torch.device("cuda"), dtype)
+    assert found is None if reason is None else reason in found

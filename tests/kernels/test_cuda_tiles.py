@@ -1,0 +1,94 @@
+"""The GPU kernel's weight layout, checked without a GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantdock.kernels.cuda import KERNEL, tiles
+from quantdock.kernels.cuda.launches import Packed
+from quantdock.kernels.reference import apply_transform
+from quantdock.weight.rotation import ROTATION_KINDS
+from quantdock.weight.synthetic import random_weight
+
+
+@given(
+    outputs=st.integers(1, 70),
+    columns=st.integers(1, 700),
+    bits=st.sampled_from([2, 3, 4, 8]),
+    group_size=st.sampled_from([16, 32, 48, 64, 96, 128, 256, -1]),
+    scale_type=st.sampled_from(tiles.SCALE_TYPES),
+)
+def test_packing_loses_nothing(outputs, columns, bits, group_size, scale_type):
+    weight = random_weight(outputs, columns, bits, group_size)
+    weight = replace(weight, scales=weight.scales.to(scale_type))
+    weight.zeros[0, 0], weight.zeros[-1, -1] = 0, 1 << bits
+    unpacked = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
+    for found, given_ in zip(unpacked, (weight.codes, weight.scales, weight.zeros), strict=True):
+        assert found.dtype == given_.dtype
+        assert torch.equal(found, given_)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_codebook_weights_come_back_when_packed_in_pieces(bits, monkeypatch):
+    monkeypatch.setattr(tiles, "_CODES_AT_ONCE", 1)
+    weight = random_weight(40, 192, bits, 64, rotation="butterfly")
+    codes, scales, zeros = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
+    assert torch.equal(codes, weight.codes) and torch.equal(scales, weight.scales)
+    assert zeros is None
+
+
+def code_as_the_kernel_reads_it(words, bits, step, nibble):
+    def field(word, offset, width):
+        return words[word] >> (4 * nibble + offset) & ((1 << width) - 1)
+
+    if bits == 2:
+        return field(step // 2, step % 2 * 2, 2)
+    if bits == 3 and step % 4 == 3:
+        return sum(field(step // 4 * 3 + i, 3, 1) << i for i in range(3))
+    if bits == 3:
+        return field(step // 4 * 3 + step % 4, 0, 3)
+    return field(step, 0, 4) + (16 * field(8 + step, 0, 4) if bits == 8 else 0)
+
+
+@pytest.mark.parametrize(
+    ("bits", "rotation"), [(2, None), (3, None), (4, None), (8, None), (3, "butterfly")]
+)
+def test_each_lane_finds_its_tensor_core_fragment(bits, rotation):
+    """In mma.m16n8k16, register r of a lane holds two neighbouring columns of one row."""
+    weight = random_weight(32, 256, bits, rotation=rotation)
+    tile = tiles.pack_codes(weight)[1, 1].view(torch.int32)
+    lanes = tile.view(-1, 32, 2 if bits == 3 else 4).transpose(0, 1).flatten(1).tolist()
+    codes = weight.codes[16:, 128:].tolist()
+    for lane, words in enumerate(lanes):
+        for step, register, odd in torch.cartesian_prod(*map(torch.arange, (8, 4, 2))).tolist():
+            row = lane // 4 + register % 2 * 8
+            column = 16 * step + register // 2 * 8 + lane % 4 * 2 + odd
+            nibble = 2 * register + odd if rotation else 4 * odd + register
+            assert code_as_the_kernel_reads_it(words, bits, step, nibble) == codes[row][column]
+
+
+@pytest.mark.parametrize("group_size", [32, 64, 128, -1])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_a_layer_is_at_most_a_tenth_larger_than_in_its_file(bits, group_size):
+    weight = random_weight(64, 4096, bits, group_size)
+    in_file = (weight.codes.numel() * bits + weight.scales.numel() * (16 + bits)) / 8
+    assert sum(tensor.nbytes for tensor in KERNEL.pack(weight, torch.float16)) <= 1.1 * in_file
+
+
+@pytest.mark.parametrize("size", [1e-4, 1, 300])
+@pytest.mark.parametrize("kind", ROTATION_KINDS)
+def test_rotated_outliers_fit_float16_whatever_the_input_scales(kind, size):
+    weight = random_weight(16, 256, rotation=kind)
+    weight.rotation.input_scales.mul_(size)
+    layer = Packed(*KERNEL.pack(weight, torch.float16))
+    x = torch.randn(4, 256, generator=torch.Generator().manual_seed(0))
+    x[:, 4:8] = 65000
+    rotated = apply_transform(x, (layer.gather, layer.factors, layer.first), weight.layout)
+    assert 5000 < rotated.abs().max() < 65504
+    gain = layer.constants[16:].view(torch.float32)
+    torch.testing.assert_close(
+        rotated * gain, weight.rotation.apply(x), rtol=1e-3, atol=0.05 * size
+    )

@@ -1,0 +1,75 @@
+"""What an engine gives for a prompt and for its own continuation, against Transformers."""
+
+from dataclasses import dataclass
+
+import torch
+
+from quantdock.checkpoint.reader import Checkpoint
+from tests import engines
+from tests.models import dequantized_model, prompt_logprobs
+
+TOKENS = torch.randint(3, 96, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+EXACT = {"QUANTDOCK_KERNEL": "cpu-exact"}
+FLOAT32_ERROR = 1e-3  # far inside the promised 0.05, so that one misplaced group shows
+
+
+@dataclass
+class Scores:
+    tokens: list  # the prompt, then what the engine generated
+    logprobs: torch.Tensor
+    packed_bytes: int
+
+    def error(self, reference):
+        """The larger of the mean errors over the prompt and over the decoded tokens."""
+        errors = (self.logprobs - prompt_logprobs(reference, self.tokens)).abs()
+        parts = errors[: len(TOKENS) - 1], errors[len(TOKENS) - 1 :]
+        return float(torch.stack([part.mean() for part in parts]).max())
+
+
+def scores_of(llm, **generate_options):
+    from vllm import SamplingParams
+
+    params = SamplingParams(
+        max_tokens=12, ignore_eos=True, seed=0, prompt_logprobs=0, logprobs=0, detokenize=False
+    )
+    (output,) = llm.generate(
+        {"prompt_token_ids": TOKENS}, params, use_tqdm=False, **generate_options
+    )
+    tokens = [*TOKENS, *output.outputs[0].token_ids]
+    steps = zip([*output.prompt_logprobs[1:], *output.outputs[0].logprobs], tokens[1:], strict=True)
+    logprobs = torch.tensor([step[token].logprob for step, token in steps])
+    return Scores(tokens, logprobs, max(llm.apply_model(packed_bytes)))
+
+
+def packed_bytes(model):
+    buffers = model.named_buffers()
+    return sum(tensor.nbytes for name, tensor in buffers if ".packed." in name)
+
+
+def measure(folder, env=EXACT, **options):
+    """A ``Result`` with the ``Scores`` of a new engine, in float32 unless told."""
+    options = {"dtype": "float32", "max_model_len": 64, **options}
+    return engines.run(lambda: scores_of(engines.load(folder, **options)), env=env)
+
+
+def assert_serves(folder, **options):
+    result = measure(folder, **options)
+    assert result.value.error(dequantized_model(folder)) < FLOAT32_ERROR
+    return result
+
+
+def stored_bytes(folder):
+    return sum(layer.nbytes for layer in Checkpoint(folder).layers.values())
+
+
+def rounded_at_load(model, bits=4, group_size=128, device="cpu"):
+    """Give a dense model the weights that ``--quantization rotorquant`` should."""
+    from quantdock.quantize.data_free import quantize_uncalibrated
+
+    for name, parameter in model.named_parameters():
+        is_language = ".layers." in name and "vision" not in name
+        if is_language and parameter.ndim > 1 and not name.endswith(".gate.weight"):
+            rows = parameter.data.flatten(0, -2).to(device)
+            rounded = quantize_uncalibrated(rows, bits, group_size).dequantize()
+            parameter.data = rounded.cpu().view(parameter.shape)
+    return model

@@ -1,0 +1,88 @@
+"""One server, started as a user starts it, doing what users do every day."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks import load
+from tests import engines
+from tests.models import dequantized_model, prompt_logprobs
+from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, TOKENS
+from tests.vllm_plugin.folders import MIXED_LAYERS, quantized
+
+pytestmark = pytest.mark.engine
+
+LONG = torch.randint(3, 256, (200,), generator=torch.Generator().manual_seed(1)).tolist()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("server")
+    return quantized(root, bits=3, per_layer=MIXED_LAYERS, lm_head=True, embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def adapted(folder):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=4, target_modules="all-linear", init_lora_weights=False)
+    with pytest.MonkeyPatch.context() as patch:
+        # Beside GPTQModel, PEFT insists on Optimum even for a dense model.
+        for module in (
+            "tuners.lora.awq",
+            "tuners.lora.gptq",
+            "utils.other",
+            "utils.quantization_utils",
+        ):
+            patch.setattr(f"peft.{module}.is_gptqmodel_available", lambda: False)
+        model = get_peft_model(dequantized_model(folder), config).eval()
+    model.save_pretrained(folder.parent / "adapter", save_embedding_layers=False)
+    return model
+
+
+@pytest.fixture(scope="module")
+def server(folder, adapted):
+    flags = ["--dtype", "float32", "--max-num-batched-tokens", "64", "--enable-lora"]
+    flags += ["--lora-modules", f"adapter={folder.parent / 'adapter'}"]
+    with engines.serve(folder, *flags, env=EXACT, fresh=True) as started:
+        yield started
+
+
+def test_lora_matches_peft_and_leaves_the_base_alone(server, folder, adapted):
+    expected, base = (prompt_logprobs(m, TOKENS) for m in (adapted, dequantized_model(folder)))
+    assert (expected - base).abs().mean() > 0.2
+    error = (server.prompt_logprobs(TOKENS, model="adapter") - expected).abs().mean()
+    print(f"mean log-probability error {error:.6f}")
+    assert error < FLOAT32_ERROR
+    assert (server.prompt_logprobs(TOKENS) - base).abs().max() < FLOAT32_ERROR
+
+
+def test_a_chunked_prompt_and_then_its_cached_prefix(server, folder):
+    logits = dequantized_model(folder)(torch.tensor([LONG])).logits[0, -1]
+    hits = []
+    for _ in range(2):
+        answer = server.post(
+            "/v1/completions", prompt=LONG, max_tokens=1, temperature=0, logprobs=0
+        )
+        found = answer["choices"][0]["logprobs"]["token_logprobs"][0]
+        assert abs(found - logits.log_softmax(-1).max()) < FLOAT32_ERROR
+        hits.append(load.metric(server, "prefix_cache_hits_total"))
+    assert hits[1] - hits[0] >= 128
+
+
+def test_a_stream_adds_up_to_the_whole_answer(server):
+    request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20, "seed": 3}
+    whole = server.post("/v1/chat/completions", **request)["choices"][0]["message"]["content"]
+    with server.open("/v1/chat/completions", stream=True, **request) as response:
+        events = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == whole
+    assert len(set(whole)) > 5
+
+
+def test_concurrent_and_cancelled_requests_leave_no_trace(server):
+    before = server.prompt_logprobs(TOKENS)
+    assert load.send_all(server, range(48), clients=16) == dict.fromkeys(load.KINDS, 8)
+    assert load.drains(server)
+    assert torch.equal(server.prompt_logprobs(TOKENS), before)
