@@ -1,0 +1,94 @@
+"""Changes to an engine that has no hook for them, as rows of a table that can be checked.
+
+A patch whose target has moved is left out, and only the features that need it are turned off.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from quantdock.errors import QuantdockError
+
+
+@dataclass(frozen=True)
+class Patch:
+    target: str  # module:attribute
+    replacement: Callable[..., Any]  # is called with the original first
+    features: tuple[str, ...]  # what stops working without it, in a user's words
+    reason: str
+    parameters: tuple[str, ...] = ()  # of the target, that the replacement relies on
+
+    def probe(self) -> str | None:
+        """How the target differs from what we expect, or None if it does not."""
+        return probe(self.target, self.parameters)
+
+    def apply(self) -> None:
+        """Safe to repeat."""
+        owner, name = locate(self.target)
+        original, replacement = getattr(owner, name), self.replacement
+        applied = getattr(original, "quantdock_patches", ())
+        if replacement in applied:
+            return
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        patched.quantdock_patches = (*applied, replacement)  # type: ignore[attr-defined]
+        unbound = isinstance(inspect.getattr_static(owner, name), classmethod | staticmethod)
+        setattr(owner, name, staticmethod(patched) if unbound else patched)
+
+
+def locate(target: str) -> tuple[Any, str]:
+    """The module or class that holds ``module:attribute``, and its name there."""
+    module, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    return functools.reduce(getattr, parents, import_module(module)), name
+
+
+def probe(target: str, parameters: Iterable[str] = ()) -> str | None:
+    try:
+        found = getattr(*locate(target))
+    except (ImportError, AttributeError):
+        return f"has no {target}"
+    for parameter in parameters:
+        if not callable(found) or parameter not in inspect.signature(found).parameters:
+            return f"has no parameter {parameter} in {target}"
+    return None
+
+
+@dataclass
+class Features:
+    """Which features this process has lost, and why."""
+
+    engine: str
+    versions: str  # that we support
+    lost: dict[str, str] = field(default_factory=dict)
+
+    def install(self, patches: Iterable[Patch]) -> None:
+        for patch in patches:
+            if difference := patch.probe():
+                self.lose(patch.features, difference)
+            else:
+                patch.apply()
+
+    def lose(self, features: Iterable[str], difference: str) -> None:
+        for feature in features:
+            self.lost.setdefault(feature, difference)
+
+    def refusal(self, feature: str) -> str | None:
+        if (difference := self.lost.get(feature)) is None:
+            return None
+        return (
+            f"{feature} is off, because this {self.engine} {difference}: "
+            f"quantdock supports {self.engine} {self.versions}"
+        )
+
+    def require(self, feature: str) -> None:
+        if refusal := self.refusal(feature):
+            raise QuantdockError(refusal)
