@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from quantdock import QuantdockError, output
+from quantdock import QuantdockError
+from quantdock.checkpoint import writer as output
 from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.formats import TARGETS, quantization_config, write_layer
 from quantdock.checkpoint.reader import Checkpoint

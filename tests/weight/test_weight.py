@@ -9,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantdock import QuantdockError, operators
+from quantdock import QuantdockError
 from quantdock.kernels import choose_kernel
+from quantdock.layers import operators
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import gaussian_codebook
 from quantdock.weight.rotation import ROTATION_KINDS, Rotation
