@@ -1,6 +1,5 @@
 """Finding a model's folder, and reading its text files as people really save them."""
 
-import codecs
 import json
 import os
 import posixpath
@@ -15,12 +14,6 @@ MAX_JSON_DEPTH = 32
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*"]
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def first_line(error: BaseException) -> str:
@@ -82,12 +75,8 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise QuantdockError(f"{path}: {error.strerror}") from error
     refuse_lfs_pointer(path, data)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:512]:  # UTF-16 without a mark
-        zeros_first = data[:512:2].count(0) > data[1:512:2].count(0)
-        encoding = "utf-16-be" if zeros_first else "utf-16-le"
     try:
-        text = data.decode(encoding or "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise QuantdockError(
             f"{path} is not UTF-8 or UTF-16 text (byte {error.start}): save it as UTF-8"

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -40,12 +40,17 @@ class Checkpoint:
     """Opening reads configs and headers and checks every shape; tensors are read on demand."""
 
     def __init__(
-        self, source: str | Path, revision: str | None = None, zero_points: str | None = None
+        self,
+        source: str | Path,
+        revision: str | None = None,
+        zero_points: str | None = None,
+        *,
+        open_files: Callable[..., TensorFiles] = TensorFiles,
     ) -> None:
         self.folder = locate(source, revision)
         self.config = read_config(self.folder)
         labelled = read_spec(self.folder)
-        self.files = TensorFiles(self.folder, packed=labelled is not None)
+        self.files = open_files(self.folder, packed=labelled is not None)
         self.spec = _with_layout_of_tensors(labelled, self.files.headers)
         self._override = (zero_points or os.environ.get(OVERRIDE_VARIABLE, "")).strip().lower()
         self._stored: dict[str, tuple[StoredLayer, Geometry]] = {}
@@ -58,8 +63,16 @@ class Checkpoint:
             n for n in self.files.headers if n not in packed and not self._is_leftover(n)
         ]
 
-    def weight(self, name: str, device: torch.device | str = "cpu") -> Weight:
-        """Decoded on ``device``, which is much faster on a GPU."""
+    def weight(
+        self,
+        name: str,
+        device: torch.device | str = "cpu",
+        tensors: Mapping[str, Tensor] | None = None,
+    ) -> Weight:
+        """Decoded on ``device``, which is much faster on a GPU.
+
+        ``tensors`` are those of the layer's that someone else has read already.
+        """
         if self.spec is None or name not in self.layers:
             known = (
                 f"packed layers are named like {next(iter(self.layers))}"
@@ -69,7 +82,12 @@ class Checkpoint:
             raise QuantdockError(f"{self.folder} has no packed layer {name!r}; {known}")
         stored, geometry = self._stored[name]
         variant = self.spec.rotation or self.zero_points.convention
-        layer = replace(stored, load=lambda suffix: stored.load(suffix).to(device), variant=variant)
+
+        def load(suffix: str) -> Tensor:
+            given = (tensors or {}).get(f"{name}.{suffix}")
+            return (stored.load(suffix) if given is None else given).to(device)
+
+        layer = replace(stored, load=load, variant=variant)
         with self._naming(name):
             return FORMATS[self.spec.format].read(layer, geometry)
 

@@ -1,13 +1,13 @@
 """A folder's weight files: which ones count, what is in them, and one tensor at a time."""
 
-import json
 import math
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -35,6 +35,7 @@ _DTYPES = {
 }
 _NOT_WEIGHTS = re.compile(r"\.|adapter_|training_args|optimizer|scheduler|scaler|rng_state")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
+_OPEN_FILES = 8  # opening one parses its whole header
 _PACKED_SUFFIXES = (".qweight", ".B", ".codes")
 
 
@@ -43,52 +44,90 @@ class Header:
     shape: tuple[int, ...]
     dtype: torch.dtype
     path: Path
-    offset: int | None = None  # in a safetensors file
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class TensorFiles:
-    """With ``packed``, a quantized file wins over a dense one that was left in the same folder."""
+def safetensors_header(path: Path, name: str, shape: Sequence[int], dtype: str) -> Header:
+    if dtype not in _DTYPES:
+        raise QuantdockError(f"{path}: {name} has the unsupported type {dtype}")
+    return Header(tuple(shape), _DTYPES[dtype], path)
 
-    def __init__(self, folder: Path, *, packed: bool = False) -> None:
+
+class TensorFiles:
+    """With ``packed``, a quantized file wins over a dense one that was left in the same folder.
+
+    ``pattern`` limits the choice to the files whose names match it.
+    """
+
+    def __init__(self, folder: Path, *, packed: bool = False, pattern: str = "*") -> None:
         self._load_pickle = lru_cache(1)(_load_pickle)
+        self._open_safetensors = lru_cache(_OPEN_FILES)(_open_safetensors)
         self.headers: dict[str, Header] = {}
-        for headers in self._candidates(Path(folder)):
+        for headers in self._candidates(Path(folder), pattern):
             if not packed or any(name.endswith(_PACKED_SUFFIXES) for name in headers):
                 self.headers = headers
                 break
             self.headers = self.headers or headers
         if not self.headers:
-            raise QuantdockError(f"{folder} has no weights: expected *.safetensors or *.bin files")
+            expected = "*.safetensors or *.bin" if pattern == "*" else pattern
+            raise QuantdockError(f"{folder} has no weights: expected {expected} files")
+
+    @property
+    def paths(self) -> list[Path]:
+        return sorted({header.path for header in self.headers.values()})
 
     def load(self, name: str) -> Tensor:
-        header = self.headers[name]
-        if header.offset is None:
-            return self._load_pickle(header.path)[name].clone(memory_format=torch.contiguous_format)
-        # Read, not mapped: mapped pages would count as memory until the whole file was done.
-        data = torch.empty(header.nbytes, dtype=torch.uint8, device="cpu")
-        with header.path.open("rb") as file:
-            file.seek(header.offset)
-            if file.readinto(data.numpy().data) != header.nbytes:
-                raise QuantdockError(f"{header.path} ends inside {name}: copy the file again")
-        if not header.nbytes:
-            return data.new_empty(header.shape, dtype=header.dtype)
-        return data.view(header.dtype).view(header.shape)
+        path = self.headers[name].path
+        if path.suffix != ".safetensors":
+            return self._load_pickle(path)[name].clone(memory_format=torch.contiguous_format)
+        try:
+            with torch.device("cpu"):
+                tensor: Tensor = self._open_safetensors(path).get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise QuantdockError(f"{path} ends inside {name}: copy the file again") from error
+        return tensor
 
-    def _candidates(self, folder: Path) -> Iterator[dict[str, Header]]:
+    def contents(self, path: Path) -> dict[str, Header]:
+        """All that one file holds, whether the model uses it or not."""
+        try:
+            with path.open("rb") as file:
+                refuse_lfs_pointer(path, file.read(64))
+            if path.suffix == ".safetensors":
+                opened = self._open_safetensors(path)
+                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+                return {
+                    name: safetensors_header(path, name, each.get_shape(), each.get_dtype())
+                    for name, each in slices.items()
+                }
+        except OSError as error:
+            raise QuantdockError(f"{path}: {error.strerror or error}") from error
+        tensors = self._load_pickle(path)
+        return {name: Header(tuple(t.shape), t.dtype, path) for name, t in tensors.items()}
+
+    def _listed(self, folder: Path) -> Iterable[Path]:
+        return folder.glob("*")
+
+    def _exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def _candidates(self, folder: Path, pattern: str) -> Iterator[dict[str, Header]]:
         """Each set of files that could be the model, the likeliest first."""
         stale: QuantdockError | None = None
         found = False
+        listed = [
+            p for p in self._listed(folder) if p.match(pattern) and not _NOT_WEIGHTS.match(p.name)
+        ]
         for stem, suffix in ("model", ".safetensors"), ("pytorch_model", ".bin"), ("model", ".pt"):
-            paths = {p for p in folder.glob(f"*{suffix}") if not _NOT_WEIGHTS.match(p.name)}
-            indexes = folder.glob(f"*{suffix}.index.json")
+            paths = {p for p in listed if p.suffix == suffix}
+            indexes = set(folder.glob(f"*{suffix}.index.json"))
+            indexes &= set(folder.glob(f"{pattern}.index.json"))
             for index in sorted(indexes, key=lambda p: (not p.name.startswith(stem), p)):
                 shard_of = _read_index(index)
                 shards = set(shard_of.values())
-                if any(shard.exists() for shard in shards):
+                if any(map(self._exists, shards)):
                     found, paths = True, paths - shards
                     yield self._indexed(index, shard_of)
                 else:  # quantizers often copy the dense model's index along
@@ -103,7 +142,7 @@ class TensorFiles:
             raise stale
 
     def _indexed(self, index: Path, shard_of: dict[str, Path]) -> dict[str, Header]:
-        contents = {shard: self._headers(shard) for shard in sorted(set(shard_of.values()))}
+        contents = {shard: self.contents(shard) for shard in sorted(set(shard_of.values()))}
         headers = {name: header for each in contents.values() for name, header in each.items()}
         for name, shard in shard_of.items():
             if name not in contents[shard]:
@@ -119,7 +158,7 @@ class TensorFiles:
                 raise QuantdockError(
                     f"{path} is one of {int(numbered[1])} shards, but only {len(paths)} are there"
                 )
-            for name, header in self._headers(path).items():
+            for name, header in self.contents(path).items():
                 if name in headers:
                     raise QuantdockError(
                         f"{headers[name].path} and {path.name} both hold {name}: "
@@ -127,17 +166,6 @@ class TensorFiles:
                     )
                 headers[name] = header
         return headers
-
-    def _headers(self, path: Path) -> dict[str, Header]:
-        try:
-            with path.open("rb") as file:
-                refuse_lfs_pointer(path, file.read(64))
-            if path.suffix == ".safetensors":
-                return _safetensors_headers(path)
-        except OSError as error:
-            raise QuantdockError(f"{path}: {error.strerror or error}") from error
-        tensors = self._load_pickle(path)
-        return {name: Header(tuple(t.shape), t.dtype, path) for name, t in tensors.items()}
 
 
 def _read_index(index: Path) -> dict[str, Path]:
@@ -154,25 +182,14 @@ def _read_index(index: Path) -> dict[str, Path]:
     return {name: index.parent / shard for name, shard in shards.items()}
 
 
-def _safetensors_headers(path: Path) -> dict[str, Header]:
+def _open_safetensors(path: Path) -> Any:
     try:
-        with safe_open(path, "np"):  # checks every offset against the file's length
-            pass
+        # Read, not mapped: mapped pages would count as memory until the whole file was done.
+        return safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
         raise QuantdockError(
             f"{path} is truncated or damaged ({first_line(error)}): download or copy it again"
         ) from error
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(length))
-    entries.pop("__metadata__", None)
-    headers = {}
-    for name, entry in entries.items():
-        if entry["dtype"] not in _DTYPES:
-            raise QuantdockError(f"{path}: {name} has the unsupported type {entry['dtype']}")
-        offset = 8 + length + entry["data_offsets"][0]
-        headers[name] = Header(tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, offset)
-    return headers
 
 
 def _load_pickle(path: Path) -> dict[str, Tensor]:
