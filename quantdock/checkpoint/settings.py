@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 
 from quantdock.errors import QuantdockError
 
-MAX_PATTERNS = 10_000
+MAX_RULES = 250_000  # the largest mixtures of experts have about 100,000 layers
 MAX_PATTERN_LENGTH = 10_000
 
 QUANT_METHODS = {
@@ -28,10 +28,36 @@ _SYNONYMS = {
     "checkpoint_format": "layout",
     "format": "layout",
 }
+# They say how a file was made, which kernel its maker liked, or what its tensors show anyway.
+_HARMLESS = re.compile(
+    r"""
+    # AutoGPTQ, Optimum and Transformers
+    damp_percent | true_sequential | static_groups | model_name_or_path | model_file_base_name
+    | tokenizer | dataset | batch_size | pad_token_id | model_seqlen | max_input_length
+    | block_name_to_quantize | module_name_preceding_first_block | cache_block_outputs
+    | use_cuda_fp16 | (use|disable)_exllama(_?v2)? | exllama_config | use_triton
+    # AutoAWQ
+    | do_fuse | fuse_max_seq_len | modules_to_fuse
+    # GPTQModel
+    | pack_(dtype|impl) | damp_auto_increment | act_group_aware | hyb_act | mse | gptaq | foem
+    | v2(_alpha|_memory_device)? | hessian | fallback | failsafe | parallel_packing | device
+    | offload_to_disk(_path)? | mock_quantization
+    # AutoRound's training, in a file exported as GPTQ or AWQ
+    | autoround_version | provider | iters | lr | minmax_lr | n_?samples | seqlen | amp | seed
+    | train_bs | gradient_accumulate_steps | low_gpu_mem_usage | scale_dtype | quant_block_list
+    | to_quant_block_names | enable_(minmax_tuning|norm_bias_tuning|quanted_input)
+    | use_quant_input
+    """,
+    re.VERBOSE,
+)
 
 
 class UnsupportedFormat(QuantdockError):
     """The config names a method or layout that is not ours, and that an engine may know itself."""
+
+
+class MisreadFormat(QuantdockError):
+    """A setting that we cannot apply and that engines ignore, so the file must not go to them."""
 
 
 def _word(value: Any) -> Any:
@@ -65,12 +91,12 @@ Number = Annotated[int, BeforeValidator(_not_a_flag)]
 Flag = Annotated[bool, BeforeValidator(_word)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_flattened)]
 Patterns = Annotated[
-    dict[Annotated[str, Field(max_length=MAX_PATTERN_LENGTH)], Any], Field(max_length=MAX_PATTERNS)
+    dict[Annotated[str, Field(max_length=MAX_PATTERN_LENGTH)], Any], Field(max_length=MAX_RULES)
 ]
 
 
 class Settings(BaseModel):
-    """One file's settings under one name each. Keys that change no number are ignored."""
+    """One file's settings under one name each."""
 
     quant_method: Word | None = None
     layout: Word | None = None
@@ -88,6 +114,9 @@ class Settings(BaseModel):
     rotation: Word | None = None
     model_id: str | None = None
     meta: Any = None
+    adapter: Any = None
+    activation: Any = None
+    unknown: tuple[str, ...] = ()  # the keys that are neither above nor known to be harmless
 
     @property
     def by_gptqmodel(self) -> bool:
@@ -104,9 +133,11 @@ def read_settings(config: Any, origin: str) -> Settings:
     _refuse_foreign_method(entries, origin)
     values: dict[str, Any] = {}
     spelled: dict[str, Any] = {}
+    unknown = []
     for word, key, value in entries:
         name = "sym" if word == "zero_point" else _SYNONYMS.get(word, word)
-        if name not in Settings.model_fields:
+        if name not in Settings.model_fields or name == "unknown":
+            unknown += [] if _HARMLESS.fullmatch(str(word)) else [str(key)]
             continue
         try:
             parsed = getattr(Settings.model_validate({name: value}), name)
@@ -120,7 +151,7 @@ def read_settings(config: Any, origin: str) -> Settings:
                 f"{origin}: {spelled[name]} and {key} disagree ({values[name]!r} and {parsed!r})"
             )
         spelled[name] = key
-    return Settings.model_construct(**values)
+    return Settings.model_construct(**values, unknown=tuple(unknown))
 
 
 def _refuse_foreign_method(entries: list[tuple[str, Any, Any]], origin: str) -> None:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import regex
-
 from quantdock.checkpoint.files import read_config, read_json
-from quantdock.checkpoint.settings import QUANT_METHODS, Settings, UnsupportedFormat, read_settings
+from quantdock.checkpoint.rules import Rule, RuleIndex, is_sorted, read_rules
+from quantdock.checkpoint.settings import (
+    QUANT_METHODS,
+    MisreadFormat,
+    Settings,
+    UnsupportedFormat,
+    read_settings,
+)
 from quantdock.errors import CheckpointWarning, QuantdockError
 
 if TYPE_CHECKING:
@@ -22,15 +27,19 @@ if TYPE_CHECKING:
     from quantdock.weight import Weight
     from quantdock.weight.rotation import RotationKind
 
-__all__ = ["Spec", "UnsupportedFormat", "parse_spec", "read_spec"]
+__all__ = ["MisreadFormat", "Spec", "UnsupportedFormat", "parse_spec", "read_spec"]
 
 ROTOR_VERSION = 1
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
-MAX_REPEATS = 10_000  # compiling unrolls them, and has no time limit
-PATTERN_SECONDS = 1.0  # for one `dynamic` pattern on one layer name
 
 _FORMATS: dict[str, dict[str | None, str]] = {
-    "gptq": {None: "gptq", "gptq": "gptq", "gptq_v2": "gptq", "marlin": "marlin"},
+    "gptq": {
+        None: "gptq",
+        "gptq": "gptq",
+        "gptq_v2": "gptq",
+        "gptq_p": "gptq_p",
+        "marlin": "marlin",
+    },
     "marlin": {None: "marlin", "gptq": "marlin", "marlin": "marlin"},
     "awq": {
         # "exllama" and "ipex" name kernels that Transformers runs on the GEMM layout.
@@ -41,7 +50,13 @@ _FORMATS: dict[str, dict[str | None, str]] = {
     },
     "rotorquant": {None: "rotorquant"},
 }
+# Engines either run these or fail on their tensors' names.
+_LAYOUTS_OF_OTHERS = ("marlin_24", "bitblas", "qqq")
+_PER_LAYER = ("bits", "group_size", "sym", "desc_act", "rotation", "adapter", "activation")
 _WIDTHS = {"gptq": (2, 3, 4, 8), "marlin": (4,), "awq": (4,), "rotorquant": (2, 3, 4)}
+
+# A layer's bits and group size, as far as a config states them; None if it is to stay dense.
+Stated = tuple[int | None, int | None] | None
 
 
 def is_head(layer: str) -> bool:
@@ -53,25 +68,6 @@ def is_embedding(layer: str) -> bool:
         re.search(r"(^|\.)(embed_(tokens\w*|in|positions)|\w*embeddings?|wte|wpe)$", layer)
         is not None
     )
-
-
-@dataclass(frozen=True)
-class Override:
-    """One entry of ``dynamic``."""
-
-    pattern: str
-    skip: bool = False
-    bits: int | None = None
-    group_size: int | None = None
-
-    def matches(self, name: str) -> bool:
-        try:
-            return regex.match(self.pattern, name, timeout=PATTERN_SECONDS) is not None
-        except TimeoutError:
-            raise QuantdockError(
-                f"the dynamic pattern {self.pattern!r} took over {PATTERN_SECONDS:g} s on {name}: "
-                "simplify it"
-            ) from None
 
 
 @dataclass(frozen=True)
@@ -87,9 +83,9 @@ class Spec:
     zero_points: Literal["v1", "v2"] | None = None
     by_gptqmodel: bool = False  # its v1 files store a zero point of 0 in their own way
     lm_head: bool = False
-    dynamic: tuple[Override, ...] = ()
-    dense_modules: tuple[str, ...] = ()
-    packed_modules: tuple[str, ...] = ()
+    dynamic: tuple[Rule, ...] = ()
+    dense_modules: frozenset[str] = frozenset()
+    packed_modules: frozenset[str] = frozenset()
     rotation: RotationKind | None = None
     model_id: str | None = None
 
@@ -100,22 +96,38 @@ class Spec:
             return "rotorquant"
         return "awq-ipex" if self.format.startswith("awq") else "omniquant"
 
-    def stated_settings(self, name: str) -> tuple[int | None, int | None] | None:
-        """A layer's bits and group size as far as they are stated; None if it is skipped."""
-        override = next((o for o in self.dynamic if o.matches(name)), Override(""))
-        if override.skip:
-            return None
-        return override.bits or self.bits, override.group_size or self.group_size
+    @cached_property
+    def _rules(self) -> RuleIndex:
+        return RuleIndex(self.dynamic)
+
+    @cached_property
+    def _rules_are_sorted(self) -> bool:
+        return is_sorted([rule.key for rule in self.dynamic])
+
+    def stated_settings(self, name: str) -> Stated:
+        """A layer's settings under the first rule that matches it."""
+        return self._under(next(self._rules.matching(name), Rule("")))
+
+    def possible_settings(self, name: str) -> list[Stated]:
+        """The same, followed by the other matching rules' if their order may have been lost."""
+        if not self._rules_are_sorted:
+            return [self.stated_settings(name)]
+        return list(dict.fromkeys(map(self._under, list(self._rules.matching(name)) or [Rule("")])))
+
+    def _under(self, rule: Rule) -> Stated:
+        return None if rule.skip else (rule.bits or self.bits, rule.group_size or self.group_size)
 
     def layer_settings(self, name: str) -> tuple[int, int] | None:
         """Bits and group size from the config alone; None for a layer that it leaves dense."""
+        parts = name.split(".")
         if is_head(name):
             listed = self.lm_head
         elif self.packed_modules:
-            listed = any(f".{name}".endswith(f".{module}") for module in self.packed_modules)
+            listed = any(".".join(parts[i:]) in self.packed_modules for i in range(len(parts)))
         else:
             listed = not is_embedding(name)
-        if not listed or any(f".{module}." in f".{name}." for module in self.dense_modules):
+        runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
+        if not listed or (self.dense_modules and not self.dense_modules.isdisjoint(runs)):
             return None
         stated = self.stated_settings(name)
         return None if stated is None else (stated[0] or 4, stated[1] or 128)
@@ -156,7 +168,11 @@ def read_spec(folder: Path) -> Spec | None:
     for origin, settings in found.items():
         for key, value in settings.model_dump(exclude_none=True).items():
             first, first_origin = merged.setdefault(key, (value, origin))
+            if key == "unknown":
+                merged[key] = (*first, *value), origin
             if _meaning(key, first) == _meaning(key, value):
+                if key == "dynamic" and is_sorted(first):  # a side file keeps the maker's order
+                    merged[key] = value, origin
                 continue
             conflict = f"{first_origin} says {key} is {first!r}, but {origin} says {value!r}"
             if key in ("sym", "desc_act", "lm_head"):
@@ -201,22 +217,25 @@ def _resolve(settings: Settings, origin: str) -> Spec:
         layout = "marlin"
     elif settings.quant_method == "gptq_v2":
         layout = "gptq_v2"
+    entries = {
+        key: _rule_settings(key, values, origin) for key, values in (settings.dynamic or {}).items()
+    }
+    stated = [settings, *filter(None, entries.values())]
+    for each in stated:
+        _refuse_what_engines_ignore(each, method, origin)
     if layout not in _FORMATS[method]:
         known = ", ".join(name for name in _FORMATS[method] if name)
-        raise UnsupportedFormat(
+        raise (UnsupportedFormat if layout in _LAYOUTS_OF_OTHERS else MisreadFormat)(
             f"{origin}: the {method} layout {layout!r} is not supported; known: {known}"
         )
     if method == "rotorquant":
         _check_rotor(settings, origin)
-    elif settings.rotation:  # GPTQModel's QuaRot files expect a transform at run time
-        raise UnsupportedFormat(
-            f"{origin}: rotation {settings.rotation!r} is not supported with {method}"
-        )
-    dynamic = tuple(_override(*entry, origin) for entry in (settings.dynamic or {}).items())
-    for bits in (settings.bits, *(override.bits for override in dynamic)):
+    dynamic = read_rules(entries, origin)
+    for bits in (settings.bits, *(rule.bits for rule in dynamic)):
         if bits is not None and bits not in _WIDTHS[method]:
             widths = ", ".join(map(str, _WIDTHS[method]))
             raise UnsupportedFormat(f"{origin}: bits is {bits}, but {method} has only {widths}")
+    _warn_of_what_is_not_applied(stated, origin)
     spec = Spec(
         format=_FORMATS[method][layout],
         label=settings.quant_method or "",
@@ -227,8 +246,8 @@ def _resolve(settings: Settings, origin: str) -> Spec:
         by_gptqmodel=settings.by_gptqmodel,
         lm_head=bool(settings.lm_head),
         dynamic=dynamic,
-        dense_modules=settings.modules_to_not_convert or (),
-        packed_modules=settings.modules_in_block_to_quantize or (),
+        dense_modules=frozenset(settings.modules_to_not_convert or ()),
+        packed_modules=frozenset(settings.modules_in_block_to_quantize or ()),
         rotation=settings.rotation,  # type: ignore[arg-type]
         model_id=settings.model_id,
     )
@@ -258,18 +277,43 @@ def _check_rotor(settings: Settings, origin: str) -> None:
         )
 
 
-def _override(key: str, values: Any, origin: str) -> Override:
-    pattern = key[2:] if key.startswith(("+:", "-:")) else key
-    try:
-        re.compile(pattern)  # the writers' dialect
-        if math.prod(int(n) or 1 for n in re.findall(r"\{,?(\d+)", pattern)) > MAX_REPEATS:
-            raise ValueError(f"its repeat counts multiply to more than the limit of {MAX_REPEATS}")
-        regex.compile(pattern)
-    except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
-        raise QuantdockError(
-            f"{origin}: the dynamic pattern {key!r} is invalid: {error}"
-        ) from error
+def _rule_settings(key: str, values: Any, origin: str) -> Settings | None:
     if key.startswith("-:") or values is False:
-        return Override(pattern, skip=True)
-    settings = read_settings(values or {}, f"{origin}: dynamic[{key!r}]")
-    return Override(pattern, bits=settings.bits, group_size=settings.group_size)
+        return None
+    origin = f"{origin}: dynamic[{key!r}]"
+    settings = read_settings(values or {}, origin)
+    # One layer can differ from the others in these alone.
+    others = settings.model_fields_set - {*_PER_LAYER, "unknown"}
+    settings.unknown += tuple(sorted(others))
+    return settings
+
+
+def _refuse_what_engines_ignore(settings: Settings, method: str, origin: str) -> None:
+    if settings.rotation and method != "rotorquant":
+        raise MisreadFormat(
+            f"{origin}: rotation {settings.rotation!r} with {method} needs a transform at run time "
+            "that neither quantdock nor the engines apply: run the model on GPTQModel's own "
+            "kernels, or quantize it without rotation"
+        )
+    if settings.adapter:
+        raise MisreadFormat(
+            f"{origin}: adapter corrects the weights from a file that neither quantdock nor the "
+            "engines load: remove the setting, and attach that file as a LoRA adapter"
+        )
+
+
+def _warn_of_what_is_not_applied(stated: list[Settings], origin: str) -> None:
+    if unknown := dict.fromkeys(key for settings in stated for key in settings.unknown):
+        warnings.warn(
+            f"{origin}: quantdock does not know {', '.join(map(repr, unknown))}, and reads the "
+            "weights without it: check the model with `quantdock eval`",
+            CheckpointWarning,
+            stacklevel=2,
+        )
+    if any(settings.activation for settings in stated):
+        warnings.warn(
+            f"{origin}: activation asks for quantized inputs; quantdock runs the same weights on "
+            "inputs in the model's dtype",
+            CheckpointWarning,
+            stacklevel=2,
+        )

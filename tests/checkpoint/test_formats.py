@@ -74,7 +74,9 @@ def test_autoawqs_marlin_variant_is_marlin_under_other_names(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::quantdock.CheckpointWarning")
-@pytest.mark.parametrize("name", [n for n in NAMES if not n.startswith(("gptq_v2", "awq_gemv"))])
+@pytest.mark.parametrize(
+    "name", [n for n in NAMES if not n.startswith(("gptq_v2", "gptq_p", "awq_gemv", "awq_llm"))]
+)
 def test_golden_layers_decode_with_no_config_at_all(name, tmp_path):
     assert torch.equal(
         decoded(write_folder(tmp_path, packed_tensors(name), None)), expected_weight(name)

@@ -1,5 +1,10 @@
+import contextlib
+import itertools
 import json
 import pickle
+import re
+import warnings
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -7,7 +12,8 @@ from hypothesis import strategies as st
 
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint import files
-from quantdock.checkpoint.spec import Spec, UnsupportedFormat, parse_spec, read_spec
+from quantdock.checkpoint.rules import Rule
+from quantdock.checkpoint.spec import MisreadFormat, Spec, UnsupportedFormat, parse_spec, read_spec
 
 PLAIN = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
 EXPECTED = Spec("gptq", "gptq", 4, 128, sym=False, desc_act=True)
@@ -62,7 +68,6 @@ def test_layouts(config, layout):
         {"load_in_4bit": True},
         {"quant_method": "gptq", "checkpoint_format": "marlin_24"},
         {"quant_method": "gptq", "bits": 5},
-        {"quant_method": "gptq", "rotation": "hadamard"},
     ],
 )
 def test_other_peoples_formats_are_told_from_bad_configs(config):
@@ -104,6 +109,110 @@ def test_the_first_dynamic_pattern_wins_and_is_anchored_at_the_start():
     assert settings("lm_head") is settings("model.embed_tokens") is None
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rotation": "hadamard"}, "rotation 'hadamard'"),
+        ({"rotation": "random", "bits": 5, "format": "bitblas"}, "rotation 'random'"),
+        ({"dynamic": {".*down_proj": {"rotation": "hadamard"}}}, "rotation 'hadamard'"),
+        ({"adapter": {"name": "lora", "path": "eora", "rank": 8}}, "adapter"),
+        ({"checkpoint_format": "gptq_v3"}, "layout 'gptq_v3'"),
+    ],
+)
+def test_what_engines_would_misread_is_not_left_to_them(changes, message):
+    with pytest.raises(MisreadFormat, match=message) as refusal:
+        parse_spec(PLAIN | changes)
+    assert not isinstance(refusal.value, UnsupportedFormat)
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"Input_Shift": 2}, "'Input_Shift'"),
+        ({"unknown": 2}, "'unknown'"),
+        ({"dynamic": {".*": {"bits": 8, "gain": 2}}}, "'gain'"),
+        ({"dynamic": {".*": {"checkpoint_format": "gptq_v2"}}}, "'layout'"),
+        ({"activation": "fp8"}, "activation asks for quantized inputs"),
+    ],
+)
+def test_a_setting_that_is_not_applied_is_named(changes, name, tmp_path):
+    folder_with(tmp_path, config={"quantization_config": PLAIN}, quantize_config=PLAIN | changes)
+    with pytest.warns(CheckpointWarning, match=name):
+        assert read_spec(tmp_path).bits == 4
+
+
+def test_what_the_real_writers_save_raises_no_warning():
+    from transformers import AwqConfig, GPTQConfig
+
+    by_gptqmodel = Path(__file__).parents[1] / "vllm_plugin/gptqmodel/w3"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CheckpointWarning)
+        assert read_spec(by_gptqmodel).bits == 3
+        assert parse_spec(GPTQConfig(3, dataset="c4", pad_token_id=1).to_dict()).bits == 3
+        assert parse_spec(AwqConfig().to_dict()).format == "awq_gemm"
+
+
+def test_a_side_file_restores_the_order_that_transformers_sorted(tmp_path):
+    ordered = PLAIN | {"dynamic": {"+:.*up_proj": {"bits": 8}, "+:.*mlp": {"bits": 2}}}
+    as_saved = json.loads(json.dumps(ordered, sort_keys=True))
+    folder_with(tmp_path, config={"quantization_config": as_saved})
+    assert read_spec(tmp_path).possible_settings(UP) == [(2, 128), (8, 128)]
+    folder_with(tmp_path, quantize_config=ordered)
+    assert read_spec(tmp_path).possible_settings(UP) == [(8, 128)]
+
+
+PIECES = [
+    *"ab1._|^$*+?",
+    r"\.",
+    r"\d",
+    ".*",
+    "[ab]",
+    "[^a]",
+    "(a|b1)",
+    "(?:a)",
+    "{2}",
+    "{,1}",
+    "(?=a)",
+]
+
+
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map("".join), max_size=40))
+def test_the_index_finds_what_trying_every_pattern_finds(patterns):
+    dynamic = {}
+    for size, pattern in enumerate(patterns, 1):
+        with contextlib.suppress(re.error):
+            dynamic[re.compile(pattern).pattern] = {"group_size": size}
+    spec = parse_spec(PLAIN | {"dynamic": dict(sorted(dynamic.items()))})
+    for name in map("".join, itertools.product(["", *"ab1."], repeat=3)):
+        sizes = [dynamic[key]["group_size"] for key in sorted(dynamic) if re.match(key, name)]
+        assert spec.possible_settings(name) == [(4, size) for size in sizes or [128]]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        r"+:model\.layers\.{}\.mlp\.experts\.{}\.up_proj$",
+        r"model.layers.{}.mlp.experts.{}.up_proj",
+        r"+:.*\.{}\.mlp\.experts\.{}\.(gate|up)_proj",
+    ],
+)
+def test_each_layer_is_tried_on_few_of_many_rules(key, monkeypatch):
+    experts = list(itertools.product(range(10), range(60)))
+    dynamic = {key.format(*each): {"group_size": i} for i, each in enumerate(experts, 1)}
+    spec, tried, matches = parse_spec(PLAIN | {"dynamic": dynamic}), [], Rule.matches
+    monkeypatch.setattr(Rule, "matches", lambda *given: tried.append(1) or matches(*given))
+    for i, (block, expert) in enumerate(experts, 1):
+        assert spec.layer_settings(f"model.layers.{block}.mlp.experts.{expert}.up_proj") == (4, i)
+    assert len(tried) <= 2 * len(experts)
+
+
+def test_whole_names_do_not_count_as_patterns(monkeypatch):
+    monkeypatch.setattr("quantdock.checkpoint.rules.MAX_PATTERNS", 2)
+    assert len(parse_spec(PLAIN | {"dynamic": {rf"-:a\.{i}$": {} for i in range(3)}}).dynamic) == 3
+    with pytest.raises(QuantdockError, match="3 patterns, above the limit of 2"):
+        parse_spec(PLAIN | {"dynamic": {rf"-:.*\.{i}$": {} for i in range(3)}})
+
+
 def test_module_lists():
     skipping = parse_spec({"quant_method": "awq", "modules_to_not_convert": ["gate"]})
     assert skipping.layer_settings("model.layers.0.block_sparse_moe.gate") is None
@@ -116,7 +225,7 @@ def test_module_lists():
 
 
 def test_a_runaway_pattern_is_stopped(monkeypatch):
-    monkeypatch.setattr("quantdock.checkpoint.spec.PATTERN_SECONDS", 0.05)
+    monkeypatch.setattr("quantdock.checkpoint.rules.PATTERN_SECONDS", 0.05)
     spec = parse_spec(PLAIN | {"dynamic": {r"(.|..|...)*(.|..)*\1\2!": {}}})
     with pytest.raises(QuantdockError, match="took over"):
         spec.layer_settings("x" * 200 + "y!")
@@ -216,6 +325,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.filterwarnings("ignore::quantdock.CheckpointWarning")
 @given(st.sampled_from([{}, PLAIN]), st.dictionaries(st.sampled_from(KEYS), values, max_size=4))
 def test_any_json_gives_a_usable_spec_or_one_clear_line(base, changes):
     try:

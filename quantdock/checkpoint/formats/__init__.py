@@ -14,6 +14,7 @@ from quantdock.weight import Weight
 
 FORMATS: dict[str, Format] = {
     "gptq": gptq.FORMAT,
+    "gptq_p": gptq.PLANAR,
     "awq_gemm": awq.GEMM,
     "awq_gemv": awq.GEMV,
     "awq_gemv_fast": awq.GEMV_FAST,

@@ -1,4 +1,6 @@
-"""AutoAWQ's 4-bit layouts. Zero points are stored as they are."""
+"""AutoAWQ's and llm-awq's 4-bit layouts. Zero points are stored as they are."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, round_up, unpack_bits
 
 _TENSORS = ("qweight", "qzeros", "scales")
+_OFFSETS = ("qzeros", "scaled_zeros")  # AutoAWQ's name and llm-awq's, for -scale * zero
 
 
 def _weight(geometry: Geometry, codes: Tensor, scales: Tensor, zeros: Tensor) -> Weight:
@@ -90,12 +93,25 @@ def _read_gemv(layer: StoredLayer, geometry: Geometry) -> Weight:
     return _weight(geometry, codes, _check_padding(layer.load("scales"), geometry), zeros)
 
 
+def _offsets_name(layer: StoredLayer) -> str:
+    names = [name for name in _OFFSETS if name in layer.headers]
+    if len(names) != 1:
+        found = "has both qzeros and scaled_zeros" if names else "lacks qzeros or scaled_zeros"
+        raise QuantdockError(f"it {found}")
+    return names[0]
+
+
 def _measure_gemv_fast(layer: StoredLayer) -> Geometry:
     rows, inputs = layer.matrix("qweight")
+    if layer.group_size is None:  # llm-awq saves no config, but its padding is all zeros
+        layer.matrix("scales")
+        groups = max(1, int(layer.load("scales").any(1).sum()))
+        size = layer.stated_group_size(inputs, groups)
+        layer = replace(layer, group_size=size if groups > 1 or size < 128 else -1)
     geometry, padded = _padded_geometry(layer, 4 * rows, inputs)
     layer.expect("qweight", (rows, round_up(inputs, 64)), (torch.int16,))
     layer.expect("scales", (padded, 4 * rows), FLOATS)
-    layer.expect("qzeros", (padded, 4 * rows), FLOATS)
+    layer.expect(_offsets_name(layer), (padded, 4 * rows), FLOATS)
     return geometry
 
 
@@ -104,10 +120,12 @@ def _read_gemv_fast(layer: StoredLayer, geometry: Geometry) -> Weight:
     nibbles = unpack_bits(layer.load("qweight"), 4).unflatten(1, (-1, 4, 2, 4, 2, 4))
     codes = nibbles.permute(0, 2, 1, 3, 6, 4, 5).reshape(geometry.out_features, -1)
     scales = checked_scales(_check_padding(layer.load("scales").T, geometry))
-    offsets = layer.load("qzeros").T.float()  # -scale * zero
-    zeros = torch.where((scales == 0) & (offsets == 0), 0, -offsets / scales.float()).round()
-    if not ((zeros >= 0) & (zeros <= 15)).all():
-        raise QuantdockError("qzeros does not hold -scale * zero for zero points from 0 to 15")
+    offsets = layer.load(name := _offsets_name(layer)).T.float()
+    exact = torch.where((scales == 0) & (offsets == 0), 0, -offsets / scales.float())
+    zeros = exact.round()
+    # Rounding the product to bfloat16 moves it by up to 15 / 256 of a step.
+    if not ((zeros >= 0) & (zeros <= 15) & ((exact - zeros).abs() < 0.07)).all():
+        raise QuantdockError(f"{name} does not hold -scale * zero for zero points from 0 to 15")
     return _weight(geometry, codes, scales, zeros)
 
 
@@ -136,4 +154,6 @@ def write(weight: Weight) -> dict[str, Tensor]:
 
 GEMM = Format("AWQ GEMM", _TENSORS, _measure_gemm, _read_gemm)
 GEMV = Format("AWQ GEMV", _TENSORS, _measure_gemv, _read_gemv)
-GEMV_FAST = Format("AWQ GEMV-fast", _TENSORS, _measure_gemv_fast, _read_gemv_fast)
+GEMV_FAST = Format(
+    "AWQ GEMV-fast", ("qweight", "scales"), _measure_gemv_fast, _read_gemv_fast, _OFFSETS
+)

@@ -1,6 +1,7 @@
 """The GPTQ layout, which OmniQuant shares: codes packed along K, zero points along N."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -104,6 +105,27 @@ def read(layer: StoredLayer, geometry: Geometry) -> Weight:
     return weight if index is None else sort_into_groups(weight, index)
 
 
+def _from_planes(words: Tensor, bits: int) -> Tensor:
+    """The usual words, from planes: of 32 codes, the low two bits, and then the third."""
+    blocks = words.unflatten(-1, (-1, bits))
+    values = unpack_bits(blocks[..., :2], 2) | unpack_bits(blocks[..., 2:], 1) << 2
+    return pack_bits(values.flatten(-2), bits)
+
+
+def _read_planar(layer: StoredLayer, geometry: Geometry) -> Weight:
+    """GPTQModel's ``gptq_p``, which is ``gptq_v2`` at every width that divides a word."""
+
+    def load(suffix: str) -> Tensor:
+        tensor = layer.load(suffix)
+        if 32 % geometry.bits and suffix == "qweight":
+            return _from_planes(tensor.T, geometry.bits).T
+        if 32 % geometry.bits and suffix == "qzeros":
+            return _from_planes(tensor, geometry.bits)
+        return tensor
+
+    return read(replace(layer, load=load, variant="v2"), geometry)
+
+
 def refusals(weight: Weight, *, v2: bool) -> list[str]:
     reasons = affine_refusals(weight, lowest_zero=0 if v2 else 1)
     if weight.in_features * weight.bits % 32 or (weight.bits == 3 and weight.out_features % 32):
@@ -124,3 +146,4 @@ def write(weight: Weight, *, v2: bool) -> dict[str, Tensor]:
 
 
 FORMAT = Format("GPTQ", ("qweight", "qzeros", "scales"), measure, read, optional=("g_idx",))
+PLANAR = replace(FORMAT, title="GPTQ planar", read=_read_planar)
