@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,18 +14,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint import leftovers
 from quantdock.checkpoint.files import locate, read_config
-from quantdock.checkpoint.formats import FORMATS, gptq
-from quantdock.checkpoint.formats.layer import Geometry, StoredLayer
+from quantdock.checkpoint.formats import FORMATS, fp8, gptq
+from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
 from quantdock.checkpoint.formats.zero_points import OVERRIDE_VARIABLE, ZeroPoints, find_zero_points
-from quantdock.checkpoint.spec import Spec, UnsupportedFormat, is_head, read_spec
+from quantdock.checkpoint.settings import read_settings
+from quantdock.checkpoint.spec import (
+    Spec,
+    Stated,
+    UnsupportedFormat,
+    is_head,
+    may_be_ours,
+    read_spec,
+)
 from quantdock.checkpoint.tensors import Header, TensorFiles
-from quantdock.errors import QuantdockError
+from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.weight import Weight
 
-# OmniQuant has already folded these into the weights.
-_LEFTOVER = re.compile(r".*(_smooth_(scale|shift)|\.weight_quantizer\.\w+)")
-_ACTIVATION_SCALES = re.compile(r".*\.(act|gelu_impl|act_fn)\.scales")
+_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32)
 
 
 class LayerInfo(NamedTuple):
@@ -37,7 +45,11 @@ class LayerInfo(NamedTuple):
 
 
 class Checkpoint:
-    """Opening reads configs and headers and checks every shape; tensors are read on demand."""
+    """Opening reads configs and headers and checks every shape; tensors are read on demand.
+
+    Each tensor is part of one of ``layers``, is among ``dense_names``, is known to be harmless, or
+    is refused. A host that has no place for a dense one hands it to ``drop_unplaced``.
+    """
 
     def __init__(
         self,
@@ -55,13 +67,21 @@ class Checkpoint:
         self._override = (zero_points or os.environ.get(OVERRIDE_VARIABLE, "")).strip().lower()
         self._stored: dict[str, tuple[StoredLayer, Geometry]] = {}
         self.layers: dict[str, LayerInfo] = {}
+        # Why an engine's own loader would misread these tensors, or fail on them.
+        self.irregularities = [f"the index overrules {n}" for n in self.files.overruled[:1]]
+        # Each FP8 tensor's scale. Only ``tensor`` gives the values of these.
+        self.scaled: dict[str, str] = {}
+        self._accounted = set(filter(leftovers.is_folded, self.files.headers))
+        self._find_scaled_tensors()
         if self.spec is not None:
+            self.spec = self._with_settings_in_tensors(self.spec)
             self._find_layers(self.spec)
             self.spec = self._with_settings_of_layers(self.spec)
-        packed = {name for layer in self.layers.values() for name in layer.tensor_names}
         self.dense_names = [
-            n for n in self.files.headers if n not in packed and not self._is_leftover(n)
+            n for n in self.files.headers if n not in self._accounted and not self._is_let_bias(n)
         ]
+        if self.spec is not None:
+            self._check_dense_tensors(self.spec)
 
     def weight(
         self,
@@ -88,16 +108,24 @@ class Checkpoint:
             return (stored.load(suffix) if given is None else given).to(device)
 
         layer = replace(stored, load=load, variant=variant)
-        with self._naming(name):
+        with self._naming(f"layer {name}"):
             return FORMATS[self.spec.format].read(layer, geometry)
 
     def tensor(self, name: str) -> Tensor:
-        return self.files.load(name)
+        """As stored, except that FP8 comes in float32, with its scales applied."""
+        if (scale := self.scaled.get(name)) is None:
+            return self.files.load(name)
+        with self._naming(scale):
+            return fp8.dequantize(self.files.load(name), self.files.load(scale), self._blocks(name))
 
     def drop_unplaced(self, names: Iterable[str]) -> None:
         """Vouch for tensors that the model has no place for. Packers add biases of zeros."""
         for name in names:
-            if not name.endswith(".bias"):
+            header = self.files.headers.get(name)
+            is_bias = header is not None and name.endswith(".bias") and len(header.shape) == 1
+            if (leftovers.is_recomputed(name) and not is_bias) or (header and not header.listed):
+                continue
+            if not is_bias:
                 raise QuantdockError(
                     f"{self.folder}: the model in config.json has no place for {name}"
                 )
@@ -120,7 +148,7 @@ class Checkpoint:
     def has_act_order(self) -> bool:
         found = False
         for name, stored in self._stored.items():
-            with self._naming(name):
+            with self._naming(f"layer {name}"):
                 found |= "g_idx" in stored[0].headers and gptq.is_act_order(*stored)
         return found
 
@@ -141,21 +169,67 @@ class Checkpoint:
         return ", ".join(facts)
 
     @contextmanager
-    def _naming(self, layer: str) -> Iterator[None]:
+    def _naming(self, place: str) -> Iterator[None]:
         try:
             yield
         except QuantdockError as error:
-            raise QuantdockError(f"{self.folder}: layer {layer}: {error}") from error
+            raise QuantdockError(f"{self.folder}: {place}: {error}") from error
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"{self.folder}: {message}", CheckpointWarning, stacklevel=3)
+
+    def _blocks(self, name: str) -> tuple[int, ...]:
+        headers, stated = self.files.headers, self.spec.fp8_block if self.spec else None
+        return fp8.blocks(headers[name], headers[self.scaled[name]], stated)
+
+    def _find_scaled_tensors(self) -> None:
+        headers, unscaled = self.files.headers, []
+        for name in (name for name, header in headers.items() if header.dtype in fp8.TYPES):
+            scales = fp8.scale_names(name, headers)
+            if len(scales) > 1:
+                raise QuantdockError(
+                    f"{self.folder}: {name} has two scales, {' and '.join(scales)}"
+                )
+            if not scales:
+                unscaled.append(name)
+                continue
+            self.scaled[name] = scales[0]
+            with self._naming(scales[0]):
+                self._blocks(name)
+            # Inputs stay in the model's dtype, so they need no scale.
+            self._accounted |= {scales[0], f"{name.rpartition('.')[0]}.input_scale"}
+        self.irregularities += [f"{name} is in FP8" for name in list(self.scaled)[:1]]
+        if unscaled and self.spec is not None:
+            self._warn(
+                f"{leftovers.some(unscaled)} in FP8 came with no weight_scale_inv or "
+                "weight_scale: taking the stored values as they are"
+            )
+
+    def _with_settings_in_tensors(self, spec: Spec) -> Spec:
+        for name, key in leftovers.SETTINGS.items():
+            if name not in self.files.headers:
+                continue
+            stored = self.tensor(name).squeeze().tolist()
+            value = getattr(read_settings({key: stored}, f"{self.folder}: the tensor {name}"), key)
+            if key != "sym" and getattr(spec, key) not in (None, value):
+                raise QuantdockError(
+                    f"{self.folder}: the config says {key} is {getattr(spec, key)}, but the tensor "
+                    f"{name} says {value}: correct or remove the wrong one"
+                )
+            spec = replace(spec, **{key: value})
+            self._accounted.add(name)
+            self.irregularities.append(f"the tensor {name} is a setting")
+        return spec
 
     def _find_layers(self, spec: Spec) -> None:
         layout = FORMATS[spec.format]
         found: dict[str, dict[str, Header]] = {}
         for tensor, header in self.files.headers.items():
-            if _ACTIVATION_SCALES.fullmatch(tensor):
+            if leftovers.is_activation_scale(tensor):
                 self._refuse_activation_scales(tensor)
                 continue
             name, _, suffix = tensor.rpartition(".")
-            if suffix in layout.required + layout.optional and not _LEFTOVER.fullmatch(tensor):
+            if suffix in layout.required + layout.optional and tensor not in self._accounted:
                 found.setdefault(name, {})[suffix] = header
         if not any(layout.required[0] in headers for headers in found.values()):
             raise QuantdockError(
@@ -163,24 +237,27 @@ class Checkpoint:
                 f"*.{layout.required[0]}"
             )
         for name in sorted(found, key=_natural_order):
-            with self._naming(name):
+            with self._naming(f"layer {name}"):
                 self._add_layer(name, found[name], spec)
 
     def _add_layer(self, name: str, headers: dict[str, Header], spec: Spec) -> None:
         layout, prefix = FORMATS[spec.format], f"{name}." if name else ""
         if missing := [suffix for suffix in layout.required if suffix not in headers]:
             raise QuantdockError(f"the tensor {prefix}{missing[0]} is missing")
-        bits, group_size = spec.stated_settings(name) or (None, None)
-        stored = StoredLayer(
-            headers, lambda s: self.files.load(prefix + s), bits, group_size, spec.rotation or ""
+        unstated = StoredLayer(
+            headers, lambda s: self.files.load(prefix + s), None, None, spec.rotation or ""
         )
-        geometry = layout.measure(stored)
-        if bits not in (None, geometry.bits):
-            raise QuantdockError(
-                f"the config says {bits} bits, but the tensors' shapes say {geometry.bits}"
-            )
+        possible = spec.possible_settings(name)
+        stored, geometry = _measured(layout, unstated, possible)
+        if (stored.bits, stored.group_size) != possible[0]:
+            self.irregularities.append(f"{name} does not follow the first dynamic rule for it")
         grouped = geometry.group_size < geometry.in_features
-        if spec.desc_act and spec.format == "gptq" and grouped and not gptq.has_group_index(stored):
+        if (
+            spec.desc_act
+            and "g_idx" in layout.optional
+            and grouped
+            and not gptq.has_group_index(stored)
+        ):
             raise QuantdockError(f"the config says desc_act, but {prefix}g_idx is missing")
         bias = self.files.headers.get(prefix + "bias")
         if bias and bias.shape != (geometry.out_features,):
@@ -192,6 +269,46 @@ class Checkpoint:
         self.layers[name] = LayerInfo(
             *geometry, nbytes, tuple(prefix + suffix for suffix in headers)
         )
+        self._accounted.update(self.layers[name].tensor_names)
+        if self._is_idle_group_index(prefix + "g_idx", geometry):
+            self._accounted.add(prefix + "g_idx")
+        if (dense := self.files.headers.get(prefix + "weight")) and not dense.nbytes:
+            self._accounted.add(prefix + "weight")
+
+    def _is_idle_group_index(self, name: str, geometry: Geometry) -> bool:
+        """In a format that has none, but from a packer that saves one."""
+        if name in self._accounted or name not in self.files.headers:
+            return False
+        index = self.tensor(name).tolist()
+        return index in ([], [k // geometry.group_size for k in range(geometry.in_features)])
+
+    def _check_dense_tensors(self, spec: Spec) -> None:
+        headers = self.files.headers
+        for name in self.dense_names:
+            layer, _, suffix = name.rpartition(".")
+            if layer in self.layers and suffix == "weight":
+                raise QuantdockError(
+                    f"{self.folder}: {name} stands beside the same layer packed, and no index "
+                    "says which is right: remove one"
+                )
+            is_integer_matrix = len(headers[name].shape) > 1 and headers[name].dtype in _INTEGERS
+            if (
+                (layer in self.layers and not leftovers.may_sit_on_a_packed_layer(suffix))
+                or leftovers.is_of_another_method(name)
+                or (suffix == "weight" and is_integer_matrix)
+            ):
+                raise QuantdockError(
+                    f"{self.folder}: the tensor {name} ({headers[name].dtype}) is no part of a "
+                    f"{FORMATS[spec.format].title} layer or of a dense one, and may change the "
+                    "weights: remove it if it is a leftover"
+                )
+            if suffix == "weight" and None in spec.possible_settings(layer)[1:]:
+                self.irregularities.append(f"{layer} does not follow the first dynamic rule for it")
+        if unlisted := [name for name, header in headers.items() if not header.listed]:
+            self._warn(
+                f"the index omits {leftovers.some(unlisted)}: using what the shards hold, where "
+                "the model has a place for it"
+            )
 
     def _refuse_activation_scales(self, name: str) -> None:
         if (self.tensor(name) != 1).any():
@@ -200,6 +317,7 @@ class Checkpoint:
                 "Falcon, MPT, BLOOM and GPT-NeoX; that is not supported: use a GPTQ version of "
                 "the model"
             )
+        self._accounted.add(name)
 
     def _with_settings_of_layers(self, spec: Spec) -> Spec:
         layers = self.layers.values()
@@ -212,9 +330,7 @@ class Checkpoint:
             group_size=spec.group_size or (sizes.most_common(1)[0][0] if sizes else -1),
         )
 
-    def _is_leftover(self, name: str) -> bool:
-        if _LEFTOVER.fullmatch(name) or (self.layers and _ACTIVATION_SCALES.fullmatch(name)):
-            return True
+    def _is_let_bias(self, name: str) -> bool:
         return self._has_let_biases and name.endswith(".bias") and not self.tensor(name).any()
 
     @cached_property
@@ -235,10 +351,33 @@ def holds_packed_layers(folder: Path) -> bool:
             return True
     except UnsupportedFormat:
         return False
+    except QuantdockError:
+        if may_be_ours(folder):
+            raise
     try:
         return _with_layout_of_tensors(None, TensorFiles(folder).headers) is not None
     except QuantdockError:
         return False
+
+
+def _measured(
+    layout: Format, layer: StoredLayer, possible: list[Stated]
+) -> tuple[StoredLayer, Geometry]:
+    """Under the first of the possible settings that the tensors bear out."""
+    errors = []
+    for stated in sorted(possible, key=lambda stated: stated is None):
+        bits, group_size = stated or (None, None)
+        stored = replace(layer, bits=bits, group_size=group_size)
+        try:
+            geometry = layout.measure(stored)
+            if bits in (None, geometry.bits):
+                return stored, geometry
+            raise QuantdockError(
+                f"the config says {bits} bits, but the tensors' shapes say {geometry.bits}"
+            )
+        except QuantdockError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _natural_order(name: str) -> str:
@@ -258,7 +397,9 @@ def _with_layout_of_tensors(spec: Spec | None, headers: dict[str, Header]) -> Sp
             raise QuantdockError(
                 f"{header.path} holds RotorQuant layers, but no config says so: restore config.json"
             )
-        if suffix in ("qweight", "qzeros"):
+        if suffix in ("qweight", "qzeros", "scaled_zeros"):
+            if prefix + "scaled_zeros" in headers:
+                return replace(spec or Spec(""), format="awq_gemv_fast")
             codes, scales = headers.get(prefix + "qweight"), headers.get(prefix + "scales")
             is_gemm = codes and scales and tuple(8 * n for n in codes.shape[1:]) == scales.shape[1:]
             return replace(spec or Spec(""), format="awq_gemm" if is_gemm else "gptq")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
 
 from quantdock.errors import QuantdockError
 
@@ -114,6 +114,7 @@ class Settings(BaseModel):
     rotation: Word | None = None
     model_id: str | None = None
     meta: Any = None
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     adapter: Any = None
     activation: Any = None
     unknown: tuple[str, ...] = ()  # the keys that are neither above nor known to be harmless

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -88,6 +89,7 @@ class Spec:
     packed_modules: frozenset[str] = frozenset()
     rotation: RotationKind | None = None
     model_id: str | None = None
+    fp8_block: tuple[int, int] | None = None
 
     @property
     def method(self) -> str:
@@ -185,16 +187,35 @@ def read_spec(folder: Path) -> Spec | None:
 
 def quantization_configs(folder: Path) -> dict[str, dict[str, Any]]:
     """Each quantization config in a folder, as written, by the file that holds it."""
-    config = read_config(folder)
-    found: dict[str, Any] = {}
-    for holder in config.get("text_config"), config:
-        for key, value in holder.items() if isinstance(holder, dict) else ():
-            if key.strip().lower() == "quantization_config":
-                found[str(folder / "config.json")] = value or found.get(str(folder / "config.json"))
+    found = {str(folder / "config.json"): _stated_in(read_config(folder))}
     for name in SIDE_FILES:
         if (folder / name).exists():
             found[str(folder / name)] = read_json(folder / name)
     return {origin: value for origin, value in found.items() if value}
+
+
+def may_be_ours(folder: Path) -> bool:
+    """For configs that we refuse, such as one that repeats a key: judged as engines read them."""
+    if any((folder / name).exists() for name in SIDE_FILES):
+        return True
+    try:
+        stated = _stated_in(json.loads((folder / "config.json").read_bytes()))
+        return bool(stated and parse_spec(stated))
+    except UnsupportedFormat:
+        return False
+    except QuantdockError:
+        return True
+    except (OSError, ValueError, RecursionError):  # the engine will say so too
+        return False
+
+
+def _stated_in(config: Any) -> Any:
+    stated = None
+    for holder in (config.get("text_config"), config) if isinstance(config, dict) else ():
+        for key, value in holder.items() if isinstance(holder, dict) else ():
+            if key.strip().lower() == "quantization_config":
+                stated = value or stated
+    return stated
 
 
 def _meaning(key: str, value: Any) -> Any:
@@ -250,6 +271,7 @@ def _resolve(settings: Settings, origin: str) -> Spec:
         packed_modules=frozenset(settings.modules_in_block_to_quantize or ()),
         rotation=settings.rotation,  # type: ignore[arg-type]
         model_id=settings.model_id,
+        fp8_block=settings.weight_block_size,
     )
     if spec.format.endswith("marlin"):
         return replace(spec, bits=4, sym=True)

@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantdock.checkpoint.files import first_line, read_json, refuse_lfs_pointer
+from quantdock.checkpoint.leftovers import superseded
 from quantdock.errors import QuantdockError
 
 _DTYPES = {
@@ -44,6 +45,7 @@ class Header:
     shape: tuple[int, ...]
     dtype: torch.dtype
     path: Path
+    listed: bool = True  # False for a tensor that a shard holds and the index omits
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +68,7 @@ class TensorFiles:
         self._load_pickle = lru_cache(1)(_load_pickle)
         self._open_safetensors = lru_cache(_OPEN_FILES)(_open_safetensors)
         self.headers: dict[str, Header] = {}
+        self._overruled: dict[Path, list[str]] = {}
         for headers in self._candidates(Path(folder), pattern):
             if not packed or any(name.endswith(_PACKED_SUFFIXES) for name in headers):
                 self.headers = headers
@@ -78,6 +81,11 @@ class TensorFiles:
     @property
     def paths(self) -> list[Path]:
         return sorted({header.path for header in self.headers.values()})
+
+    @property
+    def overruled(self) -> list[str]:
+        """Old tensors in the model's shards, in whose place the index lists others."""
+        return [name for path in self.paths for name in self._overruled.get(path, ())]
 
     def load(self, name: str) -> Tensor:
         path = self.headers[name].path
@@ -143,11 +151,21 @@ class TensorFiles:
 
     def _indexed(self, index: Path, shard_of: dict[str, Path]) -> dict[str, Header]:
         contents = {shard: self.contents(shard) for shard in sorted(set(shard_of.values()))}
-        headers = {name: header for each in contents.values() for name, header in each.items()}
+        headers: dict[str, Header] = {}
         for name, shard in shard_of.items():
             if name not in contents[shard]:
                 raise QuantdockError(f"{shard} lacks {name}, which {index.name} places there")
-            headers[name] = contents[shard][name]
+        for shard, held in contents.items():
+            stale = superseded((name for name in held if name not in shard_of), shard_of)
+            stale |= {name for name in held if shard_of.get(name, shard) != shard}
+            self._overruled[shard] = sorted(stale)
+            for name in (name for name in held if name not in stale):
+                if name in headers:
+                    raise QuantdockError(
+                        f"{headers[name].path} and {shard.name} both hold {name}, and "
+                        f"{index.name} does not say which is right"
+                    )
+                headers[name] = replace(held[name], listed=name in shard_of)
         return headers
 
     def _merged(self, paths: list[Path]) -> dict[str, Header]:

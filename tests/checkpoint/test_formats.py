@@ -75,7 +75,7 @@ def test_autoawqs_marlin_variant_is_marlin_under_other_names(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::quantdock.CheckpointWarning")
 @pytest.mark.parametrize(
-    "name", [n for n in NAMES if not n.startswith(("gptq_v2", "gptq_p", "awq_gemv", "awq_llm"))]
+    "name", [n for n in NAMES if not n.startswith(("gptq_v2", "gptq_p", "awq_gemv"))]
 )
 def test_golden_layers_decode_with_no_config_at_all(name, tmp_path):
     assert torch.equal(

@@ -1,0 +1,61 @@
+"""What the names of a checkpoint's tensors say, for those that are not part of a packed layer."""
+
+import re
+from collections.abc import Collection, Iterable
+
+# Folded into the weights already (OmniQuant), or scratch space and constants of a packer's kernel.
+_FOLDED = re.compile(r".*(_smooth_(scale|shift)|\.weight_quantizer\.\w+|\.wf(_unsqueeze_\w+)?)")
+_ACTIVATION_SCALES = re.compile(r".*\.(act|gelu_impl|act_fn)\.scales")
+# Every host computes these itself, or needs them only for a quantized KV cache.
+_RECOMPUTED = re.compile(
+    r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|(q|k|v|kv|prob)_scale"
+    r"|(attn|attention)\.bias)"
+)
+_PACKED_FORM = re.compile(r"qweight|qzeros|scales|scaled_zeros|g_idx|B|s|codes|codebook")
+_OF_OTHER_METHODS = re.compile(
+    r".*\.(qweight|qzeros|g_idx|scaled_zeros|weight_(packed|scale(_inv|_2)?|zero_point)"
+    r"|B_24|B_meta|W_q|SCB|q_weight|trellis|weight\.(absmax|quant_map|quant_state\.\w+))"
+)
+# A router's or an attention projection's own parameters, which stay beside its packed weight.
+_OF_THE_MODEL = re.compile(r"(\w+_)?bias|[qkv]_scale|per_expert_scale|tid2eid")
+
+# TGI's quantizer once saved its settings as tensors.
+SETTINGS = {"gptq_bits": "bits", "gptq_groupsize": "group_size", "gptq_sym": "sym"}
+
+
+def is_folded(name: str) -> bool:
+    return _FOLDED.fullmatch(name) is not None
+
+
+def is_activation_scale(name: str) -> bool:
+    return _ACTIVATION_SCALES.fullmatch(name) is not None
+
+
+def is_recomputed(name: str) -> bool:
+    return _RECOMPUTED.fullmatch(name) is not None
+
+
+def is_of_another_method(name: str) -> bool:
+    return _OF_OTHER_METHODS.fullmatch(name) is not None
+
+
+def may_sit_on_a_packed_layer(suffix: str) -> bool:
+    return _OF_THE_MODEL.fullmatch(suffix) is not None
+
+
+def superseded(unlisted: Iterable[str], listed: Collection[str]) -> set[str]:
+    """Of the tensors that an index omits, those of a layer that it lists in its other form."""
+    stale = set()
+    for name in unlisted:
+        layer, _, suffix = name.rpartition(".")
+        if _PACKED_FORM.fullmatch(suffix) or suffix == "weight_packed":
+            others: tuple[str, ...] = ("weight",)
+        else:
+            others = ("qweight", "B", "codes", "weight_packed") * suffix.startswith("weight")
+        if any(f"{layer}.{other}" in listed for other in others):
+            stale.add(name)
+    return stale
+
+
+def some(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
