@@ -33,6 +33,7 @@ def convert(
     """``target`` is "dense", which takes ``dtype``, or a key of ``TARGETS``."""
     if source.spec is None:
         raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
+    _refuse_unaccounted(source)
     with CheckpointWriter(output, overwrite, source.folder, shard_bytes=shard_bytes) as writer:
         names = progress([*source.layers, *source.dense_names], "Converting")
         if target == "dense":
@@ -44,6 +45,19 @@ def convert(
             _verify(source, writer.folder, target, dtype, progress)
 
 
+def _refuse_unaccounted(source: Checkpoint) -> None:
+    """A tensor is copied as it is only where it means the same in the output."""
+    for name in source.dense_names:
+        owner, _, suffix = name.rpartition(".")
+        layers = (".".join(name.split(".")[:end]) for end in range(name.count(".") + 1))
+        layer = next((each for each in layers if each and each in source.layers), None)
+        if layer is not None and (owner, suffix) != (layer, "bias"):
+            raise QuantdockError(
+                f"{source.folder}: {name} belongs to the packed layer {layer}, but is no part of "
+                "its format: remove it if it is a leftover"
+            )
+
+
 def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str, Tensor]:
     """A packed layer or any other tensor as the dense model has it, with its name there."""
     if name in source.layers:
@@ -53,13 +67,25 @@ def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str
         tensor = tensor.T.contiguous() if is_embedding(name) or is_conv1d else tensor
         name = f"{name}.weight" if name else "weight"
     else:
-        tensor = source.tensor(name)
+        tensor = _plain_tensor(source, name)
     if not tensor.is_floating_point():
         return name, tensor
     cast = tensor.to(dtype)
     if cast.isinf().any() and (cast.isinf() & tensor.isfinite()).any():
         raise QuantdockError(f"{source.folder}: {name} overflows {dtype}: use bfloat16 or float32")
     return name, cast
+
+
+def _plain_tensor(source: Checkpoint, name: str) -> Tensor:
+    """Refuses the codes of another quantization, which mean nothing without their scales."""
+    tensor = source.tensor(name)
+    is_codes = tensor.itemsize == 1 or not tensor.is_floating_point()
+    if is_codes and tensor.ndim > 1 and name.endswith((".weight", ".weight_packed", ".qweight")):
+        raise QuantdockError(
+            f"{source.folder}: {name} holds {str(tensor.dtype).removeprefix('torch.')} codes of "
+            "another quantization, which cannot be converted: start from the dense model"
+        )
+    return tensor
 
 
 def _write_dense(
@@ -87,7 +113,7 @@ def _write_packed(
     for name in names:
         if name not in source.layers:
             if not refused:
-                writer.add(name, source.tensor(name))
+                writer.add(name, _plain_tensor(source, name))
             continue
         weight = source.weight(name)
         for reason in TARGETS[target].refusals(weight):

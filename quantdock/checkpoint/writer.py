@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import re
-import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,9 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from quantdock.checkpoint.companions import CARD, companions
+from quantdock.checkpoint.destination import Destination, sealed
 from quantdock.checkpoint.files import first_line
 from quantdock.checkpoint.formats import write_layer
-from quantdock.checkpoint.spec import SIDE_FILES
+from quantdock.checkpoint.tensors import TensorFiles
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import round_up
@@ -27,13 +26,9 @@ from quantdock.weight.packing import round_up
 SHARD_BYTES = 1 << 30
 _ALIGNMENT = 8  # the widest element
 
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|ot|msgpack|index\.json)"
-)
-
 
 class CheckpointWriter:
-    """Fills a hidden folder beside ``output``, a shard at a time, and renames it last."""
+    """Fills a hidden folder beside ``output``, a shard at a time, and moves it in last."""
 
     def __init__(
         self,
@@ -43,23 +38,22 @@ class CheckpointWriter:
         *,
         shard_bytes: int = SHARD_BYTES,
     ) -> None:
-        self.output = Path(output).expanduser().resolve()
-        self.folder = (
-            self.output.parent / f".{self.output.name[:100]}.{secrets.token_hex(4)}.partial"
-        )
-        self._overwrite, self._source = overwrite, source
+        self._destination = Destination(output, overwrite, source)
+        self.output, self.folder = self._destination.output, self._destination.new
+        self._source = source
         # One reused buffer: separate tensors, between short-lived ones, fragment the heap to twice
         # their size. Its pages cost nothing until they are written.
         self._buffer = torch.empty(shard_bytes, dtype=torch.uint8, device="cpu")
         self._pending: dict[str, Tensor] = {}
         self._used = self._total_bytes = 0
         self._shards: list[list[str]] = []
+        self._names: set[str] = set()
         self._finished = False
-        self._check_destination()
+        self._destination.check()
 
     def __enter__(self) -> CheckpointWriter:
         try:
-            self.folder.mkdir(parents=True)
+            self._destination.open()
         except OSError as error:
             raise self._write_error(error) from error
         return self
@@ -77,11 +71,14 @@ class CheckpointWriter:
         except (OSError, SafetensorError) as failure:
             error = failure
         finally:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self._destination.close()
         if isinstance(error, OSError | SafetensorError):
             raise self._write_error(error) from error
 
     def add(self, name: str, tensor: Tensor) -> None:
+        if name in self._names:
+            raise QuantdockError(f"{self._source or self.output}: two tensors would be {name}")
+        self._names.add(name)
         if self._used + tensor.nbytes > len(self._buffer):
             self._flush()
             if tensor.nbytes > len(self._buffer):
@@ -108,6 +105,9 @@ class CheckpointWriter:
             if quantization["quant_method"] == "gptq":  # AutoGPTQ and GPTQModel look here first
                 self._write_json("quantize_config.json", quantization)
         self._write_json("config.json", config)
+
+    def write_card(self, card: str) -> None:
+        (self.folder / CARD).write_text(sealed(card), encoding="utf-8")
 
     def finish(self) -> None:
         """Complete the hidden folder, so that it can be read back before it is published."""
@@ -145,57 +145,27 @@ class CheckpointWriter:
         (self.folder / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
     def _copy_companions(self, source: Path) -> None:
-        """The tokenizer, licence and whatever else is not weights or their config."""
-        for path in [*source.iterdir(), *source.glob("additional_chat_templates/*")]:
-            copy = self.folder / path.relative_to(source)
-            skipped = (
-                path.name.startswith(".")
-                or path.name in SIDE_FILES
-                or _WEIGHTS.fullmatch(path.name)
-            )
-            if path.is_file() and not skipped and not copy.exists():
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
-
-    def _check_destination(self) -> None:
-        output = self.output
-        if self._source is not None and Path(self._source).resolve().is_relative_to(output):
-            raise QuantdockError(f"{output} holds the source model: choose another output folder")
-        if output.is_file():
-            raise QuantdockError(f"{output} is a file: choose another output folder")
-        if not output.exists() or not any(output.iterdir()):
-            return
-        if not self._overwrite:
-            raise QuantdockError(
-                f"{output} already exists: choose another folder, or pass --overwrite"
-            )
-        if not (output / "config.json").exists():
-            raise QuantdockError(
-                f"{output} has no config.json, so it is no model: refusing to replace it"
-            )
+        for name in companions(source):
+            if not (copy := self.folder / name).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source / name, copy)
 
     def _publish(self) -> None:
-        self._check_destination()
-        for path in self.folder.iterdir():  # or a crash could leave the new name on empty files
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        replaced = self.folder.with_suffix(".replaced")
-        try:
-            if self.output.exists():
-                self.output.rename(replaced)
-            self.folder.rename(self.output)
-        finally:
-            if replaced.exists() and not self.output.exists():
-                replaced.rename(self.output)
-        shutil.rmtree(replaced, ignore_errors=True)
+        self._destination.publish(_packed_files(self.output))
 
     def _write_error(self, error: Exception) -> QuantdockError:
         return QuantdockError(
             f"could not write {self.output}, so nothing was changed: {first_line(error)}"
         )
+
+
+def _packed_files(folder: Path) -> set[Path]:
+    """AutoGPTQ names its weight files freely, so only their tensors tell them from the user's."""
+    try:
+        headers = TensorFiles(folder, packed=True).headers
+    except QuantdockError:
+        return set()
+    return {h.path for name, h in headers.items() if name.endswith((".qweight", ".B", ".codes"))}
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,8 +51,12 @@ def main(arguments: list[str] | None = None) -> None:
         else:
             show_warning(message, category, *details)
 
-    # As an exception, so that unfinished output is removed.
-    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # As an exception, so that unfinished output is removed. Under nohup, a hang-up stays ignored.
+    handlers = {
+        number: signal.signal(number, lambda number, _: sys.exit(128 + number))
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) is not signal.SIG_IGN
+    }
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show  # type: ignore[assignment]
@@ -61,4 +65,5 @@ def main(arguments: list[str] | None = None) -> None:
         _report("error", error)
         sys.exit(1)
     finally:
-        signal.signal(signal.SIGTERM, on_terminate)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -52,9 +52,10 @@ def convert(
     import torch
 
     from quantdock.checkpoint import convert as conversion
+    from quantdock.checkpoint.companions import left_out, locate_whole, some_of
     from quantdock.checkpoint.reader import Checkpoint
 
-    checkpoint = Checkpoint(source, revision, zero_points)
+    checkpoint = Checkpoint(locate_whole(source, revision), zero_points=zero_points)
     conversion.convert(
         checkpoint,
         to.value,
@@ -65,6 +66,9 @@ def convert(
         progress=_progress,
     )
     print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
+    weights = {header.path for header in checkpoint.files.headers.values()}
+    if names := left_out(checkpoint.folder, weights):
+        print(f"Left out, as loading does not need them: {some_of(names)}")
     if generate:
         from quantdock.modeling.generation import Generator
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from quantdock.checkpoint.companions import some_of
 from quantdock.cli.options import Model, Output, Overwrite, Revision, TrustRemoteCode
 from quantdock.cli.progress import progress_bars
 
@@ -78,3 +79,5 @@ def quantize(
             progress=progress,
         )
     print(f"Wrote {output}", *report.lines(), sep="\n")
+    if report.left_out:
+        print(f"Left out, as loading does not need them: {some_of(report.left_out)}")

@@ -13,7 +13,8 @@ from rich.progress import Progress
 from torch import Tensor
 
 from quantdock import __version__
-from quantdock.checkpoint.files import locate, read_config
+from quantdock.checkpoint.companions import left_out, locate_whole
+from quantdock.checkpoint.files import read_config
 from quantdock.checkpoint.formats import write_layer
 from quantdock.checkpoint.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
@@ -65,7 +66,7 @@ def quantize(
     progress: Progress | None = None,
 ) -> Report:
     progress = progress or Progress(disable=True)
-    folder = locate(source, revision)
+    folder = locate_whole(source, revision)
     model = StreamedModel(folder, _choose_device(device), trust_remote_code)
     # A shard waits in memory until it is full, so it should not outweigh the block at work.
     shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
@@ -86,27 +87,34 @@ def quantize(
         "the calibration text's checksum": _checksum(given.numpy().tobytes()),
         "the replayed file's checksum": replay and _checksum(replay.read_bytes()),
     }
-    with open_journal(writer.output, settings) as journal:
+
+    def first_format() -> dict[str, Any]:
+        return {"quantdock": "0.1.0", "the model's checksum": model.sampled_checksum()}
+
+    with open_journal(writer.output, settings, first_format) as journal:
         state = _begin(journal, model, tokenizer, given, recipe, progress)
         blocks = len(model.blocks)
         bar = progress.add_task("Quantizing blocks", total=blocks, completed=state.finished)
         while state.finished < blocks:
+            journal.progress = f"{state.finished} of {blocks} blocks"
             with model.block(state.finished) as block:
                 _advance(block, method, allocation, state, journal)
             progress.advance(bar)
+        journal.progress = f"all {blocks} blocks"
         quality = _held_out_quality(model, state)
         gptq = "gptq" if state.lowest_zero >= 1 else "gptq_v2"  # only a replay can give a zero
         target = recipe.method if recipe.method in ("awq", "rotorquant") else gptq
         origin = _describe_origin(calibration, replay, trains)
+        omitted = left_out(folder, model.weight_files)
         with writer:
             sizes = _write_tensors(writer, model, journal, target)
             report = Report(
-                str(source), recipe, replay is not None, origin, target, *sizes, quality
+                str(source), recipe, replay is not None, origin, target, *sizes, quality, omitted
             )
             writer.write_config(
                 read_config(folder), allocation.config(target, **report.provenance())
             )
-            (writer.folder / "README.md").write_text(report.model_card(), encoding="utf-8")
+            writer.write_card(report.model_card())
     return report
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import shutil
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -16,10 +18,14 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from quantdock.checkpoint.files import first_line
-from quantdock.errors import QuantdockError
+from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import Rotation
+
+logger = logging.getLogger("quantdock")
+
+_FORMAT = {"the format of the saved run": 2}
 
 
 class Journal:
@@ -27,6 +33,7 @@ class Journal:
 
     def __init__(self, folder: Path):
         self.folder = folder
+        self.progress = "finished blocks"  # what a stopped run says that it has saved
 
     def save(self, name: str, value: dict[str, Any]) -> None:
         partial = self.folder / "partial"
@@ -79,8 +86,13 @@ def _restore(flat: dict[str, Any]) -> Weight:
 
 
 @contextmanager
-def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
-    """The folder goes when the run succeeds, or fails before it has finished a block."""
+def open_journal(
+    output: Path, settings: dict[str, Any], first_format: Callable[[], dict[str, Any]] = dict
+) -> Iterator[Journal]:
+    """The folder goes when the run succeeds, or fails before it has finished a block.
+
+    ``first_format`` gives the checksums as version 0.1 took them, for a run that it started.
+    """
     journal = Journal(output.parent / f".{output.name[:100]}.resume")
     journal.folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(journal.folder / "lock")
@@ -91,19 +103,33 @@ def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
     finished = False
     try:
         if journal.started:
-            _refuse_changes(journal, settings)
+            _refuse_changes(journal, settings, first_format)
         else:
-            journal.save("settings", settings)
+            journal.save("settings", settings | _FORMAT)
         yield journal
         finished = True
+    except (KeyboardInterrupt, SystemExit):
+        if journal.started:
+            logger.warning(
+                "Stopped. Saved %s in %s: run the same command to go on, or delete that folder.",
+                journal.progress,
+                journal.folder,
+            )
+        else:
+            logger.warning("Stopped before the first block was done, so nothing was saved.")
+        raise
     finally:
         if finished or not journal.started:
             shutil.rmtree(journal.folder, ignore_errors=True)
         lock.release()
 
 
-def _refuse_changes(journal: Journal, settings: dict[str, Any]) -> None:
+def _refuse_changes(
+    journal: Journal, settings: dict[str, Any], first_format: Callable[[], dict[str, Any]]
+) -> None:
     before = journal.load("settings")
+    is_first_format = not before.keys() & _FORMAT.keys()
+    settings = settings | (first_format() if is_first_format else _FORMAT)
     for key in settings | before:
         if before.get(key) != settings.get(key):
             raise QuantdockError(
@@ -111,3 +137,10 @@ def _refuse_changes(journal: Journal, settings: dict[str, Any]) -> None:
                 f"{json.dumps(settings.get(key))}; restore it, or delete {journal.folder} "
                 "to start again"
             )
+    if is_first_format:
+        warnings.warn(
+            "an earlier release started this run, and recorded only a sample of the weights: "
+            f"if they have changed since, delete {journal.folder}",
+            CheckpointWarning,
+            stacklevel=4,
+        )

@@ -128,10 +128,22 @@ class StreamedModel:
                     "use the config that came with these weights"
                 )
 
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted({header.path for header in self.files.headers.values()})
+
     def checksum(self) -> str:
-        """Of the config and a sample of every weight file: enough to tell two models apart."""
+        """Of the config and every byte of the weights."""
+        digest = hashlib.sha256()
+        for path in self.folder / "config.json", *self.weight_files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:12]
+
+    def sampled_checksum(self) -> str:
+        """What the stopped runs of version 0.1 recorded."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in sorted({header.path for header in self.files.headers.values()}):
+        for path in self.weight_files:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(4096, size // 1024)):

@@ -36,6 +36,7 @@ class Report:
     size_bytes: int
     bits_per_weight: float  # of the quantized layers, with everything that they store
     quality: Quality | None  # on the held-out windows
+    left_out: list[str]
 
     def lines(self) -> list[str]:
         lines = [

@@ -15,6 +15,7 @@ from quantdock.modeling.evaluation import logits_of, measure
 from quantdock.quantize import driver
 from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.journal import open_journal
+from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.recipe import load_recipe
 from tests.models import dequantized_model, save_dense, tiny_model
 from tests.quantize.tiny import quantize
@@ -102,6 +103,22 @@ def test_changed_settings_refuse_to_resume(dense, tmp_path, monkeypatch):
         with pytest.raises(QuantdockError, match=f"{message}.* delete .*resume"):
             quantize(source, tmp_path / "out", method="awq", **change)
     assert (tmp_path / ".out.resume" / "block-0").exists()
+
+
+def test_one_changed_norm_refuses_to_resume(cli, dense, tmp_path, monkeypatch, caplog):
+    source = Path(shutil.copytree(dense(hidden_size=512, intermediate_size=512), tmp_path / "in"))
+    edit_tensors(lambda _: None)(source)
+    stop_at(monkeypatch, "rtn", 1, interrupt)
+    command = ["quantize", source, "--method", "rtn", "--recipe", tmp_path / "recipe.yaml"]
+    command += ["--output", tmp_path / "out"]
+    (tmp_path / "recipe.yaml").write_text("held_out: 0")
+    assert cli(*command)[0] == 130
+    assert f"Saved 1 of 2 blocks in {tmp_path / '.out.resume'}: run the same" in caplog.text
+    sampled = StreamedModel(source, torch.device("cpu")).sampled_checksum()
+    edit_tensors(lambda t: t["model.layers.0.input_layernorm.weight"][7].add_(1))(source)
+    assert StreamedModel(source, torch.device("cpu")).sampled_checksum() == sampled
+    code, _, error = cli(*command)
+    assert code == 1 and "the model's checksum" in error
 
 
 def test_a_full_disk_leaves_no_output_and_loses_no_block(dense, tmp_path, monkeypatch):
