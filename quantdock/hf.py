@@ -15,17 +15,20 @@ from transformers.utils import cached_file
 
 from quantdock.checkpoint.files import locate
 from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
-from quantdock.errors import CheckpointWarning
-from quantdock.modeling.loader import load_checkpoint, load_model, stock_from_pretrained
+from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.modeling.adapters import find_adapter
+from quantdock.modeling.loader import (
+    HUB_OPTIONS,
+    hub_options,
+    load_checkpoint,
+    load_model,
+    stock_from_pretrained,
+)
 
 __all__ = ["load_model"]
 
-_HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
-
 
 def _is_ours(source: Any, hub: dict[str, Any]) -> bool:
-    if source is None:
-        return False
     folder = Path(source, hub.get("subfolder", ""))
     if not os.path.isdir(folder):
         try:
@@ -40,12 +43,21 @@ def _from_pretrained(
     cls: type[PreTrainedModel], pretrained_model_name_or_path: Any, *arguments: Any, **options: Any
 ) -> Any:
     source = pretrained_model_name_or_path
-    hub = {name: options[name] for name in _HUB_OPTIONS if options.get(name)}
-    if options.get("gguf_file") or not _is_ours(source, hub):
+    if source is None or options.get("gguf_file"):
+        return stock_from_pretrained(cls, source, *arguments, **options)
+    hub = hub_options(options)
+    try:
+        adapter, base = find_adapter(source, hub, options.get("adapter_kwargs"))
+    except QuantdockError:  # Transformers will say why, in its own words
+        adapter, base = None, source
+    if base != source:
+        hub.pop("revision", None)  # the adapter's
+    if not _is_ours(base, hub):
         return stock_from_pretrained(cls, source, *arguments, **options)
 
+    source, adapter_name = base, options.pop("adapter_name", "default")
     checkpoint = Checkpoint(locate(source, **hub))
-    options = {name: value for name, value in options.items() if name not in _HUB_OPTIONS}
+    options = {k: v for k, v in options.items() if k not in (*HUB_OPTIONS, "adapter_kwargs")}
     if options.pop("quantization_config", None) is not None:
         warnings.warn(
             f"{source} is already quantized ({checkpoint.describe()}): the quantization_config "
@@ -66,6 +78,8 @@ def _from_pretrained(
         options |= kept
     model, report = load_checkpoint(cls, checkpoint, config, *arguments, **options)
     model.name_or_path = model.config.name_or_path = str(source)
+    if adapter:
+        adapter.attach(model, adapter_name)
     return (model, report) if wants_report else model
 
 

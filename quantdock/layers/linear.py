@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantdock.kernels import choose_kernel, kernel_named
-from quantdock.layers import operators
+from quantdock.layers import gradients, operators
 from quantdock.weight import Weight
 from quantdock.weight.sharding import join_outputs
 
@@ -20,7 +21,12 @@ class KernelWeight(nn.Module):
     def __init__(self, weight: Weight, dtype: torch.dtype, kernel: str | None = None) -> None:
         super().__init__()
         self._requested_kernel = kernel
+        self.handle = gradients.new_handle(self)
         self._pack(weight, dtype)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.handle = gradients.new_handle(self)  # a copy may move or outlive its original
 
     def _pack(self, weight: Weight, dtype: torch.dtype) -> None:
         device, layout = weight.codes.device, weight.layout
@@ -48,6 +54,14 @@ class KernelWeight(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """[M, in_features] to [M, N]."""
+        if (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        ) and torch.is_grad_enabled():
+            result: Tensor = gradients.Multiply.apply(x, bias, self)
+            return result
+        return self.multiply(x, bias)
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
             result: Tensor = operators.linear(
                 x, self.packed, bias, self.kernel, self._layout_values

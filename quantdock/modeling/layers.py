@@ -6,54 +6,127 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantdock.checkpoint.formats import write_layer
+from quantdock.checkpoint.formats import TARGETS, read_layer
+from quantdock.errors import QuantdockError
 from quantdock.layers.linear import QuantLinear
+from quantdock.modeling.dense_view import DenseView
+from quantdock.weight import Weight
 
 # Gate, up and down, as checkpoints name them.
 EXPERT_PROJECTIONS = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
 
 
-class LinearSlot(nn.Module):
-    """Empty while Transformers loads and places the rest of the model; then it gets ``layer``."""
+class LinearSlot(nn.Linear):
+    """Empty while Transformers loads and places the rest of the model; then it gets ``layer``.
 
-    def __init__(self, in_features: int, out_features: int) -> None:
-        super().__init__()
+    It is an ``nn.Linear`` with a bias of its own, so that PEFT and Transformers treat it as one.
+    """
+
+    _is_hf_initialized = True
+    _hf_quantized_needs_local_tp = True  # under tensor parallelism, it takes plain tensors
+
+    def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
         self.in_features, self.out_features = in_features, out_features
+        self.register_parameter("bias", bias)
         self.layer: QuantLinear | None = None
-        self.saved_as: str | None = None  # the format of its entries in a state dict
+        self.saved_as: str | None = None  # the target in which a state dict holds it
 
     @property
-    def weight(self) -> Tensor:
-        """Models read a dtype or device from this. It has no elements, so using it fails loudly."""
+    def weight(self) -> Tensor:  # type: ignore[override]
         if self.layer is None:
             return torch.empty(0)
         part = self.layer.parts[0]
-        return torch.empty(0, dtype=part.dtype, device=part.device)
-
-    @property
-    def bias(self) -> Tensor | None:
-        return None if self.layer is None else self.layer.bias
+        if torch.compiler.is_compiling():  # for its dtype or device: it cannot be decoded there
+            return torch.empty(0, dtype=part.dtype, device=part.device)
+        shape = part.layout.out_features, part.layout.in_features
+        return DenseView(
+            lambda: part.unpack().dequantize(part.dtype), shape, part.dtype, part.device
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.layer is not None
-        part = self.layer.parts[0]
+        part, own = self.layer.parts[0], self.bias
+        bias = None if own is None else own.to(part.device, part.dtype)
         if x.device == part.device and x.dtype == part.dtype:
-            return self.layer.forward(x)
+            return self.layer.forward(x, bias)
         # A layer that the device map left on the CPU runs there, instead of being copied each call.
-        return self.layer.forward(x.to(part.device, part.dtype)).to(x.device, x.dtype)
+        return self.layer.forward(x.to(part.device, part.dtype), bias).to(x.device, x.dtype)
 
-    def state_dict(
-        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:  # type: ignore[override]
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The layer as a checkpoint stores it, which is what makes ``save_pretrained`` work."""
-        destination = {} if destination is None else destination
-        if self.layer is not None and self.saved_as is not None:
-            tensors = write_layer(self.saved_as, self.layer.parts[0].unpack())
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.layer is None or self.saved_as is None:
+            return
+        weight = self.layer.parts[0].unpack()
+        for suffix, tensor in TARGETS[self.saved_as].write(weight).items():
             # Copies: fused layers share a rotation, and Transformers refuses shared memory.
-            destination.update({prefix + suffix: t.clone() for suffix, t in tensors.items()})
-            if self.bias is not None:
-                destination[prefix + "bias"] = self.bias.detach()
-        return destination
+            destination[prefix + suffix] = tensor.cpu().clone(memory_format=torch.contiguous_format)
+        if (notes := getattr(destination, "_metadata", None)) is not None:
+            notes[prefix[:-1]] |= {"target": self.saved_as, "rotation": _rotation_of(weight)}
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *reports: Any,
+    ) -> None:
+        target = local_metadata.get("target", self.saved_as)
+        if self.layer is not None and target is not None:
+            layout = TARGETS[target].format
+            suffixes = [s for s in layout.required + layout.optional if prefix + s in state_dict]
+            tensors = {suffix: state_dict.pop(prefix + suffix).cpu() for suffix in suffixes}
+            missing = [prefix + suffix for suffix in layout.required if suffix not in tensors]
+            try:
+                if not missing:
+                    self._replace(target, tensors, local_metadata)
+                elif tensors:
+                    raise QuantdockError(f"the tensor {missing[0]} is missing")
+            except QuantdockError as error:
+                raise QuantdockError(f"layer {prefix[:-1]}: {error}") from error
+            missing_keys += missing
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, *reports
+        )
+
+    def _replace(self, target: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        assert self.layer is not None
+        part = self.layer.parts[0]
+        old = part.unpack()
+        new = read_layer(target, tensors, notes.get("rotation", _rotation_of(old))).to(part.device)
+        if (new.out_features, new.in_features) != (self.out_features, self.in_features):
+            raise QuantdockError(
+                f"it is {new.out_features} x {new.in_features} in the state dict, but "
+                f"{self.out_features} x {self.in_features} in the model"
+            )
+        # The model's config goes on describing these.
+        if (target, new.layout, _rotation_of(new)) != (
+            self.saved_as,
+            old.layout,
+            _rotation_of(old),
+        ):
+            raise QuantdockError(
+                "the state dict packs it differently: load it with from_pretrained"
+            )
+        if "target" not in notes and _only_zeros_differ(old, new):
+            raise QuantdockError(
+                f"its zero points do not follow the convention of {target}: load the folder that "
+                "they came from with from_pretrained"
+            )
+        self.layer = QuantLinear([new], dtype=part.dtype)
+
+
+def _rotation_of(weight: Weight) -> str:
+    return weight.rotation.kind if weight.rotation else ""
+
+
+def _only_zeros_differ(old: Weight, new: Weight) -> bool:
+    if old.zeros is None or new.zeros is None:
+        return False
+    return torch.equal(old.scales, new.scales) and not torch.equal(old.zeros, new.zeros)
 
 
 class ExpertSlots(nn.ModuleList):

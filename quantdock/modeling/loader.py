@@ -1,6 +1,9 @@
 """Any supported folder as a Transformers model, without ever building the dense one."""
 
 import copy
+import re
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,14 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from quantdock.checkpoint.files import first_line, read_json
+from quantdock.checkpoint.files import first_line, locate, read_json
+from quantdock.checkpoint.leftovers import is_recomputed, some
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.writer import without_quantization
-from quantdock.errors import QuantdockError
+from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.modeling import parallel
+from quantdock.modeling.adapters import find_adapter
+from quantdock.modeling.placement import module_namer
 from quantdock.modeling.quantizer import Load, LoadConfig
 
 # Transformers renamed the argument in 4.56.
@@ -27,6 +34,8 @@ DTYPE = (
     if tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
     else "torch_dtype"
 )
+
+HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
 
 # Taken before quantdock.hf can replace it.
 stock_from_pretrained = PreTrainedModel.from_pretrained.__func__
@@ -47,13 +56,26 @@ def load_model(
 
     ``dtype`` is the config's unless given. With ``dequantize`` the layers are plain dense ones.
     """
-    checkpoint = Checkpoint(path, revision, zero_points)
+    hub = hub_options(options | {"revision": revision})
+    adapter, base = find_adapter(path, hub)
+    if base != path:
+        hub.pop("revision", None)  # the adapter's
+    checkpoint = Checkpoint(locate(base, **hub), zero_points=zero_points)
+    options = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
     model_class, config = _class_and_config(checkpoint, trust_remote_code)
     options = {
         DTYPE: dtype or options.pop("torch_dtype", "auto"),
         "device_map": device_map,
     } | options
-    return load_checkpoint(model_class, checkpoint, config, dequantize=dequantize, **options)[0]
+    model = load_checkpoint(model_class, checkpoint, config, dequantize=dequantize, **options)[0]
+    if adapter and not getattr(model, "peft_config", None):  # Transformers finds some itself
+        adapter.attach(model, options.get("adapter_name", "default"))
+    return model
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that say where a model is. False counts: ``token=False`` withholds the user's."""
+    return {name: options[name] for name in HUB_OPTIONS if options.get(name) not in (None, "")}
 
 
 def load_checkpoint(
@@ -65,10 +87,18 @@ def load_checkpoint(
     **options: Any,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and Transformers' report on what it loaded."""
-    config, source = copy.deepcopy(config), None if checkpoint.layers else checkpoint.folder
-    if checkpoint.layers:
+    config, source = copy.deepcopy(config), None
+    if not (checkpoint.layers or checkpoint.scaled):
+        source = checkpoint.folder
+    else:
+        parallel.check_request(options)
         # Transformers gets the dense tensors from us: it cannot find AutoGPTQ's files by name.
-        options["state_dict"] = {name: checkpoint.tensor(name) for name in checkpoint.dense_names}
+        # FP8 ones are scaled later, once the model's dtype is known.
+        options["state_dict"] = {
+            name: checkpoint.files.load(name)
+            for name in checkpoint.dense_names
+            if name not in checkpoint.scaled
+        }
         for holder in config, config.get_text_config():
             vars(holder).pop("quantization_config", None)
         options["quantization_config"] = LoadConfig(
@@ -141,10 +171,39 @@ def _refuse_gaps(model: PreTrainedModel, checkpoint: Checkpoint, report: dict[st
     if missing:
         more = f" and {len(missing) - 1} more are" if len(missing) > 1 else " is"
         raise QuantdockError(f"{folder}: the tensor {missing[0]}{more} missing")
+    if checkpoint.layers:
+        _account_for(sorted(report["unexpected_keys"]), model, checkpoint)
+    else:
+        checkpoint.drop_unplaced(_unplaced_biases(report["unexpected_keys"], model, checkpoint))
+
+
+def _unplaced_biases(
+    names: Iterable[str], model: PreTrainedModel, checkpoint: Checkpoint
+) -> list[str]:
     modules = dict(model.named_modules())
-    for name in sorted(report["unexpected_keys"]):
-        owner, _, suffix = name.rpartition(".")
-        if suffix == "bias" and owner in modules and name in checkpoint.files.headers:
+    held = (name for name in names if name in checkpoint.files.headers)
+    return sorted(n for n in held if n.endswith(".bias") and n.removesuffix(".bias") in modules)
+
+
+def _account_for(unexpected: list[str], model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """A stray tensor inside the model is an error; a whole part that the class lacks is not."""
+    modules, module_name = dict(model.named_modules()), module_namer(model)
+    stored = {module_name(name): name for name in checkpoint.dense_names} if unexpected else {}
+    parts = []
+    for key in unexpected:
+        name = stored.get(key, key)
+        owner = key.rpartition(".")[0]
+        blocks = re.split(r"\.\d+\.", key)[0]  # or the key itself, outside any list of blocks
+        if name.removesuffix(".weight") in checkpoint.layers:
+            name = name.removesuffix(".weight")
+        if (owner and owner in modules) or blocks in modules:
             checkpoint.drop_unplaced([name])
-        elif owner in checkpoint.layers and model.can_generate():
-            checkpoint.drop_unplaced([owner])
+        elif not is_recomputed(name):
+            parts.append(name)
+    if parts and type(model).__name__ in (checkpoint.config.get("architectures") or ()):
+        warnings.warn(
+            f"{checkpoint.folder}: {type(model).__name__} has no place for {some(parts)}, and runs "
+            "without it",
+            CheckpointWarning,
+            stacklevel=2,
+        )

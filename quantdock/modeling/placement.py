@@ -57,7 +57,7 @@ def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[
             isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
         ):
             shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
-            placed[layer] = _packed_linear(checkpoint, layer, shape, module.bias is not None)
+            placed[layer] = _packed_linear(checkpoint, layer, shape, module.bias)
             model.set_submodule(name, placed[layer])
         elif module is None and (match := re.fullmatch(r"(.*)\.(\d+\.\w+)", name)):
             experts[match[1]][match[2]] = layer
@@ -67,7 +67,7 @@ def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[
 
 
 def _packed_linear(
-    checkpoint: Checkpoint, layer: str, shape: tuple[int, ...], has_bias: bool
+    checkpoint: Checkpoint, layer: str, shape: tuple[int, ...], own_bias: nn.Parameter | None
 ) -> LinearSlot:
     info, bias = checkpoint.layers[layer], f"{layer}.bias"
     if (info.out_features, info.in_features) != tuple(shape):
@@ -75,11 +75,11 @@ def _packed_linear(
             f"{checkpoint.folder}: layer {layer} is {info.out_features} x {info.in_features}, "
             f"but config.json implies {shape[0]} x {shape[1]}"
         )
-    if has_bias and bias not in checkpoint.files.headers:
+    if own_bias is not None and bias not in checkpoint.files.headers:
         raise QuantdockError(f"{checkpoint.folder}: the tensor {bias} is missing")
-    if not has_bias and bias in checkpoint.files.headers:
+    if own_bias is None and bias in checkpoint.files.headers:
         checkpoint.drop_unplaced([bias])
-    return LinearSlot(info.in_features, info.out_features)
+    return LinearSlot(info.in_features, info.out_features, own_bias)
 
 
 def _place_experts(
@@ -98,7 +98,7 @@ def _place_experts(
         if layers.keys() != {f"{i}.{part}" for i in range(count) for part in projections}:
             continue
         placed = {
-            layers[f"{i}.{part}"]: _packed_linear(checkpoint, layers[f"{i}.{part}"], shape, False)
+            layers[f"{i}.{part}"]: _packed_linear(checkpoint, layers[f"{i}.{part}"], shape, None)
             for i in range(count)
             for part, shape in zip(projections, shapes, strict=True)
         }

@@ -15,6 +15,7 @@ from quantdock.checkpoint.convert import dense_tensor, is_symmetric, packed_conf
 from quantdock.checkpoint.formats import TARGETS
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.layers.linear import QuantLinear
+from quantdock.modeling import parallel
 from quantdock.modeling.layers import LinearSlot
 from quantdock.modeling.placement import place_packed_layers
 
@@ -45,13 +46,20 @@ class LoadConfig(QuantizationConfigMixin):
         return {"quant_method": METHOD}
 
 
+def _targets(checkpoint: Checkpoint) -> list[str]:
+    """In which to save the model, the nearest to its own format first."""
+    assert checkpoint.spec is not None
+    own = checkpoint.spec.format.partition("_")[0]
+    return [target for target in dict.fromkeys((own, "gptq", "gptq_v2")) if target in TARGETS]
+
+
 @register_quantizer(METHOD)
 class QuantdockQuantizer(HfQuantizer):
     def __init__(self, quantization_config: LoadConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self._load: Load | None = quantization_config.load
         self._device_map: dict[str, Any] = {}
-        self._cannot_save: list[str] = []
+        self._is_sharded = False
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """Called with the user's device map, and again with an inferred one."""
@@ -67,18 +75,22 @@ class QuantdockQuantizer(HfQuantizer):
         assert load is not None
         checkpoint = load.checkpoint
         load.placed = {} if load.dequantize else place_packed_layers(model, checkpoint)
+        parallel.plan_experts(model)
+        for name in checkpoint.scaled:
+            load.dense.update([dense_tensor(checkpoint, name, model.dtype)])
         for layer, info in checkpoint.layers.items():
             if layer not in load.placed:  # embeddings and routers, which models index directly
                 load.dense.update([dense_tensor(checkpoint, layer, model.dtype)])
                 continue
-            load.dense.pop(f"{layer}.bias", None)
+            if load.placed[layer].bias is None:
+                load.dense.pop(f"{layer}.bias", None)
             if isinstance(device_map, str):  # so that "auto" counts the packed size
                 room = torch.empty(info.nbytes, dtype=torch.uint8, device="meta")
                 load.placed[layer].register_buffer("room", room, persistent=False)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         load, self._load = self._load, None
-        assert load is not None and load.checkpoint.spec is not None
+        assert load is not None
         self.quantization_config.load = None
         load.dense.clear()
         model.is_quantized = False  # or .half() and .float() are refused, and they work here
@@ -86,25 +98,21 @@ class QuantdockQuantizer(HfQuantizer):
         if not load.placed:
             return
         checkpoint, symmetric = load.checkpoint, True
-        own = load.checkpoint.spec.format.partition("_")[0]
-        refusals: dict[str, list[str]] = {target: [] for target in (own, "gptq", "gptq_v2")}
+        targets = _targets(checkpoint)
+        # Odd zero points or groups fit no target cleanly, but do fit the one that they came in.
+        as_it_came = "gptq" if checkpoint.zero_points.convention == "v1" else "gptq_v2"
         names = {module: name for name, module in model.named_modules()}
         for layer, module in load.placed.items():
             weight = checkpoint.weight(layer, self._device_of(names[module], model))
-            bias = (
-                checkpoint.tensor(f"{layer}.bias")
-                if f"{layer}.bias" in checkpoint.dense_names
-                else None
-            )
-            module.layer = QuantLinear([weight], bias, dtype=model.dtype)
+            shard = parallel.shard(weight, names[module], model)
+            module.layer = QuantLinear([shard], dtype=model.dtype)
             symmetric &= is_symmetric(weight)
-            for target, reasons in refusals.items():
-                reasons += [f"{layer}: {why}" for why in TARGETS[target].refusals(weight)[:1]]
-        saved_as = next((target for target, reasons in refusals.items() if not reasons), None)
-        self._cannot_save = [] if saved_as else refusals[own]
-        model.config.quantization_config = packed_config(checkpoint, saved_as or own, symmetric)
+            targets = [target for target in targets if not TARGETS[target].refusals(weight)]
+        saved_as = next(iter(targets), as_it_came)
+        model.config.quantization_config = packed_config(checkpoint, saved_as, symmetric)
+        self._is_sharded = parallel.ranks(model) > 1
         for module in load.placed.values():
-            module.saved_as = saved_as
+            module.saved_as = None if self._is_sharded else saved_as
         kernels = "+".join(
             sorted({module.layer.kernel for module in load.placed.values() if module.layer})
         )
@@ -118,13 +126,13 @@ class QuantdockQuantizer(HfQuantizer):
         return torch.device("cpu" if device == "disk" else device)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        if self._cannot_save:
-            logger.warning("quantdock: no format holds these weights; %s", self._cannot_save[0])
-        return not self._cannot_save
+        if self._is_sharded:
+            logger.warning("quantdock: packed layers cannot be saved once tp_plan has cut them")
+        return not self._is_sharded
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
 
     @property
     def is_compileable(self) -> bool:

@@ -12,53 +12,16 @@ import rotorquant_weights
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.reader import Checkpoint
-from quantdock.modeling.layers import LinearSlot
 from quantdock.modeling.loader import DTYPE
 from tests import awq_layouts
 from tests.golden_layers import GOLDEN
-from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
-
-TOKENS = list(range(5, 90, 3))
-FORMATS = {
-    "gptq": {"bits": 3, "act_order": True},
-    "gptq_v2": {"bits": 2},
-    "awq": {},
-    "marlin": {"group_size": 128},
-    "rotorquant": {"bits": 3},
-}
-
-
-@pytest.fixture(autouse=True)
-def exact_arithmetic(monkeypatch):
-    monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu-exact")
-
-
-@pytest.fixture(scope="module")
-def dense(tmp_path_factory):
-    model = tiny_model(hidden_size=256, num_key_value_heads=4, attention_bias=True)
-    return save_dense(model, tmp_path_factory.mktemp("dense"))
-
-
-@pytest.fixture(scope="module")
-def folders(dense, tmp_path_factory):
-    root = tmp_path_factory.mktemp("packed")
-    return {
-        target: quantize_folder(dense, root / target, target, **each)
-        for target, each in FORMATS.items()
-    }
+from tests.modeling.folders import FORMATS, TOKENS, error, packed_layers
+from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 
 
 @pytest.fixture
 def folder(folders, tmp_path):
     return shutil.copytree(folders["gptq"], tmp_path / "copy")
-
-
-def error(model, expected):
-    return float((prompt_logprobs(model, TOKENS) - prompt_logprobs(expected, TOKENS)).abs().max())
-
-
-def packed_layers(model):
-    return [module for module in model.modules() if isinstance(module, LinearSlot)]
 
 
 def edit_config(folder, **changes):
@@ -179,6 +142,48 @@ def test_dense_models_are_left_alone(dense):
         type(AutoModelForCausalLM.from_pretrained(dense).model.layers[0].mlp.up_proj)
         is torch.nn.Linear
     )
+
+
+def test_a_dense_model_may_repeat_a_key(dense, tmp_path):
+    copy = shutil.copytree(dense, tmp_path / "copy")
+    text = (copy / "config.json").read_text()
+    (copy / "config.json").write_text('{"vocab_size": 1,' + text[1:])
+    assert error(AutoModelForCausalLM.from_pretrained(copy), dequantized_model(dense)) < 1e-4
+
+
+def test_token_false_reaches_the_hub(folders, monkeypatch):
+    asked = []
+
+    def record(result):
+        return lambda *_, **options: asked.append(options.get("token")) or result
+
+    monkeypatch.setattr("quantdock.modeling.adapters.find_adapter_config_file", record(None))
+    monkeypatch.setattr("quantdock.hf.cached_file", record(folders["awq"] / "config.json"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", record(folders["awq"]))
+    assert packed_layers(LlamaForCausalLM.from_pretrained("someone/model", token=False))
+    assert packed_layers(quantdock.load_model("someone/model", token=False))
+    assert set(asked) == {False}
+
+
+def test_a_rotated_gptq_file_never_reaches_transformers_own_loader(folder):
+    settings = json.loads((folder / "quantize_config.json").read_text())
+    edit_config(folder, quantization_config=settings | {"rotation": "hadamard"})
+    with pytest.raises(QuantdockError, match="rotation 'hadamard'"):
+        AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_fp8_beside_packed_layers(dense, tmp_path):
+    folder = quantize_folder(dense, tmp_path / "packed", per_layer={"o_proj": None})
+    twin, tensors = dequantized_model(folder), load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("o_proj.weight")]:
+        scales = torch.tensor([[1, 2], [4, 8]]) / 1000
+        spread = torch.kron(scales, torch.ones(128, 128))
+        tensors |= {name: (tensors[name] / spread).to(torch.float8_e4m3fn)}
+        tensors[f"{name}_scale_inv"] = scales
+        twin.get_parameter(name).data = tensors[name].float() * spread
+    save_file(tensors, folder / "other.tmp")
+    (folder / "other.tmp").replace(folder / "model.safetensors")
+    assert error(quantdock.load_model(folder), twin) < 1e-3
 
 
 def test_autogptq_file_names_and_a_side_file(folder, folders):

@@ -1,14 +1,16 @@
 """The layouts that we read, and the targets that we write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from quantdock.checkpoint.formats import awq, gptq, marlin, rotor
-from quantdock.checkpoint.formats.layer import Format
+from quantdock.checkpoint.formats.layer import Format, StoredLayer
 from quantdock.checkpoint.spec import ROTOR_VERSION
+from quantdock.checkpoint.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 
@@ -28,26 +30,36 @@ class Target(NamedTuple):
     refusals: Callable[[Weight], list[str]]  # every reason why writing would change the weight
     write: Callable[[Weight], dict[str, Tensor]]
     labels: dict[str, Any]
+    format: Format  # that reads it back
 
 
 def _gptq_target(name: str) -> Target:
     v2 = name == "gptq_v2"
     labels = {"quant_method": "gptq", "checkpoint_format": name}
-    return Target(partial(gptq.refusals, v2=v2), partial(gptq.write, v2=v2), labels)
+    return Target(partial(gptq.refusals, v2=v2), partial(gptq.write, v2=v2), labels, gptq.FORMAT)
 
 
 TARGETS = {
     "gptq": _gptq_target("gptq"),
     "gptq_v2": _gptq_target("gptq_v2"),
     "awq": Target(
-        awq.refusals, awq.write, {"quant_method": "awq", "version": "gemm", "zero_point": True}
+        awq.refusals,
+        awq.write,
+        {"quant_method": "awq", "version": "gemm", "zero_point": True},
+        awq.GEMM,
     ),
     # Not labelled gptq: a reader that ignores checkpoint_format must refuse it, not misread it.
     "marlin": Target(
-        marlin.refusals, marlin.write, {"quant_method": "marlin", "checkpoint_format": "marlin"}
+        marlin.refusals,
+        marlin.write,
+        {"quant_method": "marlin", "checkpoint_format": "marlin"},
+        marlin.LEGACY,
     ),
     "rotorquant": Target(
-        rotor.refusals, rotor.write, {"quant_method": "rotorquant", "version": ROTOR_VERSION}
+        rotor.refusals,
+        rotor.write,
+        {"quant_method": "rotorquant", "version": ROTOR_VERSION},
+        rotor.FORMAT,
     ),
 }
 
@@ -57,6 +69,17 @@ def write_layer(target: str, weight: Weight) -> dict[str, Tensor]:
     if reasons := TARGETS[target].refusals(weight):
         raise QuantdockError(f"cannot be written as {target}: {'; '.join(reasons)}")
     return {suffix: t.contiguous().cpu() for suffix, t in TARGETS[target].write(weight).items()}
+
+
+def read_layer(target: str, tensors: Mapping[str, Tensor], rotation: str = "") -> Weight:
+    """The inverse of ``write_layer``."""
+    headers = {name: Header(tuple(t.shape), t.dtype, Path()) for name, t in tensors.items()}
+    variant = rotation or ("v2" if target == "gptq_v2" else "v1")
+    layer, layout = (
+        StoredLayer(headers, tensors.__getitem__, None, None, variant),
+        TARGETS[target].format,
+    )
+    return layout.read(layer, layout.measure(layer))
 
 
 def quantization_config(

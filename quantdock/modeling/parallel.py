@@ -1,0 +1,80 @@
+"""Tensor parallelism: Transformers shards dense layers and communicates; we cut the packed ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from quantdock.errors import QuantdockError
+from quantdock.modeling.layers import ExpertSlots
+from quantdock.patching import probe
+from quantdock.weight import Weight
+from quantdock.weight.sharding import cut_inputs, select_outputs
+
+_STYLES = "transformers.distributed.tensor_parallel:ALL_PARALLEL_STYLES"
+# Into how many fused parts the outputs fall, each of which is cut on its own.
+_BY_OUTPUT = {"colwise": 1, "colwise_rep": 1, "colwise_gather_output": 1, "packed_colwise": 2}
+_BY_INPUT = ("rowwise", "rowwise_rep", "rowwise_split_input")
+_WHOLE = (None, "replicate", "mla_kv_a_proj", "replicated_with_grad_allreduce")
+
+
+def check_request(options: Mapping[str, Any]) -> None:
+    """``options`` are those of ``from_pretrained``."""
+    asked = [key for key in ("tp_plan", "tp_size", "distributed_config") if options.get(key)]
+    if asked and (difference := probe(_STYLES)):
+        raise QuantdockError(
+            f"{asked[0]} cannot shard packed layers, because this Transformers {difference}: "
+            "upgrade it, or use device_map"
+        )
+    config = options.get("distributed_config")
+    stated = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+    for key in "pp_size", "ep_size":
+        if (stated.get(key) or 1) > 1:
+            raise QuantdockError(f"{key} cannot spread packed layers: use tp_size or device_map")
+
+
+def plan_experts(model: PreTrainedModel) -> None:
+    """The model's plan names stacked experts. Ours are layers, each cut as in a dense MLP."""
+    if probe(_STYLES):
+        return
+    plan = dict(model.tp_plan or {})
+    for name, module in model.named_modules():
+        if isinstance(module, ExpertSlots) and plan:
+            stacked = _wildcards(name)
+            plan = {k: v for k, v in plan.items() if not f"{k}.".startswith(f"{stacked}.")}
+            styles = zip(
+                dict(module[0].named_children()), ("colwise", "colwise", "rowwise"), strict=True
+            )
+            plan |= {f"{stacked}.*.{part}": style for part, style in styles}
+            model._tp_plan = plan
+
+
+def ranks(model: PreTrainedModel) -> int:
+    return getattr(model, "_tp_size", None) or 1
+
+
+def shard(weight: Weight, name: str, model: PreTrainedModel) -> Weight:
+    """This process's part of the layer whose module is ``name``."""
+    count = ranks(model)
+    if count == 1:
+        return weight
+    rank = model._mesh_manager.get_mesh("tp").get_local_rank()
+    style = model.tp_plan.get(_wildcards(name), model.tp_plan.get(name))
+    if style in _WHOLE:
+        return weight
+    if style in _BY_OUTPUT:
+        parts = torch.arange(weight.out_features).chunk(_BY_OUTPUT[style])
+        rows = torch.cat([part.chunk(count)[rank] for part in parts])
+        return select_outputs(weight, rows.to(weight.codes.device))
+    if style in _BY_INPUT:
+        width = -(-weight.in_features // count)
+        return cut_inputs(weight, rank * width, min((rank + 1) * width, weight.in_features))
+    raise QuantdockError(
+        f"tp_plan gives {name} the style {style!r}, which cannot cut a packed layer; "
+        f"known: {', '.join([*_BY_OUTPUT, *_BY_INPUT])}"
+    )
+
+
+def _wildcards(name: str) -> str:
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
