@@ -54,6 +54,7 @@ _FORMATS: dict[str, dict[str | None, str]] = {
 # Engines either run these or fail on their tensors' names.
 _LAYOUTS_OF_OTHERS = ("marlin_24", "bitblas", "qqq")
 _PER_LAYER = ("bits", "group_size", "sym", "desc_act", "rotation", "adapter", "activation")
+_ROTATIONS = ("butterfly", "rotor", "quaternion", "planar")
 _WIDTHS = {"gptq": (2, 3, 4, 8), "marlin": (4,), "awq": (4,), "rotorquant": (2, 3, 4)}
 
 # A layer's bits and group size, as far as a config states them; None if it is to stay dense.
@@ -225,6 +226,8 @@ def _meaning(key: str, value: Any) -> Any:
 def _quant_method(settings: Settings, origin: str) -> str:
     if not settings.quant_method and settings.bits is None and settings.layout is None:
         raise UnsupportedFormat(f"{origin} names neither a quant_method nor a bit width")
+    if not settings.quant_method and settings.rotation in _ROTATIONS:
+        return "rotorquant"
     if not settings.quant_method:
         return "awq" if settings.version is not None or settings.layout == "gemm" else "gptq"
     return QUANT_METHODS[settings.quant_method]
@@ -292,7 +295,7 @@ def _check_rotor(settings: Settings, origin: str) -> None:
             f"{origin}: rotorquant format version {version} is newer than the version "
             f"{ROTOR_VERSION} that this release reads: upgrade quantdock"
         )
-    if settings.rotation not in ("butterfly", "rotor", "quaternion", "planar"):
+    if settings.rotation not in _ROTATIONS:
         raise QuantdockError(
             f"{origin}: rotation is {settings.rotation!r}; expected butterfly, rotor, quaternion "
             "or planar"

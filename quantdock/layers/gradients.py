@@ -17,7 +17,7 @@ class Packed(Protocol):
     handle: int
     layout: Layout
 
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
+    def multiply_exactly(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
     def unpack(self) -> Weight: ...
 
 
@@ -56,7 +56,7 @@ class Multiply(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, bias: Tensor | None, packed: Packed) -> Tensor:
         context.packed = packed  # which also keeps it alive until the backward pass
-        return packed.multiply(x, bias)
+        return packed.multiply_exactly(x, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -14,9 +14,14 @@ from quantdock.layers import gradients, operators
 from quantdock.weight import Weight
 from quantdock.weight.sharding import join_outputs
 
+# On the same packed tensors. Rounded activations put a model's gradients off by several percent.
+_EXACT_TWINS = {"cpu": "cpu-exact"}
+
 
 class KernelWeight(nn.Module):
     """One weight in one kernel's layout. Moving or casting the module repacks it without loss."""
+
+    may_train = False  # whether later layers' gradients can depend on it when its input has none
 
     def __init__(self, weight: Weight, dtype: torch.dtype, kernel: str | None = None) -> None:
         super().__init__()
@@ -54,21 +59,22 @@ class KernelWeight(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """[M, in_features] to [M, N]."""
-        if (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        ) and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (
+            self.may_train or x.requires_grad or (bias is not None and bias.requires_grad)
+        ):
             result: Tensor = gradients.Multiply.apply(x, bias, self)
             return result
-        return self.multiply(x, bias)
+        return self._multiply(x, bias, self.kernel)
 
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def multiply_exactly(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._multiply(x, bias, _EXACT_TWINS.get(self.kernel, self.kernel))
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
         if torch.compiler.is_compiling():
-            result: Tensor = operators.linear(
-                x, self.packed, bias, self.kernel, self._layout_values
-            )
+            result: Tensor = operators.linear(x, self.packed, bias, kernel, self._layout_values)
             return result
         # The dispatcher costs as much as a small layer, and eager mode does not need it.
-        return kernel_named(self.kernel).multiply(x.contiguous(), self.packed, self.layout, bias)
+        return kernel_named(kernel).multiply(x.contiguous(), self.packed, self.layout, bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> KernelWeight:
         target = fn(torch.empty(0, dtype=self.dtype, device=self.device))

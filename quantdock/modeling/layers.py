@@ -32,6 +32,10 @@ class LinearSlot(nn.Linear):
         self.layer: QuantLinear | None = None
         self.saved_as: str | None = None  # the target in which a state dict holds it
 
+    def fill(self, weight: Weight, dtype: torch.dtype) -> None:
+        self.layer = QuantLinear([weight], dtype=dtype).train(self.training)
+        self.layer.parts[0].may_train = True
+
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         if self.layer is None:
@@ -116,7 +120,7 @@ class LinearSlot(nn.Linear):
                 f"its zero points do not follow the convention of {target}: load the folder that "
                 "they came from with from_pretrained"
             )
-        self.layer = QuantLinear([new], dtype=part.dtype)
+        self.fill(new, part.dtype)
 
 
 def _rotation_of(weight: Weight) -> str:

@@ -14,7 +14,6 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from quantdock.checkpoint.convert import dense_tensor, is_symmetric, packed_config
 from quantdock.checkpoint.formats import TARGETS
 from quantdock.checkpoint.reader import Checkpoint
-from quantdock.layers.linear import QuantLinear
 from quantdock.modeling import parallel
 from quantdock.modeling.layers import LinearSlot
 from quantdock.modeling.placement import place_packed_layers
@@ -104,8 +103,7 @@ class QuantdockQuantizer(HfQuantizer):
         names = {module: name for name, module in model.named_modules()}
         for layer, module in load.placed.items():
             weight = checkpoint.weight(layer, self._device_of(names[module], model))
-            shard = parallel.shard(weight, names[module], model)
-            module.layer = QuantLinear([shard], dtype=model.dtype)
+            module.fill(parallel.shard(weight, names[module], model), model.dtype)
             symmetric &= is_symmetric(weight)
             targets = [target for target in targets if not TARGETS[target].refusals(weight)]
         saved_as = next(iter(targets), as_it_came)

@@ -51,7 +51,7 @@ def valid(tmp_path_factory):
         folder = quantize_folder(dense, root / target, target, **options)
         config = json.loads((folder / "config.json").read_text())
         found[target] = config, load_file(folder / "model.safetensors"), scores(folder)
-    return found
+    return lambda target: found[target]
 
 
 def scores(folder):
@@ -96,7 +96,7 @@ def change_settings(stated, how, draw):
 def test_the_same_numbers_or_a_message_that_names_the_change(
     valid, tmp_path_factory, target, how, change, data
 ):
-    config, tensors, expected = valid[target]
+    config, tensors, expected = valid(target)
     stated, tensors = dict(config["quantization_config"]), dict(tensors)
     words = change(tensors if change is change_tensors else stated, how, data.draw)
     folder = tmp_path_factory.getbasetemp() / "changed"

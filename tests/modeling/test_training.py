@@ -50,7 +50,8 @@ def assert_same_gradients(model, twin):
     ("target", "options"),
     [*((target, {}) for target in FORMATS), ("gptq", {"use_dora": True}), ("awq", {"bias": "all"})],
 )
-def test_gradients_are_the_dense_twins(target, options, folders):
+def test_gradients_are_the_dense_twins(target, options, folders, monkeypatch):
+    monkeypatch.delenv("QUANTDOCK_KERNEL")
     model = with_lora(quantdock.load_model(folders[target]), **options)
     assert len(packed_layers(model)) == 14
     assert_same_gradients(model, with_lora(dequantized_model(folders[target]), **options))

@@ -69,6 +69,6 @@ def test_lora_on_three_bits(kernel, tolerance, cli, tmp_path):
     error = (adapted - trained.logprobs).abs().mean()
     print(f"{trained.losses=}\n{trained.gradient_error=}\n{error=}")
     assert trained.losses[-1] < 0.7 * trained.losses[0]
-    assert trained.gradient_error < tolerance
+    assert trained.gradient_error < 1e-3
     assert error < tolerance
     assert (adapted - base).mean() > 1
