@@ -44,7 +44,8 @@ class KernelWeight(nn.Module):
             self.register_buffer(f"packed_{i}", tensor, persistent=False)
         # What Kernel.unpack does not give back.
         nothing = torch.empty(0, device="cpu")
-        wide_scales = nothing if weight.scales.dtype == torch.float16 else weight.scales
+        is_given_back = weight.scales.dtype == torch.float16 or layout.has_floats
+        wide_scales = nothing.to(weight.scales.dtype) if is_given_back else weight.scales
         self._remainder = replace(weight, codes=nothing, scales=wide_scales, zeros=None).to("cpu")
 
     @property
@@ -54,7 +55,7 @@ class KernelWeight(nn.Module):
     def unpack(self) -> Weight:
         codes, scales, zeros = kernel_named(self.kernel).unpack(self.packed, self.layout)
         remainder = self._remainder.to(self.device)
-        scales = remainder.scales if remainder.scales.numel() else scales.half()
+        scales = remainder.scales if remainder.scales.numel() else scales.to(remainder.scales.dtype)
         return replace(remainder, codes=codes, scales=scales, zeros=zeros)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:

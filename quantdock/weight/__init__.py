@@ -19,6 +19,9 @@ from torch import Tensor
 from quantdock.weight.rotation import Rotation
 
 NO_ROTATION, BUTTERFLY, SMALL_BLOCKS = range(3)
+# How codes decode. All but the first have a codebook; see ``Weight``.
+AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 = range(5)
+FLOAT_NAMES = {FP8: "FP8", NVFP4: "NVFP4", MXFP4: "MXFP4"}
 
 # Gaussian Lloyd-Max levels moved to odd integers, which int8, fp16 and bf16 all hold exactly.
 _POSITIVE_LEVELS = {2: (5, 17), 3: (3, 9, 17, 27), 4: (3, 9, 15, 21, 29, 37, 47, 63)}
@@ -39,9 +42,17 @@ class Layout(NamedTuple):
     out_features: int
     in_features: int
     columns: int  # K: more than in_features where a gather pads
-    has_codebook: int
+    decoding: int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4 or MXFP4
     has_gather: int
     rotation: int  # NO_ROTATION, BUTTERFLY or SMALL_BLOCKS
+
+    @property
+    def has_codebook(self) -> int:
+        return int(self.decoding != AFFINE)
+
+    @property
+    def has_floats(self) -> bool:
+        return self.decoding in FLOAT_NAMES
 
 
 def gather_inputs(x: Tensor, gather: Tensor) -> Tensor:
@@ -51,7 +62,12 @@ def gather_inputs(x: Tensor, gather: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A code decodes to ``(code - zero) * scale`` or ``codebook[code] * scale`` of its group."""
+    """A code decodes to ``(code - zero) * scale`` or ``codebook[code] * scale`` of its group.
+
+    A codebook of int8 is ascending, symmetric, odd and within MAX_LEVEL. One of float32 is
+    ``floats.float_codebook``. Four-bit floats have scales that a kernel can hold in a byte each:
+    NVFP4's are E4M3 numbers over ``divisors``, and MXFP4's are powers of two.
+    """
 
     bits: int
     group_size: int  # at most K; the last group may be short
@@ -59,9 +75,10 @@ class Weight:
     codes: Tensor  # uint8 [N, K]
     scales: Tensor  # [N, G]; float16 unless the file's values need bfloat16 or float32
     zeros: Tensor | None = None  # int16 [N, G]: true zero points, 0 to 2**bits inclusive
-    codebook: Tensor | None = None  # int8 [2**bits]: ascending, symmetric, odd, within MAX_LEVEL
+    codebook: Tensor | None = None  # int8 or float32 [2**bits]
     gather: Tensor | None = None  # int32 [K]: the input that each column reads; -1 reads zero
     rotation: Rotation | None = None  # shares group_size
+    divisors: Tensor | None = None  # float32 [N], for NVFP4; ``scales`` are divided already
 
     @property
     def out_features(self) -> int:
@@ -70,6 +87,16 @@ class Weight:
     @property
     def columns(self) -> int:
         return self.codes.shape[1]
+
+    @property
+    def decoding(self) -> int:
+        if self.codebook is None:
+            return AFFINE
+        if not self.codebook.is_floating_point():
+            return INTEGER_LEVELS
+        if self.bits == 8:
+            return FP8
+        return MXFP4 if self.divisors is None else NVFP4
 
     @property
     def layout(self) -> Layout:
@@ -82,7 +109,7 @@ class Weight:
             self.out_features,
             self.in_features,
             self.columns,
-            int(self.codebook is not None),
+            self.decoding,
             int(self.gather is not None),
             rotation,
         )
@@ -116,6 +143,6 @@ class Weight:
         return self.gather.argsort()[self.columns - self.in_features :]
 
     def to(self, device: torch.device | str) -> Weight:
-        names = ("codes", "scales", "zeros", "codebook", "gather", "rotation")
+        names = ("codes", "scales", "zeros", "codebook", "gather", "rotation", "divisors")
         present = {name: part for name in names if (part := getattr(self, name)) is not None}
         return replace(self, **{name: part.to(device) for name, part in present.items()})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,7 @@ def cut_outputs(weight: Weight, start: int, stop: int) -> Weight:
 
 
 def select_outputs(weight: Weight, rows: Tensor) -> Weight:
-    zeros = None if weight.zeros is None else weight.zeros[rows]
-    return replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)
+    return replace(weight, **{name: getattr(weight, name)[rows] for name in _by_output(weight)})
 
 
 def cut_inputs(weight: Weight, start: int, stop: int) -> Weight:
@@ -79,13 +79,15 @@ def join_outputs(parts: Sequence[Weight]) -> list[Weight]:
 
 
 def _concatenate(run: list[Weight]) -> Weight:
-    zeros = [part.zeros for part in run if part.zeros is not None]
-    return replace(
-        run[0],
-        codes=torch.cat([part.codes for part in run]),
-        scales=torch.cat([part.scales for part in run]),
-        zeros=torch.cat(zeros) if zeros else None,
-    )
+    parts = {name: [getattr(part, name) for part in run] for name in _by_output(run[0])}
+    joined: dict[str, Any] = {name: torch.cat(each) for name, each in parts.items()}
+    return replace(run[0], **joined)
+
+
+def _by_output(weight: Weight) -> list[str]:
+    """The fields that have a row for each output."""
+    names = ("codes", "scales", "zeros", "divisors")
+    return [name for name in names if getattr(weight, name) is not None]
 
 
 def _check_range(start: int, stop: int, size: int) -> None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from quantdock.weight import Weight, gaussian_codebook
+from quantdock.weight import FP8, NVFP4, Weight, floats, gaussian_codebook
 from quantdock.weight.rotation import Rotation, RotationKind
 
 
@@ -54,3 +54,36 @@ def random_weight(
     return Weight(
         bits, size, in_features, codes, (scales / (1 << (bits - 1))).half(), zeros, gather=gather
     )
+
+
+def random_float_weight(
+    out_features: int,
+    in_features: int,
+    decoding: int,
+    group_size: int = -1,
+    *,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+) -> Weight:
+    """FP8, NVFP4 or MXFP4, likewise. Only FP8 has a choice of ``group_size``."""
+    own = torch.Generator(device).manual_seed(seed + out_features)
+    bits, size = 4, floats.NVFP4_GROUP if decoding == NVFP4 else floats.MXFP4_GROUP
+    if decoding == FP8:
+        bits, size = 8, in_features if group_size == -1 else group_size
+    size = min(size, in_features)
+    groups, codebook = (out_features, -(-in_features // size)), floats.float_codebook(bits, device)
+
+    def integers(low: int, stop: int, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.randint(low, stop, shape, generator=own, dtype=torch.uint8, device=device)
+
+    codes, divisors = integers(0, 1 << bits, (out_features, in_features)), None
+    if decoding == FP8:
+        codes -= (codes & 127 == 127).to(torch.uint8)  # no NaN
+        scales = (integers(64, 192, groups).float() + 0.3) / (128 * 128 * in_features**0.5)
+    elif decoding == NVFP4:
+        divisors = (integers(200, 255, (out_features,)).float() + 0.3) * 3 * in_features**0.5
+        scales = floats.nvfp4_scales(integers(104, 127, groups), divisors)
+    else:
+        middle = 125 - in_features.bit_length() // 2
+        scales = floats.mxfp4_scales(integers(middle - 1, middle + 2, groups))
+    return Weight(bits, size, in_features, codes, scales, codebook=codebook, divisors=divisors)

@@ -203,7 +203,7 @@ def test_no_damaged_header_reads_outside_the_layer(isa, kernel, rotation):
             damaged = layer.clone()
             damaged.view(torch.int64)[field] = value
             is_flag = weight.layout._fields[field : field + 1] in [
-                ("has_codebook",),
+                ("decoding",),
                 ("has_gather",),
             ]
             try:
