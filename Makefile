@@ -11,7 +11,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow test-ipex fuzz
+.PHONY: serve test lint test-slow test-storage test-old-vllm test-ipex fuzz
 
 serve: .venv/.serve
 	@PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/serve.py "$(MODEL)" --port $(PORT)
@@ -27,6 +27,12 @@ lint: .venv/.test
 
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow
+
+test-storage: .venv/.test .venv-s3/bin/weed
+	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" $(BIN)/pytest tests/vllm_plugin/test_object_storage.py
+
+test-old-vllm: .venv-old-vllm/.test
+	.venv-old-vllm/bin/pytest tests/vllm_plugin
 
 # IPEX needs torch 2.7 or 2.8, so it cannot share an environment with vLLM.
 test-ipex: .venv-ipex/.test
@@ -45,6 +51,15 @@ $(BIN)/uv:
 .venv/.serve .venv/.test: $(NATIVE) | $(BIN)/uv
 	@echo "Installing quantdock[$(EXTRAS)] into .venv; vLLM is a download of several gigabytes."
 	$(INSTALL) --python $(BIN)/python --reinstall-package quantdock --editable '.[$(EXTRAS)]'
+	@touch $@
+
+.venv-s3/bin/weed:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-s3" --channel conda-forge seaweedfs
+
+.venv-old-vllm/.test: $(NATIVE) | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-old-vllm
+	$(INSTALL) --python .venv-old-vllm/bin/python --reinstall-package quantdock \
+		--editable '.[vllm,dev]' 'vllm==0.34.*'
 	@touch $@
 
 .venv-ipex/.test: $(NATIVE) | $(BIN)/uv

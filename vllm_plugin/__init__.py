@@ -6,14 +6,13 @@ import logging
 def register() -> None:
     """The ``vllm.general_plugins`` entry point, which runs in every process of every engine."""
     try:
-        from vllm_plugin import config, host_kernels, patches
-        from vllm_plugin.planning import patches as planning
+        from vllm_plugin import features, patches
 
-        config.register_methods()
         patches.install()
-        host_kernels.register_host_kernels()
-        planning.install()
+        with features.failing_safe(features.PACKED):
+            from vllm_plugin import config, host_kernels
+
+            config.register_methods()
+            host_kernels.register_host_kernels()
     except Exception:  # an exception here would stop the engine for every model
-        logging.getLogger("quantdock").exception(
-            "quantdock could not register with this vLLM; it supports vLLM 0.35"
-        )
+        logging.getLogger("quantdock").exception("quantdock could not register with this vLLM")

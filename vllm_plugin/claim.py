@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from vllm.logger import init_logger
@@ -13,32 +13,19 @@ from vllm.logger import init_logger
 from quantdock.checkpoint.settings import QUANT_METHODS
 from quantdock.checkpoint.spec import (
     SIDE_FILES,
-    Spec,
     UnsupportedFormat,
     parse_spec,
     quantization_configs,
 )
+from quantdock.checkpoint.tensors import TensorFiles
 from quantdock.errors import QuantdockError
-from vllm_plugin import sources
-
-if TYPE_CHECKING:
-    from quantdock.checkpoint.reader import Checkpoint
+from quantdock.plan import Model
+from vllm_plugin import features, stock
+from vllm_plugin.loading import sources
 
 QUANTIZATION_NAMES = ("omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 _STOCK = ("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "marlin")
-_STOCK_FORMATS = ("gptq", "awq_gemm")
-_STOCK_GROUP_SIZES = (-1, 32, 64, 128)
-_STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
-    "gptq": [(("bits",), int), (("group_size",), int), (("desc_act",), bool), (("sym",), bool)],
-    "awq": [
-        (("w_bit", "bits"), int),
-        (("q_group_size", "group_size"), int),
-        (("zero_point",), bool),
-    ],
-}
 _OURS_BY_NAME = re.compile(r"\.(qweight|qkt_smooth_scale|weight_quantizer\.scales)$|proj\.B$")
-_DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate)$")
-_FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
 
 logger = init_logger("vllm.quantdock")
 
@@ -61,12 +48,19 @@ def by_label(settings: Mapping[str, Any], requested: str | None) -> str | None:
 
 def by_contents(args: Any, model: Any) -> None:
     """Claim by the files too, and refuse early what we could not load. Updates ``model``."""
-    if model.quantization is None and _looks_packed(model, args.load_format == "dummy"):
+    if model.quantization is None and _looks_packed(model, args):
         model.quantization = _claimed("gptq", "config.json does not say how it is quantized")
     elif model.quantization in _STOCK and (reason := _refusal(args, model)):
         model.quantization = _claimed("awq" if "awq" in model.quantization else "gptq", reason)
     if model.quantization in QUANTIZATION_NAMES:
+        features.require(features.PACKED)
         sources.check(args, model)
+
+
+def require_soft_cap(hf_config: Any) -> None:
+    """A model that we serve never runs on attention that might drop its cap."""
+    if Model.from_config(hf_config.to_dict()).soft_cap:
+        features.require(features.ATTENTION)
 
 
 def _claimed(family: str, reason: str) -> str:
@@ -99,30 +93,9 @@ def _config_refusal(settings: Mapping[str, Any]) -> str | None:
         return "its config is irregular"  # the side files may complete it, or we say what is wrong
     if current_platform.is_cpu() and not hasattr(torch.ops._C, "cpu_gemm_wna16"):
         return "this vLLM has no quantized operators for this CPU"
-    label = settings.get("quant_method")
-    if label not in _STOCK_KEYS or spec.format not in _STOCK_FORMATS:
-        return f"vLLM has no loader for {label!r} in the {spec.format} layout"
-    for keys, kind in _STOCK_KEYS[label]:
-        if type(next((settings[key] for key in keys if key in settings), None)) is not kind:
-            return f"vLLM needs {keys[-1]} as a plain {kind.__name__}"
-    if label == "awq":
-        return None if settings["zero_point"] else "vLLM needs AWQ with zero points"
-    return _gptq_refusal(spec, settings)
-
-
-def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
-    if spec.zero_points == "v2":
-        return "vLLM ignores the v2 label"
-    dynamic = settings.get("dynamic") or {}
-    for override in {}, *(each for each in dynamic.values() if isinstance(each, dict)):
-        layer = {**settings, **override}
-        if layer["bits"] not in (4, 8) or not layer["sym"]:
-            return "vLLM runs only symmetric 4-bit and 8-bit GPTQ"
-        if layer["group_size"] not in _STOCK_GROUP_SIZES:
-            return f"vLLM has no kernel for groups of {layer['group_size']}"
-        if layer["desc_act"] and layer["group_size"] != -1:
-            return "vLLM refuses act-order"
-    return None
+    if reason := stock.config_refusal(spec, settings):
+        return reason
+    return None if features.has(features.ROUTING) else "its files cannot be checked"
 
 
 def _refusal(args: Any, model: Any) -> str | None:
@@ -133,7 +106,7 @@ def _refusal(args: Any, model: Any) -> str | None:
     try:
         settings = model.model_arch_config.quantization_config
         if settings is None:
-            found = quantization_configs(sources.folder(model, args.download_dir, weights=False))
+            found = quantization_configs(sources.folder(model, args, weights=False))
             family = "awq" if "awq" in model.quantization else "gptq"
             if not found:
                 return "it has no quantization config"
@@ -146,65 +119,31 @@ def _refusal(args: Any, model: Any) -> str | None:
         needed = get_quantization_config(model.quantization).get_min_capability()
         if current_platform.is_cuda() and not current_platform.has_device_capability(needed):
             return "vLLM's kernels need a newer GPU"
-        if _splits_a_group(spec, model, args.tensor_parallel_size):
-            return "vLLM needs whole groups in every layer and rank"
-        if args.load_format in sources.FILE_FORMATS and not model.model_weights:
-            return _tensor_refusal(sources.checkpoint(model, args.download_dir))
+        if reason := stock.group_refusal(spec, _input_sizes(model, args.tensor_parallel_size)):
+            return reason
+        if args.load_format in sources.FILES_OF_FORMAT:
+            return stock.tensor_refusal(sources.checkpoint(model, args))
     except Exception as error:  # vLLM may still know what to do with it
         logger.debug("quantdock: leaving the checkpoint to vLLM: %s", error)
     return None
 
 
-def _splits_a_group(spec: Spec, model: Any, ranks: int) -> bool:
+def _input_sizes(model: Any, ranks: int) -> list[int]:
     text = model.hf_text_config
     sizes = [model.get_hidden_size()]
     if not (model.is_moe or model.use_mla):  # vLLM's expert kernels regroup
         heads = getattr(text, "num_attention_heads", 0) * model.get_head_size()
         inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", 0)
         sizes += [size // ranks for size in (heads, inner) if isinstance(size, int)]
-    group_size = spec.group_size or -1
-    return group_size > 0 and any(size % group_size for size in sizes)
+    return sizes
 
 
-def _tensor_refusal(checkpoint: Checkpoint) -> str | None:
-    layers, spec = checkpoint.layers, checkpoint.spec
-    if spec is None or not layers:
-        return None
-    if spec.format not in _STOCK_FORMATS:
-        return f"a side file says that its layout is {spec.format}"
-    if any(name.endswith("_smooth_scale") for name in checkpoint.files.headers):
-        return "it holds OmniQuant's leftover tensors"
-    if name := next(filter(_DENSE_IN_STOCK.search, layers), None):
-        return f"vLLM keeps {name} dense"
-    if _fused_parts_differ(checkpoint):
-        return "vLLM cannot fuse layers that are packed differently"
-    if spec.format != "gptq":
-        return None
-    if checkpoint.has_act_order:
-        return "vLLM drops g_idx, which is not in order"
-    sample = checkpoint.weight(min(layers, key=lambda name: layers[name].nbytes))
-    if sample.zeros is not None and (sample.zeros != 1 << (sample.bits - 1)).any():
-        return "it is labelled symmetric, but its zero points are not"
-    return None
-
-
-def _fused_parts_differ(checkpoint: Checkpoint) -> bool:
-    kinds: dict[str, set[Any]] = {}
-    dense = (name.removesuffix(".weight") for name in checkpoint.dense_names)
-    for name in *checkpoint.layers, *dense:
-        if match := _FUSED.search(name):
-            layer = checkpoint.layers.get(name)
-            fused = f"{name[: match.start()]}.{match.lastindex}"
-            kinds.setdefault(fused, set()).add(layer and (layer.bits, layer.group_size))
-    return any(len(each) > 1 for each in kinds.values())
-
-
-def _looks_packed(model: Any, dummy: bool) -> bool:
+def _looks_packed(model: Any, args: Any) -> bool:
     """Runs for every unquantized model, so it reads little, and no failure may escape."""
-    from vllm.transformers_utils.repo_utils import file_or_path_exists
-
     try:
-        if not dummy and (names := list(_tensor_names(model))):
+        from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+        if args.load_format != "dummy" and (names := list(_tensor_names(model))):
             return any(map(_OURS_BY_NAME.search, names))
         if settings := model.model_arch_config.quantization_config:
             return bool(parse_spec(settings))
@@ -220,9 +159,9 @@ def _tensor_names(model: Any) -> Iterable[str]:
     from vllm.transformers_utils.config import get_safetensors_params_metadata
     from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
-    from quantdock.checkpoint.tensors import TensorFiles
-
     name, revision = model.model, model.revision
+    if model.model_weights:
+        return sources.checkpoint(model, None).files.headers
     if Path(name).is_dir():
         labelled = bool(quantization_configs(Path(name)))
         return TensorFiles(Path(name), packed=labelled).headers

@@ -10,13 +10,21 @@ from vllm.model_executor.layers.quantization import (
     register_quantization_config,
 )
 
-from vllm_plugin import claim, patches
+from vllm_plugin import claim, features
 
 
 class OmniQuantConfig(QuantizationConfig):
     """Holds nothing: which layers are packed, and how, shows when their tensors arrive."""
 
     name = "omniquant"
+
+    def __init__(self) -> None:
+        features.require(features.PACKED)
+        super().__init__()
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, **options: Any) -> None:
+        if hf_config is not None:
+            claim.require_soft_cap(hf_config)
 
     def get_name(self) -> str:
         return self.name
@@ -49,7 +57,6 @@ class OmniQuantConfig(QuantizationConfig):
         from vllm_plugin.linear import QuantLinearMethod
         from vllm_plugin.moe import QuantMoEMethod
 
-        patches.install_loader()
         if isinstance(layer, GateLinear):  # small, and it has fast paths for dense weights only
             return UnquantizedLinearMethod()
         if isinstance(layer, LinearBase):

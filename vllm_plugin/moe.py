@@ -1,9 +1,10 @@
-"""vLLM's routed experts on our kernels. vLLM routes; tickets or dense weights fill the experts."""
+"""vLLM's routed experts on our kernels. vLLM routes; packed or dense weights fill the experts."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,20 +18,15 @@ from quantdock.errors import QuantdockError
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs
-from vllm_plugin.linear import drop_biases
-from vllm_plugin.row_ids import Tickets
+from vllm_plugin.loading.install import install
+from vllm_plugin.loading.ledger import Ledger, misfit
+from vllm_plugin.loading.packed_view import PackedView, Part
 
 _GATE, _UP, _DOWN = "w1", "w3", "w2"  # vLLM's shard ids; experts without a gate have no w3
-_HOLDERS = ("w13_qweight", "w2_qweight", "w13_weight", "w2_weight")
+_HOLDERS = ("w13_weight", "w2_weight")
 
 
 class QuantMoEMethod(FusedMoEMethodBase):
-    def __init__(self, moe: Any) -> None:
-        super().__init__(moe)
-        self.quantize: Callable[[Tensor], Weight] | None = None
-        self._shards = (_GATE, _UP, _DOWN) if moe.is_act_and_mul else (_GATE, _DOWN)
-        self._arrived: dict[tuple[int, str], Any] = {}  # tickets, or weights quantized at load
-
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         unsupported = {
             "biases": self.moe.has_bias,
@@ -46,12 +42,8 @@ class QuantMoEMethod(FusedMoEMethodBase):
                 "name the other layers, as in --lora-target-modules qkv_proj o_proj"
             )
 
-        def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
-            return self._receive(layer, loaded_weight, *args, **kwargs)
-
         for name in _HOLDERS:
             holder = nn.Parameter(torch.empty(0, dtype=layer.params_dtype), requires_grad=False)
-            vars(holder).update(weight_loader=load)
             layer.register_parameter(name, holder)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -69,85 +61,134 @@ class QuantMoEMethod(FusedMoEMethodBase):
         result: Tensor = layer.packed.forward(x, topk_ids, topk_weights)
         return result
 
-    def finish(self, layer: Any, tickets: Tickets) -> None:
-        def redeem(expert: int, shard: str) -> Weight:
-            held, (outputs, inputs) = self._arrived.pop((expert, shard)), self._shape(shard)
-            if held.numel() != outputs:
-                raise tickets.misfit(tickets.name(held), f"{outputs} outputs")
-            [(name, weight)] = tickets.redeem(held, inputs, layer.w2_weight.device)
-            drop_biases(tickets, [name])
-            return self._own_share(weight, shard)
 
-        for key in itertools.product(range(layer.local_num_experts), self._shards):
-            if key not in self._arrived:
-                raise QuantdockError(
-                    f"{tickets.checkpoint.folder}: no tensor gives {layer.layer_name} the "
-                    f"{self._name(layer, key[1])} of its expert {key[0]} on this rank"
-                )
-        self._pack(layer, redeem)
+class ExpertsLoader:
+    """Fills one layer of experts, and packs it as soon as this rank's are all there."""
 
-    def fill_randomly(self, layer: Any, spec: Spec) -> None:
+    def __init__(self, layer: Any, name: str, ledger: Ledger) -> None:
+        self.layer, self.name, self._ledger = layer, name, ledger
+        self._moe = layer.quant_method.moe
+        self._holders = {name: getattr(layer, name) for name in _HOLDERS}
+        self._device = layer.w2_weight.device
+        self._shards = (_GATE, _UP, _DOWN) if self._moe.is_act_and_mul else (_GATE, _DOWN)
+        self._quantize: Callable[[Tensor], Weight] | None = None
+        self._arrived: dict[tuple[int, str], Part | Weight] = {}
+
+    @property
+    def reloads_itself(self) -> bool:
+        return hasattr(self.layer, "packed")
+
+    def quantize_on_arrival(self, quantize: Callable[[Tensor], Weight]) -> None:
+        self._quantize = quantize
+
+    def mark_unloaded(self) -> None:
+        """What has arrived is known without marks."""
+
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
+            return self._receive(loaded_weight, *args, **kwargs)
+
+        load.supports_moe_loading = True  # type: ignore[attr-defined]
+        for name, holder in self._holders.items():
+            holder.weight_loader = load
+            self.layer.register_parameter(name, holder)
+        try:
+            yield
+        finally:
+            self._hide_holders()
+
+    def finish(self) -> None:
+        if not self.reloads_itself:
+            self._require_every_expert()
+
+    def finish_reload(self) -> None:
+        if self._arrived:
+            self._require_every_expert()
+
+    def fill_randomly(self, spec: Spec) -> None:
         def draw(expert: int, shard: str) -> Weight:
-            name = f"{layer.layer_name}.{expert}.{self._name(layer, shard)}"
-            weight = spec.random_weight(name, *self._shape(shard), layer.w2_weight.device)
-            if weight is None:
-                raise _dense_experts(layer)
+            name = f"{self.layer.layer_name}.{expert}.{self._name(shard)}"
+            if (weight := spec.random_weight(name, *self._shape(shard), self._device)) is None:
+                raise _dense_experts(self.layer)
             return self._own_share(weight, shard)
 
-        self._pack(layer, draw)
+        self._pack(draw)
+        self._hide_holders()
 
     def _receive(
         self,
-        layer: Any,
         tensor: Tensor,
         weight_name: str,
         shard_id: str,
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        expert = layer._map_global_expert_id_to_local_expert_id(expert_id)
+        expert = self.layer._map_global_expert_id_to_local_expert_id(expert_id)
         if expert < 0:
             return False
-        if not tensor.is_floating_point():
-            self._arrived[expert, shard_id] = tensor
-            return True
-        if self.quantize is None:
-            raise _dense_experts(layer)
-        if tensor.shape != (shape := self._shape(shard_id)):
-            raise QuantdockError(f"{weight_name} is {list(tensor.shape)}; expected {list(shape)}")
-        dense = tensor.to(layer.w2_weight.device, layer.params_dtype)
-        self._arrived[expert, shard_id] = self._own_share(self.quantize(dense), shard_id)
-        if len(self._arrived) == layer.local_num_experts * len(self._shards):
-            self._pack(layer, lambda *key: self._arrived.pop(key))
+        self._arrived[expert, shard_id] = self._held(tensor, weight_name, shard_id)
+        if len(self._arrived) == self.layer.local_num_experts * len(self._shards):
+            self._pack(self._weight)
         return True
 
-    def _pack(self, layer: Any, weight: Callable[[int, str], Weight]) -> None:
+    def _held(self, tensor: Tensor, name: str, shard: str) -> Part | Weight:
+        outputs, inputs = self._shape(shard)
+        parts = tensor.parts() if isinstance(tensor, PackedView) else None
+        if parts and len(parts) == 1:
+            if tensor.shape != (outputs, inputs):
+                raise misfit(parts[0].layer, f"{outputs} outputs and {inputs} inputs")
+            self._ledger.record(parts, has_bias=False)
+            return parts[0]
+        if self._quantize is None:
+            raise _dense_experts(self.layer)
+        if tensor.shape != (outputs, inputs):
+            raise QuantdockError(f"{name} is {list(tensor.shape)}; expected {[outputs, inputs]}")
+        dense = tensor.to(self._device, self.layer.params_dtype)
+        return self._own_share(self._quantize(dense), shard)
+
+    def _weight(self, expert: int, shard: str) -> Weight:
+        held = self._arrived.pop((expert, shard))
+        if isinstance(held, Part):
+            return self._own_share(held.weight(self._device, self.layer.params_dtype), shard)
+        return held
+
+    def _require_every_expert(self) -> None:
+        for expert, shard in itertools.product(range(self.layer.local_num_experts), self._shards):
+            if (expert, shard) not in self._arrived:
+                what = f"the {self._name(shard)} of its expert {expert} on this rank"
+                raise self._ledger.missing(f"{self.layer.layer_name} {what}")
+
+    def _pack(self, weight: Callable[[int, str], Weight]) -> None:
         def expert(i: int) -> Expert:
             *gate, up, down = (weight(i, shard) for shard in self._shards)
             return Expert(gate[0] if gate else None, up, down)
 
-        layer.packed = QuantExperts(
-            map(expert, range(layer.local_num_experts)),
-            dtype=layer.params_dtype,
-            activation=layer.activation.value.removesuffix("_no_mul"),
+        packed = QuantExperts(
+            map(expert, range(self.layer.local_num_experts)),
+            dtype=self.layer.params_dtype,
+            activation=self.layer.activation.value.removesuffix("_no_mul"),
         )
-        for name in _HOLDERS:
-            delattr(layer, name)
+        install(self.layer, self.name, packed)
+
+    def _hide_holders(self) -> None:
+        if self.reloads_itself:
+            for name in self._holders:
+                delattr(self.layer, name)
 
     def _shape(self, shard: str) -> tuple[int, int]:
         """Before tensor parallelism cuts it."""
-        inner = self.moe.intermediate_size_per_partition * self.moe.tp_size
-        return (self.moe.hidden_dim, inner) if shard == _DOWN else (inner, self.moe.hidden_dim)
+        inner = self._moe.intermediate_size_per_partition * self._moe.tp_size
+        return (self._moe.hidden_dim, inner) if shard == _DOWN else (inner, self._moe.hidden_dim)
 
     def _own_share(self, weight: Weight, shard: str) -> Weight:
-        share, rank = self.moe.intermediate_size_per_partition, self.moe.tp_rank
+        share, rank = self._moe.intermediate_size_per_partition, self._moe.tp_rank
         cut = cut_inputs if shard == _DOWN else cut_outputs
         return cut(weight, rank * share, (rank + 1) * share)
 
-    @staticmethod
-    def _name(layer: Any, shard: str) -> str:
+    def _name(self, shard: str) -> str:
         role = {_GATE: "gate", _UP: "up", _DOWN: "down"}[shard]
-        return str(getattr(layer, f"ckpt_{role}_proj_name"))
+        return str(getattr(self.layer, f"ckpt_{role}_proj_name"))
 
 
 def _dense_experts(layer: Any) -> QuantdockError:

@@ -1,59 +1,124 @@
-"""Every patch that serving packed weights needs, each with its reason."""
+"""Every change that the plugin makes to vLLM. The table is at the end."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from quantdock.checkpoint.files import read_json
-from vllm_plugin import claim, sources
-from vllm_plugin.wrapping import wrap
+from quantdock.errors import QuantdockError
+from quantdock.patching import Patch
+from quantdock.plan import enabled
+from quantdock.plan.facts import AMPERE
+from vllm_plugin import claim, features
+from vllm_plugin.features import FEATURES, failing_safe
+from vllm_plugin.loading import sources
 
-_fingerprints: list[str] = []  # of the models loaded in this process
+Original = Callable[..., Any]
 
-
-def install() -> None:
-    """What every process gets. Safe to call again."""
-    from transformers import PreTrainedConfig
-    from vllm.config import ModelConfig
-    from vllm.engine.arg_utils import EngineArgs
-
-    wrap(EngineArgs, "create_model_config", _create_model_config)
-    wrap(ModelConfig, "maybe_untie_word_embeddings", _maybe_untie)
-    wrap(PreTrainedConfig, "_dict_from_json_file", _read_config)
+_engine_args: ContextVar[Any] = ContextVar("engine_args", default=None)
 
 
-@functools.cache
-def install_loader() -> None:
-    """What only a process that builds one of our layers gets."""
-    from vllm.config import VllmConfig
-    from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader
-
-    wrap(DefaultModelLoader, "load_weights", _load_weights)
-    wrap(DummyModelLoader, "load_weights", _load_dummy_weights)
-    wrap(VllmConfig, "compile_factors", _compile_factors)
+def install(*patches: Patch) -> None:
+    """By default, those that every process gets. Safe to call again, and does not start CUDA."""
+    lost_before = set(FEATURES.lost)
+    FEATURES.install(patches or EVERYWHERE)
+    for feature in FEATURES.lost.keys() - lost_before:
+        features.warn_of(feature)
 
 
-def _create_model_config(original: Callable[..., Any], args: Any) -> Any:
-    """vLLM asks plugins only about a config's label; files and parallelism matter too."""
-    model_config = original(args)
+def _create_model_config(original: Original, args: Any) -> Any:
+    from pydantic import ValidationError
+
+    token = _engine_args.set(args)
+    try:
+        model_config = original(args)
+    except ValidationError as error:
+        cause = error.errors()[0].get("ctx", {}).get("error")
+        if isinstance(cause, QuantdockError):
+            raise cause from None
+        raise
+    finally:
+        _engine_args.reset(token)
     claim.by_contents(args, model_config)
     return model_config
 
 
-def _maybe_untie(original: Callable[..., None], config: Any) -> None:
-    """vLLM unties the head if any file in the folder holds one, also a file that we do not read."""
-    if config.quantization in claim.QUANTIZATION_NAMES and Path(config.model).is_dir():
-        names = sources.checkpoint(config, None).dense_names
-        if not any(name.endswith("lm_head.weight") for name in names):
-            return
-    original(config)
+def _create_engine_config(original: Original, args: Any, *more: Any, **named: Any) -> Any:
+    config = original(args, *more, **named)
+    if enabled():
+        with failing_safe(features.ATTENTION):
+            from vllm_plugin.planning import configure
+
+            configure.apply_plan(args, config)
+        if config.model_config.quantization in claim.QUANTIZATION_NAMES:
+            claim.require_soft_cap(config.model_config.hf_config)
+    return config
 
 
-def _read_config(original: Callable[..., Any], json_file: str | Path) -> Any:
-    """Transformers fails on a byte-order mark, and vLLM on a null ``quant_method``."""
+def _get_and_verify_dtype(
+    original: Original, model_id: str, config: Any, dtype: Any, **options: Any
+) -> Any:
+    verify = functools.partial(original, model_id, config, **options)
+    if enabled() and features.has(features.FLOAT16):
+
+        def vllms_choice(requested: Any) -> Any:
+            try:
+                return verify(requested)
+            except ValueError as refusal:  # vLLM's own verdict, which is no failure of ours
+                raise QuantdockError(str(refusal)) from refusal
+
+        with failing_safe(features.FLOAT16):
+            from vllm_plugin.planning import configure, host
+
+            device = host.device(_engine_args.get())
+            return configure.planned_dtype(config, dtype, device, vllms_choice)
+    return verify(dtype)
+
+
+def _prepare_model(original: Original, model: torch.nn.Module) -> None:
+    from vllm.platforms import current_platform
+
+    from vllm_plugin.planning import guard, host
+
+    if torch.get_default_dtype() == torch.float16:
+        guard.protect(model)
+    with failing_safe(features.LARGE_HEADS):
+        on_nvidia = enabled() and current_platform.is_cuda()
+        if on_nvidia and (host.capability(torch.cuda.current_device()) or AMPERE) < AMPERE:
+            install(TRITON_TILES)
+    original(model)
+
+
+def _get_tile_size(original: Original, head_size: int, *args: Any, **kwargs: Any) -> Any:
+    tile = original(head_size, *args, **kwargs)
+    return min(tile, 16) if head_size > 256 else tile
+
+
+def _maybe_untie(original: Original, config: Any) -> None:
+    if config.quantization not in claim.QUANTIZATION_NAMES or not Path(config.model).is_dir():
+        return original(config)
+    if not getattr(config.hf_config, "tie_word_embeddings", False):
+        return None
+    try:
+        checkpoint = sources.checkpoint(config, None)
+    except QuantdockError:  # dummy weights need no files; loading real ones will say what is wrong
+        return None
+    if checkpoint.has_packed_head:
+        for level in config.hf_config, config.hf_config.get_text_config():
+            level.tie_word_embeddings = False
+    elif any(name.endswith("lm_head.weight") for name in checkpoint.dense_names):
+        original(config)
+    return None
+
+
+def _read_config(original: Original, json_file: str | Path) -> Any:
     try:
         config = original(json_file)
     except ValueError as error:
@@ -67,26 +132,122 @@ def _read_config(original: Callable[..., Any], json_file: str | Path) -> Any:
     return config
 
 
-def _load_weights(original: Callable[..., None], loader: Any, model: Any, config: Any) -> None:
-    """vLLM reads every file that it finds, drops biases, and lets quantized layers stay empty."""
-    if config.quantization not in claim.QUANTIZATION_NAMES:
-        return original(loader, model, config)
-    from vllm_plugin.loader import load_weights
-
-    return _fingerprints.append(load_weights(loader, model, config))
-
-
-def _load_dummy_weights(
-    original: Callable[..., None], loader: Any, model: Any, config: Any
-) -> None:
-    """Our layers have no storage to fill until something says how they are packed."""
-    if config.quantization in claim.QUANTIZATION_NAMES:
-        from vllm_plugin.loader import load_random_weights
-
-        _fingerprints.append(load_random_weights(model, config))
-    original(loader, model, config)
+def _create_model(
+    original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    model = original(loader, vllm_config, model_config, *args, **kwargs)
+    if model_config.quantization in claim.QUANTIZATION_NAMES:
+        with failing_safe(features.PACKED):
+            from vllm_plugin.loading.loader import ModelLoader
+        features.require(features.PACKED)
+        sources.check_load_format(loader.load_config.load_format)
+        ours = ModelLoader(model, vllm_config, model_config, loader.load_config)
+        if loader.load_config.load_format == "dummy":
+            ours.load_random_weights()
+    return model
 
 
-def _compile_factors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Kernels and layouts are constants of a compiled graph, but not part of vLLM's cache key."""
-    return {**original(*args, **kwargs), "quantdock": list(_fingerprints)}
+def _get_all_weights(original: Original, loader: Any, model_config: Any, model: Any) -> Any:
+    if (hook := getattr(model, "quantdock", None)) is None:
+        return original(loader, model_config, model)
+    return hook.loader.open(model_config, lambda chosen: original(loader, chosen, model))
+
+
+def _start_reload(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if hasattr(model, "quantdock"):
+        rest = [m for m in model.modules() if not vars(m).get("_skip_layerwise_reload")]
+        model = SimpleNamespace(modules=lambda: rest)
+    return original(model, *args, **kwargs)
+
+
+def _keep_likeliest(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from vllm_plugin.cpu.sampling import keep_likeliest
+
+    return keep_likeliest(*args, **kwargs)
+
+
+_LOADERS = "vllm.model_executor.model_loader"
+EVERYWHERE = (
+    Patch(
+        "vllm.engine.arg_utils:EngineArgs.create_model_config",
+        _create_model_config,
+        (features.ROUTING, features.FLOAT16),
+        "vLLM asks plugins only about a config's label; the files and the GPUs in use matter too.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+        _create_engine_config,
+        (features.ATTENTION,),
+        "vLLM's choice of attention never looks at the soft cap.",
+    ),
+    Patch(
+        "vllm.config.model:_get_and_verify_dtype",
+        _get_and_verify_dtype,
+        (features.FLOAT16,),
+        "It alone sees the config with its overrides before the ban on float16 applies.",
+        ("model_id", "config", "dtype"),
+    ),
+    Patch(
+        f"{_LOADERS}.utils:record_metadata_for_reloading",
+        _prepare_model,
+        (features.FLOAT16, features.LARGE_HEADS),
+        "Every loader and model backend passes here, with the model built and not yet loaded.",
+        ("model",),
+    ),
+    Patch(
+        "vllm.config.model:ModelConfig.maybe_untie_word_embeddings",
+        _maybe_untie,
+        (features.PACKED,),
+        "vLLM unties the head for a stray file that holds one, and not for a packed one.",
+    ),
+    Patch(
+        "transformers:PreTrainedConfig._dict_from_json_file",
+        _read_config,
+        (features.UNTIDY_CONFIGS,),
+        "Transformers fails on a byte-order mark, and vLLM on a null quant_method.",
+        ("json_file",),
+    ),
+    Patch(
+        f"{_LOADERS}.base_loader:BaseModelLoader.create_model",
+        _create_model,
+        (features.PACKED,),
+        "A quantization method never sees the model, whose load_weights we stand in front of.",
+        ("vllm_config", "model_config"),
+    ),
+    Patch(
+        f"{_LOADERS}.default_loader:DefaultModelLoader.get_all_weights",
+        _get_all_weights,
+        (features.PACKED,),
+        "vLLM reads every weight file in a folder, and a reload must be checked before it starts.",
+        ("model_config", "model"),
+    ),
+    Patch(
+        f"{_LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader.get_all_weights",
+        _get_all_weights,
+        (features.STREAMER,),
+        "The same, for object storage.",
+        ("model_config", "model"),
+    ),
+    Patch(
+        f"{_LOADERS}.reload.lifecycle:initialize_layerwise_reload",
+        _start_reload,
+        (features.RELOADING,),
+        "Before 0.35, a layer cannot ask to be left as it is during a reload.",
+        ("model",),
+    ),
+)
+TRITON_TILES = Patch(
+    "vllm.v1.attention.ops.triton_unified_attention:_get_tile_size",
+    _get_tile_size,
+    (features.LARGE_HEADS,),
+    "Above head size 256, Triton's attention asks for more than Turing's 64 KiB.",
+    ("head_size",),
+)
+CPU_TOP_P = Patch(
+    "vllm.v1.worker.cpu.sampler:apply_top_k_top_p",
+    _keep_likeliest,
+    (features.CPU_SAMPLING,),
+    "vLLM sorts the vocabulary with its indices, which takes a third of a small model's step.",
+    ("logits", "k", "p"),
+)
+PATCHES = (*EVERYWHERE, TRITON_TILES, CPU_TOP_P)

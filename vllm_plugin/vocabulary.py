@@ -1,7 +1,9 @@
-"""Embeddings and heads. vLLM builds them dense, and those that get tickets are then packed."""
+"""Embeddings and heads. vLLM builds them dense, and those that arrive packed are taken over."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,8 +16,10 @@ from quantdock.layers.embedding import QuantEmbedding
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, select_outputs
-from vllm_plugin.linear import drop_biases, mark_unloaded
-from vllm_plugin.row_ids import Tickets, ticket_holder
+from vllm_plugin.linear import mark_unloaded
+from vllm_plugin.loading.install import install, leave_out_of_reloading
+from vllm_plugin.loading.ledger import Ledger, misfit
+from vllm_plugin.loading.packed_view import PackedView, Part
 
 
 class QuantVocabularyMethod(QuantizeMethodBase):
@@ -31,71 +35,87 @@ class QuantVocabularyMethod(QuantizeMethodBase):
         return result
 
 
-def prepare(layer: Any) -> None:
-    def keep_whole(holder: nn.Parameter, tickets: Tensor) -> None:
-        holder.data = tickets
+class VocabularyLoader:
+    """Fills one table. ``tied`` are the heads that share its weight."""
 
-    layer.qweight = ticket_holder(0, keep_whole)
-    mark_unloaded(layer.weight)
+    def __init__(
+        self, layer: Any, name: str, ledger: Ledger, tied: list[Any], gives_logits: bool
+    ) -> None:
+        self.layer, self.name, self._ledger = layer, name, ledger
+        self._tied, self._gives_logits = tied, gives_logits
+        self._weight = layer.weight
+        self.reloads_itself = False
+        self.may_be_missing = False
 
+    def mark_unloaded(self) -> None:
+        mark_unloaded(self._weight)
 
-def finish(layers: dict[str, Any], tickets: Tickets, computes_logits: bool) -> None:
-    held = {name: layer.qweight.data[0] for name, layer in layers.items()}
-    heads = {name: layer for name, layer in layers.items() if isinstance(layer, ParallelLMHead)}
-    for layer in layers.values():
-        del layer.qweight
-    for name, head in heads.items():
-        if len(held[name]):
-            _load_head(head, held[name], tickets)
-    for name, layer in layers.items():
-        if name not in heads and len(held[name]):
-            tied = any(head.weight is layer.weight for head in heads.values())
-            _load_embedding(layer, held[name], tickets, tied or (computes_logits and not heads))
-    for name, layer in layers.items():
-        if not hasattr(layer, "packed") and layer.weight.data[:, 0].isnan().any():
-            raise QuantdockError(
-                f"{tickets.checkpoint.folder}: no tensor gives {name} its weights: "
-                "the checkpoint is incomplete, or is not the model in config.json"
-            )
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        weight, load = self._weight, self._weight.weight_loader
 
+        def receive(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
+            parts = loaded_weight.parts() if isinstance(loaded_weight, PackedView) else None
+            if parts and len(parts) == 1:
+                return self._take(parts[0])
+            if hasattr(self.layer, "packed"):
+                raise QuantdockError(f"{self.name} is packed, so it cannot take a dense weight")
+            return load(param, loaded_weight, *args, **kwargs)
 
-def pack_head(head: Any, weight: Weight) -> None:
-    """``weight`` is this rank's rows. vLLM pads the vocabulary, and drops the padding's logits."""
-    rows = torch.arange(head.num_embeddings_per_partition, device=weight.codes.device)
-    padded = select_outputs(weight, rows.clamp(max=weight.out_features - 1))
-    _take_over(head, QuantLinear([padded], dtype=head.weight.dtype))
+        self.layer.weight, weight.weight_loader = weight, receive
+        try:
+            yield
+        finally:
+            weight.weight_loader = load
+            self._hide_weight()
 
+    def finish(self) -> None:
+        is_loaded = self.reloads_itself or not self._weight.data[:, 0].isnan().any()
+        if not (is_loaded or self.may_be_missing):
+            raise self._ledger.missing(f"{self.name} its weights")
 
-def _own_tokens(layer: Any) -> tuple[int, int]:
-    """A rank that holds only padding gets one token, which vLLM masks."""
-    stop = layer.shard_indices.org_vocab_end_index
-    return min(layer.shard_indices.org_vocab_start_index, stop - 1), stop
+    def finish_reload(self) -> None:
+        """A table arrives whole, so nothing can be left half done."""
 
+    def pack_head(self, weight: Weight) -> None:
+        """``weight`` is this rank's rows. vLLM pads the vocabulary, and drops those logits."""
+        rows = torch.arange(self.layer.num_embeddings_per_partition, device=weight.codes.device)
+        padded = select_outputs(weight, rows.clamp(max=weight.out_features - 1))
+        self._take_over(QuantLinear([padded], dtype=self._weight.dtype))
 
-def _load_head(head: Any, held: Tensor, tickets: Tickets) -> None:
-    if len(held) != head.org_vocab_size:
-        raise tickets.misfit(tickets.name(held), f"{head.org_vocab_size} tokens")
-    [(name, weight)] = tickets.redeem(held, head.embedding_dim, head.weight.device)
-    if head.bias is None:
-        drop_biases(tickets, [name])
-    pack_head(head, cut_outputs(weight, *_own_tokens(head)))
+    def _take(self, part: Part) -> None:
+        layer, table = self.layer, self._weight
+        tokens, features = layer.org_vocab_size, layer.embedding_dim
+        is_head, shape = isinstance(layer, ParallelLMHead), (len(part.rows), len(part.columns))
+        if shape != ((tokens, features) if is_head else (features, tokens)):
+            raise misfit(part.layer, f"{tokens} tokens of {features} features")
+        self._ledger.record([part], has_bias=getattr(layer, "bias", None) is not None)
+        weight, self.reloads_itself = part.weight(table.device, table.dtype), True
+        if is_head:
+            return self.pack_head(cut_outputs(weight, *self._own_tokens()))
+        weight = cut_inputs(weight, *self._own_tokens())
+        if not self._gives_logits and weight.rotation is None:
+            return self._take_over(QuantEmbedding(weight, dtype=table.dtype))
+        # Its groups run along the vocabulary, which no kernel can multiply by.
+        table.data.zero_()[: weight.in_features] = weight.dequantize(table.dtype).T
+        for each in layer, *self._tied:
+            leave_out_of_reloading(each)
+        return None
 
+    def _own_tokens(self) -> tuple[int, int]:
+        """A rank that holds only padding gets one token, which vLLM masks."""
+        shard = self.layer.shard_indices
+        stop = shard.org_vocab_end_index
+        return min(shard.org_vocab_start_index, stop - 1), stop
 
-def _load_embedding(layer: Any, held: Tensor, tickets: Tickets, is_also_head: bool) -> None:
-    if len(held) != layer.embedding_dim:
-        raise tickets.misfit(tickets.name(held), f"{layer.embedding_dim} features")
-    [(_, weight)] = tickets.redeem(held, layer.org_vocab_size, layer.weight.device)
-    weight = cut_inputs(weight, *_own_tokens(layer))
-    # Its groups run along the vocabulary, which no kernel can multiply by.
-    if is_also_head or weight.rotation is not None:
-        layer.weight.data.zero_()[: weight.in_features] = weight.dequantize(layer.weight.dtype).T
-    else:
-        _take_over(layer, QuantEmbedding(weight, dtype=layer.weight.dtype))
+    def _take_over(self, packed: nn.Module) -> None:
+        layer, self.reloads_itself = self.layer, True
+        self._weight.data = self._weight.new_empty(0, layer.embedding_dim)
+        install(layer, self.name, packed)
+        layer.quant_method, layer.use_fused_embedding = QuantVocabularyMethod(), False
+        self._hide_weight()
 
-
-def _take_over(layer: Any, packed: nn.Module) -> None:
-    empty = layer.weight.data.new_empty(0, layer.embedding_dim)
-    del layer.weight
-    layer.weight = empty  # LoRA and some models ask it for the device and dtype
-    layer.packed, layer.quant_method = packed, QuantVocabularyMethod()
-    layer.use_fused_embedding = False
+    def _hide_weight(self) -> None:
+        if hasattr(self.layer, "packed"):
+            del self.layer.weight
+            self.layer.weight = self._weight.data  # LoRA and some models ask it for its dtype

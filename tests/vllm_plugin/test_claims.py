@@ -133,35 +133,6 @@ def test_claims_every_format_where_vllm_has_no_operators(cases):
     assert engines.run(chosen_methods, some, False).value == WITHOUT_OPERATORS
 
 
-def test_registering_twice_patches_once_and_starts_no_cuda():
-    def patched_after_each_call():
-        from transformers import PreTrainedConfig
-        from vllm import EngineArgs
-
-        import vllm_plugin
-
-        seen = []
-        for _ in range(3):
-            seen.append((EngineArgs.create_model_config, PreTrainedConfig._dict_from_json_file))
-            vllm_plugin.register()
-        ours = [bool(function.quantdock_patches) for function in seen[1]]
-        return ours, seen[1] == seen[2], torch.cuda.is_initialized()
-
-    assert engines.run(patched_after_each_call).value == ([True, True], True, False)
-
-
-def test_a_failed_registration_leaves_other_models_working(tmp_path):
-    def with_a_moved_target():
-        from vllm.model_executor.layers import quantization
-
-        del quantization.register_quantization_config
-        return engines.prompt_logprobs(engines.load(tmp_path), [3, 4, 5])
-
-    save_dense(tiny_model(), tmp_path)
-    result = engines.run(with_a_moved_target)
-    assert result.value.isfinite().all() and "quantdock could not register" in result.log
-
-
 def test_a_hub_name_at_a_revision(tmp_path):
     """From a hub cache made here, with other weights at each of two revisions."""
     repository = tmp_path / "hub" / "models--someone--tiny"

@@ -114,20 +114,20 @@ def test_mixtral_quantized_at_load(tmp_path):
 def test_quantizing_at_load_never_holds_the_dense_model(tmp_path):
     def dense_layers_at_each_rounding():
         from quantdock.quantize import data_free
-        from vllm_plugin import linear
+        from vllm_plugin.linear import LinearLoader
 
-        allocate, quantize = linear._allocate, data_free.quantize_uncalibrated
+        allocate, quantize = LinearLoader._allocate, data_free.quantize_uncalibrated
         weights, counts = {}, []
 
-        def record(weight):
-            weights[id(weight)] = weight
-            allocate(weight)
+        def record(loader):
+            weights[loader.name] = loader.layer.weight
+            allocate(loader)
 
         def count(*args, **kwargs):
-            counts.append(sum(weight.numel() > 0 for weight in weights.values()))
+            counts.append(sum(weight.stride(1) > 0 for weight in weights.values()))
             return quantize(*args, **kwargs)
 
-        linear._allocate, data_free.quantize_uncalibrated = record, count
+        LinearLoader._allocate, data_free.quantize_uncalibrated = record, count
         engines.load(tmp_path, quantization="rotorquant")
         return counts
 

@@ -8,7 +8,6 @@ import torch
 
 from tests import engines
 from tests.models import quantize_folder, save_dense, tiny_model
-from tests.vllm_plugin.compare import TOKENS
 from tests.vllm_plugin.folders import edited, quantized
 
 pytestmark = pytest.mark.engine
@@ -80,7 +79,8 @@ BEFORE_ANY_WORKER = {
     ),
     "another loader": ("llama", {}, {"load_format": "sharded_state"}, "sharded_state"),
     "overrides": ("llama", {}, {"hf_overrides": {"quantization_config": {"bits": 3}}}, "overrides"),
-    "offloading": ("llama", {}, {"cpu_offload_gb": 1}, "cannot offload"),
+    "prefetching": ("llama", {}, {"offload_group_size": 2}, "use --cpu-offload-gb"),
+    "no such files": ("llama", {}, {"load_format": "pt"}, r"expected \*\.pt files"),
 }
 WHILE_LOADING = {
     "NaN scale": ("llama", filling("mlp.up_proj.scales", torch.nan), {}, r"1\.mlp\.up_proj: .*NaN"),
@@ -168,15 +168,3 @@ def messages(tmp_path_factory):
 def test_refused(messages, name):
     pattern = (BEFORE_ANY_WORKER | WHILE_LOADING)[name][-1]
     assert re.fullmatch(f"refused: .*{pattern}.*", messages[name]), messages[name]
-
-
-def test_reloading_is_refused_and_changes_nothing(tmp_path):
-    def reload_between_two_requests():
-        llm = engines.load(folder)
-        before = engines.prompt_logprobs(llm, TOKENS)
-        with pytest.raises(ValueError, match="cannot be reloaded"):
-            llm.collective_rpc("reload_weights")
-        return before, engines.prompt_logprobs(llm, TOKENS)
-
-    folder = quantized(tmp_path)
-    assert torch.equal(*engines.run(reload_between_two_requests).value)

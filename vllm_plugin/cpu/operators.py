@@ -51,10 +51,3 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 def install() -> None:
     for name, function in OPERATORS.items():
         setattr(torch.ops._C, name, function)
-
-
-def replace_top_p() -> None:
-    """vLLM sorts the vocabulary with its indices, which takes a third of a small model's step."""
-    from vllm.v1.worker.cpu import sampler
-
-    sampler.apply_top_k_top_p = sampling.keep_likeliest

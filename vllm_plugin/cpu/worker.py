@@ -10,9 +10,9 @@ from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from quantdock.kernels.cpu.library import library
+from vllm_plugin import patches
 from vllm_plugin.cpu.decoder import fuse_layers
 from vllm_plugin.cpu.head import narrow_heads
-from vllm_plugin.cpu.operators import replace_top_p
 
 _USUAL_CACHE_BYTES = 2 << 30
 _SPARE_TOKENS = 512  # blocks are whole, and the first is reserved
@@ -27,7 +27,7 @@ class WheelCpuWorker(CPUWorker):
             torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
         if self.compilation_config.mode == CompilationMode.NONE:
             torch.compiler.set_stance("force_eager")  # the sampler's helpers take seconds to trace
-        replace_top_p()
+        patches.install(patches.CPU_TOP_P)
         super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
+from quantdock.plan import enabled
 from quantdock.plan.facts import GUARDED_FAMILIES
 from quantdock.plan.float16 import fitting_float16
 from quantdock.plan.overflow_guard import OverflowGuard
@@ -27,6 +29,14 @@ class StageGuard(OverflowGuard):
             torch.distributed.all_reduce(gain_sums, group=get_pp_group().cpu_group)
         self.calibrate(gain_sums)
         logger.info_once("quantdock: the residual stream is scaled by 1/%d", 1 / self.scale.item())
+
+
+def protect(model: nn.Module) -> None:
+    model_config = get_current_vllm_config().model_config
+    # A worker on another host may have another environment, so the family decides as well.
+    if enabled() or model_config.hf_config.model_type in GUARDED_FAMILIES:
+        guard_residuals(model, model_config)
+        _check_weights_on_load(model)
 
 
 def guard_residuals(model: nn.Module, model_config: Any) -> None:
@@ -51,7 +61,7 @@ def guard_residuals(model: nn.Module, model_config: Any) -> None:
         )
 
 
-def check_weights_on_load(model: Any) -> None:
+def _check_weights_on_load(model: Any) -> None:
     if (load := getattr(model, "load_weights", None)) is None:
         return
 

@@ -135,10 +135,10 @@ def attention_shared_bytes(head_size, queries, window, cap, image_prefix):
     from triton.runtime.jit import JITFunction
     from vllm.v1.attention.ops import triton_unified_attention as attention
 
-    from vllm_plugin.planning.patches import fit_triton_attention
+    from vllm_plugin import patches
 
     fake_gpu.plug_in((7, 5))
-    fit_triton_attention()
+    patches.install(patches.TRITON_TILES)
     compiled, run = [], JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):

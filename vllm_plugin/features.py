@@ -1,0 +1,43 @@
+"""What the plugin adds to vLLM, each part of which is turned off alone when its patch fails."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from quantdock.errors import QuantdockError
+from quantdock.patching import Features
+
+PACKED = "serving packed weights"
+ROUTING = "telling from a model's files whether vLLM can serve it alone"
+STREAMER = "loading packed weights with the Run:ai streamer"
+RELOADING = "reloading packed weights"
+UNTIDY_CONFIGS = "reading untidy config files"
+FLOAT16 = "the safe choice of float16"
+ATTENTION = "the choice of attention that keeps a soft cap"
+LARGE_HEADS = "attention with large heads before Ampere"
+CPU_SAMPLING = "fast sampling on the CPU"
+
+FEATURES = Features("vLLM", "0.34 and 0.35")
+require = FEATURES.require
+
+logger = logging.getLogger("vllm.quantdock")
+
+
+def has(feature: str) -> bool:
+    return feature not in FEATURES.lost
+
+
+def warn_of(feature: str) -> None:
+    logger.warning("quantdock: %s", FEATURES.refusal(feature))
+
+
+@contextlib.contextmanager
+def failing_safe(feature: str) -> Iterator[None]:
+    """Around our code in a dense model's path: a surprise costs the feature, not the model."""
+    try:
+        yield
+    except QuantdockError:
+        raise
+    except Exception as error:
+        FEATURES.lose([feature], f"made it fail with {type(error).__name__}: {error}")
+        warn_of(feature)

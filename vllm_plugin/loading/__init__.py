@@ -1,0 +1,1 @@
+"""Loading packed weights through vLLM's own weight stream."""

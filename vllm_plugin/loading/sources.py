@@ -1,0 +1,150 @@
+"""Where a model's weights come from: a packed checkpoint, or a dense one quantized at load."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from quantdock.checkpoint.files import locate
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.spec import Spec, parse_spec, read_spec
+from quantdock.checkpoint.stream import Assembler
+from quantdock.checkpoint.tensors import TensorFiles
+from quantdock.errors import QuantdockError
+from vllm_plugin import features
+from vllm_plugin.loading.object_storage import ObjectFiles
+
+Stream = Iterable[tuple[str, Tensor]]
+
+# The files that each --load-format reads.
+FILES_OF_FORMAT = {
+    "auto": "*",
+    "hf": "*",
+    "safetensors": "*.safetensors",
+    "fastsafetensors": "*.safetensors",
+    "instanttensor": "*.safetensors",
+    "runai_streamer": "*.safetensors",
+    "mistral": "consolidated*.safetensors",
+    "npcache": "*.bin",
+    "pt": "*.pt",
+}
+_MAPPING_FORMATS = ("auto", "hf", "safetensors", "mistral")
+_AT_LOAD_DEFAULTS = {"bits": 4, "group_size": 128}
+
+
+def folder(model: Any, load: Any, *, weights: bool = True) -> Path:
+    """The local folder of a ``ModelConfig``. ``load`` is a ``LoadConfig`` or ``EngineArgs``."""
+    import vllm.envs
+
+    source, cache = model.model, load and load.download_dir
+    if vllm.envs.VLLM_USE_MODELSCOPE:
+        from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+
+        source = maybe_download_from_modelscope(source, model.revision, cache)
+    return locate(source, model.revision, weights=weights, cache_dir=cache)
+
+
+def checkpoint(model: Any, load: Any) -> Checkpoint:
+    if "://" not in (model.model_weights or ""):
+        pattern = FILES_OF_FORMAT.get(load and load.load_format, "*")
+        files = functools.partial(TensorFiles, pattern=pattern)
+        return Checkpoint(model.model_weights or folder(model, load), open_files=files)
+    features.require(features.STREAMER)
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL"):  # as vLLM's loader does, only later
+        os.environ.setdefault("RUNAI_STREAMER_S3_ENDPOINT", endpoint)
+    if not os.path.isdir(model.model):  # a worker on another host
+        from vllm.transformers_utils.runai_utils import runai_pull_files
+
+        runai_pull_files(model.model_weights.rstrip("/") + "/", model.model, ["*.json"], None)
+    return Checkpoint(model.model, open_files=functools.partial(ObjectFiles, model.model_weights))
+
+
+def stream(
+    source: Checkpoint, model: Any, load: Any, stream_of: Callable[[Any], Stream]
+) -> tuple[Stream, Assembler]:
+    """``stream_of`` is a loader's, and reads every weight file of the ``ModelConfig`` it gets."""
+    files = source.files
+    source.describe()
+    if isinstance(files, ObjectFiles):
+        files.forget_survey()
+        return stream_of(model), Assembler(source, files.uris)
+
+    def of_chosen_files() -> Iterator[tuple[str, Tensor]]:
+        with tempfile.TemporaryDirectory() as links:
+            for i, path in enumerate(files.paths):
+                Path(links, f"{path.stem}-{i}{path.suffix}").symlink_to(path.absolute())
+            linked = copy.copy(model)
+            vars(linked).update(model=links, model_weights="", revision=None)
+            yield from stream_of(linked)
+
+    mapped = (
+        load.load_format in _MAPPING_FORMATS
+        and load.safetensors_load_strategy != "eager"
+        and not load.model_loader_extra_config.get("enable_multithread_load")
+        and files.paths[0].suffix == ".safetensors"
+    )
+    return of_chosen_files(), Assembler(source, files.paths, mapped=mapped)
+
+
+def spec(model: Any, load: Any) -> Spec | None:
+    """What the configs alone say, ``--hf-overrides`` included."""
+    if settings := model.model_arch_config.quantization_config:
+        return parse_spec(settings)
+    return read_spec(folder(model, load, weights=False))
+
+
+def at_load_spec(additional_config: Any) -> Spec:
+    """RotorQuant's settings from ``--additional-config '{"rotorquant": {...}}'``."""
+    given = additional_config.get("rotorquant", {}) if isinstance(additional_config, dict) else {}
+    where = "--additional-config: rotorquant"
+    if not isinstance(given, Mapping) or not set(given) <= set(_AT_LOAD_DEFAULTS):
+        raise QuantdockError(f"{where} is {given!r}; it takes only bits and group_size")
+    settings = {**_AT_LOAD_DEFAULTS, **given, "rotation": "butterfly", "version": 1}
+    result = parse_spec({"quant_method": "rotorquant", **settings}, where)
+    size = result.group_size or 0
+    if size < 32 or size.bit_count() != 1:
+        raise QuantdockError(f"{where}: group_size is {size}; it must be a power of two from 32")
+    return result
+
+
+def check_load_format(name: str) -> None:
+    if name not in (*FILES_OF_FORMAT, "dummy"):
+        raise QuantdockError(
+            f"--load-format {name} does not read a checkpoint's own tensors, so it cannot load "
+            f"packed weights: use one of {', '.join(FILES_OF_FORMAT)}"
+        )
+    if name == "runai_streamer":
+        features.require(features.STREAMER)
+
+
+def check(args: Any, model: Any) -> None:
+    """Refuse before any worker starts, where the message is not buried under their tracebacks."""
+    method = f"--quantization {model.quantization}"
+    check_load_format(args.load_format)
+    if args.offload_group_size:
+        raise QuantdockError(f"{method} cannot prefetch offloaded weights: use --cpu-offload-gb")
+    if model.quantization == "rotorquant":
+        at_load_spec(args.additional_config)
+    if args.load_format == "dummy":
+        spec(model, args)
+        return
+    if isinstance(args.hf_overrides, Mapping) and "quantization_config" in args.hf_overrides:
+        raise QuantdockError(
+            f"{method} goes by the checkpoint's own files, so --hf-overrides cannot set its "
+            "quantization_config: use QUANTDOCK_ZERO_POINTS or --additional-config, or leave it out"
+        )
+    source = checkpoint(model, args)
+    source.describe()  # reads every g_idx and the zero points
+    has_leftovers = len(source.dense_names) < len(source.files.headers)
+    if not (source.layers or has_leftovers or model.quantization == "rotorquant"):
+        raise QuantdockError(
+            f"{model.model} is not quantized, so {method} cannot serve it: run `quantdock "
+            "quantize` first, or use --quantization rotorquant to quantize it while it loads"
+        )

@@ -1,0 +1,107 @@
+"""What vLLM does with a checkpoint when it has no plugin. Nothing here imports vLLM."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.spec import Spec, parse_spec
+from quantdock.errors import QuantdockError
+
+_STOCK_FORMATS = ("gptq", "awq_gemm")
+_STOCK_GROUP_SIZES = (-1, 32, 64, 128)
+_STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
+    "gptq": [(("bits",), int), (("group_size",), int), (("desc_act",), bool), (("sym",), bool)],
+    "awq": [
+        (("w_bit", "bits"), int),
+        (("q_group_size", "group_size"), int),
+        (("zero_point",), bool),
+    ],
+}
+_DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate)$")
+_FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
+
+
+def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
+    """Why vLLM would refuse or misread a checkpoint on one recent GPU; None if it would not."""
+    if not checkpoint.layers:
+        return None
+    settings = checkpoint.config.get("quantization_config")
+    if not settings:
+        return "config.json does not say how it is quantized"
+    try:
+        spec = parse_spec(settings)
+    except QuantdockError:
+        return "its config is irregular"
+    if reason := config_refusal(spec, settings):
+        return reason
+    sizes = [layer.in_features for layer in checkpoint.layers.values()]
+    return group_refusal(spec, sizes) or tensor_refusal(checkpoint)
+
+
+def group_refusal(spec: Spec, input_sizes: list[int]) -> str | None:
+    group_size = spec.group_size or -1
+    is_split = group_size > 0 and any(size % group_size for size in input_sizes)
+    return "vLLM needs whole groups in every layer and rank" if is_split else None
+
+
+def config_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+    label = settings.get("quant_method")
+    if label not in _STOCK_KEYS or spec.format not in _STOCK_FORMATS:
+        return f"vLLM has no loader for {label!r} in the {spec.format} layout"
+    for keys, kind in _STOCK_KEYS[label]:
+        if type(next((settings[key] for key in keys if key in settings), None)) is not kind:
+            return f"vLLM needs {keys[-1]} as a plain {kind.__name__}"
+    if label == "awq":
+        return None if settings["zero_point"] else "vLLM needs AWQ with zero points"
+    return _gptq_refusal(spec, settings)
+
+
+def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+    if spec.zero_points == "v2":
+        return "vLLM ignores the v2 label"
+    dynamic = settings.get("dynamic") or {}
+    for override in {}, *(each for each in dynamic.values() if isinstance(each, dict)):
+        layer = {**settings, **override}
+        if layer["bits"] not in (4, 8) or not layer["sym"]:
+            return "vLLM runs only symmetric 4-bit and 8-bit GPTQ"
+        if layer["group_size"] not in _STOCK_GROUP_SIZES:
+            return f"vLLM has no kernel for groups of {layer['group_size']}"
+        if layer["desc_act"] and layer["group_size"] != -1:
+            return "vLLM refuses act-order"
+    return None
+
+
+def tensor_refusal(checkpoint: Checkpoint) -> str | None:
+    layers, spec = checkpoint.layers, checkpoint.spec
+    if spec is None or not layers:
+        return None
+    if spec.format not in _STOCK_FORMATS:
+        return f"a side file says that its layout is {spec.format}"
+    if any(name.endswith("_smooth_scale") for name in checkpoint.files.headers):
+        return "it holds OmniQuant's leftover tensors"
+    if name := next(filter(_DENSE_IN_STOCK.search, layers), None):
+        return f"vLLM keeps {name} dense"
+    if _fused_parts_differ(checkpoint):
+        return "vLLM cannot fuse layers that are packed differently"
+    if spec.format != "gptq":
+        return None
+    if checkpoint.has_act_order:
+        return "vLLM drops g_idx, which is not in order"
+    sample = checkpoint.weight(min(layers, key=lambda name: layers[name].nbytes))
+    if sample.zeros is not None and (sample.zeros != 1 << (sample.bits - 1)).any():
+        return "it is labelled symmetric, but its zero points are not"
+    return None
+
+
+def _fused_parts_differ(checkpoint: Checkpoint) -> bool:
+    kinds: dict[str, set[Any]] = {}
+    dense = (name.removesuffix(".weight") for name in checkpoint.dense_names)
+    for name in *checkpoint.layers, *dense:
+        if match := _FUSED.search(name):
+            layer = checkpoint.layers.get(name)
+            fused = f"{name[: match.start()]}.{match.lastindex}"
+            kinds.setdefault(fused, set()).add(layer and (layer.bits, layer.group_size))
+    return any(len(each) > 1 for each in kinds.values())
