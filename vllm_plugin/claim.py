@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 from quantdock.checkpoint.settings import QUANT_METHODS
 from quantdock.checkpoint.spec import (
     SIDE_FILES,
+    MisreadFormat,
     UnsupportedFormat,
     parse_spec,
     quantization_configs,
@@ -123,6 +124,10 @@ def _refusal(args: Any, model: Any) -> str | None:
             return reason
         if args.load_format in sources.FILES_OF_FORMAT:
             return stock.tensor_refusal(sources.checkpoint(model, args))
+    except UnsupportedFormat:
+        return None
+    except QuantdockError as error:  # vLLM might load it regardless; our loader names the fault
+        return str(error)
     except Exception as error:  # vLLM may still know what to do with it
         logger.debug("quantdock: leaving the checkpoint to vLLM: %s", error)
     return None
@@ -149,6 +154,8 @@ def _looks_packed(model: Any, args: Any) -> bool:
             return bool(parse_spec(settings))
         if any(file_or_path_exists(model.model, name, model.revision) for name in SIDE_FILES):
             return sources.spec(model, None) is not None
+    except MisreadFormat:
+        return True
     except Exception as error:
         logger.debug("quantdock: could not look into %s: %s", model.model, error)
     return False

@@ -80,6 +80,8 @@ def tensor_refusal(checkpoint: Checkpoint) -> str | None:
         return None
     if spec.format not in _STOCK_FORMATS:
         return f"a side file says that its layout is {spec.format}"
+    if checkpoint.irregularities:
+        return checkpoint.irregularities[0]
     if any(name.endswith("_smooth_scale") for name in checkpoint.files.headers):
         return "it holds OmniQuant's leftover tensors"
     if name := next(filter(_DENSE_IN_STOCK.search, layers), None):

@@ -68,8 +68,8 @@ class Assembler:
             raise QuantdockError(f"{min(gathered)} was loaded without {min(missing)}")
 
     def _reads_anew(self, name: str) -> bool:
-        """A stream does not say which of several files a tensor came from."""
-        return self._mapped or self._copies[name] > 1
+        """A stream does not say which of several files a tensor came from, nor scale FP8."""
+        return self._mapped or self._copies[name] > 1 or name in self.checkpoint.scaled
 
     def _is_first(self, name: str) -> bool:
         if self._copies[name] < 2:

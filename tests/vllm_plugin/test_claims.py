@@ -39,9 +39,12 @@ def side_file_only(root):
     return edited(packed()(root), root / "side", config=lambda c: c.pop("quantization_config"))
 
 
+def with_tensors(build, more):
+    return lambda root: edited(build(root), root / "more", tensors=lambda t: t.update(more))
+
+
 def with_leftovers(build):
-    leftover = {"model.layers.0.qkt_smooth_scale": torch.ones(4)}
-    return lambda root: edited(build(root), root / "let", tensors=lambda t: t.update(leftover))
+    return with_tensors(build, {"model.layers.0.qkt_smooth_scale": torch.ones(4)})
 
 
 def gemv_config(root):
@@ -49,6 +52,11 @@ def gemv_config(root):
     return dense(**settings, version="gemv")(root)
 
 
+O_PROJ = "model.layers.0.self_attn.o_proj"
+FP8 = {
+    f"{O_PROJ}.weight": torch.ones(256, 256).to(torch.float8_e4m3fn),
+    f"{O_PROJ}.weight_scale_inv": torch.ones(2, 2),
+}
 AWQ = packed(target="awq", sym=False)
 CASES = {  # the folder, the engine's options, and the method that should result
     "dense": (dense(), {}, None),
@@ -82,6 +90,13 @@ CASES = {  # the folder, the engine's options, and the method that should result
     "asymmetry that the config denies": (packed(PLAIN, sym=False), {}, "omniquant"),
     "leftover tensors": (with_leftovers(packed()), {}, "omniquant"),
     "leftover tensors, dense": (with_leftovers(dense()), {}, "omniquant"),
+    "FP8 beside it": (with_tensors(packed(per_layer={"o_proj": None}), FP8), {}, "omniquant"),
+    "settings in tensors": (
+        with_tensors(packed(), {"gptq_bits": torch.tensor([4])}),
+        {},
+        "omniquant",
+    ),
+    "gptq_p": (packed(PLAIN | {"checkpoint_format": "gptq_p"}, target="gptq_v2"), {}, "omniquant"),
     "no config": (packed({}), {}, "omniquant"),
     "only bits and group size": (packed({"bits": 4, "group_size": 128}), {}, "omniquant"),
     "quoted numbers": (packed(PLAIN | {"bits": "4"}), {}, "omniquant"),
@@ -131,6 +146,16 @@ def test_claims_exactly_what_vllm_would_refuse_or_misread(cases):
 def test_claims_every_format_where_vllm_has_no_operators(cases):
     some = {name: cases[name] for name in WITHOUT_OPERATORS}
     assert engines.run(chosen_methods, some, False).value == WITHOUT_OPERATORS
+
+
+def test_what_vllm_would_misread_and_we_cannot_read_is_refused(tmp_path_factory):
+    builds = {
+        "hadamard": packed(PLAIN | {"rotation": "hadamard"}),
+        "input_shift": with_tensors(packed(), {f"{O_PROJ}.input_shift": torch.ones(256)}),
+    }
+    cases = {name: (build(tmp_path_factory.mktemp("claim")), {}) for name, build in builds.items()}
+    for name, outcome in engines.run(chosen_methods, cases, True).value.items():
+        assert outcome.startswith(("MisreadFormat", "QuantdockError")) and name in outcome
 
 
 def test_a_hub_name_at_a_revision(tmp_path):
