@@ -3,14 +3,14 @@
 It does so over a ``quant_method`` that it does not know. Tests compare these with the launcher's.
 """
 
-import codecs
+import json
 import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tgi_layers.methods import TGI_VALUES
+from tgi_layers.methods import TGI_METHODS
 
 Config = Mapping[str, Any]
 
@@ -36,10 +36,16 @@ _TERAFLOPS = {
 def is_discarded(config: Config, path: Path) -> bool:
     quantization = config.get("quantization_config")
     label = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
-    marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-    return label not in (None, *TGI_VALUES) or (
-        bool(config) and path.read_bytes().startswith(marks)
-    )
+    return label not in (None, *TGI_METHODS) or not _is_bare_utf8(path)
+
+
+def is_plain(config: Config, path: Path) -> bool:
+    """Whether TGI's Transformers can read the file."""
+    return config.get("quantization_config", {}) is not None and _is_bare_utf8(path)
+
+
+def _is_bare_utf8(path: Path) -> bool:
+    return not path.exists() or json.detect_encoding(path.read_bytes()) == "utf-8"
 
 
 def default_attention(config: Config) -> str:

@@ -18,7 +18,7 @@ SWITCH_VARIABLE = "QUANTDOCK_TGI"
 
 _PATCHES = {
     "text_generation_server.cli": "patch_command_line",
-    "text_generation_server.models": "patch_model_factory",
+    "text_generation_server.models": "patch_models",
 }
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from quantdock.checkpoint.files import locate, read_config
 from quantdock.errors import QuantdockError
 from tgi_layers import defaults, hook
-from tgi_layers.methods import METHOD_VARIABLE, OUR_VALUES, TGI_VALUES, our_method
+from tgi_layers.methods import METHOD_VARIABLE, OUR_METHODS, TGI_METHODS, our_method
 
 LAUNCHER = "text-generation-launcher"
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
@@ -46,8 +46,8 @@ def translate(
         environment[METHOD_VARIABLE] = method
     elif value is not None:
         environment.pop(METHOD_VARIABLE, None)
-        if value not in TGI_VALUES:  # a later TGI may know it, so the launcher decides
-            _say(f"{value!r} is not one of the methods that we add: {', '.join(OUR_VALUES)}")
+        if value not in TGI_METHODS:  # a later TGI may know it, so the launcher decides
+            _say(f"{value!r} is not one of the methods that we add: {', '.join(OUR_METHODS)}")
     if {"-h", "--help", "-V", "--version"}.isdisjoint(arguments):
         environment.update(_lost_defaults(arguments, environment))
     return arguments, environment
@@ -95,7 +95,7 @@ def _say(message: str) -> None:
 
 def main() -> None:
     if not {"-h", "--help"}.isdisjoint(sys.argv[1:]):
-        print(f"quantdock-tgi runs {LAUNCHER}, and adds to --quantize: {', '.join(OUR_VALUES)}\n")
+        print(f"quantdock-tgi runs {LAUNCHER}, and adds to --quantize: {', '.join(OUR_METHODS)}\n")
     if (launcher := shutil.which(LAUNCHER)) is None:
         _say(f"{LAUNCHER} is not on PATH: install quantdock in TGI's image or environment")
         sys.exit(127)

@@ -7,25 +7,26 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from text_generation_server.layers.linear import get_linear
-from text_generation_server.layers.tensor_parallel import LayerConcat
 from text_generation_server.utils import weights as tgi
 from torch import Tensor, nn
 
 from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import is_embedding
+from quantdock.checkpoint.spec import is_embedding, is_head
 from quantdock.errors import QuantdockError
 from quantdock.layers.linear import QuantLinear
 from quantdock.plan.float16 import check_packed_fits_float16
 from quantdock.weight import Weight
+from tgi_layers.accounting import check_shapes
 from tgi_layers.cuts import Rank, separate_heads
+from tgi_layers.features import FEATURES, LOADING, MIXED_LAYERS
+from tgi_layers.server import tgi_module
 from tgi_layers.tensors import TensorSource
 
 _SOURCE = "<quantdock>"  # stands where TGI keeps a file name
 
 
 @dataclass
-class Shard(tgi.Weight):
+class Share(tgi.Weight):
     """One rank's share of a layer: packed and dense parts whose outputs stand side by side."""
 
     parts: Sequence[Weight | Tensor]
@@ -45,8 +46,11 @@ class Shard(tgi.Weight):
             if packed:
                 layers.append(QuantLinear(packed, own_bias, dtype=self.dtype))
             else:
-                layers.append(get_linear(torch.cat(dense), own_bias))
-        linear: Any = layers[0] if len(layers) == 1 else LayerConcat(nn.ModuleList(layers))
+                FEATURES.require(MIXED_LAYERS)
+                layers.append(tgi_module("layers.linear").get_linear(torch.cat(dense), own_bias))
+        linear: Any = layers[0]
+        if len(layers) > 1:
+            linear = tgi_module("layers.tensor_parallel").LayerConcat(nn.ModuleList(layers))
         # LoRA asks the weight for its device. Granite scales it in place if it can, so no tensor.
         linear.weight = SimpleNamespace(device=self.device)
         return linear
@@ -65,9 +69,12 @@ class Loader(tgi.WeightsLoader):
 
     def attach(self, weights: tgi.Weights) -> None:
         """Have ``weights``, made without files, read everything through the checkpoint."""
-        self.source.check_shapes()
+        if not hasattr(weights, "routing"):  # no probe can see an instance's attributes
+            FEATURES.lose([LOADING], "has no Weights.routing")
+            FEATURES.require(LOADING)
+        check_shapes(self.source.checkpoint)
         weights.routing.update(dict.fromkeys(self.source.names, _SOURCE))
-        weights._handles[_SOURCE] = self.source
+        weights._get_handle = lambda filename: self.source
 
     def packed_layer(self, weights: tgi.Weights, prefix: str) -> str | None:
         """The stored name, after TGI's aliases, if the layer stays packed. Embeddings do not."""
@@ -79,10 +86,24 @@ class Loader(tgi.WeightsLoader):
         layer = self.source.packed_layer(weights.get_filename(f"{prefix}.weight")[1])
         return None if layer is None or is_embedding(layer) else layer
 
-    def get_weights(self, weights: tgi.Weights, prefix: str) -> Shard | Tensor:
+    def packed_head(self, weights: tgi.Weights, prefix: str) -> nn.Module | None:
+        """A packed head counts even where the config still ties it to the embedding."""
+        prefix = next(filter(is_head, self.source.checkpoint.layers), prefix)
+        if self.packed_layer(weights, prefix) is None:
+            return None
+        shards = rank_of(weights).count
+        gathers = shards > 1 and weights.get_shape(f"{prefix}.weight")[0] % shards == 0
+        if gathers:
+            share = self.get_multi_weights_col(weights, [prefix], 0)
+        else:
+            share = self.get_weights(weights, prefix)
+        head_class = tgi_module("layers.tensor_parallel").TensorParallelHead
+        return head_class(share.get_linear(None), weights.process_group, gathers)
+
+    def get_weights(self, weights: tgi.Weights, prefix: str) -> tgi.Weight:
         if (layer := self.packed_layer(weights, prefix)) is None:
             return self._dense.get_weights(weights, prefix)
-        return Shard([self._read(weights, layer)], weights.dtype, weights.device)
+        return Share([self._read(weights, layer)], weights.dtype, weights.device)
 
     def get_weights_col_packed(
         self, weights: tgi.Weights, prefix: str, block_sizes: int | list[int]
@@ -91,7 +112,7 @@ class Loader(tgi.WeightsLoader):
             return self._dense.get_weights_col_packed(weights, prefix, block_sizes)
         whole = self._read(weights, layer)
         share = rank_of(weights).columns(layer, whole, block_sizes)
-        return Shard([share], weights.dtype, weights.device)
+        return Share([share], weights.dtype, weights.device)
 
     def get_multi_weights_col(
         self, weights: tgi.Weights, prefixes: list[str], dim: int
@@ -103,13 +124,13 @@ class Loader(tgi.WeightsLoader):
             self._columns(weights, layer) if layer else weights.get_sharded(f"{prefix}.weight", 0)
             for prefix, layer in zip(prefixes, layers, strict=True)
         ]
-        return Shard(parts, weights.dtype, weights.device)
+        return Share(parts, weights.dtype, weights.device)
 
     def get_weights_row(self, weights: tgi.Weights, prefix: str) -> tgi.Weight:
         if (layer := self.packed_layer(weights, prefix)) is None:
             return self._dense.get_weights_row(weights, prefix)
         share = rank_of(weights).rows(layer, self._read(weights, layer))
-        return Shard([share], weights.dtype, weights.device)
+        return Share([share], weights.dtype, weights.device)
 
     def _read(self, weights: tgi.Weights, layer: str) -> Weight:
         weight = self.source.weight(layer, weights.device)

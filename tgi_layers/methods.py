@@ -1,11 +1,13 @@
-"""The ``--quantize`` values that we add, and the ones that TGI has."""
+"""The methods that we add to ``--quantize``, and the ones that TGI has."""
+
+import os
 
 from quantdock.errors import QuantdockError
 
-METHOD_VARIABLE = "QUANTDOCK_TGI_QUANTIZE"  # gets our values past the launcher's closed list
+METHOD_VARIABLE = "QUANTDOCK_TGI_QUANTIZE"  # gets our methods past the launcher's closed list
 
-OUR_VALUES = ("omniquant", "rotorquant", "awq-ipex")
-TGI_VALUES = (
+OUR_METHODS = ("omniquant", "rotorquant", "awq-ipex")
+TGI_METHODS = (
     "awq",
     "bitsandbytes",
     "bitsandbytes-fp4",
@@ -22,10 +24,11 @@ TGI_VALUES = (
 def our_method(value: str | None) -> str | None:
     """The usual spelling of one of our methods, or None for anything else."""
     name = (value or "").strip().lower().replace("_", "-")
-    return name if name in OUR_VALUES else None
+    return name if name in OUR_METHODS else None
 
 
-def required_method(value: str) -> str:
-    if (method := our_method(value)) is None:
-        raise QuantdockError(f"{METHOD_VARIABLE} is {value!r}: choose {', '.join(OUR_VALUES)}")
-    return method
+def method_from_environment() -> str | None:
+    value = os.environ.get(METHOD_VARIABLE)
+    if value and our_method(value) is None:
+        raise QuantdockError(f"{METHOD_VARIABLE} is {value!r}: choose {', '.join(OUR_METHODS)}")
+    return our_method(value)

@@ -10,7 +10,7 @@ from quantdock.layers.experts import Expert, QuantExperts
 
 
 class RoutedLayer(nn.Module):
-    """Takes the place of ``SparseMoELayer``. TGI sums the ranks' outputs."""
+    """Does the work of ``SparseMoELayer``. TGI sums the ranks' outputs."""
 
     def __init__(
         self,
@@ -45,16 +45,12 @@ class RoutedLayer(nn.Module):
             return
         experts = (
             Expert(
-                *weights.get_multi_weights_col([gate, up], 0).parts,
-                *weights.get_weights_row(down).parts,
+                *weights.loader.get_multi_weights_col(weights, [gate, up], 0).parts,
+                *weights.loader.get_weights_row(weights, down).parts,
             )
             for gate, up, down in names
         )
         self.experts = QuantExperts(experts, dtype=weights.dtype)
-
-    @staticmethod
-    def is_supported(weights: Any) -> bool:
-        return True
 
     def forward(self, x: Tensor, *, gating_output: Tensor) -> Tensor:
         if self.dense is not None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,15 +11,18 @@ from torch import nn
 
 from quantdock import plan
 from quantdock.errors import QuantdockError
-from quantdock.plan import Backend, Choices, Device, Engine, Model
+from quantdock.plan import Backend, Choices, Device, Engine, Model, Plan
 from quantdock.plan.float16 import FLOAT16_MAX
 from quantdock.plan.overflow_guard import OverflowGuard, residual_scale
 from tgi_layers import defaults
+from tgi_layers.claim import Launch
+from tgi_layers.features import FEATURES
+from tgi_layers.log import logger
 
 _DTYPES: tuple[str, ...] = ("bfloat16", "float16")
 _FLOAT16_METHODS = ("awq", "exl2", "gptq", "marlin")  # TGI's kernels for these take nothing else
-# TGI runs these in bfloat16, and every other family in float16, whatever the config says.
-_BFLOAT16_FAMILIES = (
+# TGI runs these in bfloat16, and every other model type in float16, whatever the config says.
+_BFLOAT16_MODEL_TYPES = (
     *("dbrx", "deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3", "gemma3_text"),
     *("idefics3", "llama4", "mllama", "paligemma", "qwen2_5_vl", "qwen2_vl"),
 )
@@ -90,26 +94,57 @@ def settle_attention(
     return choices
 
 
-def engine(
-    config: Mapping[str, Any], device: Device, *, ours: bool, method: str | None, has_flash: bool
+def _engine(
+    config: Mapping[str, Any], device: Device, *, claimed: bool, method: str | None, has_flash: bool
 ) -> Engine:
     """``method`` is TGI's own, where it loads the model. Without ``has_flash`` it uses SDPA."""
     dtypes, default = _DTYPES, None
     if device.platform == "cpu":
         default = "bfloat16"
-    elif not ours and method in _FLOAT16_METHODS:
+    elif not claimed and method in _FLOAT16_METHODS:
         dtypes, default = ("float16",), "float16"
-    elif not ours or device.platform == "xpu":
-        default = "bfloat16" if config.get("model_type") in _BFLOAT16_FAMILIES else "float16"
+    elif not claimed or device.platform == "xpu":
+        default = "bfloat16" if config.get("model_type") in _BFLOAT16_MODEL_TYPES else "float16"
     offered = backends(device) if has_flash else (Backend("sdpa", applies_soft_cap=False),)
     return Engine("TGI", offered, dtypes, default, has_guard=has_flash)
 
 
-def guard_residual(model: nn.Module) -> None:
+def make_plan(
+    config: dict[str, Any],
+    device: Device,
+    launch: Launch,
+    choices: Choices,
+    claimed: bool,
+) -> tuple[Plan | None, str | None]:
+    """The plan, and the dtype for TGI: None where its own choice stands."""
+    if not plan.enabled():
+        return None, choices.dtype
+    stated = config.get("quantization_config")
+    method = launch.quantize or (stated.get("quant_method") if isinstance(stated, dict) else None)
+    engine = _engine(config, device, claimed=claimed, method=method, has_flash=launch.has_flash)
+    if not launch.has_flash:
+        choices = replace(choices, backend=None)
+    model = Model.from_config(config)
+    decided = plan.make_plan(model, device, engine, choices)
+    stands = not claimed and decided.dtype == (choices.dtype or engine.default_dtype)
+    if not stands or decided.guard or model.soft_cap:
+        logger.info("quantdock: %s", "; ".join(decided.lines()))
+    for warning in decided.warnings:
+        logger.warning("quantdock: %s", warning)
+    return decided, choices.dtype if stands else decided.dtype
+
+
+def apply_overflow_guard(model: nn.Module, *, required: bool) -> None:
     """Scale Gemma's residual stream as ``OverflowGuard`` does. TGI's gains are float32."""
     decoders: list[Any] = [module for module in model.modules() if OverflowGuard.fits(module)]
     if not decoders:
-        raise QuantdockError("this TGI's Gemma is not one that we can guard: use --dtype bfloat16")
+        problem = (
+            "this TGI's Gemma is not one that we can guard against overflowing float16: use "
+            f"--dtype bfloat16, or {FEATURES.engine} {FEATURES.versions}"
+        )
+        if required:
+            raise QuantdockError(problem)
+        logger.warning("quantdock: %s", problem)
     for decoder in decoders:
         writers, readers = [], [decoder.norm]
         for layer in decoder.layers:

@@ -1,10 +1,10 @@
-"""The real TGI for tests, where it is installed. The tests take the place of its router."""
+"""The real TGI for tests, where it is installed. In one process, a test is its router."""
 
 import asyncio
 import os
 import shutil
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -13,12 +13,16 @@ import torch
 from tests.models import prompt_logprobs
 
 needs_server = pytest.mark.skipif(
-    not (PathFinder.find_spec("text_generation_server") and PathFinder.find_spec("loguru")),
+    not (find_spec("text_generation_server") and find_spec("loguru")),
     reason="TGI's Python server is not installed (it is not on PyPI)",
 )
 needs_launcher = pytest.mark.skipif(
     shutil.which("text-generation-launcher") is None,
     reason="text-generation-launcher is not on PATH",
+)
+needs_router = pytest.mark.skipif(
+    not (shutil.which("text-generation-launcher") and shutil.which("text-generation-router")),
+    reason="text-generation-launcher and text-generation-router are not both on PATH",
 )
 
 PROMPT = "The quick brown fox jumps over the lazy dog, twice."
@@ -28,6 +32,7 @@ ENVIRONMENT = {
     "PREFIX_CACHING": "0",
     "REQUEST_LOGPROBS": "1",
 }
+EXACT = {} if torch.cuda.is_available() else {"QUANTDOCK_KERNEL": "cpu-exact"}
 
 
 @dataclass

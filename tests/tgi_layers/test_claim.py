@@ -5,13 +5,19 @@ import shutil
 import pytest
 import torch
 
+from quantdock.checkpoint.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.tgi_layers.layers import edit_config, edit_tensors
-from tgi_layers import startup
-from tgi_layers.claim import Request, claim
+from tgi_layers import folders
+from tgi_layers.claim import Launch, checkpoint_refusal, claim_reason, open_packed
 
 LAYER = "model.layers.0.mlp.up_proj"
+
+
+def claim(folder, launch):
+    checkpoint = open_packed(folder, launch.quantize)
+    return checkpoint and claim_reason(checkpoint, launch)
 
 
 @pytest.fixture(scope="module")
@@ -20,23 +26,25 @@ def dense(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("options", "request_"),
+    ("options", "launch"),
     [
-        ({}, Request()),
-        ({}, Request("gptq", shards=2)),
-        ({"act_order": True}, Request("gptq")),
-        ({"bits": 8, "sym": True}, Request("gptq", has_marlin=True)),
-        ({"target": "awq"}, Request("awq")),
-        ({"target": "awq"}, Request("gptq")),
+        ({}, Launch()),
+        ({}, Launch("gptq", shards=2)),
+        ({"act_order": True}, Launch("gptq")),
+        ({"bits": 8, "sym": True}, Launch("gptq", has_marlin=True)),
+        ({"sym": True}, Launch("gptq")),
+        ({"target": "awq", "sym": True}, Launch("awq")),
+        ({"target": "awq"}, Launch("awq")),
+        ({"target": "awq"}, Launch("gptq")),
     ],
 )
-def test_tgi_keeps_what_it_reads_correctly(dense, tmp_path, options, request_):
-    assert claim(quantize_folder(dense, tmp_path / "q", **options), request_) is None
+def test_tgi_keeps_what_it_reads_correctly(dense, tmp_path, options, launch):
+    assert claim(quantize_folder(dense, tmp_path / "q", **options), launch) is None
 
 
 @pytest.mark.parametrize("method", [None, "fp8", "eetq", "bitsandbytes-nf4"])
 def test_tgi_keeps_dense_models(dense, method):
-    assert claim(dense, Request(method)) is None
+    assert claim(dense, Launch(method)) is None
 
 
 @pytest.mark.parametrize(
@@ -46,77 +54,80 @@ def test_tgi_keeps_dense_models(dense, method):
 def test_tgi_keeps_formats_that_are_not_ours(dense, tmp_path, config):
     folder = shutil.copytree(dense, tmp_path / "other")
     edit_config(folder, quantization=config)
-    assert claim(folder, Request()) is None
+    assert claim(folder, Launch()) is None
 
 
 @pytest.mark.parametrize(
-    ("options", "config", "request_", "reason"),
+    ("options", "config", "launch", "reason"),
     [
-        ({"bits": 3}, {}, Request("gptq"), "3-bit"),
-        ({"target": "gptq_v2"}, {}, Request("gptq"), "v2 zero points"),
-        ({"target": "rotorquant"}, {}, Request(), "'rotorquant'"),
-        ({}, {"quant_method": "omniquant"}, Request(), "'omniquant'"),
-        ({}, {"quant_method": "GPTQ"}, Request(), "'GPTQ'"),
-        ({}, {"quant_method": None}, Request(), "finds no method"),
-        ({}, {"bits": "4"}, Request("gptq"), "no plain bits"),
-        ({"act_order": True}, {"desc_act": False}, Request("gptq"), "miss the act-order"),
-        ({"group_size": 128}, {}, Request("gptq", shards=4), "whole groups"),
-        ({"lm_head": True}, {}, Request("gptq"), "lm_head to be dense"),
-        ({"per_layer": {"up_proj": {"group_size": 64}}}, {}, Request("gptq"), "per-layer"),
-        ({"target": "awq", "per_layer": {"k_proj": None}}, {}, Request("awq"), "to be packed"),
-        ({}, {}, Request("awq"), "gptq layout as awq"),
-        ({}, {}, Request("gptq", dtype="bfloat16"), "--dtype"),
-        ({}, {}, Request("gptq", has_own_model=False), "cannot load a quantized llama"),
-        ({}, {}, Request("omniquant"), "--quantize omniquant"),
-        ({"target": "awq"}, {}, Request("awq-ipex"), "--quantize awq-ipex"),
+        ({"bits": 3}, {}, Launch("gptq"), "3-bit"),
+        ({"target": "gptq_v2"}, {}, Launch("gptq"), "v2 zero points"),
+        ({"target": "gptq_v2"}, {"checkpoint_format": "gptq_p"}, Launch("gptq"), "gptq_p layout"),
+        ({}, {"sym": True}, Launch("gptq"), "ignore the zero points"),
+        ({"bits": 8}, {"sym": True}, Launch("gptq"), "ignore the zero points"),
+        ({"target": "awq"}, {"zero_point": False}, Launch("awq"), "ignore the zero points"),
+        ({"target": "awq"}, {"modules_to_not_convert": ["gate"]}, Launch("awq"), "gate_proj for"),
+        ({"target": "rotorquant"}, {}, Launch(), "'rotorquant'"),
+        ({}, {"quant_method": "omniquant"}, Launch(), "'omniquant'"),
+        ({}, {"quant_method": "GPTQ"}, Launch(), "'GPTQ'"),
+        ({}, {"quant_method": None}, Launch(), "finds no method"),
+        ({}, {"bits": "4"}, Launch("gptq"), "no plain bits"),
+        ({"act_order": True}, {"desc_act": False}, Launch("gptq"), "miss the act-order"),
+        ({"group_size": 128}, {}, Launch("gptq", shards=4), "whole groups"),
+        ({"lm_head": True}, {}, Launch("gptq"), "lm_head to be dense"),
+        ({"per_layer": {"up_proj": {"group_size": 64}}}, {}, Launch("gptq"), "per-layer"),
+        ({"target": "awq", "per_layer": {"k_proj": None}}, {}, Launch("awq"), "to be packed"),
+        ({}, {}, Launch("awq"), "gptq layout as awq"),
+        ({}, {}, Launch("gptq", dtype="bfloat16"), "--dtype"),
+        ({}, {}, Launch("gptq", has_flash=False), "cannot load a quantized llama"),
+        ({}, {}, Launch("omniquant"), "--quantize omniquant"),
+        ({"target": "awq"}, {}, Launch("awq-ipex"), "--quantize awq-ipex"),
     ],
 )
-def test_we_take_what_tgi_would_refuse_or_misread(
-    dense, tmp_path, options, config, request_, reason
-):
+def test_we_take_what_tgi_would_refuse_or_misread(dense, tmp_path, options, config, launch, reason):
     folder = quantize_folder(dense, tmp_path / "q", **options)
     edit_config(folder, quantization=config)
-    assert reason in claim(folder, request_).reason
+    assert reason in claim(folder, launch)
 
 
 def test_marlin_stays_with_tgi_only_where_its_kernel_runs(tmp_path):
     wide = tiny_model(num_hidden_layers=1, hidden_size=256, num_key_value_heads=4)
     folder = quantize_folder(save_dense(wide, tmp_path / "d"), tmp_path / "q", "marlin", 4, 128)
-    assert claim(folder, Request("marlin", has_marlin=True)) is None
-    assert "capability 8.0" in claim(folder, Request("marlin")).reason
+    assert claim(folder, Launch("marlin", has_marlin=True)) is None
+    assert "capability 8.0" in claim(folder, Launch("marlin", has_marlin=False))
 
 
 def test_what_tgi_would_skip_or_trip_over_is_ours_to_judge(dense, tmp_path):
     folder = quantize_folder(dense, tmp_path / "q")
     edit_tensors(folder, lambda tensors: tensors.update({f"{LAYER}.bias": torch.zeros(256)}))
-    assert claim(folder, Request("gptq")) is None
+    assert claim(folder, Launch("gptq")) is None
     edit_tensors(folder, lambda tensors: tensors[f"{LAYER}.scales"][0].fill_(torch.nan))
-    assert f"{LAYER}.scales" in claim(folder, Request("gptq")).reason
+    assert f"{LAYER}.scales" in claim(folder, Launch("gptq"))
     edit_tensors(folder, lambda tensors: tensors[f"{LAYER}.bias"].fill_(1))
-    assert f"drop {LAYER}.bias" in claim(folder, Request("gptq")).reason
+    assert f"drop {LAYER}.bias" in claim(folder, Launch("gptq"))
     shutil.copy(dense / "model.safetensors", folder / "old.safetensors")
-    assert "stray" in claim(folder, Request("gptq")).reason
+    assert "stray" in claim(folder, Launch("gptq"))
 
 
 def test_a_damaged_checkpoint_is_refused_even_where_tgi_would_load_it(dense, tmp_path):
     folder = quantize_folder(dense, tmp_path / "q")
     edit_tensors(folder, lambda tensors: tensors[f"{LAYER}.g_idx"].fill_(99))
     with pytest.raises(QuantdockError, match=f"{LAYER}.*g_idx"):
-        claim(folder, Request("gptq"))
+        claim(folder, Launch("gptq"))
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(QuantdockError, match=r"model\.safetensors is truncated"):
-        claim(folder, Request("gptq"))
+        claim(folder, Launch("gptq"))
 
 
 def test_a_method_that_does_not_fit_names_the_one_that_does(dense, tmp_path):
     folder = quantize_folder(dense, tmp_path / "q", "awq")
     with pytest.raises(QuantdockError, match="not rotorquant: pass --quantize awq-ipex"):
-        claim(folder, Request("rotorquant"))
+        claim(folder, Launch("rotorquant"))
     with pytest.raises(QuantdockError, match=r"already quantized .*: drop --quantize eetq"):
-        claim(folder, Request("eetq"))
+        claim(folder, Launch("eetq"))
     with pytest.raises(QuantdockError, match="quantdock quantize --method omniquant"):
-        claim(dense, Request("omniquant"))
+        claim(dense, Launch("omniquant"))
 
 
 def test_a_hub_model_whose_weights_lie_elsewhere(dense, tmp_path, monkeypatch):
@@ -124,8 +135,37 @@ def test_a_hub_model_whose_weights_lie_elsewhere(dense, tmp_path, monkeypatch):
     snapshot = shutil.copytree(
         folder, tmp_path / "snapshot", ignore=lambda *_: ["model.safetensors"]
     )
-    monkeypatch.setattr(startup, "locate", lambda *_, **__: snapshot)
+    monkeypatch.setattr(folders, "locate", lambda *_, **__: snapshot)
     monkeypatch.setenv("WEIGHTS_CACHE_OVERRIDE", str(folder))
-    (tmp_path / "scratch").mkdir()
-    whole = startup._whole_folder("someone/model", None, tmp_path / "scratch")
-    assert "3-bit" in claim(whole, Request()).reason
+    with folders.whole_folder("someone/model", None) as whole:
+        assert "3-bit" in claim(whole, Launch())
+
+
+def test_a_model_card_can_ask_whether_stock_tgi_serves_a_checkpoint(dense, tmp_path):
+    def refusal(name, **options):
+        return checkpoint_refusal(Checkpoint(quantize_folder(dense, tmp_path / name, **options)))
+
+    assert checkpoint_refusal(Checkpoint(dense)) is None
+    assert refusal("gptq") is refusal("awq", target="awq") is None
+    assert refusal("three", bits=3) == "TGI has no fast kernel for 3-bit weights"
+    edit_config(tmp_path / "gptq", {"model_type": "qwen3"})
+    assert checkpoint_refusal(Checkpoint(tmp_path / "gptq")) == "TGI cannot load a quantized qwen3"
+
+
+@pytest.mark.parametrize("setting", [{"rotation": "hadamard"}, {"checkpoint_format": "unheard_of"}])
+@pytest.mark.parametrize("method", [None, "gptq", "omniquant"])
+def test_what_neither_of_us_reads_correctly_is_refused(dense, tmp_path, setting, method):
+    folder = quantize_folder(dense, tmp_path / "q")
+    edit_config(folder, quantization=setting)
+    with pytest.raises(QuantdockError, match=next(iter(setting.values()))):
+        claim(folder, Launch(method))
+
+
+def test_only_a_dense_model_may_repeat_a_key(dense, tmp_path):
+    for folder in shutil.copytree(dense, tmp_path / "d"), quantize_folder(dense, tmp_path / "q"):
+        config = folder / "config.json"
+        config.write_text(config.read_text().replace("{", '{"vocab_size": 7,', 1))
+    assert folders.model_config(tmp_path / "d")["vocab_size"] == 256
+    assert claim(tmp_path / "d", Launch()) is None
+    with pytest.raises(QuantdockError, match="vocab_size twice"):
+        folders.model_config(tmp_path / "q")

@@ -10,6 +10,7 @@ from quantdock.errors import QuantdockError
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.synthetic import random_weight
 from tests.tgi_layers.layers import LAYERS, inputs, open_layer, relative_error, write_checkpoint
+from tgi_layers.accounting import check_unread
 from tgi_layers.cuts import Rank, separate_heads
 from tgi_layers.tensors import TensorSource
 
@@ -97,12 +98,15 @@ def test_a_packed_layer_is_never_handed_over_as_a_dense_matrix(source):
         source.get_tensor("proj.weight")
 
 
-def test_layers_and_biases_that_the_model_did_not_read_are_refused(source):
+def test_tensors_that_the_model_did_not_read_are_refused(source):
     source.get_tensor("embed_tokens.weight")
     with pytest.raises(QuantdockError, match="no place for proj"):
-        source.check_nothing_is_lost()
+        check_unread(source.checkpoint, source.read)
     source.weight("proj", torch.device("cpu"))
+    with pytest.raises(QuantdockError, match=r"no place for norm\.weight"):
+        check_unread(source.checkpoint, source.read)
+    source.get_slice("norm.weight")[:16]
     with pytest.raises(QuantdockError, match=r"proj\.bias is not zero"):
-        source.check_nothing_is_lost()
+        check_unread(source.checkpoint, source.read)
     source.get_tensor("proj.bias")
-    source.check_nothing_is_lost()
+    check_unread(source.checkpoint, source.read)

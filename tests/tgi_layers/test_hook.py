@@ -36,7 +36,6 @@ def moved_tgi(tmp_path):
     package.mkdir()
     (package / "__init__.py").touch()
     (package / "cli.py").write_text("def serve(model_id, revision, method, dtype): ...\n")
-    (package / "models.py").write_text("def load_model(): ...\n")
     return tmp_path
 
 
@@ -63,17 +62,13 @@ def test_installing_puts_the_hook_where_python_runs_it():
     assert (site / HOOK.name).read_text() == HOOK.read_text()
 
 
-@pytest.mark.parametrize(
-    ("module", "missing"),
-    [("cli", "parameter quantize in cli.serve"), ("models", "models.get_model")],
-)
-def test_a_tgi_whose_seams_have_moved_gets_a_clear_message(moved_tgi, module, missing):
-    code = f"import text_generation_server.{module}; print('imported')"
-    message = f"this TGI has no {missing}: quantdock works with TGI 3.3\n"
-    alone = python(code, moved_tgi)
-    assert (alone.stdout, alone.stderr) == ("imported\n", f"quantdock is off: {message}")
-    asked = python(code, moved_tgi, QUANTDOCK_TGI_QUANTIZE="omniquant")
-    assert (asked.returncode, asked.stdout, asked.stderr) == (1, "", f"quantdock: {message}")
+def test_a_tgi_whose_command_has_moved_still_imports_and_says_what_is_off(moved_tgi):
+    result = python("import text_generation_server.cli; print('imported')", moved_tgi)
+    assert result.stdout == "imported\n"
+    assert result.stderr.splitlines()[0] == (
+        "quantdock: choosing the attention is off, because this TGI has no parameter quantize in "
+        "text_generation_server.cli:serve: quantdock supports TGI 3.3.1 to 3.3.7"
+    )
 
 
 def test_one_variable_switches_the_hook_off(moved_tgi):

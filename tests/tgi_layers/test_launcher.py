@@ -15,7 +15,7 @@ from quantdock.errors import QuantdockError
 from tests.tgi_layers.real import needs_launcher
 from tgi_layers import defaults
 from tgi_layers.launcher import translate
-from tgi_layers.methods import METHOD_VARIABLE, TGI_VALUES
+from tgi_layers.methods import METHOD_VARIABLE, TGI_METHODS
 
 ROOT = Path(__file__).parents[2]
 WRAPPER = [sys.executable, "-c", "from tgi_layers.launcher import main; main()"]
@@ -85,7 +85,7 @@ def test_our_methods_move_into_the_environment(arguments, environment, method):
     assert result == ([*others, "-e"], {"HOME": "/h", METHOD_VARIABLE: method})
 
 
-@pytest.mark.parametrize("method", TGI_VALUES)
+@pytest.mark.parametrize("method", TGI_METHODS)
 def test_tgis_own_methods_pass_untouched(method, capsys):
     arguments, environment = ["--quantize", method], {"QUANTIZE": "omniquant"}
     assert translate(arguments, environment | {METHOD_VARIABLE: "omniquant"}) == (
@@ -198,4 +198,4 @@ def test_the_real_launcher_takes_the_environment_files_and_lists_the_same_method
         assert "text-generation-server not found" in result.stdout  # it got past its settings
     refused = subprocess.run([*command, "--quantize", "other"], env=base, **options)
     listed = re.search(r"possible values: (.*)\]", refused.stderr)[1]
-    assert (refused.returncode, sorted(listed.split(", "))) == (2, list(TGI_VALUES))
+    assert (refused.returncode, sorted(listed.split(", "))) == (2, list(TGI_METHODS))

@@ -26,6 +26,7 @@ from tests.tgi_layers.layers import (
     relative_error,
 )
 from tgi_layers import patches, planning
+from tgi_layers.models import OWN_MODEL_TYPES
 
 pytestmark = [pytest.mark.engine, real.needs_server]
 
@@ -66,10 +67,9 @@ def error_of(folder, quantize=None):
     return real.run(model).error(dequantized_model(folder)), packed
 
 
-@pytest.mark.parametrize("seam", patches.SEAMS)
-def test_every_seam_is_where_the_patches_expect_it(seam):
-    real.import_models()
-    patches.check_seams(seam)
+def test_we_know_tgis_own_model_types():
+    listed = {entry.value["type"] for entry in real.import_models().ModelType}
+    assert listed - {"llama4"} == set(OWN_MODEL_TYPES)  # TGI hands that one to Transformers
 
 
 @pytest.mark.parametrize("case", LAYERS)
@@ -138,7 +138,8 @@ def test_transformers_attention_scale_reaches_tgis_attention(tmp_path):
 
 def test_a_model_that_tgi_runs_on_transformers_is_never_sharded_or_random(tmp_path, monkeypatch):
     folder = quantized(tmp_path, "qwen3", target="rotorquant")
-    unpatched = mock.patch.object(patches, "_fall_back_with_real_weights")
+    rows = [row for row in patches.WHILE_WE_LOAD if "from_pretrained" not in row.target]
+    unpatched = mock.patch.object(patches, "WHILE_WE_LOAD", rows)
     with unpatched, pytest.raises(QuantdockError, match="without its packed weights"):
         real.load(folder)
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -349,7 +350,7 @@ def test_gemma_that_overflows_float16_is_guarded(family, packed, tmp_path):
     folder = save_dense(overflowing(family, **NO_WINDOW), tmp_path / "dense")
     folder = quantize_folder(folder, tmp_path / "packed", bits=3) if packed else folder
     reference = dequantized_model(folder)
-    with mock.patch.object(planning, "guard_residual"):
+    with mock.patch.object(planning, "apply_overflow_guard"):
         assert real.run(real.load(folder)).logprobs.isnan().any()
     in_bfloat16 = real.run(real.load(folder, dtype="bfloat16")).error(reference)
     assert real.run(real.load(folder)).error(reference) < min(in_bfloat16, TOLERANCE)

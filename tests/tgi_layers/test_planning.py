@@ -4,8 +4,8 @@ import pytest
 
 from quantdock.errors import QuantdockError
 from quantdock.plan import Choices, Device
-from tgi_layers import planning, startup
-from tgi_layers.claim import Request
+from tgi_layers import planning
+from tgi_layers.claim import Launch
 
 GEMMA2 = {"model_type": "gemma2", "torch_dtype": "bfloat16", "head_dim": 256}
 LLAMA = {"model_type": "llama", "torch_dtype": "bfloat16", "head_dim": 128}
@@ -43,7 +43,9 @@ def test_a_cap_is_never_dropped(installed):
     with pytest.raises(QuantdockError, match=r"no attention on capability 7\.0 that applies"):
         settled(GEMMA2, Device.nvidia("7.0"), "flashinfer")
     with pytest.raises(QuantdockError, match="sdpa would ignore the cap"):
-        startup.make_plan(GEMMA2, A100, Request(), Choices(backend="flashinfer"), True, False)
+        planning.make_plan(
+            GEMMA2, A100, Launch(has_flash=False), Choices(backend="flashinfer"), True
+        )
 
 
 def test_the_users_attention_wins_and_other_models_keep_the_launchers():
@@ -59,7 +61,7 @@ def test_the_shard_corrects_what_the_stock_launcher_set_without_the_config():
 
 
 @pytest.mark.parametrize(
-    ("config", "device", "method", "asked", "ours", "dtype", "guard"),
+    ("config", "device", "method", "asked", "claimed", "dtype", "guard"),
     [
         (LLAMA, A100, "omniquant", None, True, "bfloat16", False),
         (LLAMA, T4, "omniquant", None, True, "float16", False),
@@ -73,12 +75,12 @@ def test_the_shard_corrects_what_the_stock_launcher_set_without_the_config():
         (GEMMA2, A100, "gptq", None, False, None, True),  # TGI's own GPTQ always runs in float16
     ],
 )
-def test_dtype_and_guard(config, device, method, asked, ours, dtype, guard):
-    plan, passed = startup.make_plan(config, device, Request(method), Choices(asked), ours, True)
+def test_dtype_and_guard(config, device, method, asked, claimed, dtype, guard):
+    plan, passed = planning.make_plan(config, device, Launch(method), Choices(asked), claimed)
     assert (passed, plan.guard) == (dtype, guard)
 
 
 def test_one_variable_switches_the_plan_off(monkeypatch):
     monkeypatch.setenv("QUANTDOCK_PLAN", "0")
     assert settled(GEMMA2, A100, "paged", "0") == "paged 0"
-    assert startup.make_plan(GEMMA2, T4, Request(), Choices(), True, True) == (None, None)
+    assert planning.make_plan(GEMMA2, T4, Launch(), Choices(), True) == (None, None)

@@ -1,20 +1,17 @@
-"""SmolLM2-135M in real TGI processes, over the shard's socket. Only the router is left out."""
+"""SmolLM2-135M in real TGI processes: over HTTP through the router, and over the shard's socket."""
 
-import contextlib
+import json
 import os
-import signal
-import subprocess
-import tempfile
-import time
-from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from quantdock.checkpoint.files import locate
-from tests.models import SMOL, dequantized_model, quantize_folder
+from tests.models import SMOL, dequantized_model, prompt_logprobs, quantize_folder
 from tests.tgi_layers import real
 from tests.tgi_layers.layers import edit_config
+from tests.tgi_layers.processes import TIMEOUT, started
 
 pytestmark = [pytest.mark.engine, real.needs_server]
 
@@ -22,82 +19,60 @@ PROMPT = (
     "Paris has been the capital of France for most of the last thousand years. The city lies on "
     "the Seine, and millions of people visit its museums every year. The best known of them is"
 )
-TIMEOUT = 900  # seconds
-# TGI sizes its CPU cache from the free memory, and has no setting for it.
-SMALL_MEMORY = f"""
-import psutil
-measure = psutil.virtual_memory
-psutil.virtual_memory = lambda: measure()._replace(available={real.CACHE_BYTES})
-"""
-QUIET_LAUNCHER = ["--hostname", "127.0.0.1", "--master-addr", "127.0.0.1", "--usage-stats", "off"]
-
-
-class Server:
-    def __init__(self, command, scratch, environment):
-        self.socket, self.log_path = scratch / "shard-0", scratch / "log"
-        (scratch / "sitecustomize.py").write_text(SMALL_MEMORY)
-        (scratch / "text-generation-router").write_text("#!/bin/sh\nexec sleep 3600\n")
-        (scratch / "text-generation-router").chmod(0o755)
-        if command[0] == "text-generation-server":
-            flags = ["--uds-path", scratch / "shard"]
-        else:
-            flags = ["--shard-uds-path", scratch / "shard", "--enable-prefill-logprobs"]
-            flags += QUIET_LAUNCHER
-        own = {"PATH": f"{scratch}:{os.environ['PATH']}", "PYTHONPATH": str(scratch)}
-        if not torch.cuda.is_available():
-            own |= {"CUDA_GRAPHS": "0", "QUANTDOCK_KERNEL": "cpu-exact"}
-        with self.log_path.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, *flags], stdout=log, stderr=log, env=os.environ | own | environment
-            )
-
-    @property
-    def log(self):
-        return self.log_path.read_text()
-
-    def generate(self):
-        import grpc
-        from text_generation_server.pb.generate_pb2_grpc import TextGenerationServiceStub
-
-        deadline = time.monotonic() + TIMEOUT
-        while "Server started" not in self.log:
-            assert self.process.poll() is None and time.monotonic() < deadline, self.log
-            time.sleep(0.2)
-        with grpc.insecure_channel(f"unix://{self.socket}") as channel:
-            shard = TextGenerationServiceStub(channel)
-            return real.generate(
-                lambda name, request: getattr(shard, name)(request, timeout=TIMEOUT), PROMPT, 16
-            )
-
-    def stop(self):
-        self.process.send_signal(signal.SIGTERM)
-        return self.process.wait(TIMEOUT)
-
-
-@contextlib.contextmanager
-def started(*command, **environment):
-    with tempfile.TemporaryDirectory() as scratch:  # pytest's paths are too long for a socket
-        server = Server(command, Path(scratch), environment)
-        try:
-            yield server
-        finally:
-            server.stop()
+MESSAGES = [{"role": "user", "content": "Describe the city of Paris."}]
+NEW_TOKENS = 16
+TOLERANCE = 0.02  # the model before it was quantized is over five times as far
 
 
 def smol(scratch, target, bits):
     return quantize_folder(locate(SMOL), scratch / target, target, bits, group_size=64)
 
 
-def check(server, folder, *logged):
-    generation = server.generate()
-    error = generation.error(dequantized_model(folder))
-    print(f"{folder.name}: mean error {error:.4f}, {generation.text!r}")
-    assert error < 0.05
+def answers(server, tokenizer):
+    """For each route, all the tokens, and the log-probabilities of the last of them."""
+    prompt = tokenizer.encode(PROMPT)
+    parameters = {"max_new_tokens": NEW_TOKENS, "details": True}
+
+    whole = {"inputs": PROMPT, "parameters": parameters | {"decoder_input_details": True}}
+    details = json.loads(server.post("/generate", whole))["details"]
+    tokens = details["prefill"] + details["tokens"]
+    assert [token["id"] for token in details["prefill"]] == prompt
+    yield "/generate", [token["id"] for token in tokens], tokens[1:]
+
+    lines = server.post("/generate_stream", {"inputs": PROMPT, "parameters": parameters})
+    events = [json.loads(line[5:]) for line in lines.splitlines() if line.startswith("data:")]
+    tokens = [event["token"] for event in events]
+    assert events[-1]["generated_text"] == "".join(t["text"] for t in tokens if not t["special"])
+    yield "/generate_stream", prompt + [token["id"] for token in tokens], tokens
+
+    chat = {"messages": MESSAGES, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": True}
+    answer = json.loads(server.post("/v1/chat/completions", chat))
+    tokens = answer["choices"][0]["logprobs"]["content"]
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)
+    new = [each for token in tokens for each in tokenizer.encode(token["token"])]
+    assert (answer["usage"]["prompt_tokens"], len(new)) == (len(prompt), len(tokens))
+    yield "/v1/chat/completions", prompt + new, tokens
+
+
+def check_over_http(server, folder, *logged):
+    twin, original = dequantized_model(folder), dequantized_model(locate(SMOL))
+    for route, ids, tokens in answers(server, AutoTokenizer.from_pretrained(folder)):
+        served = torch.tensor([token["logprob"] for token in tokens])
+        error, to_original = (
+            float((served - prompt_logprobs(model, ids)[-len(served) :]).abs().mean())
+            for model in (twin, original)
+        )
+        print(f"{folder.name} {route}: {error:.4f} over {len(served)} tokens ({to_original:.2f})")
+        assert len(served) >= NEW_TOKENS // 2
+        assert error < TOLERANCE and to_original > 5 * TOLERANCE, route
     assert all(words in server.log for words in logged), server.log
-    assert server.stop() == 0
+    assert len(server.descendants()) >= 2  # the shard and the router
+    assert server.stop() == (0, [])
+    for process in "webserver", "shard":  # the launcher kills those that ignore the signal
+        assert f"{process} terminated" in server.log and "Killing" not in server.log
 
 
-@real.needs_launcher
+@real.needs_router
 @pytest.mark.parametrize(
     ("method", "target", "bits"),
     [("omniquant", "gptq", 3), ("rotorquant", "rotorquant", 4), ("awq-ipex", "awq", 4)],
@@ -106,10 +81,12 @@ def test_each_method_through_the_wrapper(method, target, bits, tmp_path):
     folder = smol(tmp_path, target, bits)
     flags = ["--model-id", folder, "--quantize", method, "--dtype", "float16"]
     with started("quantdock-tgi", *flags) as server:
-        check(server, folder, f"{bits}-bit", f"(--quantize {method})", "quantdock: kernel")
+        check_over_http(
+            server, folder, f"{bits}-bit", f"(--quantize {method})", "quantdock: kernel"
+        )
 
 
-@real.needs_launcher
+@real.needs_router
 @pytest.mark.parametrize(
     ("target", "reason"),
     [("gptq", "has no fast kernel for 3-bit"), ("rotorquant", "does not know the method")],
@@ -117,7 +94,7 @@ def test_each_method_through_the_wrapper(method, target, bits, tmp_path):
 def test_the_stock_launcher_serves_what_tgi_would_refuse(target, reason, tmp_path):
     folder = smol(tmp_path, target, 3)
     with started("text-generation-launcher", "--model-id", folder, "--dtype", "float16") as server:
-        check(server, folder, f"TGI {reason}")
+        check_over_http(server, folder, f"TGI {reason}")
 
 
 def test_an_attention_that_would_drop_the_soft_cap_is_refused_before_loading(tmp_path):
@@ -133,7 +110,10 @@ def test_the_shard_takes_our_methods_directly(tmp_path):
     edit_config(folder, quantization={"quant_method": "omniquant"})
     command = ["serve", folder, "--quantize", "omniquant", "--dtype", "float16"]
     with started("text-generation-server", *command, REQUEST_LOGPROBS="1") as server:
-        check(server, folder, "(--quantize omniquant)")
+        generation = server.generate_on_the_shard(PROMPT, NEW_TOKENS)
+        assert generation.error(dequantized_model(folder)) < TOLERANCE
+        assert "(--quantize omniquant)" in server.log
+        assert server.stop() == (0, [])
 
 
 @real.needs_launcher

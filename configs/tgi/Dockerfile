@@ -1,0 +1,11 @@
+# TGI with quantdock. From the repository's root:
+#   docker build -f configs/tgi/Dockerfile -t tgi-quantdock .
+FROM ghcr.io/huggingface/text-generation-inference:3.3.7
+COPY . /opt/quantdock
+# TGI's compiled kernels need the packages that they were built with, so all of those are held.
+# Only safetensors may move: quantdock needs a later one, and nothing links against it.
+# TGI also installs another NCCL than torch asks for, which only an override can keep.
+RUN uv pip freeze --exclude-editable | grep -v '^safetensors==' > /tmp/held.txt \
+ && grep '^nvidia-nccl' /tmp/held.txt > /tmp/nccl.txt \
+ && uv pip install --no-cache --constraint /tmp/held.txt --override /tmp/nccl.txt /opt/quantdock
+RUN sed -i 's/exec text-generation-launcher/exec quantdock-tgi/' /tgi-entrypoint.sh
