@@ -7,15 +7,30 @@ from typing import Annotated, Any
 
 import typer
 
-from quantdock.checkpoint.files import locate, read_text
-from quantdock.cli.options import AsJson, Dtype, Model, Revision, TrustRemoteCode, ZeroPoints
+from quantdock.checkpoint.files import locate
+from quantdock.cli.options import (
+    AsJson,
+    Column,
+    Dtype,
+    Model,
+    Revision,
+    TrustRemoteCode,
+    ZeroPoints,
+)
 from quantdock.cli.progress import progress_bars
 from quantdock.errors import QuantdockError
 
 
 def evaluate(
     model: Model,
-    text: Annotated[Path, typer.Option(help="A plain text file.", show_default=False)],
+    text: Annotated[
+        str,
+        typer.Option(
+            help="A file or folder of text, chats or tables, or hf:NAME[:CONFIG[:SPLIT]].",
+            show_default=False,
+        ),
+    ],
+    column: Column = None,
     baseline: Annotated[
         str | None, typer.Option(help="A model to measure KL divergence from.")
     ] = None,
@@ -29,14 +44,18 @@ def evaluate(
     zero_points: ZeroPoints = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Measure perplexity on a text, and KL divergence from a baseline."""
-    content = read_text(text.expanduser())
+    """Measure perplexity on a text or on a chat's answers, and KL divergence from a baseline."""
+    from quantdock.quantize.text import TextSource
+
+    source = TextSource(text, column)
+    source.check()
     folder, baseline_folder = locate(model, revision), baseline and locate(baseline)
 
     import torch
 
     from quantdock.modeling import evaluation as scoring
     from quantdock.modeling import load_model
+    from quantdock.quantize.scored_text import scored_windows
 
     tokenizer = scoring.load_tokenizer(folder, trust_remote_code)
     if baseline_folder:
@@ -50,10 +69,10 @@ def evaluate(
     if tokenizer is None:
         raise QuantdockError(f"{model} has no tokenizer files: copy them from the base model")
 
-    def load(source: Path, **options: Any) -> Any:
+    def load(path: Path, **options: Any) -> Any:
         on_gpu = torch.cuda.is_available()
         return load_model(
-            source,
+            path,
             dtype=dtype.value if dtype else "auto" if on_gpu else "float32",
             device_map="auto" if on_gpu else None,
             # A CPU's fastest kernel rounds the activations, which is no fault of the checkpoint's.
@@ -65,8 +84,8 @@ def evaluate(
     scored = load(folder, zero_points=zero_points)
     config = scored.config.get_text_config()
     length = min(window_length, getattr(config, "max_position_embeddings", window_length))
-    tokens = scoring.text_windows(tokenizer, content, length, windows, text)
-    scoring.check_vocabulary(tokens, config.vocab_size, model)
+    tokens = scored_windows(source, tokenizer, windows, length)
+    scoring.check_vocabulary(torch.cat([each.tokens for each in tokens]), config.vocab_size, model)
     original = scoring.logits_of(load(baseline_folder)) if baseline_folder else None
     with progress_bars() as progress:
         bar = progress.add_task("Scoring", total=len(tokens))
@@ -78,15 +97,18 @@ def evaluate(
 
         quality = scoring.measure(tokens, logits, original)
 
+    length = max(len(each.tokens) for each in tokens)
     if as_json:
         figures = {key: value for key, value in asdict(quality).items() if value is not None}
-        shape = {"windows": tokens.shape[0], "window_length": tokens.shape[1]}
-        print(json.dumps(figures | shape, indent=2))
+        print(json.dumps(figures | {"windows": len(tokens), "window_length": length}, indent=2))
         return
-    print(
-        f"Perplexity: {quality.perplexity:.3f} ({len(tokens)} windows of {tokens.shape[1]} tokens)"
-    )
+    extent = f"{len(tokens)} windows of {length} tokens"
+    if any(each.counted is not None for each in tokens):
+        extent = f"{quality.tokens:,} of the assistant's tokens, in {len(tokens)} windows"
+    print(f"Perplexity: {quality.perplexity:.3f} ({extent})")
+    print(f"Loss on the worst 1% of tokens: {quality.worst_percent_loss:.2f} nats")
     if original:
         print(f"Baseline perplexity: {quality.baseline_perplexity:.3f}")
         print(f"KL divergence from the baseline: {quality.kl_divergence:.4f} nats a token")
+        print(f"KL divergence on the worst 1% of tokens: {quality.worst_percent_kl:.4f}")
         print(f"Same likeliest token: {quality.top1_agreement:.1%}")

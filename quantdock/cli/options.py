@@ -31,3 +31,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
 ]
+Column = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="The column that holds the text or chat, or PROMPT,ANSWER for a pair of columns.",
+    ),
+]

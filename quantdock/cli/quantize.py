@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from quantdock.checkpoint.companions import some_of
-from quantdock.cli.options import Model, Output, Overwrite, Revision, TrustRemoteCode
+from quantdock.cli.options import Column, Model, Output, Overwrite, Revision, TrustRemoteCode
 from quantdock.cli.progress import progress_bars
+from quantdock.errors import QuantdockError
 
 
 def quantize(
@@ -30,10 +31,11 @@ def quantize(
     calibration: Annotated[
         str | None,
         typer.Option(
-            help="A text or JSON Lines file, or hf:NAME[:CONFIG[:SPLIT]]. "
+            help="A file or folder of text, chats or tables, or hf:NAME[:CONFIG[:SPLIT]]. "
             "Without it the model writes its own text."
         ),
     ] = None,
+    column: Column = None,
     samples: Annotated[
         int | None, typer.Option(help="Calibration windows; by default 32, more for wide models.")
     ] = None,
@@ -52,6 +54,7 @@ def quantize(
 ) -> None:
     """Quantize a dense model, one block at a time. Run it again to resume a stopped run."""
     from quantdock.quantize.recipe import load_recipe
+    from quantdock.quantize.text import TextSource
 
     settings = load_recipe(
         recipe,
@@ -62,6 +65,11 @@ def quantize(
         rotation=rotation and rotation.lower(),
         samples=samples,
     )
+    if column is not None and calibration is None:
+        raise QuantdockError("--column names a column of --calibration: give that too")
+    text = None if calibration is None else TextSource(calibration, column)
+    if text:
+        text.check()
 
     from quantdock.quantize import driver
 
@@ -70,7 +78,7 @@ def quantize(
             model,
             output,
             settings,
-            calibration=calibration,
+            calibration=text,
             replay=replay and replay.expanduser(),
             revision=revision,
             device=device,

@@ -19,11 +19,19 @@ _ROWS = 128  # of logits at a time: a whole window's softmax can take gigabytes
 
 @dataclass(frozen=True)
 class Quality:
-    tokens: int  # that were predicted: all but each window's first
+    tokens: int  # that were scored
     perplexity: float
     baseline_perplexity: float | None = None
     kl_divergence: float | None = None  # KL(baseline || model), in nats a token
     top1_agreement: float | None = None
+    worst_percent_kl: float | None = None  # the mean over the hundredth of tokens where it is most
+    worst_percent_loss: float | None = None  # likewise, of the negative log-probability
+
+
+@dataclass(frozen=True)
+class Window:
+    tokens: Tensor
+    counted: Tensor | None = None  # which tokens to score, where that is not all but the first
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -43,6 +51,22 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def render_chat(
+    messages: list[dict[str, str]], tokenizer: Any, place: str, open_answer: bool = False
+) -> str:
+    """As the model's chat template writes it, or as plain paragraphs if it has none."""
+    if not tokenizer.chat_template or not messages:
+        return "\n\n".join(message["content"] for message in messages)
+    try:
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=open_answer
+        )
+    except Exception as error:  # templates raise what they like
+        raise QuantdockError(
+            f"{place}: the chat template refused it: {first_line(error)}"
+        ) from error
 
 
 def leading_tokens(tokenizer: Any) -> list[int]:
@@ -68,42 +92,47 @@ def check_vocabulary(windows: Tensor, size: int, origin: object) -> None:
 
 @torch.no_grad()
 def measure(
-    windows: Iterable[Tensor],
+    windows: Iterable[Tensor | Window],
     model: Callable[[Tensor], Tensor],
     baseline: Callable[[Tensor], Tensor] | None = None,
 ) -> Quality:
     """Each callable maps one window of token ids [T] to its logits [T, vocabulary]."""
-    tokens, loss, baseline_loss, divergence, agreed = 0, 0.0, 0.0, 0.0, 0
-    for window in windows:
-        logits = model(window)[:-1]
-        expected = None if baseline is None else baseline(window)[:-1].to(logits.device)
+    parts = []
+    for each in windows:
+        window = each if isinstance(each, Window) else Window(each)
+        logits = model(window.tokens)
+        expected = None if baseline is None else baseline(window.tokens).to(logits.device)
         if expected is not None and expected.shape != logits.shape:
             raise QuantdockError(
                 f"the baseline has {expected.shape[1]} tokens in its vocabulary and the model "
                 f"{logits.shape[1]}: compare a model with the one it was made from"
             )
-        targets = window[1:, None].to(logits.device)
-        tokens += len(targets)
-        for start in range(0, len(targets), _ROWS):
-            rows = slice(start, start + _ROWS)
-            own = logits[rows].float().log_softmax(-1)
-            loss -= float(own.gather(1, targets[rows]).sum())
-            if expected is not None:
-                true = expected[rows].float().log_softmax(-1)
-                baseline_loss -= float(true.gather(1, targets[rows]).sum())
-                agreed += int((true.argmax(-1) == own.argmax(-1)).sum())
-                divergence += float((true - own).mul_(true.exp_()).sum())
-    if not math.isfinite(loss + baseline_loss + divergence):
+        targets = window.tokens[1:].to(logits.device)
+        scored = torch.arange(len(targets))
+        scored = scored if window.counted is None else scored[window.counted[1:]]
+        for rows in scored.to(logits.device).split(_ROWS):
+            true = None if expected is None else expected[rows]
+            parts.append(_token_figures(logits[rows], true, targets[rows, None]))
+    figures = torch.cat(parts, 1).double()
+    if not figures.isfinite().all():
         raise QuantdockError("the model's output is NaN or infinite: try --dtype float32")
-
-    def perplexity(total: float) -> float:
-        return math.exp(min(total / tokens, 700))
-
+    tokens, means = figures.shape[1], figures.mean(1).tolist()
+    worst = figures.topk(math.ceil(tokens / 100)).values.mean(1).tolist()
+    perplexities = [math.exp(min(loss, 700)) for loss in means[:2]]
     if baseline is None:
-        return Quality(tokens, perplexity(loss))
-    return Quality(
-        tokens, perplexity(loss), perplexity(baseline_loss), divergence / tokens, agreed / tokens
-    )
+        return Quality(tokens, perplexities[0], worst_percent_loss=worst[0])
+    return Quality(tokens, perplexities[0], perplexities[1], means[2], means[3], worst[2], worst[0])
+
+
+def _token_figures(logits: Tensor, expected: Tensor | None, targets: Tensor) -> Tensor:
+    """Each token's loss; with a baseline, also its loss, the divergence and their agreement."""
+    own = logits.float().log_softmax(-1)
+    figures = [-own.gather(1, targets)[:, 0]]
+    if expected is not None:
+        true = expected.float().log_softmax(-1)
+        agreed = (true.argmax(-1) == own.argmax(-1)).float()
+        figures += [-true.gather(1, targets)[:, 0], (true - own).mul_(true.exp_()).sum(-1), agreed]
+    return torch.stack(figures).cpu()
 
 
 def text_windows(tokenizer: Any, text: str, length: int, count: int, origin: object) -> Tensor:

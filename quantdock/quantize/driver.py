@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from quantdock.checkpoint.formats import write_layer
 from quantdock.checkpoint.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import Quality, check_vocabulary, load_tokenizer, measure
-from quantdock.quantize.calibration import read_windows
+from quantdock.quantize.calibration import first_release_windows, read_windows
 from quantdock.quantize.journal import Journal, open_journal
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
@@ -30,6 +31,7 @@ from quantdock.quantize.report import Report
 from quantdock.quantize.schemes import Allocation, allocate
 from quantdock.quantize.self_calibration import free_bytes, write_windows
 from quantdock.quantize.task import Result, Task
+from quantdock.quantize.text import TextSource
 
 logger = logging.getLogger("quantdock")
 
@@ -57,7 +59,7 @@ def quantize(
     output: str | Path,
     recipe: Recipe,
     *,
-    calibration: str | None = None,
+    calibration: TextSource | str | None = None,
     replay: Path | None = None,
     revision: str | None = None,
     device: str | None = None,
@@ -66,6 +68,7 @@ def quantize(
     progress: Progress | None = None,
 ) -> Report:
     progress = progress or Progress(disable=True)
+    calibration = TextSource(calibration) if isinstance(calibration, str) else calibration
     folder = locate_whole(source, revision)
     model = StreamedModel(folder, _choose_device(device), trust_remote_code)
     # A shard waits in memory until it is full, so it should not outweigh the block at work.
@@ -89,7 +92,12 @@ def quantize(
     }
 
     def first_format() -> dict[str, Any]:
-        return {"quantdock": "0.1.0", "the model's checksum": model.sampled_checksum()}
+        then = _given_windows(calibration, tokenizer, model, recipe, first_release_windows)
+        return {
+            "quantdock": "0.1.0",
+            "the model's checksum": model.sampled_checksum(),
+            "the calibration text's checksum": _checksum(then.numpy().tobytes()),
+        }
 
     with open_journal(writer.output, settings, first_format) as journal:
         state = _begin(journal, model, tokenizer, given, recipe, progress)
@@ -161,14 +169,18 @@ def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe
 
 
 def _given_windows(
-    source: str | None, tokenizer: Any, model: StreamedModel, recipe: Recipe
+    source: TextSource | None,
+    tokenizer: Any,
+    model: StreamedModel,
+    recipe: Recipe,
+    read: Callable[..., Tensor] = read_windows,
 ) -> Tensor:
     samples, length = recipe.samples or 0, recipe.sequence_length
     if source is None:
         return torch.zeros(0, length, dtype=torch.int64)
     if tokenizer is None:
         raise QuantdockError(f"{model.folder} has no tokenizer, so it cannot read {source}")
-    windows = read_windows(source, tokenizer, samples + recipe.held_out, length, recipe.seed)
+    windows = read(source, tokenizer, samples + recipe.held_out, length, recipe.seed)
     if len(windows) < max(1, samples):
         fewer = f"pass --samples {len(windows)}, " if len(windows) else ""
         raise QuantdockError(
@@ -283,11 +295,13 @@ def _write_tensors(
     return dense_bytes + packed_bytes, 8 * packed_bytes / packed_weights
 
 
-def _describe_origin(calibration: str | None, replay: Path | None, trains: bool) -> str | None:
+def _describe_origin(
+    calibration: TextSource | None, replay: Path | None, trains: bool
+) -> str | None:
     if replay is not None:
         return f"none; replayed from {replay.name}"
     if not trains:
         return None
     if calibration is None:
         return "text that the model wrote"
-    return calibration if calibration.startswith("hf:") else Path(calibration).name
+    return calibration.name

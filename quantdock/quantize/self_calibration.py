@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from quantdock.modeling.evaluation import check_vocabulary, encode, leading_tokens
-from quantdock.quantize.calibration import render_chat
+from quantdock.modeling.evaluation import check_vocabulary, encode, leading_tokens, render_chat
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.observe import fast_products
 

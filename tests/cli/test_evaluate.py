@@ -41,7 +41,33 @@ def test_figures_match_transformers_loss_and_torchs_divergence(cli, folders):
     assert figures["perplexity"] == pytest.approx(math.exp(own.loss), rel=1e-3)
     assert figures["baseline_perplexity"] == pytest.approx(math.exp(true.loss), rel=1e-3)
     assert figures["kl_divergence"] == pytest.approx(float(divergence), rel=1e-3)
-    assert 0 < figures["top1_agreement"] < 1
+    logs = [output.logits[:, :-1].flatten(0, 1).log_softmax(-1) for output in (own, true)]
+    agreed = (logs[0].argmax(-1) == logs[1].argmax(-1)).float().mean()
+    assert figures["top1_agreement"] == pytest.approx(float(agreed), abs=2e-3)
+    each = torch.nn.functional.kl_div(*logs, reduction="none", log_target=True).sum(-1)
+    assert figures["worst_percent_kl"] == pytest.approx(float(each.topk(6)[0].mean()), rel=1e-3)
+
+
+@torch.no_grad()
+def test_a_chat_is_scored_on_the_assistants_turns(cli, folders, tmp_path):
+    turns = [("user", "Say no."), ("assistant", "No."), ("user", "No."), ("assistant", "Say no.")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    figures = json.loads(cli("eval", folders[0], "--text", tmp_path / "chat.jsonl", "--json")[1])
+
+    text = "user: Say no.\nassistant: No.\nuser: No.\nassistant: Say no.\nassistant:"
+    ids = torch.tensor([encode(load_tokenizer(folders[0]), text)])
+    labels = torch.full_like(ids, -100)
+    for answer in slice(25, 28), slice(50, 57):
+        labels[0, answer] = ids[0, answer]
+    loss = dequantized_model(folders[0])(ids, labels=labels).loss
+    assert (text[25:28], text[50:57], figures["tokens"]) == ("No.", "Say no.", 10)
+    assert figures["perplexity"] == pytest.approx(math.exp(loss), rel=1e-3)
+
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages[:1]}))
+    assert (
+        "no turn of the assistant" in cli("eval", folders[0], "--text", tmp_path / "chat.jsonl")[2]
+    )
 
 
 def test_windows_fit_the_model_and_the_text(cli, folders, tmp_path):

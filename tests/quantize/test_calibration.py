@@ -8,6 +8,7 @@ from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize import self_calibration
 from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.text import TextSource
 from tests.quantize.tiny import quantize
 
 LINES = [f"Line {number} is about a café." for number in range(40)]
@@ -18,7 +19,9 @@ def read(dense):
     tokenizer = load_tokenizer(dense())
 
     def texts(source):
-        return [tokenizer.decode(ids) for ids in read_windows(str(source), tokenizer, 8, 64, 0)]
+        return [
+            tokenizer.decode(ids) for ids in read_windows(TextSource(source), tokenizer, 8, 64, 0)
+        ]
 
     return texts
 
@@ -63,9 +66,9 @@ def test_a_data_set_is_streamed(read, tmp_path, monkeypatch):
     ("content", "message"),
     [
         ('{"text": "a"}\n\n{"text": \n', "line 3 is not JSON"),
-        ('{"prompt": "a"}\n', r"line 1 has no .*found: prompt"),
+        ('{"prompt": "a"}\n', r"line 1 has no .*columns are prompt"),
         ('{"messages": [3]}\n', "each message needs"),
-        ("\n \n", "too little text: 0 windows"),
+        ("\n \n", "holds no text"),
         (json.dumps({"text": "a" * 200}), "3 windows of 64 tokens where 16 .* --samples 3"),
         (None, "no such file"),
     ],

@@ -17,6 +17,7 @@ from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.journal import open_journal
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.text import TextSource
 from tests.models import dequantized_model, save_dense, tiny_model
 from tests.quantize.tiny import quantize
 
@@ -64,7 +65,7 @@ def test_the_command_writes_a_standard_folder_and_reports_it(cli, dense, tmp_pat
     weights = sum(info.out_features * info.in_features for info in checkpoint.layers.values())
     assert f"{bits / weights:.2f} bits per weight" in printed
 
-    held_out = read_windows(str(text), driver.load_tokenizer(dense()), 6, 256, 0)[4:]
+    held_out = read_windows(TextSource(text), driver.load_tokenizer(dense()), 6, 256, 0)[4:]
     models = (logits_of(dequantized_model(folder)) for folder in (output, dense()))
     reported = float(re.search(r"original: ([\d.]+)", printed)[1])
     assert reported == pytest.approx(measure(held_out, *models).kl_divergence, abs=2e-4)

@@ -4,6 +4,7 @@ import torch
 
 from quantdock.quantize import driver
 from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.text import TextSource
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "opt", "mixtral"]
 SMALL = {"group_size": 32, "samples": 16, "sequence_length": 64, "held_out": 2}
@@ -26,7 +27,7 @@ def quantize(source, output, *, calibration=None, device="cpu", overwrite=False,
         source,
         output,
         load_recipe(**settings),
-        calibration=calibration and str(calibration),
+        calibration=calibration and TextSource(calibration),
         device=device,
         overwrite=overwrite,
     )
