@@ -10,7 +10,7 @@ from quantdock.checkpoint.spec import is_embedding, is_head
 from quantdock.errors import QuantdockError
 from quantdock.weight.packing import unpack_bits
 from tgi_layers import defaults, models
-from tgi_layers.methods import OUR_METHODS, TGI_METHODS
+from tgi_layers.methods import ANY_FORMAT, OUR_METHODS, TGI_METHODS
 
 _FORMAT_OF_TGI_METHOD = {"gptq": "gptq", "awq": "awq_gemm", "marlin": "marlin"}
 
@@ -66,11 +66,11 @@ def _stated_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 def _open_as(folder: Path, method: str) -> Checkpoint:
     checkpoint = Checkpoint(folder)
     if checkpoint.spec is None:
-        maker = "awq" if method == "awq-ipex" else method
+        option = "" if method == ANY_FORMAT else f" --method {method.removesuffix('-ipex')}"
         raise QuantdockError(
-            f"{folder} is not quantized: run `quantdock quantize --method {maker}` on it first"
+            f"{folder} is not quantized: run `quantdock quantize{option}` on it first"
         )
-    if (fitting := checkpoint.spec.method) != method:
+    if method not in (ANY_FORMAT, fitting := checkpoint.spec.method):
         raise QuantdockError(
             f"{folder} is {checkpoint.describe()}, not {method}: pass --quantize {fitting}"
         )

@@ -1,4 +1,4 @@
-"""``quantdock-tgi``: TGI's launcher with three more ``--quantize`` values."""
+"""``quantdock-tgi``: TGI's launcher with our methods added to ``--quantize``."""
 
 import os
 import shutil

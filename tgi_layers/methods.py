@@ -6,7 +6,8 @@ from quantdock.errors import QuantdockError
 
 METHOD_VARIABLE = "QUANTDOCK_TGI_QUANTIZE"  # gets our methods past the launcher's closed list
 
-OUR_METHODS = ("omniquant", "rotorquant", "awq-ipex")
+ANY_FORMAT = "quantdock"  # the others each insist on one family of formats
+OUR_METHODS = ("omniquant", "rotorquant", "awq-ipex", ANY_FORMAT)
 TGI_METHODS = (
     "awq",
     "bitsandbytes",

@@ -17,11 +17,9 @@ from tgi_layers.claim import Launch, claim_reason, open_packed
 from tgi_layers.features import FEATURES
 from tgi_layers.loading import Loading, StockLoading
 from tgi_layers.log import logger, logging_to_tgi
-from tgi_layers.methods import method_from_environment
+from tgi_layers.methods import ANY_FORMAT, method_from_environment
 from tgi_layers.models import DENSE_ONLY_MODEL_TYPES, OWN_MODEL_TYPES, is_expert, is_router
 from tgi_layers.server import tgi_module
-
-_QUANTIZE = "quantdock"  # the value that TGI's own code sees, and has no branch for
 
 GetModel = Callable[..., Any]
 PatchedFor = Callable[[Loading | StockLoading], AbstractContextManager[None]]
@@ -115,9 +113,7 @@ def load(get_model: GetModel, arguments: dict[str, Any], patched_for: PatchedFor
 def _watch_tgi_load(
     get_model: GetModel, arguments: dict[str, Any], checkpoint: Checkpoint, patched_for: PatchedFor
 ) -> Any:
-    assert checkpoint.spec is not None
-    method = checkpoint.spec.method
-    logger.info("quantdock: TGI reads this model itself; --quantize %s uses our kernels", method)
+    logger.info("quantdock: TGI reads this model itself; --quantize quantdock uses our kernels")
     accounting.check_shapes(checkpoint)
     with patched_for(loading := StockLoading()):
         FEATURES.require(features.ACCOUNTING)
@@ -134,7 +130,7 @@ def _load_claimed(
     with patched_for(loading), _without_dense_only_models(loading.model_type):
         for feature in _needed_features(checkpoint):
             FEATURES.require(feature)
-        model = get_model(**{**arguments, "quantize": _QUANTIZE})
+        model = get_model(**{**arguments, "quantize": ANY_FORMAT})  # TGI has no branch for it
     if not (loading.through_loader or loading.through_transformers):
         raise QuantdockError(
             f"TGI built this {loading.model_type} without its packed weights: serve it with vLLM"

@@ -82,6 +82,9 @@ def test_tgi_keeps_formats_that_are_not_ours(dense, tmp_path, config):
         ({}, {}, Launch("gptq", has_flash=False), "cannot load a quantized llama"),
         ({}, {}, Launch("omniquant"), "--quantize omniquant"),
         ({"target": "awq"}, {}, Launch("awq-ipex"), "--quantize awq-ipex"),
+        ({"sym": True}, {}, Launch("quantdock"), "--quantize quantdock"),
+        ({"target": "awq"}, {}, Launch("quantdock"), "--quantize quantdock"),
+        ({"target": "rotorquant"}, {}, Launch("quantdock"), "--quantize quantdock"),
     ],
 )
 def test_we_take_what_tgi_would_refuse_or_misread(dense, tmp_path, options, config, launch, reason):
@@ -128,6 +131,8 @@ def test_a_method_that_does_not_fit_names_the_one_that_does(dense, tmp_path):
         claim(folder, Launch("eetq"))
     with pytest.raises(QuantdockError, match="quantdock quantize --method omniquant"):
         claim(dense, Launch("omniquant"))
+    with pytest.raises(QuantdockError, match="run `quantdock quantize` on it"):
+        claim(dense, Launch("quantdock"))
 
 
 def test_a_hub_model_whose_weights_lie_elsewhere(dense, tmp_path, monkeypatch):

@@ -176,6 +176,7 @@ def test_gpt2_whose_matrices_tgi_would_transpose(tmp_path):
         ({"bits": 8, "group_size": -1}, "gptq"),
         ({"act_order": True}, "omniquant"),
         ({"target": "awq"}, "awq-ipex"),
+        ({"sym": True}, "quantdock"),
         ({"target": "rotorquant", "bits": 3, "rotation": "rotor"}, "rotorquant"),
         ({"per_layer": {"k_proj": None, "v_proj": {"bits": 8}, "up": {"act_order": True}}}, None),
         ({"lm_head": True, "embeddings": True}, None),
