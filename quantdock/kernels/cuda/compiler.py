@@ -1,18 +1,18 @@
 """Compile our CUDA sources with NVRTC, which comes with torch, and keep the results on disk."""
 
-import ctypes
 import hashlib
 import logging
 import os
-import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-import torch
+from cuda.bindings import nvrtc
+from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from quantdock.errors import QuantdockError
 
@@ -22,31 +22,21 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 logger = logging.getLogger("quantdock")
 
 
-@cache
-def _nvrtc() -> ctypes.CDLL:
-    major = f"{torch.version.cuda}".split(".")[0]
-    name = f"libnvrtc.so.{major}"
-    in_wheels = [path for root in sys.path for path in Path(root).glob(f"nvidia/*/lib/{name}")]
-    for path in in_wheels:
-        with suppress(OSError):
-            # NVRTC opens this by name, and a wheel's folder is not on the loader's path.
-            for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major}.*"):
-                ctypes.CDLL(str(builtins))
-            return ctypes.CDLL(str(path))
-    try:
-        return ctypes.CDLL(name)
-    except OSError:
-        raise QuantdockError(f"cannot load {name}: install a CUDA build of torch") from None
+def _call(function: Callable[..., Any], *arguments: object) -> list[Any]:
+    status, *results = function(*arguments)
+    if status:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results
 
 
 @cache
 def known_capabilities() -> tuple[int, ...]:
     """What the installed NVRTC can compile for, such as 75 for compute capability 7.5."""
-    count = ctypes.c_int()
-    _nvrtc().nvrtcGetNumSupportedArchs(ctypes.byref(count))
-    capabilities = (ctypes.c_int * count.value)()
-    _nvrtc().nvrtcGetSupportedArchs(capabilities)
-    return tuple(capabilities)
+    try:
+        load_nvidia_dynamic_lib("nvrtc")
+    except DynamicLibNotFoundError:
+        raise QuantdockError("cannot find NVRTC: install a CUDA build of torch") from None
+    return tuple(*_call(nvrtc.nvrtcGetSupportedArchs))
 
 
 @cache
@@ -55,9 +45,7 @@ def _sources() -> dict[str, bytes]:
 
 
 def _cache_path(source: str, options: list[str]) -> Path:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    key = repr((major.value, minor.value, source, options, _sources()))
+    key = repr((_call(nvrtc.nvrtcVersion), source, options, _sources()))
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(root, "quantdock", "cuda", hashlib.sha256(key.encode()).hexdigest()[:32])
 
@@ -82,35 +70,21 @@ def build(source: str, macros: Mapping[str, object], target: str) -> bytes:
     return image
 
 
-def _strings(values: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
-    return (ctypes.c_char_p * len(values))(*values)
-
-
 def _compile(source: str, options: list[str], kind: str) -> bytes:
-    nvrtc, program, sources = _nvrtc(), ctypes.c_void_p(), _sources()
+    headers = {name.encode(): text for name, text in _sources().items() if name != source}
+    main = _sources()[source], source.encode()
+    [program] = _call(nvrtc.nvrtcCreateProgram, *main, len(headers), [*headers.values()], [*headers])
 
     def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer.raw
+        buffer = bytearray(*_call(getattr(nvrtc, f"nvrtcGet{what}Size"), program))
+        _call(getattr(nvrtc, f"nvrtcGet{what}"), program, buffer)
+        return bytes(buffer)
 
-    headers = [name for name in sources if name != source]
-    nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program),
-        sources[source],
-        source.encode(),
-        len(headers),
-        _strings([sources[name] for name in headers]),
-        _strings([name.encode() for name in headers]),
-    )
     try:
-        if nvrtc.nvrtcCompileProgram(
-            program, len(options), _strings([o.encode() for o in options])
-        ):
-            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        [status] = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status:
+            log = fetch("ProgramLog")[:-1].decode(errors="replace")
             raise RuntimeError(f"NVRTC could not compile {source} ({options[0]}):\n{log}")
         return fetch(kind)
     finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        nvrtc.nvrtcDestroyProgram(program)

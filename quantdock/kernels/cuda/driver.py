@@ -1,24 +1,22 @@
 """Load and launch kernels through the CUDA driver, on torch's context and current stream."""
 
 import ctypes
+import os
 import struct
-from collections.abc import Mapping
-from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from cuda.bindings import driver as cu
 
 from quantdock.kernels.cuda.compiler import build, known_capabilities
 
-_SHARED_BYTES_OPT_IN = 97  # CUdevice_attribute
-_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES, _SHARED_PERCENT = 1, 8, 9  # CUfunction_attribute
-_CLUSTER_SHAPE, _OVERLAP_PREVIOUS = 4, 6  # CUlaunchAttributeID
-_UINT16, _UINT64 = 1, 4  # CUtensorMapDataType
-_SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 128
-_ATTRIBUTE = struct.Struct("i4x3I52x")  # CUlaunchAttribute
-_CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
+_TENSOR_MAP_BYTES = 128
+_MOST_COMPILERS = 16  # each takes a few hundred megabytes
 
 
 class Gpu(NamedTuple):
@@ -30,54 +28,40 @@ class Gpu(NamedTuple):
     shared_bytes: int  # the most that one block can have
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status:
+        raise RuntimeError(f"CUDA error in {function.__name__}: {status.name}")
+    return results[0] if results else None
 
 
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_library(), function)(*arguments):
-        message = c_char_p()
-        _library().cuGetErrorString(status, byref(message))
-        raise RuntimeError(
-            f"CUDA error in {function}: {(message.value or b'').decode()} ({status})"
-        )
-
-
-def _device(index: int) -> c_int:
+def _device(index: int) -> Any:
     torch.cuda.init()
-    device = c_int()
-    _call("cuInit", 0)
-    _call("cuDeviceGet", byref(device), index)
-    return device
+    _call(cu.cuInit, 0)
+    return _call(cu.cuDeviceGet, index)
 
 
 @cache
 def gpu_at(index: int) -> Gpu:
-    properties, shared_bytes = torch.cuda.get_device_properties(index), c_int()
-    _call("cuDeviceGetAttribute", byref(shared_bytes), _SHARED_BYTES_OPT_IN, _device(index))
+    properties = torch.cuda.get_device_properties(index)
+    opt_in = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    shared_bytes = _call(cu.cuDeviceGetAttribute, opt_in, _device(index))
     capability = 10 * properties.major + properties.minor
-    return Gpu(index, capability, properties.multi_processor_count, shared_bytes.value)
+    return Gpu(index, capability, properties.multi_processor_count, shared_bytes)
 
 
 @cache
-def _context(index: int) -> c_void_p:
-    context = c_void_p()
-    _call("cuDevicePrimaryCtxRetain", byref(context), _device(index))
-    return context
+def _context(index: int) -> Any:
+    return _call(cu.cuDevicePrimaryCtxRetain, _device(index))
 
 
-class _Current:
-    """Make a device's context current: the thread may have another's, or none."""
-
-    def __init__(self, index: int) -> None:
-        self.context = _context(index)
-
-    def __enter__(self) -> None:
-        _call("cuCtxPushCurrent_v2", self.context)
-
-    def __exit__(self, *_: object) -> None:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+def _call_on(index: int, function: Callable[..., Any], *arguments: object) -> Any:
+    """Call in a device's context: the thread may have another's, or none."""
+    _call(cu.cuCtxPushCurrent, _context(index))
+    try:
+        return _call(function, *arguments)
+    finally:
+        cu.cuCtxPopCurrent()
 
 
 def target_of(gpu: Gpu) -> str:
@@ -94,46 +78,56 @@ def tensor_map(
     index: int, address: int, shape: tuple[int, int], box: tuple[int, int], swizzled: bool
 ) -> bytes:
     """Describe a row-major matrix to the copy engine: 16-bit and swizzled, or else 64-bit."""
-    kind, width = (_UINT16, 2) if swizzled else (_UINT64, 8)
-    buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
-    start = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _MAP_ALIGNMENT
-    with _Current(index):
-        _call(
-            "cuTensorMapEncodeTiled",
-            c_void_p(start),
-            kind,
-            2,
-            c_void_p(address),
-            (c_uint64 * 2)(*shape[::-1]),
-            (c_uint64 * 1)(shape[1] * width),
-            (c_uint32 * 2)(*box[::-1]),
-            (c_uint32 * 2)(1, 1),
-            0,
-            _SWIZZLE_128_BYTES if swizzled else 0,
-            _PROMOTE_128_BYTES,
-            0,
-        )
-    return ctypes.string_at(start, _MAP_BYTES)
+    types, swizzles = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
+    description = _call_on(
+        index,
+        cu.cuTensorMapEncodeTiled,
+        types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if swizzled else types.CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        2,
+        address,
+        [cu.cuuint64_t(size) for size in reversed(shape)],
+        [cu.cuuint64_t(shape[1] * (2 if swizzled else 8))],
+        [cu.cuuint32_t(size) for size in reversed(box)],
+        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        swizzles.CU_TENSOR_MAP_SWIZZLE_128B if swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(description.getPtr(), _TENSOR_MAP_BYTES)
 
 
 class Function:
-    """``quantdock_NAME`` of ``NAME.cu``. It takes one struct: tensor maps, pointers, integers."""
+    """``quantdock_NAME`` of ``NAME.cu``. It takes one struct: tensor maps, pointers, integers.
 
-    def __init__(self, name: str, macros: Mapping[str, object], gpu: Gpu) -> None:
-        image = build(f"{name}.cu", macros, target_of(gpu))
-        self.gpu, self.handle, module = gpu, c_void_p(), c_void_p()
-        with _Current(gpu.ordinal):
-            _call("cuModuleLoadData", byref(module), image)
-            _call("cuModuleGetFunction", byref(self.handle), module, f"quantdock_{name}".encode())
-            static = c_int()
-            _call("cuFuncGetAttribute", byref(static), _STATIC_SHARED_BYTES, self.handle)
-            dynamic = gpu.shared_bytes - static.value
-            _call("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, dynamic)
+    A multiprocessor must drain before it divides L1 and shared memory another way, so a kernel
+    that runs beside our products asks for ``most_shared_memory`` as they do.
+    """
 
-    def prefer_shared_memory(self) -> None:
-        """A multiprocessor must drain before it divides L1 and shared memory another way."""
-        with _Current(self.gpu.ordinal):
-            _call("cuFuncSetAttribute", self.handle, _SHARED_PERCENT, 100)
+    def __init__(
+        self, name: str, macros: Mapping[str, object], gpu: Gpu, *, most_shared_memory: bool = False
+    ) -> None:
+        self.name, self.macros, self.gpu = name, macros, gpu
+        self.most_shared_memory = most_shared_memory
+        self._handle: Any = None
+
+    def compile(self) -> bytes:
+        return build(f"{self.name}.cu", self.macros, target_of(self.gpu))
+
+    def load(self, image: bytes) -> None:
+        index, attributes = self.gpu.ordinal, cu.CUfunction_attribute
+        module = _call_on(index, cu.cuModuleLoadData, image)
+        handle = _call_on(index, cu.cuModuleGetFunction, module, f"quantdock_{self.name}".encode())
+        static = _call_on(
+            index, cu.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
+        )
+        dynamic = self.gpu.shared_bytes - static
+        settings = {attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: dynamic}
+        if self.most_shared_memory:
+            settings[attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT] = 100
+        for attribute, value in settings.items():
+            _call_on(index, cu.cuFuncSetAttribute, handle, attribute, value)
+        self._handle = handle
 
     def launch(
         self,
@@ -148,21 +142,60 @@ class Function:
         maps: bytes = b"",
     ) -> None:
         """``overlap`` is for kernels that call ``await_previous_kernel``."""
-        index = self.gpu.ordinal
-        attributes, count = _attributes(cluster, overlap and self.gpu.capability >= 90)
+        if (missing := _missing.get()) is not None:
+            if self._handle is None:
+                missing.add(self)
+            return
+        if self._handle is None:
+            self.load(self.compile())
+        index, overlap = self.gpu.ordinal, overlap and self.gpu.capability >= 90
         stream = torch._C._cuda_getCurrentRawStream(index)
-        config = _CONFIG.pack(
-            *grid, threads, 1, 1, shared_bytes, stream, ctypes.addressof(attributes), count
-        )
+        config = _config(grid, threads, shared_bytes, cluster, overlap, stream)
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         arguments = maps + struct.pack(f"{len(pointers)}P{len(integers)}i64x", *pointers, *integers)
-        with _Current(index):
-            _call("cuLaunchKernelEx", config, self.handle, byref(c_char_p(arguments)), None)
+        parameters = ctypes.c_char_p(arguments)
+        _call_on(index, cu.cuLaunchKernelEx, config, self._handle, ctypes.addressof(parameters), 0)
 
 
-@cache
-def _attributes(cluster: int, overlap: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
-    attributes = [_ATTRIBUTE.pack(_OVERLAP_PREVIOUS, 1, 0, 0)] if overlap else []
+_missing: ContextVar[set[Function] | None] = ContextVar("missing", default=None)
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Launch nothing. On leaving, compile in parallel and load all that would have been needed."""
+    missing: set[Function] = set()
+    token = _missing.set(missing)
+    try:
+        yield
+    finally:
+        _missing.reset(token)
+    with ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1)) as pool:
+        for function, image in zip(missing, pool.map(Function.compile, missing), strict=True):
+            function.load(image)
+
+
+@lru_cache(maxsize=4096)
+def _config(
+    grid: tuple[int, int, int],
+    threads: int,
+    shared_bytes: int,
+    cluster: int,
+    overlap: bool,
+    stream: int,
+) -> Any:
+    ids, attributes = cu.CUlaunchAttributeID, []
+    if overlap:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
     if cluster > 1:
-        attributes.append(_ATTRIBUTE.pack(_CLUSTER_SHAPE, cluster, 1, 1))
-    return ctypes.create_string_buffer(b"".join(attributes), 2 * _ATTRIBUTE.size), len(attributes)
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = attribute.value.clusterDim
+        shape.x, shape.y, shape.z = cluster, 1, 1
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

@@ -102,9 +102,7 @@ def _multiply(
 
 @cache
 def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> Function:
-    function = Function("transform", transform_macros(transform, dtype), gpu)
-    function.prefer_shared_memory()  # or the product could not start beside it
-    return function
+    return Function("transform", transform_macros(transform, dtype), gpu, most_shared_memory=True)
 
 
 @cache
