@@ -8,7 +8,7 @@ from importlib import import_module
 import torch
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels.base import Kernel
+from quantdock.kernels.base import DENSE_BITS, Kernel
 from quantdock.weight import Layout
 
 KERNEL_VARIABLE = "QUANTDOCK_KERNEL"
@@ -51,6 +51,8 @@ def choose_kernel(
 
     With ``routed``, a kernel that cannot serve experts is passed over, even if it was asked for.
     """
+    if layout.bits == DENSE_BITS:
+        return _dense_kernel(layout, device, dtype)
     name = name or os.environ.get(KERNEL_VARIABLE, "").strip().lower() or "auto"
     if name != "auto":
         forced = _forced(name, layout, device, dtype)
@@ -67,6 +69,13 @@ def choose_kernel(
             return kernel
         refusals.append(f"{candidate}: {reason}")
     _warn_slow("; ".join(refusals) or f"no fast kernel runs on {device.type}")
+    return kernel_named("reference")
+
+
+def _dense_kernel(layout: Layout, device: torch.device, dtype: torch.dtype) -> Kernel:
+    """The reference multiplies a dense matrix at full speed, but reads the routing on the host."""
+    if device.type == "cuda" and kernel_named("cuda").refusal(layout, device, dtype) is None:
+        return kernel_named("cuda")
     return kernel_named("reference")
 
 

@@ -2,11 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantdock.weight import Layout, Weight
+from quantdock.kernels.activation import Activation
+from quantdock.weight import NO_ROTATION, Layout, Weight
+
+DENSE_BITS = 16
+GATE_ROWS = 8  # for run_experts, so many rows of the gate and of `up` take turns
+
+
+def dense_layout(out_features: int, in_features: int) -> Layout:
+    """The layout of a matrix that is not quantized, such as a dense expert among packed ones."""
+    return Layout(
+        DENSE_BITS, in_features, out_features, in_features, in_features, 0, 0, NO_ROTATION
+    )
+
+
+class Stack(NamedTuple):
+    """One product of several experts: ``pack``'s tensors and the bias, with an axis in front."""
+
+    tensors: list[Tensor]
+    layout: Layout
+    bias: Tensor | None = None
 
 
 class Kernel(ABC):
@@ -14,6 +35,7 @@ class Kernel(ABC):
 
     name: str
     stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
+    fuses_experts = False  # whether it has run_experts
 
     @abstractmethod
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -26,6 +48,10 @@ class Kernel(ABC):
     @abstractmethod
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
         """Repack once, on the weight's device, gather and rotation included."""
+
+    def pack_dense(self, matrix: Tensor) -> list[Tensor]:
+        """Like ``pack``, for a ``dense_layout``. The matrix has the activations' dtype."""
+        raise NotImplementedError
 
     @abstractmethod
     def unpack(
@@ -53,3 +79,26 @@ class Kernel(ABC):
             packed = [tensor[expert] for tensor in stacked]
             result[rows, slots] = self.multiply(x[rows], packed, layout, None)
         return result
+
+    def run_experts(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        up: Stack,
+        down: Stack,
+        activation: Activation,
+    ) -> Tensor:
+        """Both products, the activation, and the sum by ``weights`` [M, top_k].
+
+        ``up`` includes the gate if it has twice as many outputs as ``down`` has inputs.
+        """
+        raise NotImplementedError
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Calls made inside may give garbage, and leave ready whatever they need compiled."""
+        return nullcontext()
+
+    def batch_sizes(self, max_tokens: int) -> list[int]:
+        """In rising order, enough of them to rehearse every batch of up to ``max_tokens``."""
+        return [max_tokens]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantdock.kernels.base import Kernel
+from quantdock.kernels.base import DENSE_BITS, Kernel
 from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, gather_inputs
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import TAPS, hadamard
@@ -56,6 +56,9 @@ class ReferenceKernel(Kernel):
             *pack_transform(weight),
         ]
 
+    def pack_dense(self, matrix: Tensor) -> list[Tensor]:
+        return [matrix]
+
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -76,6 +79,8 @@ class ReferenceKernel(Kernel):
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
     ) -> Tensor:
+        if layout.bits == DENSE_BITS:
+            return torch.nn.functional.linear(x, packed[0], bias)
         inputs = apply_transform(x.float(), packed[3:], layout)
         result = inputs.new_empty(len(x), layout.out_features)
         step = max(1, _DECODED_AT_ONCE // layout.columns)

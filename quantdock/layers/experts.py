@@ -1,140 +1,248 @@
 """A mixture-of-experts block whose experts stay packed, and of which only the routed ones run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels import choose_kernel
+from quantdock.kernels import choose_kernel, kernel_named
+from quantdock.kernels.activation import ACTIVATIONS, Activation
+from quantdock.kernels.base import GATE_ROWS, Kernel, Stack, dense_layout
 from quantdock.layers import operators
 from quantdock.weight import Layout, Weight
-from quantdock.weight.sharding import join_outputs
+from quantdock.weight.sharding import join_outputs, select_outputs
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": nn.functional.silu,
-    "gelu": nn.functional.gelu,
-    "gelu_tanh": lambda x: nn.functional.gelu(x, approximate="tanh"),
-    "relu2": lambda x: x.relu().square(),
-}
+Matrix = Weight | Tensor  # packed, or dense [N, K]
 
 
 class Expert(NamedTuple):
-    """``down(activation(gate(x)) * up(x))``; without a gate, ``down(activation(up(x)))``."""
+    """``down(activation(gate(x), up(x)))``; without a gate, ``down(activation(up(x)))``."""
 
-    gate: Weight | None
-    up: Weight
-    down: Weight
+    gate: Matrix | None
+    up: Matrix
+    down: Matrix
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+class _Projection(NamedTuple):
+    """One product of one expert, with the kernel that will run it."""
+
+    matrix: Matrix
+    bias: Tensor | None
+    kernel: Kernel
+
+    @classmethod
+    def of(cls, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> "_Projection":
+        device = matrix.codes.device if isinstance(matrix, Weight) else matrix.device
+        kernel = choose_kernel(_layout(matrix), device, dtype, routed=True)
+        return cls(matrix, None if bias is None else bias.to(device, dtype), kernel)
+
+    def select(self, rows: Tensor) -> "_Projection":
+        matrix, bias, kernel = self
+        matrix = select_outputs(matrix, rows) if isinstance(matrix, Weight) else matrix[rows]
+        return _Projection(matrix, None if bias is None else bias[rows], kernel)
+
+    def pack(self, dtype: torch.dtype) -> "_Packed":
+        matrix, bias, kernel = self
+        if isinstance(matrix, Weight):
+            return _Packed(kernel.name, matrix.layout, kernel.pack(matrix, dtype), bias)
+        return _Packed(kernel.name, _layout(matrix), kernel.pack_dense(matrix.to(dtype)), bias)
 
 
 class _Packed(NamedTuple):
     kernel: str
     layout: Layout
     tensors: list[Tensor]
-
-    @classmethod
-    def of(cls, weight: Weight, dtype: torch.dtype) -> "_Packed":
-        kernel = choose_kernel(weight.layout, weight.codes.device, dtype, routed=True)
-        return cls(kernel.name, weight.layout, kernel.pack(weight, dtype))
+    bias: Tensor | None
 
     @property
     def signature(self) -> tuple[object, ...]:
-        return self.kernel, self.layout, *((tensor.shape, tensor.dtype) for tensor in self.tensors)
+        tensors = ((tensor.shape, tensor.dtype) for tensor in self.tensors)
+        return self.kernel, self.layout, self.bias is None, *tensors
+
+
+def _layout(matrix: Matrix) -> Layout:
+    return matrix.layout if isinstance(matrix, Weight) else dense_layout(*matrix.shape)
+
+
+def _first_products(expert: Expert) -> list[tuple[Matrix, Tensor | None]]:
+    """The gate and ``up`` as one matrix, where they can be joined."""
+    gate, up, _, gate_bias, up_bias, _ = expert
+    if gate is None:
+        return [(up, up_bias)]
+    if (gate_bias is None) == (up_bias is None):
+        bias = None if gate_bias is None or up_bias is None else torch.cat([gate_bias, up_bias])
+        if isinstance(gate, Tensor) and isinstance(up, Tensor):
+            return [(torch.cat([gate, up]), bias)]
+        if isinstance(gate, Weight) and isinstance(up, Weight):
+            joined, *apart = join_outputs([gate, up])
+            if not apart:
+                return [(joined, bias)]
+    return [(gate, gate_bias), (up, up_bias)]
+
+
+def _pack(expert: Expert, dtype: torch.dtype) -> tuple[bool, list[_Packed]]:
+    """Whether one kernel call can run the whole expert, and its products in order."""
+    products = [*_first_products(expert), (expert.down, expert.down_bias)]
+    parts = [_Projection.of(matrix, bias, dtype) for matrix, bias in products]
+    inner, kernel = _layout(expert.up).out_features, parts[0].kernel
+    fused = len(parts) == 2 and parts[1].kernel is kernel and kernel.fuses_experts
+    fused = fused and inner % GATE_ROWS == 0
+    if fused and expert.gate is not None:
+        rows = torch.arange(2 * inner, device="cpu").view(2, -1, GATE_ROWS)
+        parts[0] = parts[0].select(rows.transpose(0, 1).flatten())
+    return fused, [part.pack(dtype) for part in parts]
 
 
 class StackedWeight(nn.Module):
     """Weights of one layout, one for each of several experts."""
 
-    def __init__(self, members: list[_Packed]) -> None:
+    bias: Tensor | None
+
+    def __init__(self, members: Sequence[_Packed]) -> None:
         super().__init__()
         self.kernel, self.layout = members[0].kernel, members[0].layout
         self._layout_values = list(self.layout)
-        for i, tensors in enumerate(zip(*(member.tensors for member in members), strict=True)):
-            self.register_buffer(f"packed_{i}", torch.stack(tensors), persistent=False)
+        self._names = [f"packed_{i}" for i in range(len(members[0].tensors))]
+        for i, name in enumerate(self._names):
+            stacked = torch.stack([member.tensors[i] for member in members])
+            self.register_buffer(name, stacked, persistent=False)
+        biases = [member.bias for member in members if member.bias is not None]
+        self.register_buffer("bias", torch.stack(biases) if biases else None, persistent=False)
+
+    @property
+    def stack(self) -> Stack:
+        return Stack([getattr(self, name) for name in self._names], self.layout, self.bias)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        stacked = list(self._buffers.values())
-        result: Tensor = operators.routed(x, experts, stacked, self.kernel, self._layout_values)
-        return result
+        """[M, K] and [M, top_k] to [M, top_k, N]. A negative expert gives zeros."""
+        tensors, _, bias = self.stack
+        result: Tensor = operators.routed(x, experts, tensors, self.kernel, self._layout_values)
+        if bias is None:
+            return result
+        return result + bias[experts.clamp(min=0)] * (experts >= 0)[..., None]
 
 
-class RoutedLinear(nn.Module):
-    """One projection of every expert, in a kernel call for each layout among them.
+class _AlikeExperts(nn.Module):
+    """The experts whose products have the same layouts, and so share their launches."""
 
-    An expert's entry lists its parts, whose outputs lie side by side.
+    def __init__(
+        self, experts: list[list[_Packed]], fused: bool, gated: bool, activation: Activation
+    ) -> None:
+        super().__init__()
+        self.fused, self.gated, self.activation = fused, gated, activation
+        self.products = [StackedWeight(members) for members in zip(*experts, strict=True)]
+        for i, product in enumerate(self.products):
+            self.add_module(f"product_{i}", product)
+
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        *first, down = self.products
+        if not self.fused:
+            parts = [product.forward(x, experts) for product in first]
+            hidden = self.activation.apply(
+                *(parts[0].chunk(2, 2) if self.gated and len(parts) == 1 else parts)
+            )
+            outputs = down.forward(hidden.flatten(0, 1), experts.reshape(-1, 1))
+            outputs = outputs.view(*experts.shape, outputs.shape[2])
+            return (outputs * weights[..., None]).sum(1).to(x.dtype)
+        arguments = x, experts, weights, first[0].stack, down.stack, self.activation
+        if torch.compiler.is_compiling():
+            return operators.experts(down.kernel, *arguments)
+        return kernel_named(down.kernel).run_experts(*arguments)
+
+    def matrices(self, expert: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor | None]]:
+        """The gate if there is one, ``up`` and ``down``, each with its bias."""
+        found = []
+        for product in self.products:
+            tensors, layout, biases = product.stack
+            identity = torch.eye(layout.in_features, dtype=dtype, device=tensors[0].device)
+            own = [tensor[expert].clone() for tensor in tensors]
+            matrix = kernel_named(product.kernel).multiply(identity, own, layout, None).T
+            found.append((matrix, None if biases is None else biases[expert]))
+        if self.gated and len(found) == 2:
+            matrix, bias = found[0]
+            rows = torch.arange(len(matrix), device=matrix.device)
+            halves = rows.view(-1, 2, GATE_ROWS if self.fused else len(rows) // 2).transpose(0, 1)
+            found[:1] = [(matrix[i], None if bias is None else bias[i]) for i in halves.flatten(1)]
+        return found
+
+
+class QuantExperts(nn.Module):
+    """Each expert is packed as it arrives, so a generator keeps one unpacked at a time.
+
+    With ``weights_on_inputs``, as in Llama 4, a routing weight scales what an expert reads instead
+    of what it gives. ``top_k`` only tells ``compile_kernels`` what calls to expect.
     """
 
     slots: Tensor
 
-    def __init__(self, experts: list[list[_Packed]]) -> None:
-        super().__init__()
-        alike: dict[tuple[object, ...], list[int]] = {}
-        for expert, parts in enumerate(experts):
-            alike.setdefault(tuple(part.signature for part in parts), []).append(expert)
-        self.stacks = [
-            [StackedWeight(list(part)) for part in zip(*(experts[i] for i in ids), strict=True)]
-            for ids in alike.values()
-        ]
-        self.weights = nn.ModuleList(part for parts in self.stacks for part in parts)
-        # Each expert's place in each stack. The extra column takes the negative ids.
-        slots = torch.full((len(alike), len(experts) + 1), -1, dtype=torch.int32, device="cpu")
-        for row, ids in zip(slots, alike.values(), strict=True):
-            row[ids] = torch.arange(len(ids), dtype=torch.int32, device="cpu")
-        self.register_buffer("slots", slots.to(experts[0][0].tensors[0].device), persistent=False)
-
-    def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        """[M, K] and [M, top_k] to [M, top_k, N]."""
-        if len(self.stacks) == 1:
-            return _side_by_side(self.stacks[0], x, experts)
-        slots = self.slots[:, experts.clamp(min=-1)]
-        result = _side_by_side(self.stacks[0], x, slots[0])
-        for i in range(1, len(self.stacks)):
-            result += _side_by_side(self.stacks[i], x, slots[i])
-        return result
-
-
-def _side_by_side(parts: list[StackedWeight], x: Tensor, experts: Tensor) -> Tensor:
-    outputs = [part.forward(x, experts) for part in parts]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
-
-
-class QuantExperts(nn.Module):
-    """Each expert is packed as it arrives, so a generator keeps one unpacked at a time."""
-
     def __init__(
-        self, experts: Iterable[Expert], *, dtype: torch.dtype, activation: str = "silu"
+        self,
+        experts: Iterable[Expert],
+        *,
+        dtype: torch.dtype,
+        activation: str | Activation = "silu",
+        weights_on_inputs: bool = False,
+        top_k: int = 2,
     ) -> None:
         super().__init__()
-        if activation not in ACTIVATIONS:
+        activation = Activation(activation) if isinstance(activation, str) else activation
+        if activation.name not in ACTIVATIONS:
             raise QuantdockError(
-                f"experts with the activation {activation!r} are not supported; "
+                f"experts with the activation {activation.name!r} are not supported; "
                 f"known: {', '.join(ACTIVATIONS)}"
             )
-        self.activation = ACTIVATIONS[activation]
-        first, second = [], []
-        for gate, up, down in experts:
-            self.gated = gate is not None
-            parts = [up] if gate is None else join_outputs([gate, up])
-            first.append([_Packed.of(part, dtype) for part in parts])
-            second.append([_Packed.of(down, dtype)])
-        self.expand = RoutedLinear(first)
-        self.contract = RoutedLinear(second)
+        self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
+        self.top_k = top_k
+        alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_Packed]]] = {}
+        for number, expert in enumerate(experts):
+            fused, parts = _pack(expert, dtype)
+            kind = fused, expert.gate is not None, tuple(part.signature for part in parts)
+            alike.setdefault(kind, {})[number] = parts
+        # Each expert's place in each group. The extra column takes the negative ids.
+        shape = len(alike), sum(map(len, alike.values())) + 1
+        slots = torch.full(shape, -1, dtype=torch.int32, device="cpu")
+        self.groups: list[_AlikeExperts] = []
+        for i, ((fused, gated, _), members) in enumerate(alike.items()):
+            slots[i, list(members)] = torch.arange(len(members), dtype=torch.int32, device="cpu")
+            self.groups.append(_AlikeExperts(list(members.values()), fused, gated, activation))
+            self.add_module(f"group_{i}", self.groups[i])
+            members.clear()
+        self.register_buffer("slots", slots.to(next(self.buffers()).device), persistent=False)
 
     @property
     def kernel(self) -> str:
-        stacks = (module for module in self.modules() if isinstance(module, StackedWeight))
-        return "+".join(dict.fromkeys(stack.kernel for stack in stacks))
+        return "+".join(dict.fromkeys(p.kernel for group in self.groups for p in group.products))
+
+    @property
+    def in_features(self) -> int:
+        return self.groups[0].products[0].layout.in_features
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """[M, H] to [M, H], routed by [M, top_k] ids and weights. A negative id adds nothing."""
-        expert_ids = expert_ids.int()
-        hidden = self.expand.forward(x, expert_ids)
-        if self.gated:
-            gate, up = hidden.chunk(2, 2)
-            hidden = self.activation(gate) * up
-        else:
-            hidden = self.activation(hidden)
-        outputs = self.contract.forward(hidden.flatten(0, 1), expert_ids.reshape(-1, 1))
-        outputs = outputs.view(*expert_ids.shape, outputs.shape[2])
-        return (outputs * expert_weights[..., None]).sum(1).to(x.dtype)
+        if not self.weights_on_inputs:
+            return self._weighted_sum(x, expert_ids.int(), expert_weights)
+        pairs = (x[:, None] * expert_weights[..., None]).to(x.dtype).flatten(0, 1)
+        ones = expert_weights.new_ones(len(pairs), 1)
+        outputs = self._weighted_sum(pairs, expert_ids.int().reshape(-1, 1), ones)
+        return (
+            outputs if expert_ids.shape[1] == 1 else outputs.unflatten(0, expert_ids.shape).sum(1)
+        )
+
+    def _weighted_sum(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        if len(self.groups) == 1:
+            return self.groups[0].forward(x, experts, weights)
+        slots = self.slots[:, experts.clamp(min=-1)]
+        results = [group.forward(x, slots[i], weights) for i, group in enumerate(self.groups)]
+        return torch.stack(results).sum(0)
+
+    def dequantize(self, expert: int) -> Expert:
+        """One expert as dense matrices, read back through its kernel."""
+        slot, group = self.slots[:, expert].max(0)
+        *gate, up, down = self.groups[int(group)].matrices(int(slot), self.dtype)
+        gate_matrix, gate_bias = gate[0] if gate else (None, None)
+        return Expert(gate_matrix, up[0], down[0], gate_bias, up[1], down[1])

@@ -1,9 +1,13 @@
 """Our custom operators. torch.compile sees one opaque node, so kernels may branch on batch size."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from quantdock.kernels import kernel_named
+from quantdock.kernels.activation import Activation
+from quantdock.kernels.base import Stack
 from quantdock.weight import Layout
 
 
@@ -32,6 +36,31 @@ def _routed_shape(
     return x.new_empty(*experts.shape, Layout(*layout).out_features)
 
 
+def _experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    up: list[Tensor],
+    up_layout: list[int],
+    up_bias: Tensor | None,
+    down: list[Tensor],
+    down_layout: list[int],
+    down_bias: Tensor | None,
+    activation: str,
+    limit: float | None,
+    alpha: float,
+    beta: float,
+    kernel: str,
+) -> Tensor:
+    stacks = Stack(up, Layout(*up_layout), up_bias), Stack(down, Layout(*down_layout), down_bias)
+    function = Activation(activation, limit, alpha, beta)
+    return kernel_named(kernel).run_experts(x, experts, weights, *stacks, function)
+
+
+def _experts_shape(x: Tensor, experts: Tensor, weights: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape[0], Layout(*others[4]).out_features)
+
+
 # The low-level interface: torch.library.custom_op adds tens of microseconds to every call.
 _library = torch.library.Library("quantdock", "DEF")
 _library.define(
@@ -40,10 +69,34 @@ _library.define(
 _library.define(
     "routed(Tensor x, Tensor experts, Tensor[] stacked, str kernel, int[] layout) -> Tensor"
 )
+_library.define(
+    "experts(Tensor x, Tensor experts, Tensor weights, Tensor[] up, int[] up_layout, "
+    "Tensor? up_bias, Tensor[] down, int[] down_layout, Tensor? down_bias, str activation, "
+    "float? limit, float alpha, float beta, str kernel) -> Tensor"
+)
+_library.impl("experts", _experts, "CompositeExplicitAutograd")
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
 _library.impl("routed", _routed, "CompositeExplicitAutograd")
 torch.library.register_fake("quantdock::linear", _linear_shape, lib=_library)
 torch.library.register_fake("quantdock::routed", _routed_shape, lib=_library)
+torch.library.register_fake("quantdock::experts", _experts_shape, lib=_library)
 
 linear = torch.ops.quantdock.linear.default
 routed = torch.ops.quantdock.routed.default
+
+
+def experts(
+    kernel: str,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Stack,
+    down: Stack,
+    activation: Activation,
+) -> Tensor:
+    """``Kernel.run_experts`` as one node of a graph."""
+    first, second = [(stack.tensors, list(stack.layout), stack.bias) for stack in (up, down)]
+    result: Tensor = torch.ops.quantdock.experts(
+        x, ids, weights, *first, *second, *activation, kernel
+    )
+    return result

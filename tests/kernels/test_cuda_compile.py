@@ -9,8 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda import KERNEL, compiler, launches
 from quantdock.kernels.cuda.driver import Gpu
+from quantdock.kernels.cuda.expert_schedule import GroupedBlock, plan_experts
 from quantdock.kernels.cuda.schedule import choose_schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
 from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, choose_transform
@@ -57,12 +59,11 @@ def disassemble(tmp_path):
     scale_type=st.sampled_from(SCALE_TYPES),
     row_tiles=st.integers(1, 20000),
     units=st.integers(1, 512),
-    experts=st.sampled_from([1, 2, 8, 256]),
 )
-def test_every_schedule_fits_its_card(gpu, bits, group, scale_type, row_tiles, units, experts):
+def test_every_schedule_fits_its_card(gpu, bits, group, scale_type, row_tiles, units):
     encoding = Encoding(bits, 0, group, scale_type)
     for tokens in 1, 3, 16, 17, 33, 128, 129, 5000:
-        block, split = choose_schedule(gpu, encoding, row_tiles, units, tokens, experts)
+        block, split = choose_schedule(gpu, encoding, row_tiles, units, tokens)
         assert block.shared_bytes(encoding) <= gpu.shared_bytes
         assert 32 <= block.threads <= 512 and block.stages >= 2
         assert block.warps == 1 or block.teams <= 15  # a named barrier for each team
@@ -128,6 +129,8 @@ def turing_transform(gather, rotation, group, aligned=True):
         ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, False),
         ("sm_90a", Encoding(3, 0, 32, HALF), torch.bfloat16, 128, True),
         ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 2048, False),
+        ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, True),
+        ("sm_90a", Encoding(16, 0, 128, HALF), torch.bfloat16, 512, True),
         ("sm_120", Encoding(4, 0, 128, HALF), HALF, 16, False),
     ],
 )
@@ -135,13 +138,20 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
     disassemble, target, encoding, dtype, tokens, routed
 ):
     gpu = GPUS[target]
-    block, _ = choose_schedule(gpu, encoding, 1792, 32, tokens, 8 if routed else 1)
-    macros = launches.multiply_macros(encoding, dtype, block, False, routed)
-    code = disassemble("multiply.cu", macros, target)
+    block, _ = choose_schedule(gpu, encoding, 1792, 32, tokens)
+    if routed:
+        layout = Layout(encoding.bits, encoding.group, 28672, 4096, 4096, 0, 0, NO_ROTATION)
+        [block] = plan_experts(gpu, ((layout, encoding),), 8, tokens, 2).blocks
+    epilogue = launches.Epilogue(Activation("silu", 7.0, 1.702, 1.0), True) if routed else None
+    macros = launches.multiply_macros(encoding, dtype, block, False, epilogue)
+    grouped = isinstance(block, GroupedBlock)
+    code = disassemble("grouped.cu" if grouped else "multiply.cu", macros, target)
     assert "STACK:0 " in code
     assert ("HGMMA" if block.wgmma else "HMMA") in code
     # The compiler silently puts a full wait after each wgmma that it cannot prove safe.
-    assert code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= 1
+    assert code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= (
+        block.tokens // block.step if grouped else 1
+    )
     static = int(re.search(r"SHARED:(\d+)", code)[1]) - (1024 if gpu.capability >= 90 else 0)
     assert max(0, static) + block.shared_bytes(encoding) <= gpu.shared_bytes
 
@@ -157,7 +167,8 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
         ("transform.cu", turing_transform(0, SMALL_BLOCKS, 128)),
         ("transform.cu", turing_transform(1, SMALL_BLOCKS, 128)),
         ("expand.cu", launches.decode_macros(Encoding(3, 0, 64, HALF), HALF)),
-        ("route.cu", launches.route_macros(16)),
+        ("route.cu", {"BF16": 0}),
+        ("combine.cu", {"BF16": 0, "WIDTH": 8}),
     ],
 )
 def test_the_small_kernels_compile_for_turing(disassemble, source, macros):
@@ -168,7 +179,7 @@ def test_the_small_kernels_compile_for_turing(disassemble, source, macros):
 
 @needs_nvrtc
 def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
-    arguments = "route.cu", launches.route_macros(8), "sm_75"
+    arguments = "route.cu", {"BF16": 0}, "sm_75"
     image = compiler.build(*arguments)
     (entry,) = (tmp_path / "quantdock/cuda").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])

@@ -1,14 +1,7 @@
 // What launches.py passes to quantdock_multiply.
 #pragma once
 #include "decode.cuh"
-
-struct alignas(64) TensorMap {
-  u8 opaque[128];
-};
-
-struct Batch {
-  int expert, first, count;  // a run of `order`; a negative expert gives zeros
-};
+#include "routing.cuh"
 
 struct Arguments {
 #if TMA
@@ -20,10 +13,12 @@ struct Arguments {
   const Constants* constants;
   const u16* bias;
   u16* y;
-  const int* order;      // ROUTED: the rows of y, sorted by expert
+  const int* order;      // ROUTED: see source_row
   const Batch* batches;  // ROUTED: one for each block along z
+  const int* experts;    // ROUTED without batches: each pair is a batch, and has its expert here
   int tokens, outputs;
   int columns;  // of x, a multiple of 8
   int share;    // tiles along a row for each block of a cluster
-  int top_k;    // ROUTED: rows of y for each row of x, or 0 if x is sorted like `order`
+  int top_k, expert_count;  // ROUTED
+  int routing_is_old;       // ROUTED: it was complete before the previous kernel started
 };

@@ -73,7 +73,9 @@ def build(source: str, macros: Mapping[str, object], target: str) -> bytes:
 def _compile(source: str, options: list[str], kind: str) -> bytes:
     headers = {name.encode(): text for name, text in _sources().items() if name != source}
     main = _sources()[source], source.encode()
-    [program] = _call(nvrtc.nvrtcCreateProgram, *main, len(headers), [*headers.values()], [*headers])
+    [program] = _call(
+        nvrtc.nvrtcCreateProgram, *main, len(headers), [*headers.values()], [*headers]
+    )
 
     def fetch(what: str) -> bytes:
         buffer = bytearray(*_call(getattr(nvrtc, f"nvrtcGet{what}Size"), program))

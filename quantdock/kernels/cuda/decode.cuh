@@ -114,7 +114,9 @@ INLINE u32 look_up(const Constants& constants, u32 selectors, u32 flipped) {
 INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group& group,
                    const Constants& constants) {
   const u32 word = codes.nibbles(step);
-  if constexpr (CODEBOOK) {
+  if constexpr (BITS == 16) {  // a dense expert
+    UNROLL for (int i = 0; i < 4; ++i) a[i] = codes.words[4 * step + i];
+  } else if constexpr (CODEBOOK) {
     const u32 selectors = word >> Codes::offset(step) & ((1 << BITS) - 1) * 0x11111111u;
     const u32 flipped = selectors ^ 0x88888888u;
     // Only byte 1 is used. The rest varies, or the compiler would reload a constant for each use.

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda.driver import Function, Gpu, tensor_map
+from quantdock.kernels.cuda.expert_schedule import GroupedBlock
 from quantdock.kernels.cuda.schedule import Schedule, ThreadBlock
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.kernels.cuda.transform import (
     CHUNK,
-    MAX_THREADS,
     Transform,
     choose_transform,
     padded_columns,
 )
 from quantdock.weight import Layout
-from quantdock.weight.packing import round_up
 
 Macros = dict[str, object]
 
@@ -34,10 +34,14 @@ class Packed(NamedTuple):
     first: Tensor
 
 
-class Routing(NamedTuple):
-    order: Tensor
-    batches: Tensor
-    top_k: int
+class Epilogue(NamedTuple):
+    """What an expert's product does to its sums. See activation.cuh."""
+
+    activation: Activation | None = None
+    gated: bool = False
+
+
+PLAIN = Epilogue()
 
 
 def is_aligned(x: Tensor) -> bool:
@@ -61,20 +65,32 @@ def _wgmma_instruction(tokens: int) -> str:
     fragment = ",".join(f"%{count + i}" for i in range(4))
     outputs = ",".join(f'"+f"(d[{i // 4}][{i % 4}])' for i in range(count))
     return (
+        f"INLINE void wgmma_instruction(float (&d)[{tokens // 8}][4], const u32 (&a)[4], u64 b) {{"
         f'asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32." TYPE "." TYPE '
         f'" {{{sums}}}, {{{fragment}}}, %{count + 4}, 1, 1, 1, 0;" : {outputs} '
-        ': "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))'
+        ': "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));}'
     )
 
 
 def multiply_macros(
-    encoding: Encoding, dtype: torch.dtype, block: ThreadBlock, rotated: bool, routed: bool
+    encoding: Encoding,
+    dtype: torch.dtype,
+    block: ThreadBlock | GroupedBlock,
+    rotated: bool,
+    epilogue: Epilogue | None,
 ) -> Macros:
+    """Only experts have an ``epilogue``."""
     macros = decode_macros(encoding, dtype)
     macros |= {name.upper(): value for name, value in block._asdict().items()}
-    macros |= {"CONSTANTS": int(rotated or encoding.has_codebook), "ROUTED": int(routed)}
+    macros["CONSTANTS"] = int(rotated or encoding.has_codebook)
+    activation, gated = epilogue or PLAIN
+    name, limit, alpha, beta = activation or Activation("identity")
+    macros |= {"ROUTED": int(epilogue is not None), "GATED": int(gated)}
+    macros |= {"ACTIVATION": name.upper(), "LIMIT": limit or 0, "ALPHA": alpha, "BETA": beta}
     if block.wgmma:
-        macros["WGMMA_INSTRUCTION(d,a,b)"] = _wgmma_instruction(block.tokens)
+        step = block.step if isinstance(block, GroupedBlock) else block.tokens
+        widths = range(step, block.tokens + 1, step)
+        macros["WGMMA_INSTRUCTIONS"] = " ".join(map(_wgmma_instruction, widths))
     return macros
 
 
@@ -83,20 +99,16 @@ def transform_macros(transform: Transform, dtype: torch.dtype) -> Macros:
     return macros | {"BF16": int(dtype == torch.bfloat16)}
 
 
-def route_macros(batch_size: int) -> Macros:
-    return {"BF16": 0, "TOKENS": batch_size}
-
-
 @cache
-def _multiply(
+def multiply_function(
     gpu: Gpu,
     encoding: Encoding,
     dtype: torch.dtype,
     block: ThreadBlock,
     rotated: bool,
-    routed: bool,
+    epilogue: Epilogue | None,
 ) -> tuple[Function, int]:
-    macros = multiply_macros(encoding, dtype, block, rotated, routed)
+    macros = multiply_macros(encoding, dtype, block, rotated, epilogue)
     return Function("multiply", macros, gpu), block.shared_bytes(encoding)
 
 
@@ -110,22 +122,13 @@ def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
     return Function("expand", decode_macros(encoding, dtype), gpu)
 
 
-@cache
-def _route(gpu: Gpu, batch_size: int) -> Function:
-    return Function("route", route_macros(batch_size), gpu)
-
-
-def _maps(x: Tensor, packed: Packed, encoding: Encoding, block: ThreadBlock) -> bytes:
-    """How the copy engine cuts boxes from the inputs, the codes and the groups."""
+def weight_maps(packed: Packed, encoding: Encoding, tiles: int) -> bytes:
+    """How the copy engine cuts a column of so many tiles from the codes and the groups."""
     rows, units = packed.codes.shape[:-2].numel(), packed.codes.shape[-2]
-    maps = tensor_map(
-        x.get_device(), x.data_ptr(), (x.shape[0], x.shape[1]), (block.tokens, 64), swizzled=True
-    )
+    maps = b""
     for tensor, size in (packed.codes, encoding.code_bytes), (packed.groups, encoding.group_bytes):
-        box = block.warps * block.tiles, size // 8
-        maps += tensor_map(
-            x.get_device(), tensor.data_ptr(), (rows, units * size // 8), box, swizzled=False
-        )
+        shape, box = (rows, units * size // 8), (tiles, size // 8)
+        maps += tensor_map(tensor.get_device(), tensor.data_ptr(), shape, box, swizzled=False)
     return maps
 
 
@@ -137,25 +140,25 @@ def multiply(
     encoding: Encoding,
     schedule: Schedule,
     bias: Tensor | None = None,
-    routing: Routing | None = None,
 ) -> Tensor:
     """``x`` is already transformed, and its rows are aligned to 16 bytes."""
     block, split = schedule
     (tokens, columns), outputs = x.shape, layout.out_features
-    function, shared_bytes = _multiply(
-        gpu, encoding, x.dtype, block, bool(layout.rotation), routing is not None
+    function, shared_bytes = multiply_function(
+        gpu, encoding, x.dtype, block, bool(layout.rotation), None
     )
-    order, batches, top_k = routing or (None, None, 1)
-    y = x.new_empty(tokens if order is None else order.shape[0], outputs)
-    depth = -(-tokens // block.tokens) if batches is None else batches.shape[0]
+    y, maps = x.new_empty(tokens, outputs), b""
+    if block.tma:
+        maps = tensor_map(gpu.ordinal, x.data_ptr(), (tokens, columns), (block.tokens, 64), True)
+        maps += weight_maps(packed, encoding, block.warps * block.tiles)
     function.launch(
-        (split, -(-outputs // block.rows), depth),
+        (split, -(-outputs // block.rows), -(-tokens // block.tokens)),
         block.threads,
-        (x, packed.codes, packed.groups, packed.constants, bias, y, order, batches),
-        (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split)), top_k),
+        (x, packed.codes, packed.groups, packed.constants, bias, y, None, None, None),
+        (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split))),
         shared_bytes=shared_bytes,
         cluster=split,
-        maps=_maps(x, packed, encoding, block) if block.tma else b"",
+        maps=maps,
     )
     return y
 
@@ -167,11 +170,12 @@ def transform(
     layout: Layout,
     experts: Tensor | None = None,
     order: Tensor | None = None,
+    top_k: int = 0,
 ) -> Tensor:
-    """Gathered, rotated and aligned inputs: a row for each token, or each entry of ``order``."""
-    rows, top_k, expert_count = x.shape[0], 1, 0
+    """Gathered, rotated and aligned inputs: a row for each token, or each entry of ``experts``."""
+    rows, expert_count = x.shape[0], 0
     if experts is not None:
-        rows, top_k, expert_count = experts.numel(), experts.shape[1], packed.codes.shape[0]
+        rows, expert_count = experts.numel(), packed.codes.shape[0]
     launch = choose_transform(gpu, layout, rows, is_aligned(x), routed=experts is not None)
     result = x.new_empty(rows, padded_columns(layout))
     _transform(gpu, launch.transform, x.dtype).launch(
@@ -199,18 +203,3 @@ def expand(
         overlap=False,
     )
     return dense
-
-
-def route(gpu: Gpu, experts: Tensor, expert_count: int, batch_size: int) -> tuple[Tensor, Tensor]:
-    """The entries of ``experts`` in order of expert, and batches enough for any routing."""
-    pairs, bins = experts.numel(), expert_count + 1
-    batch_count = min(pairs, (pairs + bins * (batch_size - 1)) // batch_size)
-    order, batches = experts.new_empty(pairs), experts.new_empty(batch_count, 3)
-    _route(gpu, batch_size).launch(
-        (1, 1, 1),
-        min(MAX_THREADS, round_up(max(pairs, bins), 32)),
-        (experts, order, batches),
-        (pairs, expert_count, batch_count),
-        shared_bytes=4 * (2 * bins + 3),
-    )
-    return order, batches

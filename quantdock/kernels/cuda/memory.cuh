@@ -2,6 +2,10 @@
 #pragma once
 #include "numbers.cuh"
 
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Hide where an address came from, or the compiler works it out again in every turn of a loop.
@@ -93,6 +97,21 @@ INLINE void publish_barriers() {
 
 INLINE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// One of the barrier's arrivals, made once this thread's copies so far have landed.
+INLINE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void show_copies_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Four 8 x 8 fragments, each column as 16 bytes. A lane says where column lane % 8 of its goes.
+INLINE void store_transposed(u8* column, const u32 (&pieces)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(column)),
+               "r"(pieces[0]), "r"(pieces[1]), "r"(pieces[2]), "r"(pieces[3])
+               : "memory");
 }
 
 INLINE void expect_bytes(u32 barrier, int bytes) {

@@ -5,6 +5,7 @@
 // ring of STAGES slots. On Hopper the blocks of a cluster (the grid's x axis) split the columns
 // further. Partial sums meet in shared memory in a fixed order: there is no workspace and no
 // atomic, so streams cannot collide and every run gives the same bits.
+#include "activation.cuh"
 #include "ring.cuh"
 
 constexpr int THREADS = TEAMS * TEAM_THREADS;
@@ -37,14 +38,22 @@ INLINE void write_outputs(const Arguments& args, Batch batch, const float* parti
   const int split = gridDim.x, quads = batch.count * (ROWS / 4);
   UNROLL_BY(2) for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < quads; i += split * THREADS) {
     const int token = i / (ROWS / 4), row = i % (ROWS / 4) * 4, output = blockIdx.y * ROWS + row;
-    if (output >= args.outputs) continue;
+    if (output >= args.outputs || (GATED && row % TILE_ROWS >= 8)) continue;
     const float4 sum = total(partials + token * PITCH + row, split);
     float v[4] = {sum.x * gain, sum.y * gain, sum.z * gain, sum.w * gain};
-    const int y_row = ROUTED ? args.order[batch.first + token] : batch.first + token;
-    u16* y = args.y + u64(y_row) * args.outputs + output;
+    u16* y = args.y + u64(batch.first + token) * args.outputs + output;
+    const u16* bias = args.bias + u64(batch.expert) * args.outputs;
     if (args.bias) {
+      UNROLL for (int j = 0; j < 4; ++j) v[j] += widen(bias[min(output + j, args.outputs - 1)]);
+    }
+    if constexpr (GATED) {
+      const float4 lower = total(partials + token * PITCH + row + 8, split);
+      const float up[4] = {lower.x, lower.y, lower.z, lower.w};
       UNROLL for (int j = 0; j < 4; ++j)
-        v[j] += widen(args.bias[min(output + j, args.outputs - 1)]);
+        v[j] = activate(v[j], up[j] * gain + (args.bias ? widen(bias[output + 8 + j]) : 0));
+      y = args.y + (u64(batch.first + token) * args.outputs + output + output % 8) / 2;
+    } else {
+      UNROLL for (int j = 0; j < 4; ++j) v[j] = activate(v[j]);
     }
     if (args.outputs % 4 == 0) {
       *(uint2*)y = make_uint2(make_pair(v[0], v[1]), make_pair(v[2], v[3]));
@@ -63,15 +72,16 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
 
   Batch batch = {0, int(blockIdx.z) * TOKENS, min(TOKENS, args.tokens - int(blockIdx.z) * TOKENS)};
   if constexpr (ROUTED) {
-    await_previous_kernel();
-    batch = args.batches[blockIdx.z];
-    if (batch.count == 0) return;
+    if (!args.routing_is_old) await_previous_kernel();
+    if (args.batches) batch = read_batch(args.batches + blockIdx.z);
+    else batch = {__ldcg(args.experts + blockIdx.z), int(blockIdx.z), 1};
+    if (batch.count == 0 || u32(batch.expert) >= args.expert_count) return await_previous_kernel();
   }
-  const int expert = max(batch.expert, 0);
+  const int expert = batch.expert;
   const int units = u32(args.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
   const int row_tiles = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS;
   const int begin = blockIdx.x * args.share;
-  const int count = batch.expert < 0 ? 0 : max(0, min(units - begin, args.share));
+  const int count = max(0, min(units - begin, args.share));
   const int turns = (count + TEAMS - 1 - team) / TEAMS;
   const Work work = {expert * row_tiles + int(blockIdx.y) * TEAM_TILES,
                      (expert + 1) * row_tiles - 1,
@@ -82,19 +92,22 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
 
   Ring ring(opaque_shared(shared), team, team_warp, lane, args, work);
   if (turns > 0) ring.fill_weights(0);  // no more: the first inputs would queue behind them
+  const bool early = ROUTED && args.routing_is_old;  // unless they are far off
+  UNROLL for (int slot = 1; slot < STAGES - 1; ++slot)
+    if (early && slot < turns) ring.fill_weights(slot);
   Constants constants = {{}, 1.0f};
   if constexpr (CONSTANTS) constants = args.constants[expert];
   await_previous_kernel();
   admit_next_kernel();
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
     if (slot < turns) {
-      if (slot > 0) ring.fill_weights(slot);
+      if (slot > 0 && !early) ring.fill_weights(slot);
       ring.fill_inputs(slot);
     }
     ring.commit();
   }
 
-  Sums sums = {};
+  Sums<OCTETS> sums = {};
   pin(sums);
   UNROLL_BY(1) for (int lap = 0; lap * STAGES < turns; ++lap) {
     UNROLL for (int slot = 0; slot < STAGES; ++slot) {  // unrolled, so addresses are constants

@@ -128,7 +128,7 @@ struct Ring : Slots {
     columns_left = args.columns - column;
     UNROLL for (int p = 0; p < PASSES; ++p) {
       u32 row = work.first_token + min(p * PASS + first_token, tokens - 1);
-      if (ROUTED && args.top_k) row = args.order[row] / args.top_k;
+      if (ROUTED) row = source_row(row, args.order, args.top_k);
       x[p] = opaque(args.x + u64(row) * u32(args.columns) + column);
     }
   }

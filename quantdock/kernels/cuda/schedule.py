@@ -44,6 +44,11 @@ class Schedule(NamedTuple):
     split: int = 1  # blocks in a cluster
 
 
+def rounded_tokens(tokens: int) -> int:
+    """No rule tells batches apart that round to the same size, so few need rehearsing."""
+    return tokens if tokens <= 32 else 32 * _blocks(tokens, 32)
+
+
 def expands(gpu: Gpu, tokens: int) -> bool:
     """Whether decoding to a dense matrix for cuBLAS beats the fused kernel."""
     return gpu.capability != HOPPER and tokens > _MOST_FUSED_TOKENS
@@ -51,25 +56,23 @@ def expands(gpu: Gpu, tokens: int) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def choose_schedule(
-    gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int, experts: int = 1
+    gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int
 ) -> Schedule:
-    """For ``tokens`` rows of inputs to each of ``experts`` matrices of so many tiles."""
-    if gpu.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS:
+    """For ``tokens`` rows of inputs to a matrix of so many tiles."""
+    if gpu.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS and encoding.bits <= 8:
         return min(
             _wgmma_schedules(gpu, encoding, units),
-            key=lambda schedule: _cycles(gpu, schedule, row_tiles, units, tokens, experts),
+            key=lambda schedule: _cycles(gpu, schedule, row_tiles, units, tokens),
         )
-    block = _streaming_block(gpu, row_tiles * experts, units, tokens, routed=experts > 1)
-    return Schedule(_fitted(block, gpu, encoding))
+    block = streaming_block(gpu, row_tiles, units, tokens, routed=encoding.bits > 8)
+    return Schedule(fitted(block, gpu, encoding))
 
 
 def _blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _streaming_block(
-    gpu: Gpu, row_tiles: int, units: int, tokens: int, routed: bool
-) -> ThreadBlock:
+def streaming_block(gpu: Gpu, row_tiles: int, units: int, tokens: int, routed: bool) -> ThreadBlock:
     """Few tokens: keep every multiprocessor reading weights, and the inputs' share of L2 low."""
     width = next((size for size in (2, 8, 16, 32) if tokens <= size), 64)
     share = _blocks(row_tiles * _blocks(tokens, width), gpu.multiprocessors)  # tiles for each
@@ -92,7 +95,7 @@ def _streaming_block(
     return ThreadBlock(width, tiles, warps, teams // 2 if width > 16 else teams, 4, int(tma))
 
 
-def _fitted(block: ThreadBlock, gpu: Gpu, encoding: Encoding) -> ThreadBlock:
+def fitted(block: ThreadBlock, gpu: Gpu, encoding: Encoding) -> ThreadBlock:
     if gpu.capability < 80:  # copies are synchronous, so a longer ring would not help
         block = block._replace(stages=2)
     while block.shared_bytes(encoding) > gpu.shared_bytes:
@@ -122,14 +125,12 @@ def _wgmma_schedules(gpu: Gpu, encoding: Encoding, units: int) -> list[Schedule]
     return schedules
 
 
-def _cycles(
-    gpu: Gpu, schedule: Schedule, row_tiles: int, units: int, tokens: int, experts: int
-) -> float:
+def _cycles(gpu: Gpu, schedule: Schedule, row_tiles: int, units: int, tokens: int) -> float:
     """An estimate of the time, good enough to rank schedules."""
     (width, _, warps, teams, *_), split = schedule
     # Clusters stay inside a group of multiprocessors, and large ones leave some of each unused.
     usable = gpu.multiprocessors if split <= 2 else gpu.multiprocessors * 9 // 10
-    clusters = experts * _blocks(row_tiles, warps) * _blocks(tokens, width)
+    clusters = _blocks(row_tiles, warps) * _blocks(tokens, width)
     waves = _blocks(clusters, max(1, usable // split))
     # Decoding a tile costs as much as 48 tokens, and more warps hide more of the waiting.
     turn = (warps * teams + 1) * (width + 48)

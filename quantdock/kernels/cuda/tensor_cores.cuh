@@ -8,7 +8,8 @@
 constexpr int OCTETS = (TOKENS + 7) / 8;
 constexpr int HALF_BYTES = TOKENS * 128;
 
-typedef float Sums[TILES][OCTETS][4];
+template <int COUNT>  // of octets of tokens, at most OCTETS
+using Sums = float[TILES][COUNT][4];
 
 struct Stage {
   const u8* inputs;
@@ -22,18 +23,20 @@ INLINE u32 input_offset(u32 token, u32 chunk) {
 
 #if WGMMA
 
-constexpr int BATCH = TOKENS <= 64 ? 4 : 2;  // steps decoded while as many are being multiplied
+WGMMA_INSTRUCTIONS  // wgmma_instruction, for each number of tokens in use
 
-INLINE void wgmma(float (&sums)[OCTETS][4], const u32 (&a)[4], u32 inputs) {
+template <int COUNT>
+INLINE void wgmma(float (&sums)[COUNT][4], const u32 (&a)[4], u32 inputs) {
   // 128-byte swizzle, 1024 bytes from one octet of tokens to the next.
   const u64 descriptor = 1ull << 62 | 64ull << 32 | 1 << 16 | inputs;
-  WGMMA_INSTRUCTION(sums, a, descriptor);
+  wgmma_instruction(sums, a, descriptor);
 }
 
 // Returns with its last batch of instructions still reading the inputs.
-template <typename Release, typename Refill>
-INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 lane,
+template <int COUNT, typename Release, typename Refill>
+INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constants, u32 lane,
                        Release release_previous, Refill refill_previous) {
+  constexpr int BATCH = (TOKENS <= 64 ? 4 : 2) / TILES;  // steps decoded while as many multiply
   const u32 start = (shared_address(stage.inputs) & 0x3ffff) / 16;
   Codes codes[TILES];
   Group groups[TILES];
@@ -64,12 +67,14 @@ INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 
 }
 
 // Keeps the compiler from moving its own uses of the sums among the instructions in flight.
-INLINE void pin(Sums& sums) {
-  UNROLL for (int i = 0; i < TILES * OCTETS * 4; ++i)
-    asm volatile("" : "+f"(sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4]) :: "memory");
+template <int COUNT>
+INLINE void pin(Sums<COUNT>& sums) {
+  UNROLL for (int i = 0; i < TILES * COUNT * 4; ++i)
+    asm volatile("" : "+f"(sums[i / 4 / COUNT][i / 4 % COUNT][i % 4]) :: "memory");
 }
 
-INLINE void finish(Sums& sums) {
+template <int COUNT>
+INLINE void finish(Sums<COUNT>& sums) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(sums);
 }
@@ -98,8 +103,8 @@ INLINE void read_inputs(u32 (&b)[4], const u8* row) {
                : "r"(shared_address(row)));
 }
 
-template <typename Release, typename Refill>
-INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 lane,
+template <int COUNT, typename Release, typename Refill>
+INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constants, u32 lane,
                        Release release_previous, Refill refill_previous) {
   // With few tokens, scaling a group's sums takes fewer instructions than scaling its weights.
   constexpr bool SCALE_SUMS = OCTETS <= 2 && OCTETS <= GROUP_STEPS;
@@ -107,36 +112,38 @@ INLINE void accumulate(Sums& sums, Stage stage, const Constants& constants, u32 
   refill_previous();
   Codes codes[TILES];
   UNROLL for (int t = 0; t < TILES; ++t) codes[t].read(stage.codes + t * CODE_BYTES, lane);
-  u32 b[OCTETS][4];
+  u32 b[COUNT][4];
   UNROLL for (int g = 0; g < GROUPS; ++g) {
     Group groups[TILES];
-    Sums unscaled = {};
+    Sums<COUNT> unscaled = {};
     UNROLL for (int t = 0; t < TILES; ++t)
       groups[t].read(stage.groups + t * GROUP_BYTES, g, lane);
     UNROLL for (int step = g * GROUP_STEPS; step < (g + 1) * GROUP_STEPS; ++step) {
       if (step % 2 == 0) {
         const u8* half = stage.inputs + step / 4 * HALF_BYTES;
         const int at = input_offset(lane % 8 % TOKENS, step % 4 * 2 + lane / 8);
-        UNROLL for (int o = 0; o < OCTETS; ++o) read_inputs(b[o], half + at + o * 1024);
+        UNROLL for (int o = 0; o < COUNT; ++o) read_inputs(b[o], half + at + o * 1024);
       }
       UNROLL for (int t = 0; t < TILES; ++t) {
         u32 a[4];
         decode(a, codes[t], step, groups[t], constants);
         if constexpr (!SCALE_SUMS) apply_scales(a, groups[t]);
-        UNROLL for (int o = 0; o < OCTETS; ++o)
+        UNROLL for (int o = 0; o < COUNT; ++o)
           mma(SCALE_SUMS ? unscaled[t][o] : sums[t][o], a, b[o] + step % 2 * 2);
       }
     }
     if constexpr (SCALE_SUMS) {
       UNROLL for (int t = 0; t < TILES; ++t)
-        UNROLL for (int o = 0; o < OCTETS; ++o)
+        UNROLL for (int o = 0; o < COUNT; ++o)
           UNROLL for (int i = 0; i < 4; ++i)
             sums[t][o][i] += unscaled[t][o][i] * groups[t].scale[i / 2];
     }
   }
 }
 
-INLINE void pin(Sums&) {}
-INLINE void finish(Sums&) {}
+template <int COUNT>
+INLINE void pin(Sums<COUNT>&) {}
+template <int COUNT>
+INLINE void finish(Sums<COUNT>&) {}
 
 #endif

@@ -112,6 +112,16 @@ def pack_codes(weight: Weight) -> Tensor:
     return packed
 
 
+def pack_dense(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and groups of a 16-bit matrix: each step is its fragments, and every scale is one."""
+    outputs, inputs = matrix.shape
+    padded = pad(matrix, (0, -inputs % TILE_COLUMNS, 0, -outputs % TILE_ROWS))
+    parts = padded.reshape(len(padded) // TILE_ROWS, 2, 8, -1, 8, 2, 4, 2)
+    codes = parts.permute(0, 3, 4, 2, 6, 5, 1, 7).flatten(2).contiguous().view(torch.uint8)
+    scales = matrix.new_ones(*codes.shape[:2], TILE_ROWS, dtype=torch.float16)
+    return codes, pad(scales.view(torch.uint8), (0, TILE_ROWS))
+
+
 def unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
     rows, units = tile_counts(layout)
     loads = packed.view(rows * units, -1, 32, 4 * _words_per_load(layout.bits))

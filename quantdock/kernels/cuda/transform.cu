@@ -2,7 +2,7 @@
 // once. The kernel admits the next one at once, so weights stream in meanwhile.
 // Needs GATHER, ROTATION, SPAN (the butterfly's size), READ, THREADS (the most in a block) and
 // AT_ONCE (the rows whose loads are in flight together).
-#include "memory.cuh"
+#include "routing.cuh"
 
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
 enum { ONE_BY_ONE, BY_CHUNK, BY_ROW };  // the last two need rows that are aligned to 16 bytes
@@ -15,8 +15,8 @@ struct Arguments {
   const int* gather;
   const float* factors;
   const int* first;    // SMALL_BLOCKS: the first of the four columns that each column mixes
-  const int* experts;  // if given, each row of the result is a (token, slot) pair
-  const int* order;    // which pair
+  const int* experts;  // if given, each row of the result is a pair
+  const int* order;    // see source_row
   uint4* result;
   int inputs;        // of x
   int rows, chunks;  // of the result
@@ -156,8 +156,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantdock_transform(const 
   int row = AT_ONCE * blockIdx.x, token = row, expert = 0;
   if (args.experts) {  // then a block has one row
     await_previous_kernel();
-    const int pair = args.order[row];
-    token = pair / args.top_k, expert = args.experts[pair];
+    token = source_row(row, args.order, args.top_k);
+    expert = args.experts[args.order ? args.order[row] : row];
     if (expert < 0 || expert >= args.expert_count) return;
   }
   auto tables = tables_for_this_launch();

@@ -1,0 +1,46 @@
+"""Have every GPU kernel that a model can need ready before it serves its first request."""
+
+import torch
+from torch import nn
+
+from quantdock.kernels import kernel_named
+from quantdock.layers.experts import QuantExperts
+from quantdock.layers.linear import KernelWeight
+
+
+def compile_kernels(model: nn.Module, max_tokens: int) -> None:
+    """Compile in parallel, or read from the disk cache, for batches of up to ``max_tokens``."""
+    layers: dict[object, KernelWeight | QuantExperts] = {}
+    for module in model.modules():
+        if isinstance(module, KernelWeight | QuantExperts) and "cuda" in module.kernel:
+            layers.setdefault(_signature(module), module)
+    if not layers:
+        return
+    kernel = kernel_named("cuda")
+    with torch.inference_mode(), kernel.rehearsal():
+        for layer in layers.values():
+            _rehearse(layer, kernel.batch_sizes(max_tokens))
+
+
+def _signature(layer: KernelWeight | QuantExperts) -> object:
+    """Layers that agree in this use the same kernels."""
+    settings = [
+        [
+            getattr(module, name, None)
+            for name in ("layout", "dtype", "kernel", "activation", "top_k")
+        ]
+        for module in layer.modules()
+    ]
+    return repr((settings, [(b.shape, b.dtype, b.device) for b in layer.buffers()]))
+
+
+def _rehearse(layer: KernelWeight | QuantExperts, sizes: list[int]) -> None:
+    like = {"device": next(layer.buffers()).device, "dtype": layer.dtype}
+    if isinstance(layer, KernelWeight):
+        inputs = [torch.empty(sizes[-1], layer.layout.in_features, **like)]
+    else:
+        x = torch.empty(sizes[-1], layer.in_features, **like)
+        weights = x.new_zeros(len(x), layer.top_k, dtype=torch.float32)
+        inputs = [x, weights.int(), weights]
+    for tokens in sizes:
+        layer.forward(*(tensor[:tokens] for tensor in inputs))

@@ -1,0 +1,43 @@
+"""The CUDA kernel's host side, on CPU tensors and a driver that only takes notes."""
+
+import pytest
+import torch
+
+from quantdock.kernels import kernel_named
+from quantdock.kernels.cuda import driver, launches
+from quantdock.layers import experts, linear
+from quantdock.layers.warmup import compile_kernels
+from quantdock.weight.synthetic import random_weight
+
+CARDS = {"hopper": (90, 132, 227 << 10), "ampere": (86, 84, 99 << 10)}
+
+
+@pytest.fixture(params=CARDS)
+def compiled(request, monkeypatch):
+    """The functions that were compiled, in order."""
+    gpu, seen = driver.Gpu(-1, *CARDS[request.param]), []
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda x: x.is_floating_point()))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    for module in linear, experts:
+        monkeypatch.setattr(module, "choose_kernel", lambda *_, **__: kernel_named("cuda"))
+    monkeypatch.setattr(driver, "gpu_at", lambda index: gpu)
+    monkeypatch.setattr(driver, "_call_on", lambda *_: 0)
+    monkeypatch.setattr(launches, "tensor_map", lambda *_, **__: b"")
+    monkeypatch.setattr(driver.Function, "compile", lambda function: seen.append(function))
+    monkeypatch.setattr("quantdock.kernels.cuda.kernel._multiply_expanded", lambda *_: None)
+    return seen
+
+
+def test_no_batch_compiles_anything_after_the_warm_up(compiled):
+    rotated = linear.QuantLinear([random_weight(1024, 256, rotation="rotor")], dtype=torch.float16)
+    kinds = [{}] * 60 + [{"bits": 3, "act_order": True}] * 4
+    members = [experts.Expert(*[random_weight(128, 128, **kind)] * 3) for kind in kinds]
+    mixture = experts.QuantExperts(members, dtype=torch.float16, top_k=2)
+    compile_kernels(torch.nn.ModuleList([rotated, mixture]), 1100)
+    ready = list(compiled)
+    assert {"multiply", "transform", "route", "combine"} <= {function.name for function in ready}
+    x, ids = torch.zeros(1100, 256).half(), torch.zeros(1100, 2, dtype=torch.int32)
+    for tokens in range(1, 1101):
+        rotated(x[:tokens])
+        mixture(x[:tokens, :128], ids[:tokens], ids[:tokens].float())
+    assert compiled == ready
