@@ -9,9 +9,10 @@ import torch
 from quantdock.errors import QuantdockError
 from quantdock.kernels.cuda import KERNEL, driver
 from quantdock.layers.linear import QuantLinear
+from quantdock.weight import FLOAT_NAMES, FP8, MXFP4, NVFP4, floats
 from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.sharding import cut_inputs
-from quantdock.weight.synthetic import random_weight
+from quantdock.weight.synthetic import random_float_weight, random_weight
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +36,9 @@ def gpu(request, monkeypatch):
     return gpu
 
 
-def weight_of(*args, **kwargs):
+def weight_of(*args, decoding=None, **kwargs):
+    if decoding:
+        return random_float_weight(*args, decoding, device="cuda", **kwargs)
     return random_weight(*args, device="cuda", **kwargs)
 
 
@@ -74,6 +77,34 @@ def test_every_width_and_zero_point(gpu, bits, dtype):
     weight = weight_of(272, 1024, bits)
     weight.zeros[::3, ::2], weight.zeros[1::3, ::2] = 0, 1 << bits
     check(weight, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("decoding", FLOAT_NAMES, ids=FLOAT_NAMES.values())
+def test_floats_on_a_ragged_shape(gpu, decoding, dtype):
+    if dtype == torch.bfloat16 and gpu.capability < 80:
+        pytest.skip("needs bfloat16")
+    weight = weight_of(333, 1120, decoding=decoding, group_size=128)
+    check(weight, dtype=dtype, biased=True)
+    check(cut_inputs(weight, 8, 600), (1,), dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("decoding", FLOAT_NAMES, ids=FLOAT_NAMES.values())
+def test_every_float_code_under_small_large_and_zero_scales(decoding, dtype):
+    weight = weight_of(128, 256, decoding=decoding)
+    steps = torch.arange(weight.scales.numel(), device="cuda").view_as(weight.scales)
+    if decoding == FP8:
+        weight.scales.copy_(2.0 ** -(steps % 16))
+    elif decoding == NVFP4:
+        weight.divisors.fill_(4)
+        weight.scales.copy_(floats.nvfp4_scales((steps % 127).byte(), weight.divisors))
+    elif decoding == MXFP4:
+        weight.scales.copy_(floats.mxfp4_scales((steps * 3 % 22 + 115).byte()))
+    packed, identity = KERNEL.pack(weight, dtype), torch.eye(256, dtype=dtype, device="cuda")
+    for tokens in 16, 256:
+        rows = [KERNEL.multiply(x, packed, weight.layout, None) for x in identity.split(tokens)]
+        torch.testing.assert_close(torch.cat(rows).T, weight.dequantize(dtype), rtol=0, atol=1e-6)
 
 
 def test_both_sides_of_every_switch_on_a_ragged_shape(gpu):

@@ -8,6 +8,7 @@ from quantdock.kernels.cuda import driver
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.layers.linear import QuantLinear
 from quantdock.layers.warmup import compile_kernels
+from quantdock.weight import FP8, MXFP4, NVFP4
 from quantdock.weight.sharding import cut_outputs
 from tests.gpu.test_kernel import gpu, inputs, weight_of  # noqa: F401
 from tests.layers.dense_experts import dense, expected_output
@@ -73,6 +74,7 @@ def test_every_width_with_biases_on_a_ragged_shape(bits):
         {"rotation": "rotor", "bits": 2},
         {"group_size": 32, "bits": 8},
         {"dense": True},
+        *({"decoding": decoding} for decoding in (FP8, NVFP4, MXFP4)),
     ],
     ids=str,
 )

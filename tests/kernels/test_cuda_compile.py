@@ -16,7 +16,7 @@ from quantdock.kernels.cuda.expert_schedule import GroupedBlock, plan_experts
 from quantdock.kernels.cuda.schedule import choose_schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
 from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, choose_transform
-from quantdock.weight import BUTTERFLY, NO_ROTATION, SMALL_BLOCKS, Layout
+from quantdock.weight import BUTTERFLY, FP8, MXFP4, NO_ROTATION, NVFP4, SMALL_BLOCKS, Layout
 from quantdock.weight.synthetic import random_weight
 
 GPUS = {
@@ -131,6 +131,9 @@ def turing_transform(gather, rotation, group, aligned=True):
         ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 2048, False),
         ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, True),
         ("sm_90a", Encoding(16, 0, 128, HALF), torch.bfloat16, 512, True),
+        ("sm_75", Encoding(4, MXFP4, 32, torch.bfloat16), HALF, 8, False),
+        ("sm_90a", Encoding(4, NVFP4, 16, torch.float32), torch.bfloat16, 64, False),
+        ("sm_90a", Encoding(8, FP8, 128, torch.float32), torch.bfloat16, 1, False),
         ("sm_120", Encoding(4, 0, 128, HALF), HALF, 16, False),
     ],
 )

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from quantdock.kernels.cuda import KERNEL, tiles
 from quantdock.kernels.cuda.launches import Packed
 from quantdock.kernels.reference import apply_transform
+from quantdock.weight import FP8, MXFP4, NVFP4, floats
 from quantdock.weight.rotation import ROTATION_KINDS
-from quantdock.weight.synthetic import random_weight
+from quantdock.weight.synthetic import random_float_weight, random_weight
 
 
 @given(
@@ -38,6 +39,23 @@ def test_codebook_weights_come_back_when_packed_in_pieces(bits, monkeypatch):
     codes, scales, zeros = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
     assert torch.equal(codes, weight.codes) and torch.equal(scales, weight.scales)
     assert zeros is None
+
+
+@given(
+    outputs=st.integers(1, 70),
+    columns=st.integers(1, 700),
+    decoding=st.sampled_from([FP8, NVFP4, MXFP4]),
+)
+def test_floats_come_back_with_any_scales_that_a_file_can_hold(outputs, columns, decoding):
+    weight = random_float_weight(outputs, columns, decoding, 128)
+    draws = torch.rand(weight.scales.shape, generator=torch.Generator().manual_seed(columns))
+    if decoding == NVFP4:
+        weight = replace(weight, scales=floats.nvfp4_scales((draws * 127).byte(), weight.divisors))
+    elif decoding == MXFP4:
+        weight = replace(weight, scales=floats.mxfp4_scales((draws * 255).byte()))
+    codes, scales, zeros = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
+    assert torch.equal(codes, weight.codes) and zeros is None
+    assert scales.dtype == weight.scales.dtype and torch.equal(scales, weight.scales)
 
 
 def code_as_the_kernel_reads_it(words, bits, step, nibble):

@@ -12,7 +12,7 @@ from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.launches import Packed
 from quantdock.kernels.cuda.tiles import Encoding
 from quantdock.kernels.cuda.transform import MAX_SPAN, padded_columns
-from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout
+from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, SMALL_BLOCKS, Layout
 from quantdock.weight.rotation import TAPS
 
 OLDEST_CAPABILITY = 75
@@ -31,7 +31,8 @@ def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
 def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 or bfloat16 activations, not {dtype}"
-    if layout.bits not in ((2, 3, 4) if layout.has_codebook else (2, 3, 4, 8, DENSE_BITS)):
+    widths = (2, 3, 4) if layout.decoding == INTEGER_LEVELS else (2, 3, 4, 8, DENSE_BITS)
+    if layout.bits not in widths:
         return f"it has no {layout.bits}-bit decoder"
     if tiles.stored_group(layout) < tiles.STEP_COLUMNS:
         return f"group size {layout.group_size} is not a multiple of {tiles.STEP_COLUMNS}"
@@ -58,6 +59,8 @@ def _expected(
         "constants": ((CONSTANT_BYTES,), torch.uint8),
     }
     columns = padded_columns(layout)
+    if encoding.is_fp4:
+        expected["divisors"] = (counts[0], tiles.TILE_ROWS), torch.float32
     if layout.has_gather:
         expected["gather"] = (columns,), torch.int32
     if layout.rotation == BUTTERFLY:

@@ -1,17 +1,21 @@
 // From packed tiles to tensor-core fragments. tiles.py describes the layout and writes it.
-// Needs BITS, CODEBOOK, GROUP (columns under one stored scale) and SCALE_TYPE.
+// Needs BITS, DECODING, GROUP (columns under one stored scale) and SCALE_TYPE.
 #pragma once
 #include "numbers.cuh"
 
+enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 };
 enum { FP16_SCALES, BF16_SCALES, FP32_SCALES };
+
+// Four-bit floats have scales of one byte, relative to a divisor for each row.
+constexpr bool FP4 = DECODING == NVFP4 || DECODING == MXFP4;
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128;
 constexpr int STEPS = TILE_COLUMNS / 16;  // tensor-core instructions along a tile
 constexpr int GROUPS = TILE_COLUMNS / GROUP, GROUP_STEPS = STEPS / GROUPS;
 constexpr int WORDS = 2 * BITS;  // of one lane in one tile
 constexpr int CODE_BYTES = WORDS * 32 * 4;
-constexpr int SCALE_BYTES = TILE_ROWS * (SCALE_TYPE == FP32_SCALES ? 4 : 2);
-constexpr int ZERO_BYTES = TILE_ROWS * (CODEBOOK ? 0 : BITS == 8 ? 2 : 1);
+constexpr int SCALE_BYTES = TILE_ROWS * (FP4 ? 1 : SCALE_TYPE == FP32_SCALES ? 4 : 2);
+constexpr int ZERO_BYTES = TILE_ROWS * (DECODING != AFFINE ? 0 : BITS == 8 ? 2 : 1);
 constexpr int GROUP_BYTES = GROUPS * (SCALE_BYTES + ZERO_BYTES);
 
 // One for each layer.
@@ -53,6 +57,25 @@ struct Group {
   u32 zero_pair[2];  // plus 2^MANTISSA, except at 8 bits
 
   INLINE void read(const u8* tile_groups, int index, u32 lane) {
+    if constexpr (FP4) read_bytes(tile_groups, index, lane);
+    else read_floats(tile_groups, index, lane);
+  }
+
+  // These scales are as much too large as small_float's values are too small.
+  INLINE void read_bytes(const u8* tile_groups, int index, u32 lane) {
+    alignas(16) u32 words[4];
+    if constexpr (GROUPS == 8) *(uint4*)words = ((const uint4*)tile_groups)[lane / 4];
+    else *(uint2*)words = ((const uint2*)tile_groups)[lane / 4];
+    u32 both = permute(words[index / 2], 0, index % 2 ? 0x4342 : 0x4140);
+    if constexpr (DECODING == NVFP4) both = BF16 ? both * 16 + 0x70007000u : both * 128;
+    else both = BF16 ? both * 128 : __vsubus2(both, 224 * 0x10001u) * 1024;
+    UNROLL for (int row = 0; row < 2; ++row) {
+      scale[row] = widen(both >> 16 * row);
+      scale_pair[row] = __byte_perm(both, 0, row ? 0x3232 : 0x1010);
+    }
+  }
+
+  INLINE void read_floats(const u8* tile_groups, int index, u32 lane) {
     const u8* scales = tile_groups + index * (SCALE_BYTES + ZERO_BYTES);
     const u8* zeros = scales + SCALE_BYTES;
     UNROLL for (int row = 0; row < 2; ++row) {
@@ -67,10 +90,13 @@ struct Group {
                               ? __byte_perm(both, 0, row ? 0x3232 : 0x1010)
                               : make_pair(scale[row], scale[row]);
       }
-      if constexpr (BITS == 8) {
+      if constexpr (DECODING == FP8) {
+        scale[row] *= 256;  // see decode; this also keeps it clear of float16's subnormal numbers
+        scale_pair[row] = make_pair(scale[row], scale[row]);
+      } else if constexpr (BITS == 8) {
         const float zero = ((const u16*)zeros)[lane / 4 * 2 + row];
         zero_pair[row] = make_pair(zero, zero);
-      } else if constexpr (!CODEBOOK) {
+      } else if constexpr (DECODING == AFFINE) {
         const u32 both = ((const u16*)zeros)[lane / 4];
         zero_pair[row] = permute(both, power_pair(MANTISSA), row ? 0x5151 : 0x5050);
       }
@@ -102,6 +128,17 @@ struct Field {
   }
 };
 
+// Two E2M1 or E4M3 codes, moved into the lowest exponents of a 16-bit float, where subnormal codes
+// stay subnormal. The sum carries a sign up to the top.
+INLINE u32 small_float(u32 word, int position) {
+  constexpr int WIDTH = FP4 ? 4 : 8, SHIFT = MANTISSA - (FP4 ? 1 : 3);
+  constexpr u32 SIGN = 1 << (SHIFT + WIDTH - 1), MAGNITUDE = SIGN - (1 << SHIFT);
+  const int place = position % 8;
+  const u32 fields = word >> (position - place) & (((1 << WIDTH) - 1) << place) * 0x10001u;
+  return multiply_add(fields, 1 << (SHIFT - place), (0x8000 - SIGN) * 0x10001u) &
+         (0x8000 | MAGNITUDE) * 0x10001u;
+}
+
 // Four codebook levels for the low four nibbles. Every level's sign bit is clear, so a selector
 // with its fourth bit set gives zero, and the two halves of a 16-level table simply add.
 INLINE u32 look_up(const Constants& constants, u32 selectors, u32 flipped) {
@@ -110,13 +147,22 @@ INLINE u32 look_up(const Constants& constants, u32 selectors, u32 flipped) {
   return BITS == 4 ? low + permute(levels[2], levels[3], flipped) : low;
 }
 
-// One step's A fragment as exact integers: code - zero, or the codebook's level.
+// One step's A fragment, exactly: code - zero, the codebook's level, or a float over a power of two.
 INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group& group,
                    const Constants& constants) {
   const u32 word = codes.nibbles(step);
   if constexpr (BITS == 16) {  // a dense expert
     UNROLL for (int i = 0; i < 4; ++i) a[i] = codes.words[4 * step + i];
-  } else if constexpr (CODEBOOK) {
+  } else if constexpr (FP4) {
+    UNROLL for (int i = 0; i < 4; ++i) a[i] = small_float(word, 4 * i);
+  } else if constexpr (DECODING == FP8) {  // over 256
+    const u32 high = codes.words[STEPS + step];
+    const u32 bytes[2] = {blend(word, high << 4, 0x0f0f0f0f), blend(word >> 4, high, 0x0f0f0f0f)};
+    UNROLL for (int i = 0; i < 4; ++i) {
+      a[i] = small_float(bytes[i % 2], i / 2 * 8);
+      if constexpr (BF16) a[i] = multiply_pairs(a[i], power_pair(112));
+    }
+  } else if constexpr (DECODING == INTEGER_LEVELS) {
     const u32 selectors = word >> Codes::offset(step) & ((1 << BITS) - 1) * 0x11111111u;
     const u32 flipped = selectors ^ 0x88888888u;
     // Only byte 1 is used. The rest varies, or the compiler would reload a constant for each use.

@@ -5,6 +5,7 @@ struct Arguments {
   const u8* codes;
   const u8* groups;
   const Constants* constants;
+  const float* divisors;  // FP4: one for each row of the tiles
   u32* dense;  // [16 * tiles / units, 128 * units], in pairs
   int tiles, units;
 };
@@ -16,6 +17,9 @@ extern "C" __global__ void quantdock_expand(const Arguments args) {
   const u64 pitch = args.units * (TILE_COLUMNS / 2);
   u32* const corner = args.dense + (tile / args.units * TILE_ROWS + lane / 4) * pitch +
                       tile % args.units * (TILE_COLUMNS / 2) + lane % 4;
+  const float* divisors = args.divisors + tile / args.units * TILE_ROWS + lane / 4;
+  const float gains[2] = {FP4 ? 1 / divisors[0] : constants.gain,
+                          FP4 ? 1 / divisors[8] : constants.gain};
   Codes codes;
   codes.read(args.codes + u64(tile) * CODE_BYTES, lane);
   UNROLL for (int step = 0; step < STEPS; ++step) {
@@ -24,9 +28,9 @@ extern "C" __global__ void quantdock_expand(const Arguments args) {
     u32 a[4];
     decode(a, codes, step, group, constants);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const float scale = group.scale[i % 2] * constants.gain;
+      const float scale = group.scale[i % 2], gain = gains[i % 2];
       corner[i % 2 * 8 * pitch + step * 8 + i / 2 * 4] =
-          make_pair(widen(a[i]) * scale, widen(a[i] >> 16) * scale);
+          make_pair(widen(a[i]) * scale * gain, widen(a[i] >> 16) * scale * gain);
     }
   }
 }

@@ -106,7 +106,7 @@ def _multiply(
         function.launch(
             (gpu.multiprocessors, 1, 1),
             block.threads,
-            (x, packed.constants, bias, y, order, batches),
+            (x, packed.constants, packed.divisors, bias, y, order, batches),
             (outputs, columns, top_k, batches.shape[0], position),
             shared_bytes=shared_bytes,
             maps=launches.weight_maps(packed, encoding, block.warps * block.tiles),
@@ -116,7 +116,7 @@ def _multiply(
     function.launch(
         (1, -(-outputs // block.rows), pairs if batches is None else batches.shape[0] - 1),
         block.threads,
-        (x, packed.codes, packed.groups, packed.constants, bias, y, order, batches, experts),
+        (x, *packed.weights, bias, y, order, batches, experts),
         (pairs, outputs, columns, -(-columns // TILE_COLUMNS), top_k, len(packed.codes), position),
         shared_bytes=shared_bytes,
     )

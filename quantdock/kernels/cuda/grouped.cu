@@ -1,10 +1,10 @@
 // One product of every expert on Hopper, with its bias and activation.
 //
 // An item is one batch of route.cu times ROWS outputs. The grid has a block for each
-// multiprocessor, and they take the items in turn. A block's ring never drains between items, which matters because small
-// experts have only a few slots' worth of columns. WARPS warps multiply, one more sets the copy
-// engine to fetch weights, and FEEDERS warps gather the inputs. An item costs only as much as its
-// own tokens, in steps of STEP, so uneven routing wastes little.
+// multiprocessor, and they take the items in turn. A block's ring never drains between items, which
+// matters because small experts have only a few slots' worth of columns. WARPS warps multiply, one
+// more sets the copy engine to fetch weights, and FEEDERS warps gather the inputs. An item costs
+// only as much as its own tokens, in steps of STEP, so uneven routing wastes little.
 #include "activation.cuh"
 #include "routing.cuh"
 #include "tensor_cores.cuh"
@@ -22,6 +22,7 @@ struct Arguments {
   TensorMap code_map, group_map;
   const u16* x;
   const Constants* constants;
+  const float* divisors;  // FP4: one for each row of the tiles
   const u16* bias;
   u16* y;
   const int* order;
@@ -122,7 +123,12 @@ template <int COUNT>
 INLINE void write_outputs(const Arguments& args, float (&sums)[TILES][COUNT][4], Batch batch,
                           int tile, float gain, u8* scratch, u32 lane) {
   constexpr int HALVES = GATED ? 1 : 2, PIECES = HALVES * TILES;  // for eight tokens
-  float bias[TILES][2] = {};
+  float bias[TILES][2] = {}, gains[TILES][2];
+  UNROLL for (int i = 0; i < 2 * TILES; ++i) {
+    const int row = min(tile * TILE_ROWS + 8 * i + int(lane / 4), args.outputs - 1);
+    const u64 rows_before = u64(batch.expert) * row_tiles(args) * TILE_ROWS;
+    gains[i / 2][i % 2] = FP4 ? reciprocal(args.divisors[rows_before + row]) : gain;
+  }
   if (args.bias) {
     UNROLL for (int i = 0; i < 2 * TILES; ++i) {
       const int row = min(tile * TILE_ROWS + 8 * i + int(lane / 4), args.outputs - 1);
@@ -138,7 +144,7 @@ INLINE void write_outputs(const Arguments& args, float (&sums)[TILES][COUNT][4],
     u32 pieces[4] = {};
     UNROLL for (int i = 0; i < 4 && first + i < COUNT * PIECES; ++i) {
       const int octet = (first + i) / PIECES, t = i % PIECES / HALVES, half = i % HALVES;
-      const auto sum = [&](int k) { return sums[t][octet][k] * gain + bias[t][k / 2]; };
+      const auto sum = [&](int k) { return sums[t][octet][k] * gains[t][k / 2] + bias[t][k / 2]; };
       pieces[i] = GATED ? make_pair(activate(sum(0), sum(2)), activate(sum(1), sum(3)))
                         : make_pair(activate(sum(2 * half)), activate(sum(2 * half + 1)));
     }

@@ -9,7 +9,7 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.base import GATE_ROWS, Kernel, Stack
-from quantdock.kernels.cuda import driver, launches, tiles
+from quantdock.kernels.cuda import byte_scales, driver, launches, tiles
 from quantdock.kernels.cuda.checks import check_layer, check_tensor, gpu_refusal, layout_refusal
 from quantdock.kernels.cuda.compiler import known_capabilities
 from quantdock.kernels.cuda.driver import Gpu
@@ -47,27 +47,33 @@ class CudaKernel(Kernel):
         gain = _gain(factors, weight.layout.rotation)
         tables = pad_table(gather, -1), pad_table(factors / gain, 0), pad_table(first, 0)
         levels = weight.codes.new_zeros(16)
-        if weight.codebook is not None:
+        if weight.codebook is not None and not weight.layout.has_floats:
             levels[: len(weight.codebook)] = weight.codebook + (MAX_LEVEL + 1)
         constants = torch.cat([levels, gain.view(torch.uint8)])
-        codes, groups = tiles.pack_codes(weight), tiles.pack_groups(weight)
+        codes, divisors = tiles.pack_codes(weight), gain.new_empty(0)
+        if Encoding.of(weight.layout, weight.scales.dtype).is_fp4:
+            groups, divisors = byte_scales.pack(weight)
+        else:
+            groups = tiles.pack_groups(weight)
         marker = weight.scales.new_empty(0)
         if codes.is_cuda:  # a launch starts on its weights without waiting for earlier kernels
             torch.cuda.current_stream(codes.device).synchronize()
-        return list(Packed(codes, groups, constants, marker, *tables))
+        return list(Packed(codes, groups, constants, divisors, marker, *tables))
 
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
         codes, groups = tiles.pack_dense(matrix)
         gain, absent = matrix.new_ones(1, dtype=torch.float32), codes.new_empty(0)
         constants = torch.cat([codes.new_zeros(16), gain.view(torch.uint8)])
-        return list(Packed(codes, groups, constants, absent.half(), absent, absent, absent))
+        return list(Packed(codes, groups, constants, absent, absent.half(), absent, absent, absent))
 
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         layer = Packed(*packed)
-        scales, zeros = tiles.unpack_groups(layer.groups, layout, layer.scale_marker.dtype)
-        return tiles.unpack_codes(layer.codes, layout), scales, zeros
+        codes, scale_type = tiles.unpack_codes(layer.codes, layout), layer.scale_marker.dtype
+        if Encoding.of(layout, scale_type).is_fp4:
+            return codes, byte_scales.unpack(layer.groups, layer.divisors, layout), None
+        return codes, *tiles.unpack_groups(layer.groups, layout, scale_type)
 
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None

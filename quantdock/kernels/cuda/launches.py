@@ -17,7 +17,7 @@ from quantdock.kernels.cuda.transform import (
     choose_transform,
     padded_columns,
 )
-from quantdock.weight import Layout
+from quantdock.weight import INTEGER_LEVELS, Layout
 
 Macros = dict[str, object]
 
@@ -28,10 +28,16 @@ class Packed(NamedTuple):
     codes: Tensor
     groups: Tensor
     constants: Tensor  # decode.cuh's Constants
+    divisors: Tensor  # of the rows, for four-bit floats
     scale_marker: Tensor  # empty, of the scales' dtype
     gather: Tensor
     factors: Tensor
     first: Tensor
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        """In the order of a product's arguments."""
+        return self[:4]
 
 
 class Epilogue(NamedTuple):
@@ -52,7 +58,7 @@ def decode_macros(encoding: Encoding, dtype: torch.dtype) -> Macros:
     return {
         "BF16": int(dtype == torch.bfloat16),
         "BITS": encoding.bits,
-        "CODEBOOK": encoding.has_codebook,
+        "DECODING": encoding.decoding,
         "GROUP": encoding.group,
         "SCALE_TYPE": SCALE_TYPES.index(encoding.scale_type),
     }
@@ -82,7 +88,7 @@ def multiply_macros(
     """Only experts have an ``epilogue``."""
     macros = decode_macros(encoding, dtype)
     macros |= {name.upper(): value for name, value in block._asdict().items()}
-    macros["CONSTANTS"] = int(rotated or encoding.has_codebook)
+    macros["CONSTANTS"] = int(rotated or encoding.decoding == INTEGER_LEVELS)
     activation, gated = epilogue or PLAIN
     name, limit, alpha, beta = activation or Activation("identity")
     macros |= {"ROUTED": int(epilogue is not None), "GATED": int(gated)}
@@ -154,7 +160,7 @@ def multiply(
     function.launch(
         (split, -(-outputs // block.rows), -(-tokens // block.tokens)),
         block.threads,
-        (x, packed.codes, packed.groups, packed.constants, bias, y, None, None, None),
+        (x, *packed.weights, bias, y, None, None, None),
         (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split))),
         shared_bytes=shared_bytes,
         cluster=split,
@@ -193,12 +199,13 @@ def expand(
 ) -> Tensor:
     """Some rows of tiles as a dense matrix, padding included."""
     codes, groups, warps = packed.codes[tile_rows], packed.groups[tile_rows], 8
+    divisors = packed.divisors[tile_rows]
     rows, units, _ = codes.shape
     dense = codes.new_empty(rows * TILE_ROWS, units * TILE_COLUMNS, dtype=dtype)
     _expand(gpu, encoding, dtype).launch(
         (-(-rows * units // warps), 1, 1),
         32 * warps,
-        (codes, groups, packed.constants, dense),
+        (codes, groups, packed.constants, divisors, dense),
         (rows * units, units),
         overlap=False,
     )

@@ -34,13 +34,22 @@ INLINE float4 total(const float* partial, int split) {
   return sum;
 }
 
+// What four neighbouring rows' sums are still to be multiplied by.
+INLINE float4 row_gains(const Arguments& args, int expert, int output, float gain) {
+  if constexpr (!FP4) return {gain, gain, gain, gain};
+  const int rows = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
+  const float4 d = __ldg((const float4*)(args.divisors + u64(expert) * rows + output));
+  return {reciprocal(d.x), reciprocal(d.y), reciprocal(d.z), reciprocal(d.w)};
+}
+
 INLINE void write_outputs(const Arguments& args, Batch batch, const float* partials, float gain) {
   const int split = gridDim.x, quads = batch.count * (ROWS / 4);
   UNROLL_BY(2) for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < quads; i += split * THREADS) {
     const int token = i / (ROWS / 4), row = i % (ROWS / 4) * 4, output = blockIdx.y * ROWS + row;
     if (output >= args.outputs || (GATED && row % TILE_ROWS >= 8)) continue;
+    const float4 g = row_gains(args, batch.expert, output, gain);
     const float4 sum = total(partials + token * PITCH + row, split);
-    float v[4] = {sum.x * gain, sum.y * gain, sum.z * gain, sum.w * gain};
+    float v[4] = {sum.x * g.x, sum.y * g.y, sum.z * g.z, sum.w * g.w};
     u16* y = args.y + u64(batch.first + token) * args.outputs + output;
     const u16* bias = args.bias + u64(batch.expert) * args.outputs;
     if (args.bias) {
@@ -48,9 +57,10 @@ INLINE void write_outputs(const Arguments& args, Batch batch, const float* parti
     }
     if constexpr (GATED) {
       const float4 lower = total(partials + token * PITCH + row + 8, split);
-      const float up[4] = {lower.x, lower.y, lower.z, lower.w};
+      const float4 h = row_gains(args, batch.expert, output + 8, gain);
+      const float up[4] = {lower.x * h.x, lower.y * h.y, lower.z * h.z, lower.w * h.w};
       UNROLL for (int j = 0; j < 4; ++j)
-        v[j] = activate(v[j], up[j] * gain + (args.bias ? widen(bias[output + 8 + j]) : 0));
+        v[j] = activate(v[j], up[j] + (args.bias ? widen(bias[output + 8 + j]) : 0));
       y = args.y + (u64(batch.first + token) * args.outputs + output + output % 8) / 2;
     } else {
       UNROLL for (int j = 0; j < 4; ++j) v[j] = activate(v[j]);
@@ -97,6 +107,8 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
     if (early && slot < turns) ring.fill_weights(slot);
   Constants constants = {{}, 1.0f};
   if constexpr (CONSTANTS) constants = args.constants[expert];
+  if (FP4 && threadIdx.x < TEAM_TILES)
+    prefetch(args.divisors + u64(min(work.first_tile + int(threadIdx.x), work.last_tile)) * TILE_ROWS);
   await_previous_kernel();
   admit_next_kernel();
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {

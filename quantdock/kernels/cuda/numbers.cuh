@@ -48,6 +48,11 @@ INLINE u32 make_pair(float low, float high) {
   return pair;
 }
 
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
   u32 result;
 #if BF16
@@ -88,6 +93,13 @@ INLINE u32 permute(u32 low, u32 high, u32 selectors) {
 INLINE u32 upper_half(u32 word) {
   asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(word));
   return word;
+}
+
+// On the multiplier too, where the compiler would shift and add.
+INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 // (value & mask) | fill in one instruction; the compiler would spend two.

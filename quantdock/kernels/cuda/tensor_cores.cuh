@@ -107,7 +107,7 @@ template <int COUNT, typename Release, typename Refill>
 INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constants, u32 lane,
                        Release release_previous, Refill refill_previous) {
   // With few tokens, scaling a group's sums takes fewer instructions than scaling its weights.
-  constexpr bool SCALE_SUMS = OCTETS <= 2 && OCTETS <= GROUP_STEPS;
+  constexpr bool SCALE_SUMS = !FP4 && OCTETS <= 2 && OCTETS <= GROUP_STEPS;
   release_previous();
   refill_previous();
   Codes codes[TILES];

@@ -8,6 +8,7 @@ the eight codes of its tensor-core A fragment, and keeps them in the eight nibbl
 - 3 bits: three steps take a word each, and a fourth takes the top bit of each of their nibbles.
 
 Scales and zero points lie apart: for each group of each tile, 16 scales, then 16 zero points.
+Four-bit floats have theirs in another form, which byte_scales.py describes.
 """
 
 import math
@@ -17,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantdock.weight import Layout, Weight
+from quantdock.weight import AFFINE, INTEGER_LEVELS, MXFP4, NVFP4, Layout, Weight
+from quantdock.weight.floats import MXFP4_GROUP
 
 TILE_ROWS, TILE_COLUMNS, STEP_COLUMNS = 16, 128, 16
 SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -28,13 +30,17 @@ class Encoding(NamedTuple):
     """All that decoding a tile depends on."""
 
     bits: int
-    has_codebook: int
+    decoding: int
     group: int  # columns under one stored scale
     scale_type: torch.dtype
 
     @classmethod
     def of(cls, layout: Layout, scale_type: torch.dtype) -> "Encoding":
-        return cls(layout.bits, layout.has_codebook, stored_group(layout), scale_type)
+        return cls(layout.bits, layout.decoding, stored_group(layout), scale_type)
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.decoding in (NVFP4, MXFP4)
 
     @property
     def zero_type(self) -> torch.dtype:
@@ -46,28 +52,35 @@ class Encoding(NamedTuple):
 
     @property
     def group_bytes(self) -> int:
-        zero_bytes = 0 if self.has_codebook else self.zero_type.itemsize
-        return TILE_COLUMNS // self.group * TILE_ROWS * (self.scale_type.itemsize + zero_bytes)
+        scale_bytes = 1 if self.is_fp4 else self.scale_type.itemsize
+        zero_bytes = self.zero_type.itemsize if self.decoding == AFFINE else 0
+        return TILE_COLUMNS // self.group * TILE_ROWS * (scale_bytes + zero_bytes)
 
 
 def stored_group(layout: Layout) -> int:
     """Groups that do not lie within one tile are stored as repeated narrower ones."""
-    if layout.group_size >= layout.columns:
-        return TILE_COLUMNS
-    return math.gcd(layout.group_size, TILE_COLUMNS)
+    widest = MXFP4_GROUP if layout.decoding in (NVFP4, MXFP4) else TILE_COLUMNS
+    return widest if layout.group_size >= layout.columns else math.gcd(layout.group_size, widest)
+
+
+def stored_sources(layout: Layout, device: torch.device) -> Tensor:
+    """The weight's group for each stored one of a row of tiles."""
+    columns = tile_counts(layout)[1] * TILE_COLUMNS
+    starts = torch.arange(0, columns, stored_group(layout), device=device)
+    return starts.clamp(max=layout.columns - 1) // layout.group_size
 
 
 def tile_counts(layout: Layout) -> tuple[int, int]:
     return -(-layout.out_features // TILE_ROWS), -(-layout.columns // TILE_COLUMNS)
 
 
-def _fragment_order(has_codebook: int) -> tuple[int, ...]:
+def _fragment_order(layout: Layout) -> tuple[int, ...]:
     """From (tile row, upper rows, lane / 4, tile column, step, upper columns, lane % 4, odd).
 
-    To (tile row, tile column, lane / 4, lane % 4, step, nibble). Masks take affine pairs from a
-    word's two halves, and byte permutes take codebook pairs from neighbouring nibbles.
+    To (tile row, tile column, lane / 4, lane % 4, step, nibble). Masks take pairs from a
+    word's two halves, and the byte permutes of integer levels take them from neighbouring nibbles.
     """
-    return (0, 3, 2, 6, 4, *((5, 1, 7) if has_codebook else (7, 5, 1)))
+    return (0, 3, 2, 6, 4, *((5, 1, 7) if layout.decoding == INTEGER_LEVELS else (7, 5, 1)))
 
 
 def _words_per_load(bits: int) -> int:
@@ -104,7 +117,7 @@ def pack_codes(weight: Weight) -> Tensor:
     for target, codes in zip(packed.split(step), weight.codes.split(step * TILE_ROWS), strict=True):
         codes = pad(codes, (0, -layout.columns % TILE_COLUMNS, 0, -len(codes) % TILE_ROWS))
         parts = codes.reshape(-1, 2, 8, units, 8, 2, 4, 2)
-        steps = parts.permute(_fragment_order(layout.has_codebook)).reshape(-1, 32, 8, 8)
+        steps = parts.permute(_fragment_order(layout)).reshape(-1, 32, 8, 8)
         nibbles = _fold(steps, bits)
         lanes = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(-2)
         loads = lanes.unflatten(-1, (-1, 4 * _words_per_load(bits))).transpose(1, 2)
@@ -127,7 +140,7 @@ def unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
     loads = packed.view(rows * units, -1, 32, 4 * _words_per_load(layout.bits))
     lanes = loads.transpose(1, 2).reshape(rows * units, 32, -1, 4)
     steps = _unfold(torch.stack([lanes & 15, lanes >> 4], -1).flatten(-2), layout.bits)
-    order = _fragment_order(layout.has_codebook)
+    order = _fragment_order(layout)
     parts = steps.reshape(rows, units, 8, 4, 8, 2, 2, 2).permute([order.index(i) for i in range(8)])
     codes = parts.reshape(rows * TILE_ROWS, units * TILE_COLUMNS)
     return codes[: layout.out_features, : layout.columns].contiguous()
@@ -137,8 +150,7 @@ def pack_groups(weight: Weight) -> Tensor:
     """uint8 [tile rows, tile columns, group_bytes]. A lane's rows, r and r + 8, are neighbours."""
     encoding = Encoding.of(weight.layout, weight.scales.dtype)
     rows, units = tile_counts(weight.layout)
-    starts = torch.arange(0, units * TILE_COLUMNS, encoding.group, device=weight.codes.device)
-    sources = starts.clamp(max=weight.columns - 1) // weight.group_size
+    sources = stored_sources(weight.layout, weight.codes.device)
 
     def arrange(values: Tensor) -> Tensor:
         values = pad(values[:, sources], (0, 0, 0, -len(values) % TILE_ROWS))
