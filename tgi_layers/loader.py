@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import is_embedding, is_head
 from quantdock.errors import QuantdockError
+from quantdock.layers.embedding import QuantEmbedding
 from quantdock.layers.linear import QuantLinear
 from quantdock.plan.float16 import check_packed_fits_float16
 from quantdock.weight import Weight
 from tgi_layers.accounting import check_shapes
 from tgi_layers.cuts import Rank, separate_heads
+from tgi_layers.embedding import ScaledEmbedding
 from tgi_layers.features import FEATURES, LOADING, MIXED_LAYERS
 from tgi_layers.server import tgi_module
 from tgi_layers.tensors import TensorSource
@@ -74,17 +76,28 @@ class Loader(tgi.WeightsLoader):
             FEATURES.require(LOADING)
         check_shapes(self.source.checkpoint)
         weights.routing.update(dict.fromkeys(self.source.names, _SOURCE))
-        weights._get_handle = lambda filename: self.source
+        open_file = weights._get_handle  # a speculator adds files of its own
+        weights._get_handle = lambda name: self.source if name == _SOURCE else open_file(name)
 
     def packed_layer(self, weights: tgi.Weights, prefix: str) -> str | None:
-        """The stored name, after TGI's aliases, if the layer stays packed. Embeddings do not."""
+        """The stored name, after TGI's aliases, if the layer is a packed linear one."""
+        layer = self._stored_name(weights, prefix)
+        return None if layer is None or is_embedding(layer) else layer
+
+    def packed_embedding(self, weights: tgi.Weights, prefix: str) -> ScaledEmbedding | None:
+        layer = self._stored_name(weights, prefix)
+        if layer is None or not is_embedding(layer):
+            return None
+        table = QuantEmbedding(self._read(weights, layer), dtype=weights.dtype)
+        return ScaledEmbedding(table, weights.device)
+
+    def _stored_name(self, weights: tgi.Weights, prefix: str) -> str | None:
         if not weights.has_tensor(f"{prefix}.weight"):
             raise QuantdockError(
                 f"{self.source.checkpoint.folder}: layer {prefix} is missing, and the model in "
                 "config.json needs it: download or copy the checkpoint again"
             )
-        layer = self.source.packed_layer(weights.get_filename(f"{prefix}.weight")[1])
-        return None if layer is None or is_embedding(layer) else layer
+        return self.source.packed_layer(weights.get_filename(f"{prefix}.weight")[1])
 
     def packed_head(self, weights: tgi.Weights, prefix: str) -> nn.Module | None:
         """A packed head counts even where the config still ties it to the embedding."""

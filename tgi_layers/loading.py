@@ -70,6 +70,18 @@ class Loading:
         head = self.loader.packed_head(weights, prefix)
         return original(config, prefix, weights) if head is None else head
 
+    def build_embedding(
+        self, original: Original, layer: Any, prefix: str, weights: Any, reduce: bool = True
+    ) -> None:
+        from torch import nn
+
+        # Without ``reduce``, the model sums the ranks' shares itself.
+        if not reduce or (packed := self.loader.packed_embedding(weights, prefix)) is None:
+            original(layer, prefix, weights, reduce)
+            return
+        nn.Module.__init__(layer)
+        layer.packed, layer.weight, layer.forward = packed, packed.scale, packed.forward
+
     def load_linear(
         self, original: Original, config: Any, prefix: str, weights: Any, bias: bool
     ) -> Any:

@@ -135,6 +135,13 @@ WHILE_WE_LOAD: Rows = (
         ("config", "prefix", "weights"),
     ),
     Patch(
+        f"{PACKAGE}.layers.tensor_parallel:TensorParallelEmbedding.__init__",
+        Loading.build_embedding,
+        (features.PACKED_EMBEDDINGS,),
+        "It holds a dense table. Without this patch, a packed one is expanded for it.",
+        ("prefix", "weights", "reduce"),
+    ),
+    Patch(
         f"{PACKAGE}.layers.linear:FastLinear.load",
         Loading.load_linear,
         (features.PACKED_ROUTERS,),

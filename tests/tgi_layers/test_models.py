@@ -9,8 +9,10 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from quantdock.errors import QuantdockError
+from quantdock.layers.embedding import QuantEmbedding
 from quantdock.layers.linear import QuantLinear
 from tests import awq_layouts, models
 from tests.golden_layers import GOLDEN
@@ -199,9 +201,34 @@ def test_other_awq_layouts(version, tmp_path):
     assert real.run(real.load(folder, None)).error(dequantized_model(twin)) < TOLERANCE
 
 
-def test_a_packed_embedding_serves_as_the_tied_head(tmp_path):
-    folder = quantized(tmp_path, config={"tie_word_embeddings": True}, embeddings=True)
-    assert error_of(folder)[0] < TOLERANCE
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": True}),
+        ("gemma2", NO_WINDOW),
+        ("granite", {"embedding_multiplier": 3.0}),
+        ("opt", {}),
+    ],
+)
+def test_an_embedding_stays_packed_even_where_tgi_scales_it(family, config, tmp_path):
+    folder = quantized(tmp_path, family, config, embeddings=True)
+    model = real.load(folder)
+    assert sum(isinstance(module, QuantEmbedding) for module in model.model.modules()) == 1
+    assert real.run(model).error(dequantized_model(folder)) < TOLERANCE
+
+
+def test_a_medusa_speculator_drafts_for_a_packed_model(tmp_path):
+    folder, medusa = quantized(tmp_path, bits=3, lm_head=True), tmp_path / "medusa"
+    config = {"medusa_num_heads": 1, "medusa_num_layers": 1, "base_model_name_or_path": str(folder)}
+    shapes = {"0.0.linear.weight": (128, 128), "0.0.linear.bias": (128,), "0.1.weight": (256, 128)}
+    medusa.mkdir()
+    (medusa / "config.json").write_text(json.dumps(config))
+    heads = {name: torch.full(shape, 0.01) for name, shape in shapes.items()}
+    save_file(heads, medusa / "medusa_lm_head.safetensors")
+    model = real.load(medusa)
+    assert model.speculate == 1
+    assert real.run(model).error(dequantized_model(folder)) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", sorted(os.listdir(GOLDEN / "checkpoints")))

@@ -26,7 +26,7 @@ MODELS = {
     "TGI's own": ("llama", {}, {features.ACCOUNTING}),
     "3-bit": ("llama", {"bits": 3}, LOADING),
     "marked": ("llama", {}, LOADING | {features.LENIENT_CONFIG}),
-    "head": ("llama", {"lm_head": True}, LOADING | {features.PACKED_HEADS}),
+    "head": ("llama", {"lm_head": True, "embeddings": True}, LOADING | {features.PACKED_HEADS}),
     "mixed": ("llama", {"per_layer": {"k_proj": None}}, LOADING | {features.MIXED_LAYERS}),
     "experts": ("mixtral", {"bits": 3}, LOADING | {features.PACKED_EXPERTS}),
     "router": (
