@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.formats import TARGETS, quantization_config
+from quantdock.checkpoint.card import Origin, model_card
+from quantdock.checkpoint.formats import FORMATS, TARGETS, quantization_config
 from quantdock.checkpoint.reader import Checkpoint, LayerInfo
 from quantdock.checkpoint.spec import Spec, is_embedding, quantization_configs
 from quantdock.checkpoint.writer import SHARD_BYTES, CheckpointWriter
@@ -29,6 +30,8 @@ def convert(
     verify: bool = False,
     progress: Progress = lambda names, _: names,
     shard_bytes: int = SHARD_BYTES,
+    hub_name: str | None = None,
+    repo_id: str | None = None,
 ) -> None:
     """``target`` is "dense", which takes ``dtype``, or a key of ``TARGETS``."""
     if source.spec is None:
@@ -40,9 +43,18 @@ def convert(
             _write_dense(source, writer, names, dtype)
         else:
             _write_packed(source, source.spec, writer, names, target)
+        writer.finish()
+        written = Checkpoint(writer.folder, zero_points="auto")
         if verify:
-            writer.finish()
-            _verify(source, writer.folder, target, dtype, progress)
+            _verify(source, written, target, dtype, progress)
+        title = FORMATS[source.spec.format].title
+        origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
+        writer.write_card(model_card(written, origin, repo_id))
+
+
+def _meta(source: Checkpoint) -> dict[str, Any] | None:
+    found = [config.get("meta") for config in quantization_configs(source.folder).values()]
+    return next((meta for meta in reversed(found) if isinstance(meta, dict)), None)
 
 
 def _refuse_unaccounted(source: Checkpoint) -> None:
@@ -168,9 +180,8 @@ def packed_config(source: Checkpoint, target: str, symmetric: bool) -> dict[str,
         extra["dynamic"] = dynamic
     if target == "rotorquant":
         extra |= {"rotation": spec.rotation, "model_id": spec.model_id}
-    for config in quantization_configs(source.folder).values():
-        if isinstance(config.get("meta"), dict):
-            extra["meta"] = config["meta"]
+    if (meta := _meta(source)) is not None:
+        extra["meta"] = meta
     size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size
     return quantization_config(
         target, spec.bits, size, sym=symmetric, desc_act=source.has_act_order, **extra
@@ -178,9 +189,8 @@ def packed_config(source: Checkpoint, target: str, symmetric: bool) -> dict[str,
 
 
 def _verify(
-    source: Checkpoint, folder: Path, target: str, dtype: torch.dtype, progress: Progress
+    source: Checkpoint, written: Checkpoint, target: str, dtype: torch.dtype, progress: Progress
 ) -> None:
-    written = Checkpoint(folder, zero_points="auto")
     for name in progress([*source.layers, *source.dense_names], "Verifying"):
         if target == "dense":
             name, expected = dense_tensor(source, name, dtype)

@@ -8,19 +8,27 @@ from typing import Annotated, Any
 import typer
 
 from quantdock import __version__
-from quantdock.cli.chat import chat
-from quantdock.cli.convert import convert
-from quantdock.cli.evaluate import evaluate
-from quantdock.cli.inspect import inspect
-from quantdock.cli.quantize import quantize
+from quantdock.cli import chat, convert, evaluate, inspect, quantize
 from quantdock.errors import CheckpointWarning, QuantdockError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(quantize)
-app.command()(convert)
-app.command()(inspect)
-app.command("eval")(evaluate)
-app.command()(chat)
+
+def _examples(commands: list[str]) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  quantdock {command}" for command in commands)
+
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich takes longer to import than all the rest
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_examples([quantize.EXAMPLES[0], evaluate.EXAMPLES[0], chat.EXAMPLES[0]]),
+)
+app.command(epilog=_examples(quantize.EXAMPLES))(quantize.quantize)
+app.command(epilog=_examples(convert.EXAMPLES))(convert.convert)
+app.command(epilog=_examples(inspect.EXAMPLES))(inspect.inspect)
+app.command("eval", epilog=_examples(evaluate.EXAMPLES))(evaluate.evaluate)
+app.command(epilog=_examples(chat.EXAMPLES))(chat.chat)
 
 
 def _print_version(asked: bool) -> None:
@@ -32,7 +40,10 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True)
+        bool,
+        typer.Option(
+            "--version", help="Show the version and exit.", callback=_print_version, is_eager=True
+        ),
     ] = False,
 ) -> None:
     """Quantize, convert, inspect and try low-bit models."""

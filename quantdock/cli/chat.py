@@ -1,17 +1,27 @@
 """``quantdock chat``."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
+from quantdock.cli.checks import find_model
 from quantdock.cli.options import Dtype, Model, Revision, TrustRemoteCode, ZeroPoints
+
+EXAMPLES = ["chat my-model", 'chat my-model --prompt "Hello"']
 
 
 def chat(
     model: Model,
-    prompt: Annotated[str, typer.Option(help="The user's message.", show_default=False)],
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    prompt: Annotated[
+        str | None, typer.Option(help="Answer this message and stop.", metavar="TEXT")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")] = None,
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, help="The longest answer.", metavar="N")
+    ] = 128,
     dtype: Annotated[
         Dtype | None, typer.Option(help="float32 on a CPU, the model's own on a GPU, unless given.")
     ] = None,
@@ -19,8 +29,10 @@ def chat(
     zero_points: ZeroPoints = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Answer one prompt greedily, with no server."""
-    from quantdock.modeling.generation import Generator
+    """Talk to a model, with no server. It answers greedily."""
+    find_model(model, revision)
+
+    from quantdock.modeling.generation import Conversation, Generator
 
     generator = Generator(
         model,
@@ -29,4 +41,18 @@ def chat(
         zero_points=zero_points,
         trust_remote_code=trust_remote_code,
     )
-    print(generator.answer(prompt, system, max_new_tokens))
+    conversation = Conversation(generator, system)
+    for message in _typed_lines() if prompt is None else [prompt]:
+        print(conversation.answer(message, max_new_tokens), flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives input() its editing keys
+
+        print("Type a message, or press Ctrl-D to leave.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " * is_typed)).strip():
+                yield line

@@ -6,9 +6,14 @@ from typing import Annotated
 
 import typer
 
-from quantdock.cli.options import Dtype, Model, Output, Overwrite, Revision, ZeroPoints
+from quantdock.cli.checks import check_output, find_model
+from quantdock.cli.options import Dtype, Model, Output, Overwrite, RepoId, Revision, ZeroPoints
 from quantdock.errors import QuantdockError
 
+EXAMPLES = [
+    "convert my-model --to awq -o my-model-awq --verify",
+    "convert my-model --to dense --dtype bfloat16 -o my-model-dense",
+]
 SAMPLE_PROMPT = "The capital of France is"
 
 
@@ -41,6 +46,7 @@ def convert(
     generate: Annotated[
         bool, typer.Option("--generate", help="Print a sample from the output.")
     ] = False,
+    repo_id: RepoId = None,
     overwrite: Overwrite = False,
     revision: Revision = None,
     zero_points: ZeroPoints = None,
@@ -48,10 +54,12 @@ def convert(
     """Rewrite a checkpoint in another format, without changing a weight."""
     if dtype is not None and to is not OutputFormat.dense:
         raise QuantdockError(f"--dtype is for --to dense; {to} keeps every tensor as it is")
+    check_output(output, overwrite, find_model(source, revision, needs_config=False), repo_id)
 
     import torch
 
     from quantdock.checkpoint import convert as conversion
+    from quantdock.checkpoint.card import hub_name_of
     from quantdock.checkpoint.companions import left_out, locate_whole, some_of
     from quantdock.checkpoint.reader import Checkpoint
 
@@ -64,6 +72,8 @@ def convert(
         overwrite=overwrite,
         verify=verify,
         progress=_progress,
+        hub_name=hub_name_of(source),
+        repo_id=repo_id,
     )
     print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
     weights = {header.path for header in checkpoint.files.headers.values()}

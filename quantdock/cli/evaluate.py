@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from quantdock.checkpoint.files import locate
+from quantdock.cli.checks import find_model
 from quantdock.cli.options import (
     AsJson,
     Column,
@@ -17,8 +18,12 @@ from quantdock.cli.options import (
     TrustRemoteCode,
     ZeroPoints,
 )
-from quantdock.cli.progress import progress_bars
 from quantdock.errors import QuantdockError
+
+EXAMPLES = [
+    "eval my-model --baseline my-run --text test.jsonl",
+    "eval my-model --text reviews.csv --column body --json",
+]
 
 
 def evaluate(
@@ -27,15 +32,20 @@ def evaluate(
         str,
         typer.Option(
             help="A file or folder of text, chats or tables, or hf:NAME[:CONFIG[:SPLIT]].",
+            metavar="SOURCE",
             show_default=False,
         ),
     ],
     column: Column = None,
     baseline: Annotated[
-        str | None, typer.Option(help="A model to measure KL divergence from.")
+        str | None, typer.Option(help="A model to measure KL divergence from.", metavar="MODEL")
     ] = None,
-    windows: Annotated[int, typer.Option(min=1, help="The most windows to score.")] = 32,
-    window_length: Annotated[int, typer.Option(min=2, help="Tokens in each window.")] = 512,
+    windows: Annotated[
+        int, typer.Option(min=1, help="The most windows to score.", metavar="N")
+    ] = 32,
+    window_length: Annotated[
+        int, typer.Option(min=2, help="Tokens in each window.", metavar="N")
+    ] = 512,
     dtype: Annotated[
         Dtype | None, typer.Option(help="float32 on a CPU, the model's own on a GPU, unless given.")
     ] = None,
@@ -48,17 +58,21 @@ def evaluate(
     from quantdock.quantize.text import TextSource
 
     source = TextSource(text, column)
+    folder, baseline_folder = find_model(model, revision), baseline and find_model(baseline)
     source.check()
-    folder, baseline_folder = locate(model, revision), baseline and locate(baseline)
 
     import torch
 
+    from quantdock.cli.progress import progress_bars
     from quantdock.modeling import evaluation as scoring
     from quantdock.modeling import load_model
+    from quantdock.modeling.skeleton import empty_model
     from quantdock.quantize.scored_text import scored_windows
 
+    config = empty_model(folder, trust_remote_code).config.get_text_config()
     tokenizer = scoring.load_tokenizer(folder, trust_remote_code)
     if baseline_folder:
+        empty_model(baseline_folder, trust_remote_code)
         other = scoring.load_tokenizer(baseline_folder, trust_remote_code)
         if None not in (tokenizer, other) and tokenizer.get_vocab() != other.get_vocab():
             raise QuantdockError(
@@ -81,12 +95,11 @@ def evaluate(
             **options,
         )
 
-    scored = load(folder, zero_points=zero_points)
-    config = scored.config.get_text_config()
     length = min(window_length, getattr(config, "max_position_embeddings", window_length))
     tokens = scored_windows(source, tokenizer, windows, length)
     scoring.check_vocabulary(torch.cat([each.tokens for each in tokens]), config.vocab_size, model)
-    original = scoring.logits_of(load(baseline_folder)) if baseline_folder else None
+    scored = load(locate(model, revision), zero_points=zero_points)
+    original = scoring.logits_of(load(locate(baseline))) if baseline else None
     with progress_bars() as progress:
         bar = progress.add_task("Scoring", total=len(tokens))
 

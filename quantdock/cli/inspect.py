@@ -1,13 +1,15 @@
 """``quantdock inspect``."""
 
 import json
-from importlib.metadata import entry_points
 from typing import Annotated, Any
 
 import typer
 
+from quantdock.cli.checks import find_model
 from quantdock.cli.options import AsJson, Model, Revision, ZeroPoints
 from quantdock.errors import QuantdockError
+
+EXAMPLES = ["inspect my-model", "inspect google/gemma-2-9b-it --capability 7.5"]
 
 
 def inspect(
@@ -15,7 +17,8 @@ def inspect(
     capability: Annotated[
         str | None,
         typer.Option(
-            help="Print the dtype and attention plan for such a GPU (7.5 is a T4) instead."
+            help="Print the dtype and attention plan for such a GPU (7.5 is a T4) instead.",
+            metavar="X.Y",
         ),
     ] = None,
     as_json: AsJson = False,
@@ -25,6 +28,7 @@ def inspect(
     """Check a checkpoint, and show what it is and how it would be served."""
     if capability is not None:
         return _show_plan(source, revision, capability, as_json)
+    find_model(source, revision, needs_config=False)
 
     import torch
 
@@ -42,13 +46,15 @@ def inspect(
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    rows = {
-        "format": summary["description"],
-        "size": f"{summary['dense_bytes'] / 2**20:,.1f} MiB dense",
-    }
+    from quantdock.checkpoint.overview import size_text
+
+    rows = {"format": summary["description"], "size": size_text(summary["total_bytes"])}
     if summary["format"] != "dense":
-        packed = summary["packed_bytes"] / 2**20
-        rows["size"] += f", {packed:,.1f} MiB in {summary['packed_layers']} packed layers"
+        rows["size"] += f", {summary['saving']:.0%} less than with 16-bit layers"
+        rows["parts"] = (
+            f"{size_text(summary['packed_bytes'])} in {summary['packed_layers']} packed layers, "
+            f"{size_text(summary['dense_bytes'])} dense"
+        )
         rows["bits per weight"] = f"{summary['bits_per_weight']:.2f} in the packed layers"
         rows["kernel"] = f"{summary['kernel']} (on {summary['device']})"
     rows["serve"] = summary["serve"]
@@ -56,6 +62,8 @@ def _as_text(summary: dict[str, Any]) -> str:
 
 
 def _show_plan(source: str, revision: str | None, capability: str, as_json: bool) -> None:
+    from importlib.metadata import entry_points
+
     from quantdock.checkpoint.files import locate, read_config
 
     if not (config := read_config(locate(source, revision, weights=False))):

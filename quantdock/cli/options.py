@@ -13,23 +13,35 @@ class Dtype(StrEnum):
     float32 = "float32"
 
 
-Model = Annotated[str, typer.Argument(help="A local folder or a hub name.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(help="A local folder or a hub name.", metavar="MODEL", show_default=False)
+]
 Output = Annotated[
-    Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)
+    Path,
+    typer.Option(
+        "--output", "-o", help="The folder to write.", metavar="FOLDER", show_default=False
+    ),
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a model in the output folder.")
 ]
-Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
+Revision = Annotated[
+    str | None, typer.Option(help="A hub model's branch, tag or commit.", metavar="NAME")
+]
 ZeroPoints = Annotated[
     str | None,
     typer.Option(
-        help="Read GPTQ zero points as v1, v1-borrow or v2, whatever the config and tensors say."
+        help="Read GPTQ zero points as v1, v1-borrow or v2, whatever the config and tensors say.",
+        metavar="NAME",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
+]
+RepoId = Annotated[
+    str | None,
+    typer.Option(metavar="OWNER/NAME", help="Where you will publish it, for the card's commands."),
 ]
 Column = Annotated[
     str | None,

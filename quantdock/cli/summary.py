@@ -6,37 +6,37 @@ from typing import Any
 
 import torch
 
+from quantdock.checkpoint.overview import Sizes
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.kernels import choose_kernel
 
 
 def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict[str, Any]:
     """Reads every layer, so a checkpoint that passes here holds no damage that we can detect."""
-    spec, layers = checkpoint.spec, checkpoint.layers.values()
-    dense_bytes = sum(checkpoint.files.headers[name].nbytes for name in checkpoint.dense_names)
+    spec, sizes = checkpoint.spec, Sizes.of(checkpoint)
     if spec is None:
         return {
             "format": "dense",
             "description": checkpoint.describe(),
-            "dense_bytes": dense_bytes,
+            "dense_bytes": sizes.dense_bytes,
+            "total_bytes": sizes.total_bytes,
             "serve": shlex.join(["vllm", "serve", source]),
         }
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     layouts = (checkpoint.weight(name, device).layout for name in checkpoint.layers)
     kernels = Counter(choose_kernel(layout, device, dtype).name for layout in layouts)
-    packed_bytes = sum(layer.nbytes for layer in layers)
     return {
         "format": spec.format,
         "description": checkpoint.describe(),
         "bits": spec.bits,
         "group_size": spec.group_size,
         "act_order": checkpoint.has_act_order,
-        "bits_per_weight": round(
-            8 * packed_bytes / sum(each.in_features * each.out_features for each in layers), 3
-        ),
-        "packed_layers": len(layers),
-        "packed_bytes": packed_bytes,
-        "dense_bytes": dense_bytes,
+        "bits_per_weight": round(sizes.bits_per_weight, 3),
+        "saving": round(sizes.saving, 4),
+        "packed_layers": len(checkpoint.layers),
+        "packed_bytes": sizes.packed_bytes,
+        "dense_bytes": sizes.dense_bytes,
+        "total_bytes": sizes.total_bytes,
         "zero_points": None if spec.rotation else checkpoint.zero_points.convention,
         "zero_points_evidence": None if spec.rotation else checkpoint.zero_points.evidence,
         "device": device.type,

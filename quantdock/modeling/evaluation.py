@@ -38,7 +38,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     """None if the folder has no tokenizer, where Transformers would make up an empty one."""
     from transformers import AutoTokenizer
 
-    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.tiktoken")):
+    patterns = "tokenizer*", "vocab.*", "*.tiktoken", "*.model"
+    if not any(any(folder.glob(pattern)) for pattern in patterns):
         return None
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

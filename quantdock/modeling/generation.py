@@ -1,14 +1,15 @@
 """Greedy text from any supported checkpoint, for trying it out."""
 
+import sys
 from pathlib import Path
 
 import torch
-from jinja2 import TemplateError
-from transformers import AutoTokenizer
 
-from quantdock.checkpoint.files import first_line, locate
+from quantdock.checkpoint.files import locate
 from quantdock.errors import QuantdockError
 from quantdock.modeling import load_model
+from quantdock.modeling.evaluation import encode, load_tokenizer, render_chat
+from quantdock.modeling.skeleton import empty_model
 
 
 class Generator:
@@ -21,49 +22,24 @@ class Generator:
         zero_points: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        folder = locate(source, revision)
-        if not any(
-            path for name in ("tokenizer*", "vocab.*", "*.model") for path in folder.glob(name)
-        ):
+        folder = locate(source, revision, weights=False)
+        config = empty_model(folder, trust_remote_code).config.get_text_config()
+        self.context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self.tokenizer = load_tokenizer(folder, trust_remote_code)
+        if self.tokenizer is None:
             raise QuantdockError(f"{source} has no tokenizer files: copy them from the base model")
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
-            )
-        except Exception as error:  # tokenizers raises bare Exceptions
-            raise QuantdockError(
-                f"{source}: cannot load the tokenizer: {first_line(error)}"
-            ) from error
         on_gpu = torch.cuda.is_available()
         self.model = load_model(
-            folder,
+            locate(source, revision),
             dtype=dtype or ("auto" if on_gpu else "float32"),
             device_map="auto" if on_gpu else None,
             zero_points=zero_points,
             trust_remote_code=trust_remote_code,
         )
 
-    def answer(self, prompt: str, system: str | None, max_new_tokens: int) -> str:
-        """Through the chat template; a model without one continues the text."""
-        if not self.tokenizer.chat_template:
-            return self.complete(f"{system}\n\n{prompt}" if system else prompt, max_new_tokens)
-        messages = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": prompt})
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise QuantdockError(
-                f"the model's chat template refuses these messages: {error}"
-            ) from error
-        return self.complete(text, max_new_tokens, add_special_tokens=False)
-
     def complete(self, text: str, max_new_tokens: int, add_special_tokens: bool = True) -> str:
         ids = self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
-        room = getattr(
-            self.model.config, "max_position_embeddings", len(ids) + max_new_tokens
-        ) - len(ids)
+        room = self.context - len(ids)
         if not ids or room < 1:
             raise QuantdockError(
                 f"the prompt has {len(ids)} tokens; the model takes 1 to {len(ids) + room - 1}"
@@ -76,3 +52,26 @@ class Generator:
             do_sample=False,
         )
         return str(self.tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True))
+
+
+class Conversation:
+    """Through the chat template; a model without one continues the text."""
+
+    def __init__(self, generator: Generator, system: str | None) -> None:
+        self._generator = generator
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, str]] = []
+
+    def answer(self, message: str, max_new_tokens: int) -> str:
+        """The oldest exchanges are forgotten when the context is full."""
+        generator, tokenizer = self._generator, self._generator.tokenizer
+        self._turns.append({"role": "user", "content": message})
+        while True:
+            text = render_chat(self._system + self._turns, tokenizer, "the conversation", True)
+            fits = len(encode(tokenizer, text)) + max_new_tokens <= generator.context
+            if fits or len(self._turns) == 1:
+                break
+            del self._turns[:2]
+        reply = generator.complete(text, max_new_tokens, not tokenizer.chat_template)
+        self._turns.append({"role": "assistant", "content": reply})
+        return reply

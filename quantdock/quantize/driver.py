@@ -14,9 +14,11 @@ from rich.progress import Progress
 from torch import Tensor
 
 from quantdock import __version__
+from quantdock.checkpoint.card import Origin, hub_name_of, model_card
 from quantdock.checkpoint.companions import left_out, locate_whole
-from quantdock.checkpoint.files import read_config
-from quantdock.checkpoint.formats import write_layer
+from quantdock.checkpoint.files import locate, read_config
+from quantdock.checkpoint.overview import Sizes, stock_refusals
+from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import Quality, check_vocabulary, load_tokenizer, measure
@@ -27,7 +29,7 @@ from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model import DecoderBlock, StreamedModel
 from quantdock.quantize.observe import fast_products
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.report import Report
+from quantdock.quantize.report import Report, provenance
 from quantdock.quantize.schemes import Allocation, allocate
 from quantdock.quantize.self_calibration import free_bytes, write_windows
 from quantdock.quantize.task import Result, Task
@@ -39,6 +41,7 @@ _TOKENS_PER_INPUT = 10  # of the widest layer, so that its second moment is well
 _FEWEST_SAMPLES = 32
 _TUNING_EPOCHS = {2: 1.0, 3: 0.5, 4: 0.5, 8: 0.5}
 _SHARD_BYTES = 1 << 30
+_OWN_TEXT = "text that the model wrote"
 
 
 @dataclass
@@ -65,11 +68,12 @@ def quantize(
     device: str | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
+    repo_id: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
     progress = progress or Progress(disable=True)
     calibration = TextSource(calibration) if isinstance(calibration, str) else calibration
-    folder = locate_whole(source, revision)
+    folder = locate_whole(source, revision, weights=False)
     model = StreamedModel(folder, _choose_device(device), trust_remote_code)
     # A shard waits in memory until it is full, so it should not outweigh the block at work.
     shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
@@ -82,6 +86,8 @@ def quantize(
     recipe = allocation.recipe
     tokenizer = load_tokenizer(folder, trust_remote_code)
     given = _given_windows(calibration, tokenizer, model, recipe)
+    locate(source, revision)  # only now the weights, as nothing else can be wrong
+    model.open_files()
 
     settings = recipe.in_effect() | {
         "quantdock": __version__,
@@ -109,21 +115,31 @@ def quantize(
                 _advance(block, method, allocation, state, journal)
             progress.advance(bar)
         journal.progress = f"all {blocks} blocks"
-        quality = _held_out_quality(model, state)
+        texts = [calibration.name if calibration else ""] * len(given)
+        texts += [_OWN_TEXT] * (len(state.windows) - len(given))
+        quality, by_text = _held_out_quality(model, state, texts)
         gptq = "gptq" if state.lowest_zero >= 1 else "gptq_v2"  # only a replay can give a zero
         target = recipe.method if recipe.method in ("awq", "rotorquant") else gptq
         origin = _describe_origin(calibration, replay, trains)
-        omitted = left_out(folder, model.weight_files)
+        stated = provenance(source, recipe, replay is not None, origin, by_text)
         with writer:
-            sizes = _write_tensors(writer, model, journal, target)
-            report = Report(
-                str(source), recipe, replay is not None, origin, target, *sizes, quality, omitted
-            )
-            writer.write_config(
-                read_config(folder), allocation.config(target, **report.provenance())
-            )
-            writer.write_card(report.model_card())
-    return report
+            _write_tensors(writer, model, journal, target)
+            writer.write_config(read_config(folder), allocation.config(target, **stated))
+            writer.finish()
+            written = Checkpoint(writer.folder, zero_points="auto")
+            made = Origin(folder, hub_name_of(source), stated["meta"])
+            writer.write_card(model_card(written, made, repo_id))
+            sizes, refusals = Sizes.of(written), stock_refusals(written)
+    return Report(
+        target,
+        sum(header.nbytes for header in model.files.headers.values()),
+        sizes.total_bytes,
+        sizes.bits_per_weight,
+        quality,
+        by_text,
+        refusals,
+        left_out(folder, model.weight_files),
+    )
 
 
 def _choose_device(name: str | None) -> torch.device:
@@ -259,40 +275,38 @@ def _advance(
     journal.save("state", vars(state))
 
 
-def _held_out_quality(model: StreamedModel, state: _State) -> Quality | None:
-    if len(state.windows) == state.trained:
-        return None
-    quantized, original = (
-        iter(state.quantized[state.trained :]),
-        iter(state.original[state.trained :]),
-    )
-    with model.loaded(None):
+def _held_out_quality(
+    model: StreamedModel, state: _State, texts: list[str]
+) -> tuple[Quality | None, dict[str, Quality]]:
+    """On all the held-out windows, and on those of each text."""
+
+    def measured(indices: list[int]) -> Quality:
+        quantized, original = iter(indices), iter(indices)
         return measure(
-            state.windows[state.trained :],
-            lambda window: model.logits(window, next(quantized)),
-            lambda window: model.logits(window, next(original)),
+            state.windows[indices],
+            lambda window: model.logits(window, state.quantized[next(quantized)]),
+            lambda window: model.logits(window, state.original[next(original)]),
         )
+
+    if not (held_out := list(range(state.trained, len(state.windows)))):
+        return None, {}
+    with model.loaded(None):
+        names = dict.fromkeys(texts[state.trained :])
+        by_text = {name: measured([i for i in held_out if texts[i] == name]) for name in names}
+        return measured(held_out) if len(names) > 1 else by_text[texts[-1]], by_text
 
 
 def _write_tensors(
     writer: CheckpointWriter, model: StreamedModel, journal: Journal, target: str
-) -> tuple[int, float]:
-    """The bytes in all, and the quantized layers' bits per weight."""
-    dense_bytes = packed_bytes = packed_weights = 0
+) -> None:
     for name, tensor in model.outer_tensors():
         writer.add(name, tensor)
-        dense_bytes += tensor.nbytes
     for index in range(len(model.blocks)):
         weights, dense = journal.load_block(index)
         for name, weight in weights.items():
-            packed_weights += weight.out_features * weight.in_features
-            for suffix, tensor in write_layer(target, weight).items():
-                writer.add(f"{name}.{suffix}", tensor)
-                packed_bytes += tensor.nbytes
+            writer.add_layer(name, target, weight)
         for name, tensor in dense.items():
             writer.add(name, tensor)
-            dense_bytes += tensor.nbytes
-    return dense_bytes + packed_bytes, 8 * packed_bytes / packed_weights
 
 
 def _describe_origin(
@@ -303,5 +317,5 @@ def _describe_origin(
     if not trains:
         return None
     if calibration is None:
-        return "text that the model wrote"
+        return _OWN_TEXT
     return calibration.name

@@ -6,17 +6,18 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantdock.checkpoint.files import read_config
 from quantdock.checkpoint.tensors import TensorFiles
 from quantdock.errors import QuantdockError
+from quantdock.modeling.skeleton import empty_model
 from quantdock.quantize.architectures import (
     MODEL_TYPES,
     Architecture,
@@ -74,31 +75,17 @@ class DecoderBlock:
 
 def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
     """The model that config.json describes, with empty parameters."""
-    stated = read_config(folder)
-    if not stated:
-        raise QuantdockError(f"{folder} has no config.json: give a Transformers model's folder")
-    if stated.get("quantization_config"):
+    if read_config(folder).get("quantization_config"):
         raise QuantdockError(f"{folder} is already quantized: give the dense model it came from")
-    if (family := stated.pop("model_type", None)) not in MODEL_TYPES:
+    if (family := read_config(folder).get("model_type", "llama")) not in MODEL_TYPES:
         raise QuantdockError(
             f"{folder}: cannot quantize model type {family!r}; known: {', '.join(MODEL_TYPES)}"
         )
-    try:
-        if trust_remote_code and "auto_map" in stated:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-        else:
-            config = AutoConfig.for_model(family, **stated)
-        # Only the plain attention applies Gemma-2's soft cap.
-        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else "sdpa"
-        with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
-                config, attn_implementation=attention, trust_remote_code=trust_remote_code
-            )
-            split_experts(model)
-    except Exception as error:  # a bad value can fail anywhere in Transformers, as any type
-        raise QuantdockError(
-            f"{folder / 'config.json'} describes no valid model: {' '.join(str(error).split())}"
-        ) from error
+    model = empty_model(folder, trust_remote_code)
+    if getattr(model.config, "attn_logit_softcapping", None):  # only the plain attention applies it
+        model.set_attn_implementation("eager")
+    with init_empty_weights(include_buffers=False):
+        split_experts(model)
     return model.eval().requires_grad_(False)
 
 
@@ -107,19 +94,24 @@ class StreamedModel:
         self.folder, self.device = folder, device
         self.module = _skeleton(folder, trust_remote_code)
         self.config = self.module.config
-        self.files = TensorFiles(folder)
         self.architecture = architecture_of(self.config)
         self.blocks = self.module.get_submodule(self.architecture.blocks)
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.shapes = {n: p.shape for n, p in self.module.named_parameters(remove_duplicate=False)}
-        self.sources = {name: self._source_of(name) for name in self.shapes}
         self._arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         self.block_bytes = 4 * sum(self.shapes[name].numel() for name in self.names_in(0))
-        self._refuse_unplaced()
 
-    def _refuse_unplaced(self) -> None:
+    @cached_property
+    def files(self) -> TensorFiles:
+        return TensorFiles(self.folder)
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        return {name: self._source_of(name) for name in self.shapes}
+
+    def open_files(self) -> None:
         """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
         for name in self.files.headers.keys() - self.sources.values():
             if name.endswith((".weight", ".bias")) and self.files.load(name).any():

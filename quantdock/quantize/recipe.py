@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ from quantdock.checkpoint.files import read_text
 from quantdock.errors import QuantdockError
 
 _PATTERN_SECONDS = 1.0
+_SHIPPED = Path(__file__).parent / "recipes"
 
 
 def _check_group_size(size: int) -> int:
@@ -104,11 +106,15 @@ _UNUSED = {
 
 def load_recipe(path: Path | None = None, **overrides: Any) -> Recipe:
     """Overrides that are not None win over the file."""
-    stated = {} if path is None else _read_yaml(path)
+    path = path and _find(path)
+    stated, lines = ({}, {}) if path is None else _read_yaml(path)
     given = {key: value for key, value in overrides.items() if value is not None}
 
     def place(key: str) -> str:
-        return f"--{key.replace('_', '-')}" if key in given else f"{path}: {key}"
+        if key in given:
+            return f"--{key.replace('_', '-')}"
+        line = lines.get(key) or lines.get(key.rpartition(".")[0])
+        return f"{path}, line {line}: {key}" if line else f"{path}: {key}"
 
     try:
         recipe = Recipe.model_validate(stated | given)
@@ -129,11 +135,44 @@ def load_recipe(path: Path | None = None, **overrides: Any) -> Recipe:
     return recipe
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _find(path: Path) -> Path:
+    """A file, or else the name of a recipe that comes with the package."""
+    shipped = {each.stem: each for each in sorted(_SHIPPED.glob("*.yaml"))}
+    if (path := path.expanduser()).exists() and not path.is_dir():
+        return path
+    if (name := str(path).lower().removesuffix(".yaml")) not in shipped:
+        raise QuantdockError(f"{path}: no such file, and no recipe of {', '.join(shipped)}")
+    return shipped[name]
+
+
+def _read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """The settings, and the line of each."""
+    text = read_text(path)
     try:
-        values = yaml.safe_load(read_text(path))
+        values, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise QuantdockError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        reason = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise QuantdockError(f"{place} is not valid YAML: {reason}") from None
     if not isinstance(values, dict | None):
         raise QuantdockError(f"{path} must hold settings such as `bits: 4`, one a line")
-    return {str(key): value for key, value in (values or {}).items() if value is not None}
+    lines: dict[str, int] = {}
+    for key, line in _keys(root):
+        if key in lines:
+            raise QuantdockError(
+                f"{path}, line {line}: {key} is already set on line {lines[key]}; keep one"
+            )
+        lines[key] = line
+    return {str(key): value for key, value in (values or {}).items() if value is not None}, lines
+
+
+def _keys(node: yaml.Node | None, above: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
+    """Dotted, as pydantic names them, and no deeper than a rule's own."""
+    if not isinstance(node, yaml.CollectionNode) or len(above) > 2:
+        return
+    for number, entry in enumerate(node.value):
+        key, child = entry if isinstance(node, yaml.MappingNode) else (entry, entry)
+        names = (*above, str(number if key is child else key.value))
+        yield ".".join(names), key.start_mark.line + 1
+        yield from _keys(child, names)

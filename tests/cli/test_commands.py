@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from safetensors.torch import load_file
 
 import quantdock
 from quantdock.checkpoint.reader import Checkpoint
+from quantdock.modeling.generation import Generator
 from quantdock.weight.rotation import ROTATION_KINDS
 from tests.golden_layers import GOLDEN, golden_folder
+from tests.models import save_dense, tiny_model
 
 
 def test_inspect_an_unlabelled_folder(cli):
@@ -25,6 +28,11 @@ def test_inspect_an_unlabelled_folder(cli):
     ]
     # Codes, a scale and a zero point for 32 weights, and g_idx.
     assert report["bits_per_weight"] == pytest.approx(3 + 19 / 32 + 32 * 512 / 40960, abs=1e-3)
+    tensors = load_file(folder / "model.safetensors")
+    kept = sum(t.nbytes for name, t in tensors.items() if name in Checkpoint(folder).dense_names)
+    assert report["total_bytes"] == kept + report["packed_bytes"]
+    weights = 8 * report["packed_bytes"] / report["bits_per_weight"]
+    assert report["saving"] == pytest.approx(1 - report["total_bytes"] / (kept + 2 * weights), 1e-3)
     assert report["kernel"] == ("cuda" if torch.cuda.is_available() else "cpu")
     assert report["serve"].endswith("--quantization omniquant")
     assert report["serve"] in cli("inspect", folder)[1]
@@ -70,14 +78,63 @@ def test_bad_input_is_one_line(arguments, message, cli, tmp_path):
     assert message in err
 
 
-def test_help_does_not_wait_for_torch():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "quantdock", "--help"],
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "convert" in result.stdout and " torch\n" not in result.stderr
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-h", "Examples:"),
+        ("quantize ./absent -o out", "no such folder"),
+        ("quantize . -o out", "no config.json: give a model's folder, such as model"),
+        ("quantize model -o used", "already exists"),
+        ("quantize model -o out --calibration absent.txt", "absent.txt: no such file"),
+        ("quantize model -o out --calibration used/a.jsonl", "its columns are body"),
+        ("quantize model -o out --recipe quik", "no recipe of marlin"),
+        ("eval model --text used/a.jsonl --baseline ./absent", "no such folder"),
+        ("convert ./absent --to dense -o out", "no such folder"),
+        ("inspect ./absent", "no such folder"),
+        ("chat ./absent", "no such folder"),
+    ],
+)
+def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, arguments, message):
+    for name in "model/config.json", "used/a.jsonl":
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text('{"body": "a"}')
+    command = [sys.executable, "-X", "importtime", "-m", "quantdock", *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert message in result.stdout + result.stderr and " torch\n" not in result.stderr
+
+
+@pytest.mark.parametrize("command", ["quantize", "convert", "inspect", "eval", "chat"])
+def test_help_has_examples_and_plain_switches(cli, command):
+    code, out, _ = cli(command, "-h")
+    assert code == 0 and f"\n    quantdock {command} " in out and "bool" not in out
+
+
+@pytest.mark.parametrize("change", [{"hidden_act": "SILU"}, {"vocab_size": 256.0}])
+@pytest.mark.parametrize("flags", ["quantize -o {}/out", "eval --text {}/config.json", "chat"])
+def test_a_bad_config_is_blamed_by_line_and_key(cli, tmp_path, change, flags):
+    folder = save_dense(tiny_model(), tmp_path / "model")
+    text = json.dumps(json.loads((folder / "config.json").read_text()) | change, indent=1)
+    (folder / "config.json").write_text(text)
+    (tmp_path / "config.json").write_text('"Some text"')
+    code, _, error = cli(*flags.format(tmp_path).split(), folder)
+    (key,) = change
+    line = text[: text.index(key)].count("\n") + 1
+    assert code == 1 and error.startswith(f"error: {folder}/config.json, line {line}: {key} is")
+
+
+def test_chat_without_a_prompt_is_a_conversation(cli, tmp_path, monkeypatch):
+    folder, seen, complete = save_dense(tiny_model(), tmp_path), [], Generator.complete
+
+    def recording(self, text, *rest):
+        seen.append((text, complete(self, text, *rest)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(Generator, "complete", recording)
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"One\n\nTwo\n{'x' * 220}\n"))
+    code, out, _ = cli("chat", folder, "--max-new-tokens", 4)
+    assert code == 0 and out == "".join(f"{reply}\n" for _, reply in seen)
+    assert seen[1][0] == f"user: One\nassistant: {seen[0][1]}\nuser: Two\nassistant:"
+    assert seen[2][0].startswith("user: xxx")  # the context holds 256 tokens
 
 
 @pytest.mark.parametrize("kind", ROTATION_KINDS)

@@ -14,7 +14,7 @@ RECIPES = sorted((Path(__file__).parents[2] / "configs" / "recipes").glob("*.yam
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_each_shipped_recipe_runs_and_its_config_describes_its_tensors(dense, tmp_path, path):
-    recipe = load_recipe(path, samples=4, sequence_length=64)
+    recipe = load_recipe(Path(path.stem), samples=4, sequence_length=64)
     driver.quantize(dense(), tmp_path / "out", recipe, device="cpu")
     checkpoint = Checkpoint(tmp_path / "out")
     for name in Checkpoint(dense()).dense_names:
@@ -66,7 +66,9 @@ def test_flags_win_and_a_file_loads_however_it_was_saved(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("bits: 5", "bits is 5: should be 2, 3, 4 or 8"),
+        ("seed: 1\nbits: 9", "line 2: bits is 9: should be 2, 3, 4 or 8"),
+        ("bits: 3\nseed: 1\nbits: 4", "line 3: bits is already set on line 1"),
+        ("layers:\n- match: a\n  bits: 3\n  match: b", "line 4: layers.0.match is already"),
         ("bitz: 4", "bitz is no setting; known: method, bits"),
         ("group_size: 48", "multiple of 32"),
         ("lwc_lr: .nan", "lwc_lr is nan"),
