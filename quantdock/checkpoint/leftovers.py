@@ -9,15 +9,23 @@ _ACTIVATION_SCALES = re.compile(r".*\.(act|gelu_impl|act_fn)\.scales")
 # Every host computes these itself, or needs them only for a quantized KV cache.
 _RECOMPUTED = re.compile(
     r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|(q|k|v|kv|prob)_scale"
-    r"|(attn|attention)\.bias)"
+    r"|[qkv]_zero_point|(attn|attention)\.bias)"
 )
 _PACKED_FORM = re.compile(r"qweight|qzeros|scales|scaled_zeros|g_idx|B|s|codes|codebook")
 _OF_OTHER_METHODS = re.compile(
     r".*\.(qweight|qzeros|g_idx|scaled_zeros|weight_(packed|scale(_inv|_2)?|zero_point)"
+    r"|weight_(global_scale|g_idx|shape)"
     r"|B_24|B_meta|W_q|SCB|q_weight|trellis|weight\.(absmax|quant_map|quant_state\.\w+))"
 )
 # A router's or an attention projection's own parameters, which stay beside its packed weight.
 _OF_THE_MODEL = re.compile(r"(\w+_)?bias|[qkv]_scale|per_expert_scale|tid2eid")
+
+# Of a layer's quantized inputs and outputs. Ours stay in the model's dtype.
+ACTIVATION_SUFFIXES = tuple(
+    f"{side}_{part}"
+    for side in ("input", "output")
+    for part in ("scale", "global_scale", "zero_point")
+)
 
 # TGI's quantizer once saved its settings as tensors.
 SETTINGS = {"gptq_bits": "bits", "gptq_groupsize": "group_size", "gptq_sym": "sym"}

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,34 +14,42 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint import leftovers
+from quantdock.checkpoint import configs, leftovers
 from quantdock.checkpoint.files import locate, read_config
-from quantdock.checkpoint.formats import FORMATS, fp8, gptq
+from quantdock.checkpoint.formats import FORMATS, MIXABLE, floats, fp8, gptq, recognised
 from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
 from quantdock.checkpoint.formats.zero_points import OVERRIDE_VARIABLE, ZeroPoints, find_zero_points
+from quantdock.checkpoint.names import is_embedding, is_head
+from quantdock.checkpoint.scheme import FP8_BY_CHANNEL, FP8_BY_TENSOR, Scheme, fp8_by_block
 from quantdock.checkpoint.settings import read_settings
 from quantdock.checkpoint.spec import (
     Spec,
-    Stated,
     UnsupportedFormat,
-    is_head,
     may_be_ours,
     read_spec,
 )
 from quantdock.checkpoint.tensors import Header, TensorFiles
 from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.weight import Weight
+from quantdock.weight import AFFINE, FLOAT_NAMES, Weight, held_bits
 
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32)
 
 
 class LayerInfo(NamedTuple):
-    bits: int
+    bits: int  # as held, which is more than stored_bits where the kernels lack that width
     group_size: int  # at most in_features
     out_features: int
     in_features: int
     nbytes: int
     tensor_names: tuple[str, ...]
+    stored_bits: int
+    decoding: int  # AFFINE for any integers, or FP8, NVFP4 or MXFP4
+
+
+class _Layer(NamedTuple):
+    layout: Format
+    stored: StoredLayer
+    geometry: Geometry
 
 
 class Checkpoint:
@@ -65,18 +73,20 @@ class Checkpoint:
         self.files = open_files(self.folder, packed=labelled is not None)
         self.spec = _with_layout_of_tensors(labelled, self.files.headers)
         self._override = (zero_points or os.environ.get(OVERRIDE_VARIABLE, "")).strip().lower()
-        self._stored: dict[str, tuple[StoredLayer, Geometry]] = {}
+        self._stored: dict[str, _Layer] = {}
         self.layers: dict[str, LayerInfo] = {}
         # Why an engine's own loader would misread these tensors, or fail on them.
         self.irregularities = [f"the index overrules {n}" for n in self.files.overruled[:1]]
-        # Each FP8 tensor's scale. Only ``tensor`` gives the values of these.
+        # Quantized tensors that reach the model dense, each with its scale's name. Only ``tensor``
+        # gives the values of these.
         self.scaled: dict[str, str] = {}
         self._accounted = set(filter(leftovers.is_folded, self.files.headers))
-        self._find_scaled_tensors()
+        self._has_warned = False
         if self.spec is not None:
             self.spec = self._with_settings_in_tensors(self.spec)
             self._find_layers(self.spec)
             self.spec = self._with_settings_of_layers(self.spec)
+        self._find_scaled_tensors()
         self.dense_names = [
             n for n in self.files.headers if n not in self._accounted and not self._is_let_bias(n)
         ]
@@ -100,21 +110,14 @@ class Checkpoint:
                 else "the model is dense"
             )
             raise QuantdockError(f"{self.folder} has no packed layer {name!r}; {known}")
-        stored, geometry = self._stored[name]
-        variant = self.spec.rotation or self.zero_points.convention
-
-        def load(suffix: str) -> Tensor:
-            given = (tensors or {}).get(f"{name}.{suffix}")
-            return (stored.load(suffix) if given is None else given).to(device)
-
-        layer = replace(stored, load=load, variant=variant)
-        with self._naming(f"layer {name}"):
-            return FORMATS[self.spec.format].read(layer, geometry)
+        return self._read(name, device, tensors or {})
 
     def tensor(self, name: str) -> Tensor:
-        """As stored, except that FP8 comes in float32, with its scales applied."""
+        """As stored, except that those in ``scaled`` come decoded, in float32."""
         if (scale := self.scaled.get(name)) is None:
             return self.files.load(name)
+        if (table := name.removesuffix(".weight")) in self._stored:
+            return self._read(table, "cpu", {}).dequantize()
         with self._naming(scale):
             return fp8.dequantize(self.files.load(name), self.files.load(scale), self._blocks(name))
 
@@ -137,19 +140,22 @@ class Checkpoint:
 
     @cached_property
     def zero_points(self) -> ZeroPoints:
-        if self.spec is None or self.spec.format != "gptq":
+        layers = {n: each[1:] for n, each in self._stored.items() if each.layout is gptq.FORMAT}
+        if self.spec is None or not layers:
             return ZeroPoints("exact", "fixed by the format")
         self.has_act_order  # noqa: B018 - checks each g_idx under its layer's name
         return find_zero_points(
-            self._stored, self.spec, None if self._override in ("", "auto") else self._override
+            layers, self.spec, None if self._override in ("", "auto") else self._override
         )
 
     @cached_property
     def has_act_order(self) -> bool:
         found = False
-        for name, stored in self._stored.items():
+        for name, (layout, stored, geometry) in self._stored.items():
             with self._naming(f"layer {name}"):
-                found |= "g_idx" in stored[0].headers and gptq.is_act_order(*stored)
+                index = layout.group_index(stored, geometry)
+            regular = torch.arange(geometry.in_features, device="cpu") // geometry.group_size
+            found |= index is not None and not torch.equal(index.cpu(), regular)
         return found
 
     @property
@@ -159,21 +165,45 @@ class Checkpoint:
     def describe(self) -> str:
         if self.spec is None:
             return "dense"
-        widths = "/".join(map(str, sorted({layer.bits for layer in self.layers.values()})))
-        facts = [f"{FORMATS[self.spec.format].title} {widths}-bit", f"group {self.spec.group_size}"]
+        layers, spec = self.layers.values(), self.spec
+        stored = sorted({layer.stored_bits for layer in layers if layer.decoding == AFFINE})
+        kinds = [f"{'/'.join(map(str, stored))}-bit"] * bool(stored)
+        kinds += sorted({FLOAT_NAMES[each.decoding] for each in layers if each.decoding != AFFINE})
+        title = configs.TITLES.get(spec.label, FORMATS[spec.format].title)
+        facts = [title if kinds == [title] else f"{title} {' and '.join(kinds)}"]
+        facts.append(f"group {spec.group_size}")
+        facts += [
+            f"{bits}-bit held as {held_bits(bits)}-bit" for bits in stored if held_bits(bits) > bits
+        ]
         if self.spec.rotation:
             facts.append(f"{self.spec.rotation} rotation")
         else:
             facts += ["act-order"] * self.has_act_order
+        if not spec.rotation and spec.format not in ("compressed_tensors", "fp8"):
             facts.append(f"zero points {self.zero_points.convention} ({self.zero_points.evidence})")
         return ", ".join(facts)
+
+    def _read(self, name: str, device: torch.device | str, tensors: Mapping[str, Tensor]) -> Weight:
+        assert self.spec is not None
+        if self.spec.changes and not self._has_warned:  # not before: a host may only be looking
+            self._has_warned = True
+            self._warn(self.spec.changes)
+        layout, stored, geometry = self._stored[name]
+
+        def load(suffix: str) -> Tensor:
+            given = tensors.get(f"{name}.{suffix}")
+            return (stored.load(suffix) if given is None else given).to(device)
+
+        variant = self.spec.rotation or self.zero_points.convention
+        with self._naming(f"layer {name}"):
+            return layout.read(replace(stored, load=load, variant=variant), geometry).widened()
 
     @contextmanager
     def _naming(self, place: str) -> Iterator[None]:
         try:
             yield
         except QuantdockError as error:
-            raise QuantdockError(f"{self.folder}: {place}: {error}") from error
+            raise type(error)(f"{self.folder}: {place}: {error}") from error
 
     def _warn(self, message: str) -> None:
         warnings.warn(f"{self.folder}: {message}", CheckpointWarning, stacklevel=3)
@@ -185,6 +215,8 @@ class Checkpoint:
     def _find_scaled_tensors(self) -> None:
         headers, unscaled = self.files.headers, []
         for name in (name for name, header in headers.items() if header.dtype in fp8.TYPES):
+            if name in self._accounted:
+                continue
             scales = fp8.scale_names(name, headers)
             if len(scales) > 1:
                 raise QuantdockError(
@@ -198,7 +230,9 @@ class Checkpoint:
                 self._blocks(name)
             # Inputs stay in the model's dtype, so they need no scale.
             self._accounted |= {scales[0], f"{name.rpartition('.')[0]}.input_scale"}
-        self.irregularities += [f"{name} is in FP8" for name in list(self.scaled)[:1]]
+        if self.spec is None or not self.spec.schemes:
+            packed = [f"{n}.weight" for n, each in self.layers.items() if each.decoding != AFFINE]
+            self.irregularities += [f"{name} is in FP8" for name in [*packed, *self.scaled][:1]]
         if unscaled and self.spec is not None:
             self._warn(
                 f"{leftovers.some(unscaled)} in FP8 came with no weight_scale_inv or "
@@ -222,35 +256,47 @@ class Checkpoint:
         return spec
 
     def _find_layers(self, spec: Spec) -> None:
-        layout = FORMATS[spec.format]
-        found: dict[str, dict[str, Header]] = {}
+        own, owners = FORMATS[spec.format], defaultdict[str, dict[str, Header]](dict)
         for tensor, header in self.files.headers.items():
             if leftovers.is_activation_scale(tensor):
                 self._refuse_activation_scales(tensor)
-                continue
-            name, _, suffix = tensor.rpartition(".")
-            if suffix in layout.required + layout.optional and tensor not in self._accounted:
-                found.setdefault(name, {})[suffix] = header
-        if not any(layout.required[0] in headers for headers in found.values()):
+            elif tensor not in self._accounted:
+                name, _, suffix = tensor.rpartition(".")
+                owners[name][suffix] = header
+        found = {n: layout for n, held in owners.items() if (layout := _layout_of(held, spec))}
+        if not any(layout.required[0] in owners[name] for name, layout in found.items()):
             raise QuantdockError(
-                f"{self.folder}: the config says {layout.title}, but no tensor is named "
-                f"*.{layout.required[0]}"
+                f"{self.folder}: the config says {own.title}, but no tensor is named "
+                f"*.{own.required[0] if own.recognises is None else 'weight_scale'}"
             )
         for name in sorted(found, key=_natural_order):
+            headers = {s: h for s, h in owners[name].items() if s in found[name].suffixes}
             with self._naming(f"layer {name}"):
-                self._add_layer(name, found[name], spec)
+                self._add_layer(name, found[name], headers, spec)
+        if not self.layers:
+            raise UnsupportedFormat(f"{self.folder}: only its embeddings are quantized")
 
-    def _add_layer(self, name: str, headers: dict[str, Header], spec: Spec) -> None:
-        layout, prefix = FORMATS[spec.format], f"{name}." if name else ""
+    def _add_layer(self, name: str, layout: Format, headers: dict[str, Header], spec: Spec) -> None:
+        prefix = f"{name}." if name else ""
         if missing := [suffix for suffix in layout.required if suffix not in headers]:
             raise QuantdockError(f"the tensor {prefix}{missing[0]} is missing")
         unstated = StoredLayer(
             headers, lambda s: self.files.load(prefix + s), None, None, spec.rotation or ""
         )
-        possible = spec.possible_settings(name)
-        stored, geometry = _measured(layout, unstated, possible)
-        if (stored.bits, stored.group_size) != possible[0]:
-            self.irregularities.append(f"{name} does not follow the first dynamic rule for it")
+        if spec.schemes or layout.decoding != AFFINE:
+            schemes = spec.possible_schemes(name) or _schemes_of_stray_fp8(spec)
+            stored, geometry = _measured(layout, [_under(unstated, each) for each in schemes])
+            if stored.scheme != schemes[0] and spec.label != "fp8" and spec.schemes:
+                self.irregularities.append(f"{name} does not follow the config's scheme for it")
+        else:
+            possible = spec.possible_settings(name)
+            stated = [each or (None, None) for each in sorted(possible, key=lambda s: s is None)]
+            stored, geometry = _measured(
+                layout, [replace(unstated, bits=bits, group_size=size) for bits, size in stated]
+            )
+            if (stored.bits, stored.group_size) != possible[0]:
+                self.irregularities.append(f"{name} does not follow the first dynamic rule for it")
+        layout.check(stored)
         grouped = geometry.group_size < geometry.in_features
         if (
             spec.desc_act
@@ -264,16 +310,30 @@ class Checkpoint:
             raise QuantdockError(
                 f"bias has shape {list(bias.shape)}; expected [{geometry.out_features}]"
             )
-        self._stored[name] = stored, geometry
+        self._stored[name] = _Layer(layout, stored, geometry)
+        names = tuple(prefix + suffix for suffix in headers)
+        self._accounted.update(names)
+        if stored.scheme is not None:
+            self._accounted.update(prefix + suffix for suffix in leftovers.ACTIVATION_SUFFIXES)
+        if is_embedding(name) and "qweight" not in headers and stored.scheme is not None:
+            self._add_table(name, names, geometry)
+            return
         nbytes = sum(header.nbytes for header in headers.values())
-        self.layers[name] = LayerInfo(
-            *geometry, nbytes, tuple(prefix + suffix for suffix in headers)
-        )
-        self._accounted.update(self.layers[name].tensor_names)
+        held = geometry._replace(bits=held_bits(geometry.bits))
+        self.layers[name] = LayerInfo(*held, nbytes, names, geometry.bits, layout.decoding)
         if self._is_idle_group_index(prefix + "g_idx", geometry):
             self._accounted.add(prefix + "g_idx")
         if (dense := self.files.headers.get(prefix + "weight")) and not dense.nbytes:
             self._accounted.add(prefix + "weight")
+
+    def _add_table(self, layer: str, tensors: tuple[str, ...], geometry: Geometry) -> None:
+        """An embedding with a row for each token reaches the model as its dense weight."""
+        name, headers = f"{layer}.weight", self.files.headers
+        if name not in tensors and name in headers:
+            raise QuantdockError(f"{name} stands beside the same layer packed: remove one")
+        self.scaled[name] = next(tensor for tensor in tensors if "scale" in tensor[len(layer) :])
+        headers[name] = Header(geometry[2:], torch.float32, headers[tensors[0]].path)
+        self._accounted.discard(name)
 
     def _is_idle_group_index(self, name: str, geometry: Geometry) -> bool:
         """In a format that has none, but from a packer that saves one."""
@@ -302,7 +362,11 @@ class Checkpoint:
                     f"{FORMATS[spec.format].title} layer or of a dense one, and may change the "
                     "weights: remove it if it is a leftover"
                 )
-            if suffix == "weight" and None in spec.possible_settings(layer)[1:]:
+            if (
+                suffix == "weight"
+                and not spec.schemes
+                and None in spec.possible_settings(layer)[1:]
+            ):
                 self.irregularities.append(f"{layer} does not follow the first dynamic rule for it")
         if unlisted := [name for name, header in headers.items() if not header.listed]:
             self._warn(
@@ -320,7 +384,8 @@ class Checkpoint:
         self._accounted.add(name)
 
     def _with_settings_of_layers(self, spec: Spec) -> Spec:
-        layers = self.layers.values()
+        layers = [each for each in self.layers.values() if spec.schemes or each.decoding == AFFINE]
+        layers = layers or list(self.layers.values())
         sizes = Counter(
             layer.group_size for layer in layers if layer.group_size < layer.in_features
         )
@@ -360,14 +425,34 @@ def holds_packed_layers(folder: Path) -> bool:
         return False
 
 
-def _measured(
-    layout: Format, layer: StoredLayer, possible: list[Stated]
-) -> tuple[StoredLayer, Geometry]:
-    """Under the first of the possible settings that the tensors bear out."""
+def _layout_of(headers: Mapping[str, Header], spec: Spec) -> Format | None:
+    """The format of a module's tensors; None if they are dense."""
+    own = FORMATS[spec.format]
+    if spec.schemes and (layout := recognised(headers, MIXABLE)):
+        return layout
+    has_scale = not headers.keys().isdisjoint(floats.FP8_FORMAT.optional)
+    if has_scale and own.required[0] not in headers and recognised(headers, [floats.FP8_FORMAT]):
+        return floats.FP8_FORMAT
+    codes = headers.get("weight")
+    if own.recognises or (codes and codes.dtype in fp8.TYPES and own.required[0] not in headers):
+        return None
+    return None if headers.keys().isdisjoint(own.suffixes) else own
+
+
+def _schemes_of_stray_fp8(spec: Spec) -> list[Scheme]:
+    """For FP8 that a quantizer left beside its own layers, as it found them in the base model."""
+    return [fp8_by_block(*spec.fp8_block or (128, 128)), FP8_BY_CHANNEL, FP8_BY_TENSOR]
+
+
+def _under(layer: StoredLayer, scheme: Scheme) -> StoredLayer:
+    return replace(layer, bits=scheme.bits, group_size=scheme.group_size, scheme=scheme)
+
+
+def _measured(layout: Format, possible: list[StoredLayer]) -> tuple[StoredLayer, Geometry]:
+    """The first of a layer's possible settings that its tensors bear out."""
     errors = []
-    for stated in sorted(possible, key=lambda stated: stated is None):
-        bits, group_size = stated or (None, None)
-        stored = replace(layer, bits=bits, group_size=group_size)
+    for stored in possible:
+        bits = stored.bits
         try:
             geometry = layout.measure(stored)
             if bits in (None, geometry.bits):

@@ -1,4 +1,4 @@
-"""GPTQModel's ``dynamic``: per-layer settings, as an ordered list of patterns for layer names."""
+"""Per-layer settings, such as GPTQModel's ``dynamic``: an ordered list of patterns for names."""
 
 import math
 import re
@@ -10,6 +10,7 @@ from typing import Any
 
 import regex
 
+from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.settings import Settings
 from quantdock.errors import QuantdockError
 
@@ -34,6 +35,13 @@ class Rule:
     skip: bool = False
     bits: int | None = None
     group_size: int | None = None
+    scheme: Scheme | None = None  # from a config that says more than bits and group size
+
+    @classmethod
+    def of(cls, pattern: str, scheme: Scheme | None) -> "Rule":
+        if scheme is None:
+            return cls(f"-:{pattern}", skip=True)
+        return cls(f"+:{pattern}", False, scheme.bits, scheme.group_size, scheme)
 
     @property
     def pattern(self) -> str:
@@ -49,7 +57,7 @@ class Rule:
     def _compiled(self) -> regex.Pattern[str]:
         return regex.compile(self.pattern, cache_pattern=False)
 
-    def check(self, origin: str) -> None:
+    def check(self, origin: str, setting: str) -> None:
         try:
             re.compile(self.pattern)  # the writers' dialect
             repeats = math.prod(int(n) or 1 for n in re.findall(r"\{,?(\d+)", self.pattern))
@@ -60,7 +68,7 @@ class Rule:
             self._compiled  # noqa: B018
         except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
             raise QuantdockError(
-                f"{origin}: the dynamic pattern {self.key!r} is invalid: {error}"
+                f"{origin}: the {setting} pattern {self.key!r} is invalid: {error}"
             ) from error
 
     def matches(self, name: str) -> bool:
@@ -79,15 +87,19 @@ def read_rules(entries: Mapping[str, Settings | None], origin: str) -> tuple[Rul
         Rule(key, skip=True) if each is None else Rule(key, False, each.bits, each.group_size)
         for key, each in entries.items()
     )
+    return checked_rules(rules, origin, "dynamic")
+
+
+def checked_rules(rules: Sequence[Rule], origin: str, setting: str) -> tuple[Rule, ...]:
     patterns = [rule for rule in rules if rule.whole_name is None]
     if len(patterns) > MAX_PATTERNS:
         raise QuantdockError(
-            f"{origin}: dynamic has {len(patterns)} patterns, above the limit of {MAX_PATTERNS}; "
+            f"{origin}: {setting} has {len(patterns)} patterns, above the limit of {MAX_PATTERNS}; "
             r"a whole name, such as model\.layers\.0\.mlp\.up_proj$, does not count"
         )
     for rule in patterns:
-        rule.check(origin)
-    return rules
+        rule.check(origin, setting)
+    return tuple(rules)
 
 
 def is_sorted(keys: Sequence[Any]) -> bool:

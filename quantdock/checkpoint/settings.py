@@ -60,7 +60,11 @@ class MisreadFormat(QuantdockError):
     """A setting that we cannot apply and that engines ignore, so the file must not go to them."""
 
 
-def _word(value: Any) -> Any:
+def is_harmless(key: str) -> bool:
+    return _HARMLESS.fullmatch(key) is not None
+
+
+def as_word(value: Any) -> Any:
     if isinstance(value, Enum):  # Transformers' config objects
         value = value.value
     if isinstance(value, float) and value.is_integer():
@@ -86,9 +90,10 @@ def _flattened(value: Any) -> Any:
     return [name for entry in value for name in _flattened(entry)]
 
 
-Word = Annotated[str, BeforeValidator(_word)]
+Word = Annotated[str, BeforeValidator(as_word)]
 Number = Annotated[int, BeforeValidator(_not_a_flag)]
-Flag = Annotated[bool, BeforeValidator(_word)]
+GroupSize = Annotated[Number, AfterValidator(_group_size)]
+Flag = Annotated[bool, BeforeValidator(as_word)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_flattened)]
 Patterns = Annotated[
     dict[Annotated[str, Field(max_length=MAX_PATTERN_LENGTH)], Any], Field(max_length=MAX_RULES)
@@ -104,7 +109,7 @@ class Settings(BaseModel):
     backend: Word | None = None
     is_marlin_format: Flag | None = None
     bits: Number | None = None
-    group_size: Annotated[Number, AfterValidator(_group_size)] | None = None
+    group_size: GroupSize | None = None
     sym: Flag | None = None
     desc_act: Flag | None = None
     lm_head: Flag | None = None
@@ -130,7 +135,9 @@ class Settings(BaseModel):
 def read_settings(config: Any, origin: str) -> Settings:
     if not isinstance(config, Mapping):
         raise QuantdockError(f"{origin}: expected an object of settings, found {config!r:.60}")
-    entries = [(_word(key), key, value) for key, value in config.items() if value not in (None, "")]
+    entries = [
+        (as_word(key), key, value) for key, value in config.items() if value not in (None, "")
+    ]
     _refuse_foreign_method(entries, origin)
     values: dict[str, Any] = {}
     spelled: dict[str, Any] = {}
@@ -138,7 +145,7 @@ def read_settings(config: Any, origin: str) -> Settings:
     for word, key, value in entries:
         name = "sym" if word == "zero_point" else _SYNONYMS.get(word, word)
         if name not in Settings.model_fields or name == "unknown":
-            unknown += [] if _HARMLESS.fullmatch(str(word)) else [str(key)]
+            unknown += [] if is_harmless(str(word)) else [str(key)]
             continue
         try:
             parsed = getattr(Settings.model_validate({name: value}), name)
@@ -158,8 +165,9 @@ def read_settings(config: Any, origin: str) -> Settings:
 def _refuse_foreign_method(entries: list[tuple[str, Any, Any]], origin: str) -> None:
     """Before any other key is judged: other methods give the same keys other meanings."""
     for word, _, value in entries:
-        if word in ("quant_method", "method") and str(_word(value)) not in (*QUANT_METHODS, ""):
+        if word in ("quant_method", "method") and str(as_word(value)) not in (*QUANT_METHODS, ""):
             raise UnsupportedFormat(
                 f"{origin}: quant_method {value!r:.60} is not supported; "
-                "quantdock reads gptq, omniquant, awq, marlin and rotorquant"
+                "quantdock reads gptq, omniquant, awq, marlin, rotorquant, compressed-tensors, "
+                "auto-round and fp8"
             )

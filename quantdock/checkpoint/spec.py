@@ -5,30 +5,43 @@ from __future__ import annotations
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from quantdock.checkpoint import configs
 from quantdock.checkpoint.files import read_config, read_json
+from quantdock.checkpoint.names import is_embedding, is_head
 from quantdock.checkpoint.rules import Rule, RuleIndex, is_sorted, read_rules
+from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.settings import (
     QUANT_METHODS,
     MisreadFormat,
     Settings,
     UnsupportedFormat,
+    as_word,
+    is_harmless,
     read_settings,
 )
 from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.weight import FP8, MXFP4, NVFP4, Weight, held_bits
 
 if TYPE_CHECKING:
     import torch
 
-    from quantdock.weight import Weight
     from quantdock.weight.rotation import RotationKind
 
-__all__ = ["MisreadFormat", "Spec", "UnsupportedFormat", "parse_spec", "read_spec"]
+__all__ = [
+    "MisreadFormat",
+    "Spec",
+    "UnsupportedFormat",
+    "is_embedding",
+    "is_head",
+    "parse_spec",
+    "read_spec",
+]
 
 ROTOR_VERSION = 1
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
@@ -61,17 +74,6 @@ _WIDTHS = {"gptq": (2, 3, 4, 8), "marlin": (4,), "awq": (4,), "rotorquant": (2, 
 Stated = tuple[int | None, int | None] | None
 
 
-def is_head(layer: str) -> bool:
-    return layer.rpartition(".")[2] in ("lm_head", "embed_out")
-
-
-def is_embedding(layer: str) -> bool:
-    return (
-        re.search(r"(^|\.)(embed_(tokens\w*|in|positions)|\w*embeddings?|wte|wpe)$", layer)
-        is not None
-    )
-
-
 @dataclass(frozen=True)
 class Spec:
     """What a checkpoint's configs say. None means that they do not."""
@@ -91,10 +93,31 @@ class Spec:
     rotation: RotationKind | None = None
     model_id: str | None = None
     fp8_block: tuple[int, int] | None = None
+    activations: str | None = None  # the type, such as "FP8", if it asks for quantized ones
+    kv_cache: str | None = None  # likewise
+
+    @cached_property
+    def schemes(self) -> tuple[Scheme, ...]:
+        """Those of a compressed-tensors, AutoRound or FP8 config. Empty for GPTQ and its kin."""
+        return tuple(dict.fromkeys(rule.scheme for rule in self.dynamic if rule.scheme))
+
+    @property
+    def changes(self) -> str | None:
+        """What the file asks for that running its weights on our kernels leaves out."""
+        asked = [f"{self.activations} activations"] * bool(self.activations)
+        asked += [f"an {self.kv_cache} KV cache"] * bool(self.kv_cache)
+        if not asked:
+            return None
+        return (
+            f"the config asks for {' and '.join(asked)}; quantdock runs the same weights without "
+            "that rounding, in the model's dtype"
+        )
 
     @property
     def method(self) -> str:
         """The name under which the engines serve this format."""
+        if self.schemes:
+            return "quantdock"
         if self.format == "rotorquant":
             return "rotorquant"
         return "awq-ipex" if self.format.startswith("awq") else "omniquant"
@@ -117,11 +140,22 @@ class Spec:
             return [self.stated_settings(name)]
         return list(dict.fromkeys(map(self._under, list(self._rules.matching(name)) or [Rule("")])))
 
+    def stated_scheme(self, name: str) -> Scheme | None:
+        return next(self._rules.matching(name), Rule("")).scheme
+
+    def possible_schemes(self, name: str) -> list[Scheme]:
+        """Those that match the name come first. A config may know a layer by another name."""
+        matching = [rule.scheme for rule in self._rules.matching(name) if rule.scheme]
+        return list(dict.fromkeys([*matching, *self.schemes]))
+
     def _under(self, rule: Rule) -> Stated:
         return None if rule.skip else (rule.bits or self.bits, rule.group_size or self.group_size)
 
     def layer_settings(self, name: str) -> tuple[int, int] | None:
         """Bits and group size from the config alone; None for a layer that it leaves dense."""
+        if self.schemes:
+            scheme = self.stated_scheme(name)
+            return None if scheme is None else (scheme.bits, scheme.group_size)
         parts = name.split(".")
         if is_head(name):
             listed = self.lm_head
@@ -139,32 +173,53 @@ class Spec:
         self, name: str, out_features: int, in_features: int, device: torch.device | str = "cpu"
     ) -> Weight | None:
         """What ``--load-format dummy`` puts in a layer."""
-        from quantdock.weight.synthetic import random_weight
+        from quantdock.weight.synthetic import random_float_weight, random_weight
 
         if (settings := self.layer_settings(name)) is None:
             return None
         bits, group_size = settings
+        scheme = self.stated_scheme(name)
+        if scheme and scheme.is_float:
+            decoding = FP8 if bits == 8 else MXFP4 if scheme.has_exponents else NVFP4
+            return random_float_weight(
+                out_features, in_features, decoding, group_size, device=device
+            )
         if self.rotation:
             group_size = min(group_size, in_features & -in_features)
         return random_weight(
             out_features,
             in_features,
-            bits,
+            held_bits(bits),
             group_size,
-            act_order=bool(self.desc_act) and group_size != -1,
-            symmetric=bool(self.sym),
+            act_order=scheme.act_order if scheme else bool(self.desc_act) and group_size != -1,
+            symmetric=not scheme.has_zeros if scheme else bool(self.sym),
             rotation=self.rotation,
             device=device,
         )
 
 
 def parse_spec(config: Mapping[str, Any], origin: str = "quantization_config") -> Spec:
-    return _resolve(read_settings(config, origin), origin)
+    if (label := configs.label_of(config)) is None:
+        return _resolve(read_settings(config, origin), origin)
+    found = configs.READERS[label](config, origin)
+    _warn_of_unknown(found.unknown, origin)
+    return Spec(
+        format=found.format,
+        label=label,
+        sym=not any(rule.scheme.has_zeros for rule in found.rules if rule.scheme),
+        zero_points=found.zero_points,
+        dynamic=found.rules,
+        activations=found.activations,
+        kv_cache=found.kv_cache,
+    )
 
 
 def read_spec(folder: Path) -> Spec | None:
     """Merge ``config.json`` and the side files. None if none of them mentions quantization."""
-    found = {origin: read_settings(c, origin) for origin, c in quantization_configs(folder).items()}
+    stated = quantization_configs(folder)
+    if any(map(configs.label_of, stated.values())):
+        return parse_spec(_merged(stated), " and ".join(stated))
+    found = {origin: read_settings(config, origin) for origin, config in stated.items()}
     if not found:
         return None
     merged: dict[str, tuple[Any, str]] = {}
@@ -184,6 +239,24 @@ def read_spec(folder: Path) -> Spec | None:
                 raise QuantdockError(f"{conflict}: correct or remove the wrong one")
     settings = Settings.model_validate({key: value for key, (value, _) in merged.items()})
     return _resolve(settings, " and ".join(found))
+
+
+def _merged(stated: dict[str, dict[str, Any]]) -> Any:
+    """Configs with a vocabulary of their own, which must agree key by key."""
+    if len(stated) == 1:
+        return next(iter(stated.values()))
+    merged: dict[str, tuple[Any, str]] = {}
+    for origin, config in stated.items():
+        if not isinstance(config, dict):
+            raise QuantdockError(f"{origin}: expected an object of settings, found {config!r:.60}")
+        for key, value in ((as_word(k), v) for k, v in config.items() if v is not None):
+            first, first_origin = merged.setdefault(key, (value, origin))
+            if as_word(first) != as_word(value) and not is_harmless(key):
+                raise QuantdockError(
+                    f"{first_origin} says {key} is {first!r:.60}, but {origin} says "
+                    f"{value!r:.60}: correct or remove the wrong one"
+                )
+    return {key: value for key, (value, _) in merged.items()}
 
 
 def quantization_configs(folder: Path) -> dict[str, dict[str, Any]]:
@@ -216,6 +289,8 @@ def _stated_in(config: Any) -> Any:
         for key, value in holder.items() if isinstance(holder, dict) else ():
             if key.strip().lower() == "quantization_config":
                 stated = value or stated
+            elif key == "compression_config" and configs.label_of(value):  # its name until 2024
+                stated = stated or value
     return stated
 
 
@@ -327,14 +402,18 @@ def _refuse_what_engines_ignore(settings: Settings, method: str, origin: str) ->
         )
 
 
-def _warn_of_what_is_not_applied(stated: list[Settings], origin: str) -> None:
-    if unknown := dict.fromkeys(key for settings in stated for key in settings.unknown):
+def _warn_of_unknown(keys: Iterable[str], origin: str) -> None:
+    if unknown := dict.fromkeys(keys):
         warnings.warn(
             f"{origin}: quantdock does not know {', '.join(map(repr, unknown))}, and reads the "
             "weights without it: check the model with `quantdock eval`",
             CheckpointWarning,
             stacklevel=2,
         )
+
+
+def _warn_of_what_is_not_applied(stated: list[Settings], origin: str) -> None:
+    _warn_of_unknown((key for settings in stated for key in settings.unknown), origin)
     if any(settings.activation for settings in stated):
         warnings.warn(
             f"{origin}: activation asks for quantized inputs; quantdock runs the same weights on "

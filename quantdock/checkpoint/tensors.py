@@ -29,6 +29,7 @@ _DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -37,7 +38,7 @@ _DTYPES = {
 _NOT_WEIGHTS = re.compile(r"\.|adapter_|training_args|optimizer|scheduler|scaler|rng_state")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
 _OPEN_FILES = 8  # opening one parses its whole header
-_PACKED_SUFFIXES = (".qweight", ".B", ".codes")
+_PACKED_SUFFIXES = (".qweight", ".B", ".codes", ".weight_packed", ".weight_scale", "_scale_inv")
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,11 @@ _POSITIVE_LEVELS = {2: (5, 17), 3: (3, 9, 17, 27), 4: (3, 9, 15, 21, 29, 37, 47,
 MAX_LEVEL = 63
 
 
+def held_bits(bits: int) -> int:
+    """The narrowest width that the kernels have, of those that hold ``bits``."""
+    return min(width for width in (2, 3, 4, 8) if width >= bits)
+
+
 def gaussian_codebook(bits: int) -> Tensor:
     positive = _POSITIVE_LEVELS[bits]
     levels = [-level for level in reversed(positive)] + list(positive)
@@ -99,6 +104,10 @@ class Weight:
         return MXFP4 if self.divisors is None else NVFP4
 
     @property
+    def is_symmetric(self) -> bool:
+        return self.zeros is not None and bool((self.zeros == 1 << (self.bits - 1)).all())
+
+    @property
     def layout(self) -> Layout:
         rotation = NO_ROTATION
         if self.rotation is not None:
@@ -113,6 +122,13 @@ class Weight:
             int(self.gather is not None),
             rotation,
         )
+
+    def widened(self) -> Weight:
+        """The same numbers at ``held_bits``, and still symmetric if they were."""
+        if (bits := held_bits(self.bits)) == self.bits or self.zeros is None:
+            return self
+        shift = (1 << (bits - 1)) - (1 << (self.bits - 1))
+        return replace(self, bits=bits, codes=self.codes + shift, zeros=self.zeros + shift)
 
     def decode(self) -> Tensor:
         """The float32 [N, K] matrix that multiplies the transformed input."""

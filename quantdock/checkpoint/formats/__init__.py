@@ -1,14 +1,15 @@
 """The layouts that we read, and the targets that we write."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from quantdock.checkpoint.formats import awq, gptq, marlin, rotor
+from quantdock.checkpoint.formats import awq, compressed_tensors, floats, gptq, marlin, rotor
 from quantdock.checkpoint.formats.layer import Format, StoredLayer
+from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.spec import ROTOR_VERSION
 from quantdock.checkpoint.tensors import Header
 from quantdock.errors import QuantdockError
@@ -23,7 +24,16 @@ FORMATS: dict[str, Format] = {
     "awq_marlin": marlin.AUTOAWQ,
     "marlin": marlin.LEGACY,
     "rotorquant": rotor.FORMAT,
+    "compressed_tensors": compressed_tensors.PACKED,
+    "fp8": floats.FP8_FORMAT,
 }
+# In the order in which they are asked. Only FP8 is also found beside GPTQ and its kin.
+MIXABLE = (floats.FP8_FORMAT, floats.NVFP4_FORMAT, floats.MXFP4_FORMAT, compressed_tensors.PLAIN)
+COMPRESSED_TENSORS = "compressed-tensors"
+
+
+def recognised(headers: Mapping[str, Header], among: Iterable[Format] = MIXABLE) -> Format | None:
+    return next((each for each in among if each.recognises and each.recognises(headers)), None)
 
 
 class Target(NamedTuple):
@@ -61,6 +71,13 @@ TARGETS = {
         {"quant_method": "rotorquant", "version": ROTOR_VERSION},
         rotor.FORMAT,
     ),
+    # Its config comes from configs.compressed_tensors.write, given each layer's scheme_of.
+    COMPRESSED_TENSORS: Target(
+        compressed_tensors.refusals,
+        compressed_tensors.write,
+        {"quant_method": COMPRESSED_TENSORS},
+        compressed_tensors.PACKED,
+    ),
 }
 
 
@@ -71,15 +88,19 @@ def write_layer(target: str, weight: Weight) -> dict[str, Tensor]:
     return {suffix: t.contiguous().cpu() for suffix, t in TARGETS[target].write(weight).items()}
 
 
-def read_layer(target: str, tensors: Mapping[str, Tensor], rotation: str = "") -> Weight:
-    """The inverse of ``write_layer``."""
+def read_layer(
+    target: str, tensors: Mapping[str, Tensor], rotation: str = "", scheme: Scheme | None = None
+) -> Weight:
+    """The inverse of ``write_layer``. compressed-tensors needs the layer's ``scheme``."""
     headers = {name: Header(tuple(t.shape), t.dtype, Path()) for name, t in tensors.items()}
     variant = rotation or ("v2" if target == "gptq_v2" else "v1")
-    layer, layout = (
-        StoredLayer(headers, tensors.__getitem__, None, None, variant),
-        TARGETS[target].format,
-    )
-    return layout.read(layer, layout.measure(layer))
+    layer = StoredLayer(headers, tensors.__getitem__, None, None, variant, scheme)
+    layout = recognised(headers) or TARGETS[target].format
+    if missing := [suffix for suffix in layout.required if suffix not in tensors]:
+        raise QuantdockError(f"the tensor {missing[0]} is missing")
+    geometry = layout.measure(layer)
+    layout.check(layer)
+    return layout.read(layer, geometry)
 
 
 def quantization_config(

@@ -1,4 +1,4 @@
-"""FP8 tensors with scales, which some quantizers leave beside the layers that they pack."""
+"""FP8 tensors that cannot stay packed, such as stacked experts and E5M2, with their scales."""
 
 from collections.abc import Mapping
 

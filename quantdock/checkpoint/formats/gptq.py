@@ -29,7 +29,10 @@ def measure(layer: StoredLayer) -> Geometry:
     dtype = layer.headers["qweight"].dtype
     layer.expect("qweight", (rows, outputs), _WORDS)
     word = 8 * dtype.itemsize
-    widths = [bits for bits in (8, 4, 3, 2) if -(-outputs * bits // word) == zero_words]
+    known = (8, 4, 3, 2, *([layer.scheme.bits] if layer.scheme else []))  # AutoRound has 5 to 7
+    if layer.scheme and layer.scheme.is_float:
+        raise QuantdockError(f"its tensors hold integers, but the config says {layer.scheme}")
+    widths = [bits for bits in known if -(-outputs * bits // word) == zero_words]
     if not widths:
         raise QuantdockError(
             f"qzeros is {zero_words} words wide, which fits {outputs} outputs at no width "
@@ -40,9 +43,10 @@ def measure(layer: StoredLayer) -> Geometry:
     fitting = [bits for bits in widths if listed * bits == rows * word]
     bits = layer.bits if layer.bits in (fitting or widths) else (fitting or widths)[0]
     inputs = rows * word // bits
-    if bits == 3 and (inputs % 32 or outputs % 32 or word != 32):
+    if 32 % bits and (inputs % 32 or outputs % 32 or word != 32):
         raise QuantdockError(
-            f"3-bit codes come 32 to three int32 words, but qweight is {[rows, outputs]} {dtype}"
+            f"{bits}-bit codes come 32 to {bits} int32 words, but qweight is {[rows, outputs]} "
+            f"{dtype}"
         )
     if listed:
         layer.expect("g_idx", (inputs,), (torch.int32, torch.int64, torch.int16))
@@ -71,10 +75,8 @@ def group_index(layer: StoredLayer, groups: int) -> Tensor | None:
     return index if high else None
 
 
-def is_act_order(layer: StoredLayer, geometry: Geometry) -> bool:
-    index = group_index(layer, layer.headers["scales"].shape[0])
-    regular = torch.arange(geometry.in_features, device="cpu") // geometry.group_size
-    return index is not None and not torch.equal(index.cpu(), regular)
+def _group_of_each_input(layer: StoredLayer, _: Geometry) -> Tensor | None:
+    return group_index(layer, layer.headers["scales"].shape[0])
 
 
 def stored_zeros(layer: StoredLayer, geometry: Geometry) -> Tensor:
@@ -145,5 +147,12 @@ def write(weight: Weight, *, v2: bool) -> dict[str, Tensor]:
     }
 
 
-FORMAT = Format("GPTQ", ("qweight", "qzeros", "scales"), measure, read, optional=("g_idx",))
+FORMAT = Format(
+    "GPTQ",
+    ("qweight", "qzeros", "scales"),
+    measure,
+    read,
+    ("g_idx",),
+    group_index=_group_of_each_input,
+)
 PLANAR = replace(FORMAT, title="GPTQ planar", read=_read_planar)

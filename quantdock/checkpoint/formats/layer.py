@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.tensors import Header
 from quantdock.errors import QuantdockError
-from quantdock.weight import Weight
+from quantdock.weight import AFFINE, Weight
 
 WORDS = (torch.int32, torch.uint32)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -35,6 +36,7 @@ class StoredLayer:
     bits: int | None
     group_size: int | None
     variant: str = ""  # GPTQ's zero-point convention, or RotorQuant's rotation
+    scheme: Scheme | None = None
 
     def matrix(self, suffix: str) -> tuple[int, ...]:
         shape = self.headers[suffix].shape
@@ -77,6 +79,16 @@ class Format:
     measure: Callable[[StoredLayer], Geometry]  # checks every shape and type
     read: Callable[[StoredLayer, Geometry], Weight]
     optional: tuple[str, ...] = ()
+    # For a format that can stand beside others in one file: whether a layer's tensors are of it.
+    recognises: Callable[[Mapping[str, Header]], bool] | None = None
+    decoding: int = AFFINE
+    check: Callable[[StoredLayer], None] = lambda _: None  # once ``measure`` has settled a scheme
+    # Each input's group, where the file says.
+    group_index: Callable[[StoredLayer, Geometry], Tensor | None] = lambda *_: None
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return self.required + self.optional
 
 
 def checked_scales(scales: Tensor) -> Tensor:
@@ -91,6 +103,8 @@ def checked_scales(scales: Tensor) -> Tensor:
 
 def affine_refusals(weight: Weight, lowest_zero: int) -> list[str]:
     """Why a weight cannot be stored with zero points from ``lowest_zero`` to the highest code."""
+    if weight.layout.has_floats:
+        return ["it holds floats, which only compressed-tensors and dense can"]
     if weight.zeros is None or weight.rotation is not None:
         return ["rotated codebook weights have no integer zero points"]
     reasons = []

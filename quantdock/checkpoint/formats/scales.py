@@ -1,0 +1,53 @@
+"""Scales stored as [N, G] or coarser: one for a tensor, a channel, a group or a block."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quantdock.checkpoint.formats.layer import Geometry, StoredLayer
+from quantdock.checkpoint.scheme import WHOLE, Scheme
+from quantdock.errors import QuantdockError
+
+
+def stated_scheme(layer: StoredLayer, *, is_float: bool, bits: int | None = None) -> Scheme:
+    """The layer's scheme, if it is of the kind that its tensors are."""
+    scheme = layer.scheme
+    if scheme is None or scheme.is_float != is_float or bits not in (None, scheme.bits):
+        found = f"FP{bits}" if is_float else "integers"
+        raise QuantdockError(f"its tensors hold {found}, but the config says {scheme or 'dense'}")
+    return scheme
+
+
+def measure(
+    layer: StoredLayer, suffix: str, dtypes: tuple[torch.dtype, ...], outputs: int, inputs: int
+) -> Geometry:
+    assert layer.scheme is not None
+    size = inputs if layer.scheme.group_size == WHOLE else min(layer.scheme.group_size, inputs)
+    geometry = Geometry(layer.scheme.bits, size, outputs, inputs)
+    expect_grid(layer, geometry, suffix, dtypes)
+    return geometry
+
+
+def expect_grid(
+    layer: StoredLayer, geometry: Geometry, suffix: str, dtypes: tuple[torch.dtype, ...]
+) -> None:
+    shape, found = _grid(layer, geometry), layer.headers[suffix].shape
+    is_flat = len(found) < 2 and math.prod(found) == math.prod(shape)
+    layer.expect(suffix, found if is_flat else shape, dtypes)
+
+
+def by_row(stored: Tensor, layer: StoredLayer, geometry: Geometry) -> Tensor:
+    """As [N, G]."""
+    rows, grid = _rows(layer, geometry), stored.reshape(_grid(layer, geometry))
+    return grid if rows == 1 else grid.repeat_interleave(rows, 0)[: geometry.out_features]
+
+
+def _rows(layer: StoredLayer, geometry: Geometry) -> int:
+    assert layer.scheme is not None
+    rows, outputs = layer.scheme.rows, geometry.out_features
+    return outputs if rows == WHOLE else min(rows, outputs)
+
+
+def _grid(layer: StoredLayer, geometry: Geometry) -> tuple[int, int]:
+    return -(-geometry.out_features // _rows(layer, geometry)), geometry.groups

@@ -1,0 +1,37 @@
+"""How one layer is quantized, in a config that can say so for each layer."""
+
+from typing import NamedTuple
+
+from quantdock.weight.floats import MXFP4_GROUP
+
+WHOLE = -1  # as a group size, all inputs; as a number of rows, all outputs
+
+
+class Scheme(NamedTuple):
+    bits: int
+    group_size: int = WHOLE
+    is_float: bool = False
+    rows: int = 1  # outputs that share a scale
+    has_zeros: bool = False
+    act_order: bool = False
+
+    @property
+    def has_exponents(self) -> bool:
+        """Whether its scales are powers of two, stored as a byte each: MXFP4 and MXFP8."""
+        return self.is_float and (self.rows, self.group_size) == (1, MXFP4_GROUP)
+
+    def __str__(self) -> str:
+        kind = f"FP{self.bits}" if self.is_float else f"{self.bits}-bit integers"
+        if self.group_size == WHOLE:
+            return f"{kind} by {'tensor' if self.rows == WHOLE else 'channel'}"
+        if self.rows == 1:
+            return f"{kind} in groups of {self.group_size}"
+        return f"{kind} in blocks of {self.rows} x {self.group_size}"
+
+
+FP8_BY_CHANNEL = Scheme(8, is_float=True)
+FP8_BY_TENSOR = Scheme(8, is_float=True, rows=WHOLE)
+
+
+def fp8_by_block(rows: int, columns: int) -> Scheme:
+    return Scheme(8, columns, is_float=True, rows=rows)
