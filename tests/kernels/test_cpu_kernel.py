@@ -14,9 +14,10 @@ from quantdock.errors import QuantdockError
 from quantdock.kernels import choose_kernel
 from quantdock.kernels.cpu import EXACT, FAST
 from quantdock.kernels.cpu.library import ISA_VARIABLE, library
+from quantdock.weight import FP8, MXFP4, NVFP4
 from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.sharding import cut_inputs
-from quantdock.weight.synthetic import random_weight
+from quantdock.weight.synthetic import random_float_weight, random_weight
 from tests.kernels import cpu_targets
 
 isa = cpu_targets.isa
@@ -53,6 +54,9 @@ def weights(draw):
         size, bits = draw(st.sampled_from([32, 64, 256])), draw(st.sampled_from([2, 3, 4]))
         columns = size * draw(st.integers(1, 3))
         weight = random_weight(outputs, columns, bits, size, rotation=rotation, seed=seed)
+    elif decoding := draw(st.sampled_from([None, None, None, FP8, NVFP4, MXFP4])):
+        size, columns = draw(st.sampled_from([-1, 32, 128])), 16 * draw(st.integers(1, 25))
+        weight = random_float_weight(outputs, columns, decoding, size, seed=seed)
     else:
         size = draw(st.sampled_from([-1, 8, 16, 32, 48, 64, 96, 128]))
         columns, bits = draw(st.integers(8, 400)), draw(st.sampled_from([2, 3, 4, 8]))

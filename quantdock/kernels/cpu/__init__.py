@@ -9,7 +9,7 @@ from quantdock.kernels.base import Kernel
 from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields, array, rows
 from quantdock.kernels.cpu.library import library
 from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer
-from quantdock.weight import BUTTERFLY, Layout, Weight
+from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, Layout, Weight
 
 
 class CpuKernel(Kernel):
@@ -19,7 +19,7 @@ class CpuKernel(Kernel):
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in FLOAT_TYPES:
             return f"it takes float32, float16 or bfloat16 activations, not {dtype}"
-        if layout.bits not in ((2, 3, 4) if layout.has_codebook else (2, 3, 4, 8)):
+        if layout.bits not in ((2, 3, 4) if layout.decoding == INTEGER_LEVELS else (2, 3, 4, 8)):
             return f"it has no {layout.bits}-bit decoder for this format"
         if layout.rotation == BUTTERFLY and layout.group_size < BLOCK:
             return f"its butterfly needs groups of {BLOCK} or more, not {layout.group_size}"

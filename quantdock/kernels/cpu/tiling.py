@@ -32,7 +32,7 @@ def pack_layer(weight: Weight) -> Tensor:
         levels = _to_tiles(weight.zeros.to(_zero_type(layout)))
     else:
         assert weight.codebook is not None
-        levels = weight.codebook.to(torch.int8)
+        levels = weight.codebook[: 0 if layout.has_floats else None].to(torch.int8)
     absent = levels.new_empty(0)
     gather = absent if weight.gather is None else weight.gather.int()
     sections = [_to_tiles(scales), levels, gather, _rotation_factors(weight, absent)]

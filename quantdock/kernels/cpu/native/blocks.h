@@ -51,8 +51,8 @@ INLINE void load_group(const Product *product, int64_t index, int bits, bool cod
         int64_t at = index * TILE + part * LANES;
         scales[part] = load(section(layer, layer->scales), at, layer->scale_type);
         if (codebook) {
-            scales[part] *= 2;
-            zeros[part] = splat(-0.5f);
+            scales[part] *= product->unit;
+            zeros[part] = splat(product->zero);
         } else {
             const char *from = section(layer, layer->levels) + at * zero_width(bits);
             zeros[part] = to_floats((ints)(bits == 8 ? widen_shorts(from) : widen_bytes(from)));

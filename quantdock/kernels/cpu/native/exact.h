@@ -1,6 +1,12 @@
 /* The exact mode: each block becomes floats in the cache, and meets every token of the chunk. */
 #include "blocks.h"
 
+INLINE floats widen_e4m3(words codes) {
+    ints size = (ints)(codes & 0x7f);
+    floats value = choose(size < 8, to_floats(size) * 0x1p-9f, (floats)((size << 20) + (120 << 23)));
+    return (floats)((words)value | (codes & 0x80) << 24);
+}
+
 INLINE void expand_block(const Product *product, const char *block, const floats *scales,
                          const floats *zeros, Sums weights[BLOCK]) {
     const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
@@ -21,6 +27,12 @@ INLINE void expand_block(const Product *product, const char *block, const floats
                 steps[step] |= high[step] << 4;
         }
         floats zero = zeros[part] + (float)product->center, scale = scales[part];
+        if (product->layer->decoding == FP8) {
+            UNROLL
+            for (int column = 0; column < BLOCK; column++)
+                weights[column][part] = widen_e4m3(steps[column / 4] >> column % 4 * 8) * scale;
+            continue;
+        }
         UNROLL
         for (int step = 0; step < STEPS; step++) {
             UNROLL
@@ -58,7 +70,7 @@ TARGET static void exact_tile(const Product *product, int64_t tile, const void *
     int bits = layer->bits;
     for (int64_t group = 0; group < product->groups; group++) {
         Sums scales, zeros, weights[BLOCK];
-        load_group(product, tile * product->groups + group, bits, product->center, scales, zeros);
+        load_group(product, tile * product->groups + group, bits, layer->decoding, scales, zeros);
         int64_t stop = stop_block(layer, group);
         for (int64_t block = first_block(layer, group); block < stop; block++) {
             prefetch_block(block_at(product, tile, block, bits), 4);

@@ -14,7 +14,11 @@ Error check_layer(const Layer *layer, int64_t bytes) {
     REQUIRE(layer && (uintptr_t)layer % 8 == 0 && bytes >= (int64_t)sizeof(Layer),
             "the packed layer has no header");
     int64_t bits = layer->bits, size = layer->group_size, columns = layer->columns;
-    REQUIRE((bits >= 2 && bits <= 4) || (bits == 8 && !layer->has_codebook), "unsupported bits");
+    REQUIRE(layer->decoding >= AFFINE && layer->decoding <= MXFP4, "unknown decoding");
+    REQUIRE(bits == 8 ? layer->decoding == AFFINE || layer->decoding == FP8
+                      : bits >= (layer->decoding > FP8 ? 4 : 2) && bits <= 4 &&
+                            layer->decoding != FP8,
+            "unsupported bits");
     REQUIRE(is_size(size) && is_size(columns) && is_size(layer->outputs) && is_size(layer->inputs),
             "a size of the layer is out of range");
     REQUIRE(layer->has_gather || layer->inputs == columns, "inputs and columns differ");
@@ -25,7 +29,8 @@ Error check_layer(const Layer *layer, int64_t bytes) {
             "the butterfly needs whole groups of a power of two, 32 or more");
 
     int64_t rows = ceil_div(layer->outputs, TILE) * TILE, scales = rows * ceil_div(columns, size);
-    int64_t levels = layer->has_codebook ? 1 << bits : scales * zero_width(bits);
+    int64_t levels = layer->decoding == AFFINE ? scales * zero_width(bits)
+                                               : (layer->decoding == INTEGER_LEVELS) << bits;
     int64_t factors = layer->rotation == SMALL_BLOCKS ? BANDS : layer->rotation == BUTTERFLY;
     REQUIRE(fits(layer->codes, rows * ceil_div(columns, BLOCK) * bits * 4, bytes) &&
                 fits(layer->scales, scales * width_of(layer->scale_type), bytes) &&

@@ -9,18 +9,18 @@
 
 enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
+enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 };
 enum { CHUNK = 32 };     /* tokens that share one decoding of the weights */
 enum { BATCH = 256 };    /* tokens prepared at once, which bounds the scratch memory */
 enum { DENSE_ROWS = 4 }; /* dense outputs that share one load of the tokens */
 
 typedef struct {
-    int64_t bits, group_size, outputs, inputs, columns, has_codebook, has_gather, rotation;
+    int64_t bits, group_size, outputs, inputs, columns, decoding, has_gather, rotation;
     int64_t scale_type;
     /* Offsets from the start of the header. */
     int64_t codes;  /* uint32 [tiles, blocks, bits, 16] */
     int64_t scales; /* scale_type [tiles, groups, 16] */
-    int64_t
-        levels; /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or the codebook */
+    int64_t levels; /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or int8 levels */
     int64_t gather;  /* int32 [columns] */
     int64_t factors; /* float [columns] for the butterfly, [BANDS, columns] for small blocks */
 } Layer;
@@ -78,9 +78,10 @@ typedef struct {
     const Layer *layer;
     int64_t tiles, blocks, groups, segments;
     bool exact;
-    /* A codebook's odd levels are 2 * (table[code] - center) + 1. At 2 bits a nibble holds two
-     * codes, and the second table decodes the upper one. */
+    /* A codebook's levels are (table[code] - center - zero) * unit. At 2 bits a nibble holds two
+     * codes, and the second table decodes the upper one. FP8 needs no table. */
     int center;
+    float zero, unit;
     uint8_t tables[2][16];
     Rows x, y, bias;
     char *activations;

@@ -16,12 +16,19 @@ static Error read_codebook(Product *product) {
     for (int code = 0; code < count; code++)
         REQUIRE(levels[code] & 1 && abs(levels[code]) <= top && top <= MAX_LEVEL,
                 "codebook levels must be odd, ascending and within 63");
-    product->center = (top + 1) / 2;
+    product->center = (top + 1) / 2, product->zero = -0.5f, product->unit = 2;
     for (int nibble = 0; nibble < 16; nibble++) {
         product->tables[0][nibble] = (levels[nibble & (count - 1)] + top) / 2;
         product->tables[1][nibble] = (levels[nibble >> 2] + top) / 2;
     }
     return NULL;
+}
+
+static void use_four_bit_floats(Product *product) {
+    static const uint8_t halves[8] = {0, 1, 2, 3, 4, 6, 8, 12};
+    product->center = halves[7], product->unit = 0.5f;
+    for (int code = 0; code < 16; code++)
+        product->tables[0][code] = product->center + (code < 8 ? 1 : -1) * halves[code % 8];
 }
 
 static Error describe(Product *product, const Multiply *call, const Layer *layer) {
@@ -40,11 +47,14 @@ static Error describe(Product *product, const Multiply *call, const Layer *layer
     if (layer->group_size % BLOCK)
         for (int64_t group = 1; group < product->groups; group++)
             product->segments += stop_block(layer, group - 1) - first_block(layer, group);
-    product->exact = call->linear.exact;
+    product->exact = call->linear.exact || layer->decoding == FP8; /* no byte holds its levels */
     product->x = call->x;
     product->y = call->y;
     product->bias = call->linear.bias;
-    return layer->has_codebook ? read_codebook(product) : NULL;
+    product->unit = 1;
+    if (layer->decoding == NVFP4 || layer->decoding == MXFP4)
+        use_four_bit_floats(product);
+    return layer->decoding == INTEGER_LEVELS ? read_codebook(product) : NULL;
 }
 
 static Error run(Product *product, int64_t tokens) {
