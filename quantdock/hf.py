@@ -13,8 +13,10 @@ from typing import Any
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from quantdock.checkpoint.configs import label_of
 from quantdock.checkpoint.files import locate
 from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.spec import quantization_configs, read_spec
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.modeling.adapters import find_adapter
 from quantdock.modeling.loader import (
@@ -35,7 +37,19 @@ def _is_ours(source: Any, hub: dict[str, Any]) -> bool:
             folder = Path(cached_file(source, "config.json", **hub)).parent
         except (OSError, ValueError, TypeError):  # Transformers will say why, in its own words
             return False
-    return holds_packed_layers(folder)
+        if _is_shared_format(folder):  # its tensors decide, and either of us needs them
+            folder = locate(source, **hub)
+    if not holds_packed_layers(folder):
+        return False
+    spec = read_spec(folder)
+    return spec is None or spec.changes is None  # Transformers can quantize activations
+
+
+def _is_shared_format(folder: Path) -> bool:
+    try:
+        return any(map(label_of, quantization_configs(folder).values()))
+    except QuantdockError:
+        return False
 
 
 @functools.wraps(stock_from_pretrained)

@@ -69,7 +69,8 @@ def save_dense(model, folder):
     from transformers import PreTrainedTokenizerFast
 
     special = ["<pad>", "<s>", "</s>"]
-    characters = map(chr, range(len(special), min(256, model.config.get_text_config().vocab_size)))
+    size = getattr(model.config.get_text_config(), "vocab_size", 256)
+    characters = map(chr, range(len(special), min(256, size)))
     vocabulary = {token: i for i, token in enumerate([*special, *characters])}
     backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<pad>"))
     backend.decoder = decoders.Fuse()

@@ -8,13 +8,13 @@ import shlex
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from quantdock import __version__
 from quantdock.checkpoint.companions import CARD
 from quantdock.checkpoint.files import first_line, read_text
 from quantdock.checkpoint.formats import FORMATS
@@ -120,10 +120,8 @@ def _title(model: Checkpoint, origin: Origin) -> str:
 
 
 def _summary(model: Checkpoint, origin: Origin) -> Iterator[str]:
-    made = f"Quantized by quantdock {__version__}."
-    if origin.converted_from:
-        made = f"Converted from {origin.converted_from} by quantdock {__version__}."
-    yield f"{made} The original model's licence applies."
+    made = f"Converted from {origin.converted_from}" if origin.converted_from else "Quantized"
+    yield f"{made} by quantdock {version('quantdock')}. The original model's licence applies."
     sizes = Sizes.of(model)
     size = size_text(sizes.total_bytes)
     if model.spec:

@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from quantdock.checkpoint.card import Origin, model_card
-from quantdock.checkpoint.formats import FORMATS, TARGETS, quantization_config
+from quantdock.checkpoint.configs import TITLES, compressed_tensors
+from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS, quantization_config
+from quantdock.checkpoint.formats.compressed_tensors import scheme_of
+from quantdock.checkpoint.leftovers import may_sit_on_a_packed_layer
+from quantdock.checkpoint.names import usual_name
 from quantdock.checkpoint.reader import Checkpoint, LayerInfo
+from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.spec import Spec, is_embedding, quantization_configs
 from quantdock.checkpoint.writer import SHARD_BYTES, CheckpointWriter
 from quantdock.errors import QuantdockError
-from quantdock.weight import Weight
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
 
@@ -47,7 +51,7 @@ def convert(
         written = Checkpoint(writer.folder, zero_points="auto")
         if verify:
             _verify(source, written, target, dtype, progress)
-        title = FORMATS[source.spec.format].title
+        title = TITLES.get(source.spec.label, FORMATS[source.spec.format].title)
         origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
         writer.write_card(model_card(written, origin, repo_id))
 
@@ -63,7 +67,7 @@ def _refuse_unaccounted(source: Checkpoint) -> None:
         owner, _, suffix = name.rpartition(".")
         layers = (".".join(name.split(".")[:end]) for end in range(name.count(".") + 1))
         layer = next((each for each in layers if each and each in source.layers), None)
-        if layer is not None and (owner, suffix) != (layer, "bias"):
+        if layer is not None and not (owner == layer and may_sit_on_a_packed_layer(suffix)):
             raise QuantdockError(
                 f"{source.folder}: {name} belongs to the packed layer {layer}, but is no part of "
                 "its format: remove it if it is a leftover"
@@ -77,7 +81,7 @@ def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str
         # Packers store an embedding as the linear layer that takes one-hot tokens.
         is_conv1d = source.config.get("model_type") == "gpt2" and ".c_" in name
         tensor = tensor.T.contiguous() if is_embedding(name) or is_conv1d else tensor
-        name = f"{name}.weight" if name else "weight"
+        name = f"{usual_name(name)}.weight" if name else "weight"
     else:
         tensor = _plain_tensor(source, name)
     if not tensor.is_floating_point():
@@ -119,9 +123,11 @@ def _write_packed(
 ) -> None:
     refused: dict[str, list[str]] = defaultdict(list)
     mixed = _mixed_settings(source.layers, spec)
-    if not target.startswith("gptq") and mixed:
+    if not target.startswith(("gptq", COMPRESSED_TENSORS)) and mixed:
         refused["its width or group size differs from the other layers'"] = list(mixed)
-    symmetric = True
+    if target == COMPRESSED_TENSORS and (tables := list(filter(is_embedding, source.layers))):
+        refused["its groups run along the vocabulary"] = tables
+    schemes = {}
     for name in names:
         if name not in source.layers:
             if not refused:
@@ -131,18 +137,14 @@ def _write_packed(
         for reason in TARGETS[target].refusals(weight):
             refused[reason].append(name)
         if not refused:
-            symmetric &= is_symmetric(weight)
+            schemes[name] = scheme_of(weight)
             writer.add_layer(name, target, weight)
     if refused:
         reasons = "; ".join(f"{_some(layers)}: {reason}" for reason, layers in refused.items())
         raise QuantdockError(
             f"{source.folder} cannot become {target} without changing weights. {reasons}"
         )
-    writer.write_config(source.config, packed_config(source, target, symmetric))
-
-
-def is_symmetric(weight: Weight) -> bool:
-    return weight.zeros is not None and bool((weight.zeros == 1 << (weight.bits - 1)).all())
+    writer.write_config(source.config, packed_config(source, target, schemes))
 
 
 def _some(layers: list[str]) -> str:
@@ -160,7 +162,7 @@ def _mixed_settings(layers: Mapping[str, LayerInfo], spec: Spec) -> dict[str, di
     return mixed
 
 
-def packed_config(source: Checkpoint, target: str, symmetric: bool) -> dict[str, Any]:
+def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
     """The quantization config that describes ``source``'s layers once written as ``target``."""
     spec = source.spec
     assert spec is not None and spec.bits is not None and spec.group_size is not None
@@ -169,6 +171,8 @@ def packed_config(source: Checkpoint, target: str, symmetric: bool) -> dict[str,
         extra["lm_head"] = True
     matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
     skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]
+    if target == COMPRESSED_TENSORS:
+        return compressed_tensors.write(schemes, (n for n in skipped if not is_embedding(n)))
     skipped = [name for name in skipped if re.search(r"\.\d+\.", name)]  # inside the blocks
     dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
     dynamic |= {
@@ -183,6 +187,7 @@ def packed_config(source: Checkpoint, target: str, symmetric: bool) -> dict[str,
     if (meta := _meta(source)) is not None:
         extra["meta"] = meta
     size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size
+    symmetric = not any(scheme.has_zeros for scheme in schemes.values())
     return quantization_config(
         target, spec.bits, size, sym=symmetric, desc_act=source.has_act_order, **extra
     )

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable
 # Folded into the weights already (OmniQuant), or scratch space and constants of a packer's kernel.
 _FOLDED = re.compile(r".*(_smooth_(scale|shift)|\.weight_quantizer\.\w+|\.wf(_unsqueeze_\w+)?)")
 _ACTIVATION_SCALES = re.compile(r".*\.(act|gelu_impl|act_fn)\.scales")
-# Every host computes these itself, or needs them only for a quantized KV cache.
+_CACHE_SCALES = re.compile(r"(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point)")
 _RECOMPUTED = re.compile(
-    r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|(q|k|v|kv|prob)_scale"
-    r"|[qkv]_zero_point|(attn|attention)\.bias)"
+    r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)"
 )
 _PACKED_FORM = re.compile(r"qweight|qzeros|scales|scaled_zeros|g_idx|B|s|codes|codebook")
 _OF_OTHER_METHODS = re.compile(
@@ -39,8 +38,13 @@ def is_activation_scale(name: str) -> bool:
     return _ACTIVATION_SCALES.fullmatch(name) is not None
 
 
+def is_cache_scale(name: str) -> bool:
+    return _CACHE_SCALES.fullmatch(name) is not None
+
+
 def is_recomputed(name: str) -> bool:
-    return _RECOMPUTED.fullmatch(name) is not None
+    """Every host computes these itself, or needs them only for a quantized KV cache."""
+    return _RECOMPUTED.fullmatch(name) is not None or is_cache_scale(name)
 
 
 def is_of_another_method(name: str) -> bool:

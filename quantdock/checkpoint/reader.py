@@ -412,8 +412,8 @@ class Checkpoint:
 def holds_packed_layers(folder: Path) -> bool:
     """Whether a folder is ours to load. Someone else's model is never an error here."""
     try:
-        if read_spec(folder) is not None:
-            return True
+        if (spec := read_spec(folder)) is not None:
+            return not spec.schemes or _opens(folder)
     except UnsupportedFormat:
         return False
     except QuantdockError:
@@ -421,6 +421,14 @@ def holds_packed_layers(folder: Path) -> bool:
             raise
     try:
         return _with_layout_of_tensors(None, TensorFiles(folder).headers) is not None
+    except QuantdockError:
+        return False
+
+
+def _opens(folder: Path) -> bool:
+    """For formats that hosts read too, and of which they may know more than we do."""
+    try:
+        return bool(Checkpoint(folder).layers)
     except QuantdockError:
         return False
 

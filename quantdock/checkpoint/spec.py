@@ -274,7 +274,7 @@ def may_be_ours(folder: Path) -> bool:
         return True
     try:
         stated = _stated_in(json.loads((folder / "config.json").read_bytes()))
-        return bool(stated and parse_spec(stated))
+        return bool(stated and not configs.label_of(stated) and parse_spec(stated))
     except UnsupportedFormat:
         return False
     except QuantdockError:

@@ -47,6 +47,12 @@ class Assembler:
             for name, layer in checkpoint.layers.items()
             for tensor in layer.tensor_names
         }
+        # A quantized embedding's `weight` is in no file, so it comes when its scales do.
+        self._table_of = {
+            scale: name
+            for name, scale in checkpoint.scaled.items()
+            if f"{name}_packed" in checkpoint.files.headers
+        }
         self._seen: set[str] = set()
         self._gathered: dict[str, dict[str, Tensor | None]] = {}
 
@@ -61,6 +67,8 @@ class Assembler:
                 yield from self._gather(name, None if self._reads_anew(name) else tensor)
             elif name in self._dense and self._is_first(name):
                 yield name, self.checkpoint.tensor(name) if self._reads_anew(name) else tensor
+            elif (table := self._table_of.get(name)) and self._is_first(name):
+                yield table, self.checkpoint.tensor(table)
 
     def check_nothing_is_half_read(self) -> None:
         for layer, gathered in self._gathered.items():

@@ -11,7 +11,7 @@ from quantdock.cli.options import Dtype, Model, Output, Overwrite, RepoId, Revis
 from quantdock.errors import QuantdockError
 
 EXAMPLES = [
-    "convert my-model --to awq -o my-model-awq --verify",
+    "convert my-model --to compressed-tensors -o my-model-ct --verify",
     "convert my-model --to dense --dtype bfloat16 -o my-model-dense",
 ]
 SAMPLE_PROMPT = "The capital of France is"
@@ -23,6 +23,7 @@ class OutputFormat(StrEnum):
     gptq_v2 = "gptq_v2"
     awq = "awq"
     marlin = "marlin"
+    compressed_tensors = "compressed-tensors"
 
 
 def _progress(names: Sequence[str], description: str) -> Iterable[str]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantdock.checkpoint.formats import TARGETS, read_layer
+from quantdock.checkpoint.formats import TARGETS, layout_of, read_layer
+from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.errors import QuantdockError
 from quantdock.layers.linear import QuantLinear
 from quantdock.modeling.dense_view import DenseView
@@ -80,8 +81,11 @@ class LinearSlot(nn.Linear):
     ) -> None:
         target = local_metadata.get("target", self.saved_as)
         if self.layer is not None and target is not None:
-            layout = TARGETS[target].format
-            suffixes = [s for s in layout.required + layout.optional if prefix + s in state_dict]
+            held = {
+                k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)
+            }
+            layout = layout_of(target, held)
+            suffixes = [suffix for suffix in layout.suffixes if suffix in held]
             tensors = {suffix: state_dict.pop(prefix + suffix).cpu() for suffix in suffixes}
             missing = [prefix + suffix for suffix in layout.required if suffix not in tensors]
             try:
@@ -100,7 +104,8 @@ class LinearSlot(nn.Linear):
         assert self.layer is not None
         part = self.layer.parts[0]
         old = part.unpack()
-        new = read_layer(target, tensors, notes.get("rotation", _rotation_of(old))).to(part.device)
+        rotation = notes.get("rotation", _rotation_of(old))
+        new = read_layer(target, tensors, rotation, scheme_of(old)).to(part.device)
         if (new.out_features, new.in_features) != (self.out_features, self.in_features):
             raise QuantdockError(
                 f"it is {new.out_features} x {new.in_features} in the state dict, but "

@@ -11,12 +11,14 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantdock.checkpoint.convert import dense_tensor, is_symmetric, packed_config
-from quantdock.checkpoint.formats import TARGETS
+from quantdock.checkpoint.convert import dense_tensor, packed_config
+from quantdock.checkpoint.formats import COMPRESSED_TENSORS, TARGETS
+from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.modeling import parallel
 from quantdock.modeling.layers import LinearSlot
 from quantdock.modeling.placement import place_packed_layers
+from quantdock.weight import AFFINE
 
 METHOD = "quantdock"  # only ever in memory: a loaded model's config names the real format
 
@@ -48,6 +50,9 @@ class LoadConfig(QuantizationConfigMixin):
 def _targets(checkpoint: Checkpoint) -> list[str]:
     """In which to save the model, the nearest to its own format first."""
     assert checkpoint.spec is not None
+    has_floats = any(layer.decoding != AFFINE for layer in checkpoint.layers.values())
+    if checkpoint.spec.schemes or has_floats:
+        return [COMPRESSED_TENSORS]
     own = checkpoint.spec.format.partition("_")[0]
     return [target for target in dict.fromkeys((own, "gptq", "gptq_v2")) if target in TARGETS]
 
@@ -96,18 +101,19 @@ class QuantdockQuantizer(HfQuantizer):
         del model.config.quantization_config
         if not load.placed:
             return
-        checkpoint, symmetric = load.checkpoint, True
+        checkpoint, schemes = load.checkpoint, {}
         targets = _targets(checkpoint)
         # Odd zero points or groups fit no target cleanly, but do fit the one that they came in.
         as_it_came = "gptq" if checkpoint.zero_points.convention == "v1" else "gptq_v2"
+        as_it_came = COMPRESSED_TENSORS if COMPRESSED_TENSORS in targets else as_it_came
         names = {module: name for name, module in model.named_modules()}
         for layer, module in load.placed.items():
             weight = checkpoint.weight(layer, self._device_of(names[module], model))
             module.fill(parallel.shard(weight, names[module], model), model.dtype)
-            symmetric &= is_symmetric(weight)
+            schemes[layer] = scheme_of(weight)
             targets = [target for target in targets if not TARGETS[target].refusals(weight)]
         saved_as = next(iter(targets), as_it_came)
-        model.config.quantization_config = packed_config(checkpoint, saved_as, symmetric)
+        model.config.quantization_config = packed_config(checkpoint, saved_as, schemes)
         self._is_sharded = parallel.ranks(model) > 1
         for module in load.placed.values():
             module.saved_as = None if self._is_sharded else saved_as

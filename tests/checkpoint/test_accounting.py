@@ -111,7 +111,8 @@ def test_fp8_that_has_lost_its_scales_is_named(tmp_path):
     ids=lambda extra: next(iter(extra)).rpartition(".")[2],
 )
 def test_a_tensor_that_may_change_the_weights_is_refused_by_name(extra, tmp_path):
-    with pytest.raises(QuantdockError, match=next(iter(extra))):
+    layer, _, suffix = next(iter(extra)).rpartition(".")
+    with pytest.raises(QuantdockError, match=f"{layer}.*{suffix}"):
         Checkpoint(sharded(tmp_path, PACKED | extra))
 
 

@@ -127,6 +127,7 @@ def test_an_upstream_folder_becomes_dense_fp16(cli, tmp_path):
     assert all(torch.equal(written[name], tensor) for name, tensor in expected.items())
     assert all(name.endswith(".weight") and t.dtype == torch.float16 for name, t in written.items())
     assert sorted(contents(tmp_path / "out")) == [
+        "README.md",
         "config.json",
         "generation_config.json",
         "model.safetensors",

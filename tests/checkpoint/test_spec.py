@@ -64,7 +64,7 @@ def test_layouts(config, layout):
 @pytest.mark.parametrize(
     "config",
     [
-        {"quant_method": "fp8", "bits": "many", "dynamic": True},
+        {"quant_method": "hqq", "bits": "many", "dynamic": True},
         {"load_in_4bit": True},
         {"quant_method": "gptq", "checkpoint_format": "marlin_24"},
         {"quant_method": "gptq", "bits": 5},

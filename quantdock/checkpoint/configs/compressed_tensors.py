@@ -99,7 +99,8 @@ def read(stated: Mapping[str, Any], origin: str) -> Description:
             raise UnsupportedFormat(
                 f"{place}: the format {layout!r} is not supported; known: {', '.join(_FORMATS)}"
             )
-        schemes |= dict.fromkeys(group.targets, group.weights and _scheme(group.weights, place))
+        scheme = _scheme(group.weights, place) if group.weights else None
+        schemes |= dict.fromkeys(group.targets, scheme)
         activations += [str(a) for a in (group.input_activations, group.output_activations) if a]
     if not any(schemes.values()):
         raise UnsupportedFormat(f"{origin}: config_groups quantizes no weights")

@@ -88,14 +88,22 @@ def write_layer(target: str, weight: Weight) -> dict[str, Tensor]:
     return {suffix: t.contiguous().cpu() for suffix, t in TARGETS[target].write(weight).items()}
 
 
+def _headers(tensors: Mapping[str, Tensor]) -> dict[str, Header]:
+    return {name: Header(tuple(t.shape), t.dtype, Path()) for name, t in tensors.items()}
+
+
+def layout_of(target: str, tensors: Mapping[str, Tensor]) -> Format:
+    """The format in which ``write_layer`` gave these."""
+    return recognised(_headers(tensors)) or TARGETS[target].format
+
+
 def read_layer(
     target: str, tensors: Mapping[str, Tensor], rotation: str = "", scheme: Scheme | None = None
 ) -> Weight:
     """The inverse of ``write_layer``. compressed-tensors needs the layer's ``scheme``."""
-    headers = {name: Header(tuple(t.shape), t.dtype, Path()) for name, t in tensors.items()}
     variant = rotation or ("v2" if target == "gptq_v2" else "v1")
-    layer = StoredLayer(headers, tensors.__getitem__, None, None, variant, scheme)
-    layout = recognised(headers) or TARGETS[target].format
+    layer = StoredLayer(_headers(tensors), tensors.__getitem__, None, None, variant, scheme)
+    layout = layout_of(target, tensors)
     if missing := [suffix for suffix in layout.required if suffix not in tensors]:
         raise QuantdockError(f"the tensor {missing[0]} is missing")
     geometry = layout.measure(layer)
