@@ -56,11 +56,11 @@ def test_fused_layers_and_the_narrowed_head_match_transformers(tmp_path, family)
 def filter_both_ways():
     from vllm.v1.worker.cpu import sampler
 
-    from vllm_plugin.cpu.operators import replace_top_p
+    from vllm_plugin import patches
 
     theirs = sampler.apply_top_k_top_p
     assert "apply_top_k_top_p" in sampler.CPUSampler._sample_random.__code__.co_names
-    replace_top_p()
+    patches.install(patches.CPU_TOP_P)
     logits = 3 * torch.randn(6, 500, generator=torch.Generator().manual_seed(0))
     logits[4] = logits[4].round()
     logits[5, 40:] = -torch.inf

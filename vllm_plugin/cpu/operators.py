@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 
-from vllm_plugin.cpu import batch, sampling
+from quantdock.kernels.cpu.attention import decode_latent
+from vllm_plugin.cpu import batch, recurrent, sampling
 
 
 def _nothing(*arguments: Any) -> None:
     return None
+
+
+def _as_it_is(weight: torch.Tensor) -> torch.Tensor:
+    return weight
 
 
 def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,6 +50,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "post_update_cpu": _on_arrays(batch.record_step),
     "gumbel_sample_cpu": sampling.sample,
     "apply_logit_bias_cpu": sampling.apply_logit_bias,
+    "mla_decode_kvcache": decode_latent,
+    "causal_conv1d_weight_pack": _as_it_is,
+    "causal_conv1d_update_cpu_vec": recurrent.convolution_step,
+    "mamba_chunk_scan_fwd_cpu": recurrent.mamba_scan,
+    "selective_state_update_cpu": recurrent.mamba_step,
 }
 
 

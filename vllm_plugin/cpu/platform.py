@@ -43,8 +43,8 @@ class WheelCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        super().get_attn_backend_cls(*args, **kwargs)  # for its refusals
-        return "vllm_plugin.cpu.attention.NativeAttentionBackend"
+        chosen = str(super().get_attn_backend_cls(*args, **kwargs))
+        return chosen if "MLA" in chosen else "vllm_plugin.cpu.attention.NativeAttentionBackend"
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -84,19 +84,11 @@ def _check_supported(config: VllmConfig) -> None:
         raise _refusal(f"--kv-cache-dtype {config.cache_config.cache_dtype}")
     if config.kv_transfer_config is not None:
         raise _refusal("KV cache transfer")
-    if (model := config.model_config) is None:
-        return
     if type(config.quant_config).__module__.startswith("vllm."):
-        raise _refusal(f"vLLM's own {model.quantization!r} quantization")
-    if model.use_mla:
-        raise _refusal(f"multi-head latent attention ({model.architecture})")
-    if model.is_hybrid or model.is_attention_free:
-        raise _refusal(f"state-space layers ({model.architecture})")
-    if model.is_moe and model.quantization is None:
-        raise _refusal(
-            f"unquantized experts ({model.architecture})", "add --quantization rotorquant"
-        )
+        raise _refusal(f"vLLM's own {config.model_config.quantization!r} quantization")
 
 
-def _refusal(feature: str, way_out: str = "use a GPU or vLLM's CPU build") -> QuantdockError:
-    return QuantdockError(f"quantdock's CPU platform cannot run {feature}: {way_out}")
+def _refusal(feature: str) -> QuantdockError:
+    return QuantdockError(
+        f"quantdock's CPU platform cannot run {feature}: use a GPU or vLLM's CPU build"
+    )

@@ -10,7 +10,7 @@ from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from quantdock.kernels.cpu.library import library
-from vllm_plugin import patches
+from vllm_plugin import features, patches
 from vllm_plugin.cpu.decoder import fuse_layers
 from vllm_plugin.cpu.head import narrow_heads
 
@@ -20,6 +20,13 @@ _SPARE_TOKENS = 512  # blocks are whole, and the first is reserved
 logger = init_logger("vllm.quantdock")
 
 
+def supply_layers() -> None:
+    """Those for which vLLM has no operator in this wheel."""
+    patches.install(*patches.ON_OUR_CPU_PLATFORM)
+    with features.failing_safe(features.CPU_DENSE_EXPERTS):
+        import vllm_plugin.cpu.experts  # noqa: F401 - registers itself
+
+
 class WheelCpuWorker(CPUWorker):
     def init_device(self) -> None:
         if "OMP_NUM_THREADS" not in os.environ:
@@ -27,7 +34,7 @@ class WheelCpuWorker(CPUWorker):
             torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
         if self.compilation_config.mode == CompilationMode.NONE:
             torch.compiler.set_stance("force_eager")  # the sampler's helpers take seconds to trace
-        patches.install(patches.CPU_TOP_P)
+        supply_layers()
         super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

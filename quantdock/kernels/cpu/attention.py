@@ -61,3 +61,14 @@ def write_cache(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> N
 def attend(cache: Tensor, batch: Batch, scoring: Scoring, queries: Tensor, output: Tensor) -> None:
     setting = *pages(cache), *batch.fields, *scoring.fields
     library().call("attend", *setting, *fields.rows(queries), *fields.rows(output))
+
+
+def decode_latent(
+    out: Tensor, queries: Tensor, cache: Tensor, scale: float, blocks: Tensor, lengths: Tensor
+) -> None:
+    """All heads share one key for each token, whose first features are also the value."""
+    cache = cache.view(len(cache), -1, cache.shape[-1])
+    for i, length in enumerate(lengths.tolist()):
+        keys = cache[blocks[i, : -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
+        attention = torch.softmax(queries[i].float() @ keys.T * scale, -1)
+        out[i] = attention @ keys[:, : out.shape[-1]]
