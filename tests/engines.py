@@ -23,6 +23,9 @@ from benchmarks import server as client
 from benchmarks.server import ENVIRONMENT, TIMEOUT, free_port
 
 
+_newest = []  # keeps an engine from shutting down, which takes longer than starting it
+
+
 class EngineError(Exception):
     """The engine failed. ``reason`` is its exception in one line, and ``log`` its output."""
 
@@ -104,7 +107,9 @@ def load(model, **options):
     from vllm import LLM
 
     defaults = {"max_model_len": 128, "max_num_seqs": 4, "skip_tokenizer_init": True}
-    return LLM(str(model), **{**defaults, **options})
+    _newest.clear()
+    _newest.append(LLM(str(model), **{**defaults, **options}))
+    return _newest[0]
 
 
 def prompt_logprobs(llm, token_ids, **generate_options):

@@ -1,9 +1,13 @@
 """Real GPTQModel on real vLLM, and its torch backend on our OmniQuant output."""
 
+import contextlib
 import functools
 import gc
 import json
+import os
 import re
+import signal
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -172,6 +176,45 @@ def test_gptqmodel_alone_refuses_what_the_import_adds(folder):
                 GPTQModel.from_quantized(str(path), backend=BACKEND.VLLM)
 
     engines.run(attempt, [folder(name) for name in EXTENDED])
+
+
+SCRIPT = """
+from gptqmodel import BACKEND, GPTQModel
+
+if __name__ == "__main__":
+    model = GPTQModel.from_quantized({path!r}, backend=BACKEND.VLLM, enforce_eager=True)
+    print("Answered:", model.generate("Hello", max_new_tokens=4, ignore_eos=True).shape)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_ends_by_itself_and_leaves_no_process(folder, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT.format(path=str(folder("gptq-3"))))
+    script = subprocess.Popen(
+        [sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, start_new_session=True
+    )
+    try:
+        output, _ = script.communicate(timeout=300)  # until no process holds its output open
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(script.pid, signal.SIGKILL)
+    assert script.returncode == 0 and b"Answered: torch.Size([1, 9])" in output
+
+
+def test_the_older_call_needs_no_import(folder):
+    def call(path):
+        from gptqmodel import BACKEND, GPTQModel
+
+        model = GPTQModel.from_quantized(str(path), backend=BACKEND.VLLM, **SMALL)
+        older = {"temperature": 0.95, "max_length": 16, "ignore_eos": True}
+        results = [model.generate(prompts=each, **older) for each in (PROMPT, [PROMPT, PROMPT])]
+        answers = [output.outputs[0] for outputs in results for output in outputs]
+        current = model.generate(prompts=PROMPT, max_new_tokens=2, ignore_eos=True)
+        return [(len(each.token_ids), each.text) for each in answers], current.shape
+
+    answers, shape = engines.run(call, folder("gptq-3")).value
+    assert [length for length, _ in answers] == [16] * 3 and len(set(answers)) == 3
+    assert shape == (1, len(TOKENS) + 2)
 
 
 def test_the_documented_example(folder):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.scheme import WHOLE
 from quantdock.checkpoint.spec import is_embedding, is_head
 from quantdock.errors import QuantdockError
 from quantdock.weight.packing import unpack_bits
@@ -33,7 +34,8 @@ def open_packed(folder: Path, quantize: str | None) -> Checkpoint | None:
     if not holds_packed_layers(folder):
         return None
     checkpoint = Checkpoint(folder)
-    if quantize not in (None, *_FORMAT_OF_TGI_METHOD):
+    own = _stated_settings(checkpoint).get("quant_method") if checkpoint.spec else None
+    if quantize not in (None, own, *_FORMAT_OF_TGI_METHOD):
         raise QuantdockError(
             f"{folder} is already quantized ({checkpoint.describe()}): drop --quantize {quantize}"
         )
@@ -85,6 +87,9 @@ def _refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
     label, model_type = stated.get("quant_method"), config.get("model_type")
     if label not in TGI_METHODS and (label or launch.quantize is None):
         yield f"does not know the method {label!r}" if label else "finds no method in config.json"
+    if spec.schemes:
+        yield from _scheme_refusals(checkpoint, launch)
+        return
     method = launch.quantize or label
     converts_awq = method == "gptq" and label == "awq" and spec.format == "awq_gemm"
     if _FORMAT_OF_TGI_METHOD.get(str(method)) != spec.format and not converts_awq:
@@ -109,6 +114,24 @@ def _refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
         yield f"would miss that {irregularity}"
     yield from _layer_refusals(checkpoint, launch)
     yield from _tensor_refusals(checkpoint)
+
+
+def _scheme_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
+    """For compressed-tensors and FP8. Its kernels are Marlin's, FP8's and int8's."""
+    assert checkpoint.spec is not None
+    model_type = checkpoint.config.get("model_type")
+    if not launch.has_marlin:
+        yield "runs this format only on capability 8.0 or later"
+    if not launch.has_flash or model_type not in models.OWN_MODEL_TYPES:
+        yield f"cannot load a quantized {model_type}"
+    for scheme in checkpoint.spec.schemes:
+        has_fp8_kernel = scheme.group_size == WHOLE or checkpoint.spec.label == "fp8"
+        if not (scheme.bits == 8 and has_fp8_kernel if scheme.is_float else scheme.bits in (4, 8)):
+            yield f"has no kernel for {scheme}"
+    if any(map(is_embedding, (name.removesuffix(".weight") for name in checkpoint.scaled))):
+        yield "expects the embedding to be dense"
+    for irregularity in checkpoint.irregularities:
+        yield f"would miss that {irregularity}"
 
 
 def _layer_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:

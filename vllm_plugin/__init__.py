@@ -1,14 +1,18 @@
 """quantdock's vLLM plugin."""
 
 import logging
+import sys
 
 
 def register() -> None:
     """The ``vllm.general_plugins`` entry point, which runs in every process of every engine."""
     try:
-        from vllm_plugin import features, patches
+        from vllm_plugin import features, gptqmodel, patches
 
         patches.install()
+        if "gptqmodel" in sys.modules:  # it is what starts this engine
+            patches.install(patches.GPTQMODEL)
+            gptqmodel.stop_engines_at_exit()
         with features.failing_safe(features.PACKED):
             from vllm_plugin import config, host_kernels
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,12 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 
+from quantdock.checkpoint.configs import label_of
 from quantdock.checkpoint.settings import QUANT_METHODS
 from quantdock.checkpoint.spec import (
     SIDE_FILES,
     MisreadFormat,
+    Spec,
     UnsupportedFormat,
     parse_spec,
     quantization_configs,
@@ -24,8 +28,9 @@ from quantdock.plan import Model
 from vllm_plugin import features, stock
 from vllm_plugin.loading import sources
 
-QUANTIZATION_NAMES = ("omniquant", "rotorquant", "awq-ipex", "awq_ipex")
+QUANTIZATION_NAMES = ("quantdock", "omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 _STOCK = ("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "marlin")
+_STOCK_WITH_SCHEMES = ("compressed-tensors", "auto-round", "inc", "fp8")
 _OURS_BY_NAME = re.compile(r"\.(qweight|qkt_smooth_scale|weight_quantizer\.scales)$|proj\.B$")
 
 logger = init_logger("vllm.quantdock")
@@ -33,11 +38,16 @@ logger = init_logger("vllm.quantdock")
 
 def by_label(settings: Mapping[str, Any], requested: str | None) -> str | None:
     """Our method for a quantization config, as far as the config alone can tell."""
-    label = _label(settings)
+    label, has_schemes = _label(settings), label_of(settings) is not None
+    if requested in QUANTIZATION_NAMES and (has_schemes or label in ("", *QUANT_METHODS)):
+        return requested
+    if requested == "quantdock":
+        parse_spec(settings)  # names what we do not read
+    if has_schemes and requested in (None, *_STOCK_WITH_SCHEMES):
+        reason = _scheme_refusal(settings)
+        return reason and _claimed("quantdock", reason)
     if label and label not in QUANT_METHODS:
         return None
-    if requested in QUANTIZATION_NAMES:
-        return requested
     if requested == "humming" and label == "gptq" and settings.get("sym") is False:
         _warn_about_humming(settings)
     if requested not in (None, *_STOCK) or not (label or requested):
@@ -53,9 +63,13 @@ def by_contents(args: Any, model: Any) -> None:
         model.quantization = _claimed("gptq", "config.json does not say how it is quantized")
     elif model.quantization in _STOCK and (reason := _refusal(args, model)):
         model.quantization = _claimed("awq" if "awq" in model.quantization else "gptq", reason)
+    elif model.quantization in _STOCK_WITH_SCHEMES and (reason := _packing_refusal(args, model)):
+        model.quantization = _claimed("quantdock", reason)
     if model.quantization in QUANTIZATION_NAMES:
         features.require(features.PACKED)
         sources.check(args, model)
+    elif model.quantization in (*_STOCK, *_STOCK_WITH_SCHEMES) and args.quantization is None:
+        _mention_the_flag(model)
 
 
 def require_soft_cap(hf_config: Any) -> None:
@@ -65,7 +79,7 @@ def require_soft_cap(hf_config: Any) -> None:
 
 
 def _claimed(family: str, reason: str) -> str:
-    method = {"awq": "awq-ipex", "rotorquant": "rotorquant"}.get(family, "omniquant")
+    method = {"awq": "awq-ipex", "gptq": "omniquant", "marlin": "omniquant"}.get(family, family)
     logger.debug("quantdock: serving with %s, because %s", method, reason)
     return method
 
@@ -82,19 +96,55 @@ def _warn_about_humming(settings: Mapping[str, Any]) -> None:
         )
 
 
-def _config_refusal(settings: Mapping[str, Any]) -> str | None:
-    """Why vLLM's own methods would fail on this config. None leaves it to them."""
+def _mention_the_flag(model: Any) -> None:
+    if spec := _readable(model.model_arch_config.quantization_config or {}):
+        rounding = ", without rounding activations or the KV cache" * bool(spec.changes)
+        logger.info_once(
+            "quantdock: vLLM serves this model itself; --quantization quantdock runs it on "
+            f"quantdock's kernels{rounding}"
+        )
+
+
+def _readable(settings: Mapping[str, Any]) -> Spec | None:
+    """Quietly, since the model may stay with vLLM, which may know more of its format."""
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(QuantdockError):
+        return parse_spec(settings)
+    return None
+
+
+def _operator_refusal() -> str | None:
     from vllm.platforms import current_platform
 
+    if current_platform.is_cpu() and not hasattr(torch.ops._C, "cpu_gemm_wna16"):
+        return "this vLLM has no quantized operators for this CPU"
+    return None
+
+
+def _scheme_refusal(settings: Mapping[str, Any]) -> str | None:
+    """For compressed-tensors, AutoRound and FP8."""
+    spec = _readable(settings)
+    return _operator_refusal() or (spec and stock.config_refusal(spec, settings))
+
+
+def _packing_refusal(args: Any, model: Any) -> str | None:
+    """Only odd widths have tensors that their config does not describe."""
+    spec = _readable(model.model_arch_config.quantization_config or {})
+    has_odd_width = spec is not None and any(32 % scheme.bits for scheme in spec.schemes)
+    if has_odd_width and args.load_format in sources.FILES_OF_FORMAT:
+        with contextlib.suppress(QuantdockError):
+            return stock.tensor_refusal(sources.checkpoint(model, args))
+    return None
+
+
+def _config_refusal(settings: Mapping[str, Any]) -> str | None:
+    """Why vLLM's own methods would fail on this config. None leaves it to them."""
     try:
         spec = parse_spec(settings)
     except UnsupportedFormat:
         return None
     except QuantdockError:
         return "its config is irregular"  # the side files may complete it, or we say what is wrong
-    if current_platform.is_cpu() and not hasattr(torch.ops._C, "cpu_gemm_wna16"):
-        return "this vLLM has no quantized operators for this CPU"
-    if reason := stock.config_refusal(spec, settings):
+    if reason := _operator_refusal() or stock.config_refusal(spec, settings):
         return reason
     return None if features.has(features.ROUTING) else "its files cannot be checked"
 

@@ -72,7 +72,11 @@ class AwqIpexConfig(OmniQuantConfig):
     name = "awq-ipex"
 
 
+class QuantdockConfig(OmniQuantConfig):
+    name = "quantdock"
+
+
 def register_methods() -> None:
-    for config in OmniQuantConfig, RotorQuantConfig, AwqIpexConfig:
+    for config in QuantdockConfig, OmniQuantConfig, RotorQuantConfig, AwqIpexConfig:
         register_quantization_config(config.name)(config)
     register_quantization_config("awq_ipex")(AwqIpexConfig)

@@ -15,6 +15,10 @@ UNTIDY_CONFIGS = "reading untidy config files"
 FLOAT16 = "the safe choice of float16"
 ATTENTION = "the choice of attention that keeps a soft cap"
 LARGE_HEADS = "attention with large heads before Ampere"
+OLDER_CALLS = "GPTQModel's older generate call"
+CPU_DELTA_RULE = "linear attention on the CPU"
+CPU_UNGATED_EXPERTS = "experts without a gate on the CPU"
+CPU_DENSE_EXPERTS = "unquantized experts on the CPU"
 CPU_SAMPLING = "fast sampling on the CPU"
 
 FEATURES = Features("vLLM", "0.34 and 0.35")

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,38 +10,33 @@ from vllm.config import get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from quantdock.checkpoint.spec import Spec
 from quantdock.errors import QuantdockError
-from quantdock.layers.experts import Expert, QuantExperts
-from quantdock.weight import Weight
-from quantdock.weight.sharding import cut_inputs, cut_outputs
-from vllm_plugin.loading.install import install
-from vllm_plugin.loading.ledger import Ledger, misfit
-from vllm_plugin.loading.packed_view import PackedView, Part
+from quantdock.kernels.activation import Activation
 
-_GATE, _UP, _DOWN = "w1", "w3", "w2"  # vLLM's shard ids; experts without a gate have no w3
-_HOLDERS = ("w13_weight", "w2_weight")
+FIRST, DOWN = "w13", "w2"  # vLLM's names; the first product is the gate and `up` together
+_GPT_OSS = Activation("silu", limit=7.0, alpha=1.702, beta=1.0)
 
 
 class QuantMoEMethod(FusedMoEMethodBase):
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        unsupported = {
-            "biases": self.moe.has_bias,
-            "a clamped activation": layer.swiglu_limit is not None,
-            "routing weights on their inputs": layer.apply_router_weight_on_input,
-        }
-        if feature := next((name for name, used in unsupported.items() if used), None):
-            raise QuantdockError(f"{layer.layer_name}: experts with {feature} are not supported")
+    def create_weights(self, layer: Any, *args: Any, **attributes: Any) -> None:
+        """The weights take no memory: one number for each row."""
         lora = get_current_vllm_config().lora_config
         if lora is not None and is_in_target_modules(layer.layer_name, lora.target_modules):
             raise QuantdockError(
                 f"{layer.layer_name}: LoRA on packed experts is not supported: "
                 "name the other layers, as in --lora-target-modules qkv_proj o_proj"
             )
-
-        for name in _HOLDERS:
-            holder = nn.Parameter(torch.empty(0, dtype=layer.params_dtype), requires_grad=False)
-            layer.register_parameter(name, holder)
+        inner, hidden = self.moe.intermediate_size_per_partition, self.moe.hidden_dim
+        shapes = {FIRST: (inner * (1 + self.moe.is_act_and_mul), hidden), DOWN: (hidden, inner)}
+        for product, (outputs, inputs) in shapes.items():
+            rows = torch.full((layer.local_num_experts, outputs), torch.nan)
+            tensors = {"weight": rows.to(layer.params_dtype)[..., None].expand(-1, -1, inputs)}
+            tensors |= {"bias": rows.to(layer.params_dtype, copy=True)} if self.moe.has_bias else {}
+            for kind, tensor in tensors.items():
+                parameter = nn.Parameter(tensor, requires_grad=False)
+                # Without the second, the offloader would write it out in full.
+                vars(parameter).update(attributes, _vllm_is_uva_offloaded=True)
+                layer.register_parameter(f"{product}_{kind}", parameter)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -56,143 +48,36 @@ class QuantMoEMethod(FusedMoEMethodBase):
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Tensor:
-        if (local_ids := layer.expert_map) is not None:
-            topk_ids = torch.where(topk_ids < 0, -1, local_ids[topk_ids])
-        result: Tensor = layer.packed.forward(x, topk_ids, topk_weights)
+        result: Tensor = layer.packed.forward(x, local_ids(layer, topk_ids), topk_weights)
         return result
 
 
-class ExpertsLoader:
-    """Fills one layer of experts, and packs it as soon as this rank's are all there."""
-
-    def __init__(self, layer: Any, name: str, ledger: Ledger) -> None:
-        self.layer, self.name, self._ledger = layer, name, ledger
-        self._moe = layer.quant_method.moe
-        self._holders = {name: getattr(layer, name) for name in _HOLDERS}
-        self._device = layer.w2_weight.device
-        self._shards = (_GATE, _UP, _DOWN) if self._moe.is_act_and_mul else (_GATE, _DOWN)
-        self._quantize: Callable[[Tensor], Weight] | None = None
-        self._arrived: dict[tuple[int, str], Part | Weight] = {}
-
-    @property
-    def reloads_itself(self) -> bool:
-        return hasattr(self.layer, "packed")
-
-    def quantize_on_arrival(self, quantize: Callable[[Tensor], Weight]) -> None:
-        self._quantize = quantize
-
-    def mark_unloaded(self) -> None:
-        """What has arrived is known without marks."""
-
-    @contextlib.contextmanager
-    def receiving(self) -> Iterator[None]:
-        def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
-            return self._receive(loaded_weight, *args, **kwargs)
-
-        load.supports_moe_loading = True  # type: ignore[attr-defined]
-        for name, holder in self._holders.items():
-            holder.weight_loader = load
-            self.layer.register_parameter(name, holder)
-        try:
-            yield
-        finally:
-            self._hide_holders()
-
-    def finish(self) -> None:
-        if not self.reloads_itself:
-            self._require_every_expert()
-
-    def finish_reload(self) -> None:
-        if self._arrived:
-            self._require_every_expert()
-
-    def fill_randomly(self, spec: Spec) -> None:
-        def draw(expert: int, shard: str) -> Weight:
-            name = f"{self.layer.layer_name}.{expert}.{self._name(shard)}"
-            if (weight := spec.random_weight(name, *self._shape(shard), self._device)) is None:
-                raise _dense_experts(self.layer)
-            return self._own_share(weight, shard)
-
-        self._pack(draw)
-        self._hide_holders()
-
-    def _receive(
-        self,
-        tensor: Tensor,
-        weight_name: str,
-        shard_id: str,
-        expert_id: int,
-        return_success: bool = False,
-    ) -> bool:
-        expert = self.layer._map_global_expert_id_to_local_expert_id(expert_id)
-        if expert < 0:
-            return False
-        self._arrived[expert, shard_id] = self._held(tensor, weight_name, shard_id)
-        if len(self._arrived) == self.layer.local_num_experts * len(self._shards):
-            self._pack(self._weight)
-        return True
-
-    def _held(self, tensor: Tensor, name: str, shard: str) -> Part | Weight:
-        outputs, inputs = self._shape(shard)
-        parts = tensor.parts() if isinstance(tensor, PackedView) else None
-        if parts and len(parts) == 1:
-            if tensor.shape != (outputs, inputs):
-                raise misfit(parts[0].layer, f"{outputs} outputs and {inputs} inputs")
-            self._ledger.record(parts, has_bias=False)
-            return parts[0]
-        if self._quantize is None:
-            raise _dense_experts(self.layer)
-        if tensor.shape != (outputs, inputs):
-            raise QuantdockError(f"{name} is {list(tensor.shape)}; expected {[outputs, inputs]}")
-        dense = tensor.to(self._device, self.layer.params_dtype)
-        return self._own_share(self._quantize(dense), shard)
-
-    def _weight(self, expert: int, shard: str) -> Weight:
-        held = self._arrived.pop((expert, shard))
-        if isinstance(held, Part):
-            return self._own_share(held.weight(self._device, self.layer.params_dtype), shard)
-        return held
-
-    def _require_every_expert(self) -> None:
-        for expert, shard in itertools.product(range(self.layer.local_num_experts), self._shards):
-            if (expert, shard) not in self._arrived:
-                what = f"the {self._name(shard)} of its expert {expert} on this rank"
-                raise self._ledger.missing(f"{self.layer.layer_name} {what}")
-
-    def _pack(self, weight: Callable[[int, str], Weight]) -> None:
-        def expert(i: int) -> Expert:
-            *gate, up, down = (weight(i, shard) for shard in self._shards)
-            return Expert(gate[0] if gate else None, up, down)
-
-        packed = QuantExperts(
-            map(expert, range(self.layer.local_num_experts)),
-            dtype=self.layer.params_dtype,
-            activation=self.layer.activation.value.removesuffix("_no_mul"),
-        )
-        install(self.layer, self.name, packed)
-
-    def _hide_holders(self) -> None:
-        if self.reloads_itself:
-            for name in self._holders:
-                delattr(self.layer, name)
-
-    def _shape(self, shard: str) -> tuple[int, int]:
-        """Before tensor parallelism cuts it."""
-        inner = self._moe.intermediate_size_per_partition * self._moe.tp_size
-        return (self._moe.hidden_dim, inner) if shard == _DOWN else (inner, self._moe.hidden_dim)
-
-    def _own_share(self, weight: Weight, shard: str) -> Weight:
-        share, rank = self._moe.intermediate_size_per_partition, self._moe.tp_rank
-        cut = cut_inputs if shard == _DOWN else cut_outputs
-        return cut(weight, rank * share, (rank + 1) * share)
-
-    def _name(self, shard: str) -> str:
-        role = {_GATE: "gate", _UP: "up", _DOWN: "down"}[shard]
-        return str(getattr(self.layer, f"ckpt_{role}_proj_name"))
+def local_ids(layer: Any, experts: Tensor) -> Tensor:
+    """Negative for the experts of other ranks."""
+    if (of_rank := layer.expert_map) is None:
+        return experts
+    return torch.where(experts < 0, -1, of_rank[experts])
 
 
-def _dense_experts(layer: Any) -> QuantdockError:
-    return QuantdockError(
-        f"{layer.layer_name}: dense experts in a quantized model are not supported: "
-        "use a checkpoint that packs all of them"
-    )
+def activation_of(layer: Any) -> Activation:
+    """What vLLM's ``apply_moe_activation`` computes for this layer."""
+    name, limit, moe = layer.activation.value, layer.swiglu_limit, layer.moe_config
+    if name == "swigluoai":
+        return _GPT_OSS
+    if name == "swigluoai_uninterleave":
+        return Activation("silu", limit, layer.swiglu_alpha or 1.0, layer.swiglu_beta or 0.0)
+    if name == "swiglustep":
+        return Activation("silu_step", _GPT_OSS.limit if limit is None else limit)
+    if name == "situ":
+        return Activation(name, moe.activation_situ_linear_beta, moe.activation_situ_beta)
+    return Activation(name.removesuffix("_no_mul"), limit if name == "silu" else None)
+
+
+def gate_and_up(layer: Any) -> tuple[slice, ...]:
+    """Their rows in the first product; only ``up``'s where there is no gate."""
+    inner = layer.moe_config.intermediate_size_per_partition
+    if not layer.moe_config.is_act_and_mul:
+        return (slice(inner),)
+    if layer.activation.value == "swigluoai":
+        return slice(0, None, 2), slice(1, None, 2)
+    return slice(inner), slice(inner, None)

@@ -16,7 +16,7 @@ from quantdock.errors import QuantdockError
 from quantdock.patching import Patch
 from quantdock.plan import enabled
 from quantdock.plan.facts import AMPERE
-from vllm_plugin import claim, features
+from vllm_plugin import claim, features, gptqmodel
 from vllm_plugin.features import FEATURES, failing_safe
 from vllm_plugin.loading import sources
 
@@ -166,6 +166,20 @@ def _keep_likeliest(original: Original, *args: Any, **kwargs: Any) -> Any:
     return keep_likeliest(*args, **kwargs)
 
 
+def _register_delta_rule(original: Original) -> None:
+    from vllm_plugin.cpu.recurrent import gated_delta_rule
+
+    torch.ops.vllm.cpu_gdn_attention_core = gated_delta_rule
+
+
+def _check_experts(original: Original, config: Any, *args: Any) -> None:
+    try:
+        original(config, *args)
+    except NotImplementedError as refusal:  # its last check
+        if "is_act_and_mul" not in str(refusal):
+            raise
+
+
 _LOADERS = "vllm.model_executor.model_loader"
 EVERYWHERE = (
     Patch(
@@ -250,4 +264,25 @@ CPU_TOP_P = Patch(
     "vLLM sorts the vocabulary with its indices, which takes a third of a small model's step.",
     ("logits", "k", "p"),
 )
-PATCHES = (*EVERYWHERE, TRITON_TILES, CPU_TOP_P)
+ON_OUR_CPU_PLATFORM = (
+    CPU_TOP_P,
+    Patch(
+        "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops",
+        _register_delta_rule,
+        (features.CPU_DELTA_RULE,),
+        "vLLM's operator takes only bfloat16, and needs kernels that this wheel lacks.",
+    ),
+    Patch(
+        "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.__post_init__",
+        _check_experts,
+        (features.CPU_UNGATED_EXPERTS,),
+        "vLLM refuses them on a CPU before it asks which method would run them.",
+    ),
+)
+GPTQMODEL = Patch(
+    "gptqmodel.models.base:BaseQModel.generate",
+    gptqmodel.generate,
+    (features.OLDER_CALLS,),
+    "GPTQModel refuses the call that its own examples for vLLM once made.",
+)
+PATCHES = (*EVERYWHERE, TRITON_TILES, *ON_OUR_CPU_PLATFORM)

@@ -20,6 +20,9 @@ _STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
         (("zero_point",), bool),
     ],
 }
+_AUTO_ROUND = tuple(
+    f"auto_round:{each}" for each in ("auto_gptq", "auto_awq", "fp8", "llm_compressor")
+)
 _DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate)$")
 _FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
 
@@ -38,7 +41,7 @@ def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
     if reason := config_refusal(spec, settings):
         return reason
     sizes = [layer.in_features for layer in checkpoint.layers.values()]
-    return group_refusal(spec, sizes) or tensor_refusal(checkpoint)
+    return (None if spec.schemes else group_refusal(spec, sizes)) or tensor_refusal(checkpoint)
 
 
 def group_refusal(spec: Spec, input_sizes: list[int]) -> str | None:
@@ -49,6 +52,8 @@ def group_refusal(spec: Spec, input_sizes: list[int]) -> str | None:
 
 def config_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     label = settings.get("quant_method")
+    if spec.schemes:
+        return _scheme_refusal(spec, settings)
     if label not in _STOCK_KEYS or spec.format not in _STOCK_FORMATS:
         return f"vLLM has no loader for {label!r} in the {spec.format} layout"
     for keys, kind in _STOCK_KEYS[label]:
@@ -57,6 +62,33 @@ def config_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     if label == "awq":
         return None if settings["zero_point"] else "vLLM needs AWQ with zero points"
     return _gptq_refusal(spec, settings)
+
+
+def _scheme_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+    label = settings.get("quant_method")
+    if label not in ("compressed-tensors", "auto-round", "fp8"):
+        return f"vLLM has no loader for {label!r}"
+    if any(scheme.act_order for scheme in spec.schemes):
+        return "vLLM refuses actorder: group"
+    if label != "auto-round":
+        return None
+    if (packing := settings.get("packing_format", _AUTO_ROUND[0])) not in _AUTO_ROUND:
+        return f"vLLM has no loader for the packing {packing}"
+    if (kind := settings.get("data_type", "int")) not in ("int", "mx_fp", "fp"):
+        return f"vLLM has no loader for AutoRound's {kind}"
+    return "vLLM runs only symmetric GPTQ" if spec.format == "gptq" and not spec.sym else None
+
+
+def _old_packing_refusal(checkpoint: Checkpoint) -> str | None:
+    for name, layer in checkpoint.layers.items():
+        words = checkpoint.files.headers.get(f"{name}.weight_packed")
+        if (
+            words
+            and 32 % layer.stored_bits
+            and words.shape[1] != -(-layer.in_features * layer.stored_bits // 32)
+        ):
+            return f"{name} is in an older packing than vLLM reads"
+    return None
 
 
 def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
@@ -78,6 +110,8 @@ def tensor_refusal(checkpoint: Checkpoint) -> str | None:
     layers, spec = checkpoint.layers, checkpoint.spec
     if spec is None or not layers:
         return None
+    if spec.schemes:
+        return _old_packing_refusal(checkpoint)
     if spec.format not in _STOCK_FORMATS:
         return f"a side file says that its layout is {spec.format}"
     if checkpoint.irregularities:

@@ -1,5 +1,7 @@
 """Have every GPU kernel that a model can need ready before it serves its first request."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -35,7 +37,7 @@ def _signature(layer: KernelWeight | QuantExperts) -> object:
 
 
 def _rehearse(layer: KernelWeight | QuantExperts, sizes: list[int]) -> None:
-    like = {"device": next(layer.buffers()).device, "dtype": layer.dtype}
+    like: dict[str, Any] = {"device": next(layer.buffers()).device, "dtype": layer.dtype}
     if isinstance(layer, KernelWeight):
         inputs = [torch.empty(sizes[-1], layer.layout.in_features, **like)]
     else:

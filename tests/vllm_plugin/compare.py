@@ -1,5 +1,6 @@
 """What an engine gives for a prompt and for its own continuation, against Transformers."""
 
+import traceback
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from quantdock.checkpoint.reader import Checkpoint
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 
-TOKENS = torch.randint(3, 96, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+TOKENS = torch.randint(3, 64, (48,), generator=torch.Generator().manual_seed(0)).tolist()
 EXACT = {"QUANTDOCK_KERNEL": "cpu-exact"}
 FLOAT32_ERROR = 1e-3  # far inside the promised 0.05, so that one misplaced group shows
 
@@ -39,6 +40,20 @@ def scores_of(llm, **generate_options):
     steps = zip([*output.prompt_logprobs[1:], *output.outputs[0].logprobs], tokens[1:], strict=True)
     logprobs = torch.tensor([step[token].logprob for step, token in steps])
     return Scores(tokens, logprobs, max(llm.apply_model(packed_bytes)))
+
+
+def scores_in_turn(folders, options):
+    """Of several engines in one process: each folder's ``Scores``, or its traceback."""
+    from vllm.distributed import destroy_model_parallel
+
+    found = {}
+    for folder in folders:
+        try:
+            found[folder] = scores_of(engines.load(folder, **options))
+        except Exception:
+            found[folder] = traceback.format_exc()
+        destroy_model_parallel()
+    return found
 
 
 def packed_bytes(model):

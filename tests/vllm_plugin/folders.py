@@ -24,6 +24,18 @@ def quantized(root, family="llama", shape=None, **settings):
     return quantize_folder(dense, root / "packed", **settings)
 
 
+def pair(root, family="llama", shape=None, **settings):
+    """Two checkpoints that differ only in their numbers."""
+    return [
+        quantize_folder(
+            save_dense(tiny_model(family, seed, **(shape or {})), root / f"dense{seed}"),
+            root / f"packed{seed}",
+            **settings,
+        )
+        for seed in (0, 1)
+    ]
+
+
 def edited(source, output, *, tensors=None, config=None):
     """A copy in which the two functions have changed the tensors and config.json in place."""
     shutil.copytree(source, output)

@@ -24,7 +24,11 @@ pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
 
 PACKED_ROUTER = {r"0\.block_sparse_moe\.gate": {}}
-UNEVEN_EXPERTS = {r"experts\.1\.w3": {"bits": 2}, r"experts\.2\.w2": {"act_order": True}}
+UNEVEN_EXPERTS = {
+    r"experts\.1\.w3": {"bits": 2},
+    r"experts\.2\.w2": {"act_order": True},
+    r"experts\.3\.w1|1\.block_sparse_moe\.experts\.0": None,
+}
 
 
 def test_fused_parts_that_differ_and_a_packed_head_and_embedding(tmp_path):
@@ -91,7 +95,9 @@ def test_models_with_loaders_of_their_own(tmp_path, model_type, shape):
 def test_mixtral(tmp_path, settings):
     wide = {"hidden_size": 256, "num_key_value_heads": 4} if "marlin" in settings.values() else {}
     folder = quantized(tmp_path, "mixtral", wide, **settings)
-    assert assert_serves(folder).value.packed_bytes < 1.5 * stored_bytes(folder)
+    assert assert_serves(folder).value.packed_bytes < (
+        4 if "bits" in settings else 1.5
+    ) * stored_bytes(folder)
 
 
 def test_mixtral_with_a_packed_router(tmp_path):

@@ -16,7 +16,7 @@ from tests.vllm_plugin.compare import (
     rounded_at_load,
     scores_of,
 )
-from tests.vllm_plugin.folders import MIXED_LAYERS, edited
+from tests.vllm_plugin.folders import MIXED_LAYERS, edited, pair
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
@@ -31,18 +31,6 @@ MISTRAL_NAMES = {
     **{f"self_attn.{x}_proj": f"attention.w{x}" for x in "qkvo"},
     **{f"mlp.{x}_proj": f"feed_forward.w{i}" for i, x in enumerate(["gate", "down", "up"], 1)},
 }
-
-
-def pair(root, family="llama", shape=None, **settings):
-    """Two checkpoints that differ only in their numbers."""
-    return [
-        quantize_folder(
-            save_dense(tiny_model(family, seed, **(shape or {})), root / f"dense{seed}"),
-            root / f"packed{seed}",
-            **settings,
-        )
-        for seed in (0, 1)
-    ]
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,8 @@ WHILE_LOADING = {
     "fewer heads": ("llama", setting(num_key_value_heads=1), {}, "k_proj has 64 outputs"),
     "narrower": ("llama", setting(intermediate_size=128), {}, "down_proj has .* 256 inputs"),
     "LoRA on experts": ("mixtral", {}, {"enable_lora": True}, "--lora-target-modules"),
-    "dense experts": ("partly dense mixtral", {}, {}, "dense experts"),
+    "wider experts": ("mixtral", setting(intermediate_size=512), {}, r"experts\.0\.w"),
+    "narrower experts": ("mixtral", setting(intermediate_size=128), {}, "128 inner ones"),
 }
 
 
@@ -145,7 +146,6 @@ def messages(tmp_path_factory):
         "dense": dense,
         "llama": quantize_folder(dense, root / "llama"),
         "mixtral": quantized(root / "moe", "mixtral"),
-        "partly dense mixtral": quantized(root / "part", "mixtral", per_layer={"0.*w2": None}),
     }
 
     def damaged(name, source, damage, options, _):

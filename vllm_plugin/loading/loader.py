@@ -20,17 +20,21 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from quantdock import __version__
+from quantdock.checkpoint.leftovers import is_cache_scale
+from quantdock.checkpoint.names import usual_name
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import Spec
 from quantdock.checkpoint.stream import Assembler, PackedLayer
 from quantdock.errors import QuantdockError
+from quantdock.layers.warmup import compile_kernels
 from vllm_plugin import features
 from vllm_plugin.linear import LinearLoader
 from vllm_plugin.loading import sources
+from vllm_plugin.loading.experts import ExpertsLoader
 from vllm_plugin.loading.install import structure
 from vllm_plugin.loading.ledger import Ledger
 from vllm_plugin.loading.packed_view import PackedView
-from vllm_plugin.moe import ExpertsLoader, QuantMoEMethod
+from vllm_plugin.moe import QuantMoEMethod
 from vllm_plugin.vocabulary import VocabularyLoader
 
 Stream = Iterable[tuple[str, Tensor]]
@@ -164,9 +168,11 @@ class ModelLoader:
         checkpoint = assembler.checkpoint
         for name, item in assembler(weights):
             if isinstance(item, PackedLayer):
-                yield f"{name}.weight", PackedView.of(item, self._model_config.dtype)
+                yield f"{usual_name(name)}.weight", PackedView.of(item, self._model_config.dtype)
             elif name in checkpoint.files.headers and self._is_unplaced_bias(name):
                 checkpoint.drop_unplaced([name])
+            elif checkpoint.spec and checkpoint.spec.kv_cache and is_cache_scale(name):
+                continue  # the reader has warned of it
             else:
                 yield name, item
 
@@ -211,6 +217,7 @@ class ModelLoader:
         names = {m.kernel for each in packed if each for m in each.modules() if "kernel" in vars(m)}
         if get_world_group().local_rank == 0:
             logger.info("quantdock: %s; kernel %s", description, ", ".join(sorted(names)) or "none")
+        compile_kernels(self._model, self._config.scheduler_config.max_num_batched_tokens)
         _key_compile_cache(self._config, (__version__, structure(self._model)))
 
 

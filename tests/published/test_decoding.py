@@ -1,0 +1,82 @@
+"""What the real llm-compressor and AutoRound wrote, in our reader, commands and Transformers."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import quantdock
+from quantdock.checkpoint.convert import convert
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.weight import FP8
+from tests.models import dequantized_model, prompt_logprobs
+from tests.published.folders import FOLDERS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
+each_folder = pytest.mark.parametrize("folder", FOLDERS.values(), ids=FOLDERS)
+TOKENS = list(range(3, 40))
+
+
+@pytest.fixture(autouse=True)
+def exact(monkeypatch):
+    monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu-exact")
+
+
+def decoded(checkpoint, layer, dtype=torch.float32):
+    if layer not in checkpoint.layers:
+        return checkpoint.tensor(f"{layer}.weight").to(dtype)
+    weight = checkpoint.weight(layer)
+    if weight.decoding == FP8:  # AutoRound rounds a float32 scale before it multiplies
+        weight = replace(weight, scales=weight.scales.to(dtype))
+    return weight.dequantize(dtype)
+
+
+@each_folder
+@pytest.mark.filterwarnings("error:.*does not know")
+def test_every_layer_decodes_as_its_writer_decodes_it(folder):
+    checkpoint, recorded = Checkpoint(folder), json.loads((folder / "decoded.json").read_text())
+    assert len(recorded["layers"]) == len(checkpoint.layers) + len(checkpoint.scaled)
+    samples = folder / "decoded.samples"
+    for layer, (dtype, digest) in recorded["layers"].items():
+        weight = decoded(checkpoint, layer, getattr(torch, dtype))
+        if samples.exists():  # its writer multiplies in another order
+            torch.testing.assert_close(weight[:4], load_file(samples)[layer], rtol=3e-7, atol=0)
+        else:
+            values = (weight.float() + 0.0).numpy().tobytes()
+            assert hashlib.sha256(values).hexdigest()[:16] == digest, layer
+
+
+@each_folder
+def test_it_runs_packed_in_transformers_and_is_saved_whole(folder, tmp_path):
+    expected = prompt_logprobs(dequantized_model(folder), TOKENS)
+    model = quantdock.load_model(folder, dtype="float32")
+    assert any(".packed_" in name for name, _ in model.named_buffers())
+    torch.testing.assert_close(prompt_logprobs(model, TOKENS), expected, rtol=0, atol=1e-3)
+    model.load_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path)
+    again = quantdock.load_model(tmp_path, dtype="float32")
+    torch.testing.assert_close(prompt_logprobs(again, TOKENS), expected, rtol=0, atol=1e-3)
+
+
+@each_folder
+def test_it_converts_to_compressed_tensors_exactly(folder, tmp_path):
+    source = Checkpoint(folder)
+    if source.has_act_order:
+        with pytest.raises(quantdock.QuantdockError, match="activation order"):
+            convert(source, "compressed-tensors", tmp_path / "out")
+        return
+    convert(source, "compressed-tensors", tmp_path / "out")
+    written = Checkpoint(tmp_path / "out")
+    assert not written.irregularities
+    for layer in source.layers:
+        assert torch.equal(decoded(written, layer), decoded(source, layer))
+
+
+@each_folder
+def test_inspect_names_the_format_and_a_fast_kernel(folder, cli):
+    code, output, _ = cli("inspect", folder)
+    assert code == 0 and "--quantization quantdock" in output and "reference" not in output
+    assert ("5-bit held as 8-bit" in output) == ("widths" in folder.name)
