@@ -18,7 +18,7 @@ from itertools import cycle, product
 from typing import Any, NamedTuple
 
 import torch
-from gpu_timing import graph_microseconds, relative_error
+from gpu_timing import relative_error, separated_microseconds
 from torch import Tensor
 
 from quantdock.kernels.base import Stack
@@ -204,10 +204,8 @@ def copies_of(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 
 def microseconds(run: Run, copies: list[list[Tensor]], inputs: list[Any]) -> float:
-    small_kernel = torch.ones(4096, device="cuda").neg_
     calls = [partial(run, *each, copy) for each, copy in zip(inputs, cycle(copies))]
-    mixed = [step for call in calls for step in (call, small_kernel)]
-    return 2 * graph_microseconds(mixed) - graph_microseconds([small_kernel] * 32)
+    return separated_microseconds(calls)
 
 
 def inputs_for(shape: Shape, tokens: int) -> list[tuple[Tensor, Tensor, Tensor]]:

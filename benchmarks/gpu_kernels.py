@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_timing import graph_microseconds, past_the_cache, relative_error
+from gpu_timing import graph_microseconds, past_the_cache, relative_error, separated_microseconds
 from torch import Tensor
 
 from quantdock.kernels.cuda import KERNEL
@@ -143,8 +143,6 @@ def measure(contender: Contender, shape: tuple[int, int], batches: Sequence[int]
     weight = weight_for(contender, shape)
     run, tensors = prepare(contender, weight)
     dense, copies = weight.dequantize(), past_the_cache(tensors)
-    small_kernel = torch.ones(4096, device="cuda").neg_
-    small_time = graph_microseconds([small_kernel] * 32)
     rows = []
     for tokens in batches:
         x = torch.randn(tokens, shape[1], dtype=contender.dtype, device="cuda")
@@ -158,8 +156,7 @@ def measure(contender: Contender, shape: tuple[int, int], batches: Sequence[int]
             "back to back": graph_microseconds(calls),
         }
         if tokens in DECODE:
-            mixed = [step for call in calls for step in (call, small_kernel)]
-            row["separated"] = 2 * graph_microseconds(mixed) - small_time
+            row["separated"] = separated_microseconds(calls)
         name = {"kernel": contender.kernel, "bits": contender.bits, "variant": contender.variant}
         rows.append({**name, "shape": shape, **row})
     return rows

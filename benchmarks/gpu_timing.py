@@ -36,6 +36,13 @@ def graph_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     return statistics.median(replay(count)) * 1e3 / len(calls)
 
 
+def separated_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """The same with a small kernel between calls, as a model's norms are, less its own time."""
+    small_kernel = torch.ones(4096, device="cuda").neg_
+    mixed = [step for call in calls for step in (call, small_kernel)]
+    return 2 * graph_microseconds(mixed) - graph_microseconds([small_kernel] * 32)
+
+
 def past_the_cache(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     """Enough copies of a layer that none is still in L2 when its turn comes again."""
     count = max(2, math.ceil(ROTATION_BYTES / sum(tensor.nbytes for tensor in tensors)))

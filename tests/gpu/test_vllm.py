@@ -31,11 +31,8 @@ CASES = {  # how the folder is packed, then the engine's options
 
 
 def serve(folder, options, adapter):
-    from vllm import _custom_ops
     from vllm.lora.request import LoRARequest
 
-    if not hasattr(torch.ops._moe_C, "topk_softmax"):  # a build without vLLM's MoE operators
-        _custom_ops.topk_softmax = route_in_torch
     llm = engines.load(
         folder,
         **{"dtype": "float16", **options},
@@ -45,12 +42,6 @@ def serve(folder, options, adapter):
         compilation_config={"mode": 3, "cudagraph_capture_sizes": [1, 4, 64]},
     )
     return scores_of(llm, lora_request=adapter and LoRARequest("adapter", 1, str(adapter)))
-
-
-def route_in_torch(weights, ids, unused, logits, renormalize=False, *args, **kwargs):
-    top, chosen = logits.float().softmax(-1).topk(ids.shape[1])
-    weights.copy_(top / top.sum(-1, keepdim=True) if renormalize else top)
-    ids.copy_(chosen)
 
 
 def add_adapter(model, folder, rank=8):
