@@ -11,7 +11,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow test-storage test-old-vllm test-ipex fuzz
+.PHONY: serve test lint test-slow test-storage test-old-vllm test-ipex sweep published fuzz
 
 serve: .venv/.serve
 	@PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/serve.py "$(MODEL)" --port $(PORT)
@@ -39,8 +39,22 @@ test-ipex: .venv-ipex/.test
 	.venv-ipex/bin/python -c 'import intel_extension_for_pytorch'
 	.venv-ipex/bin/pytest tests/kernels/test_ipex.py
 
+sweep: .venv/.test
+	$(BIN)/python -m tests.conformance.sweep
+
+# PUBLISHED=tests/published/files MODELS= remakes the small folders that the tests keep.
+PUBLISHED ?= .models/published
+MODELS ?= --everything
+WRITERS := llm-compressor old-llm-compressor auto-round
+published: .venv/.test $(WRITERS:%=.venv-%/.writer)
+	for writer in $(WRITERS); do \
+		.venv-$$writer/bin/python tests/published/make.py $$writer $(PUBLISHED) $(MODELS) || exit; \
+	done
+	PUBLISHED_FOLDERS=$(PUBLISHED) $(BIN)/pytest -m '' tests/published
+
 fuzz: .venv/.test
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest tests/checkpoint/test_spec.py tests/checkpoint/test_reader.py
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest tests/checkpoint/test_spec.py \
+		tests/checkpoint/test_reader.py tests/modeling/test_changed_checkpoints.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -51,6 +65,14 @@ $(BIN)/uv:
 .venv/.serve .venv/.test: $(NATIVE) | $(BIN)/uv
 	@echo "Installing quantdock[$(EXTRAS)] into .venv; vLLM is a download of several gigabytes."
 	$(INSTALL) --python $(BIN)/python --reinstall-package quantdock --editable '.[$(EXTRAS)]'
+	@touch $@
+
+.venv-llm-compressor/.writer: WRITER := llmcompressor==0.14.0.1
+.venv-old-llm-compressor/.writer: WRITER := llmcompressor==0.9.0.5
+.venv-auto-round/.writer: WRITER := auto-round==0.16.1 compressed-tensors
+.venv-%/.writer: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(WRITER)
 	@touch $@
 
 .venv-s3/bin/weed:

@@ -22,7 +22,6 @@ import torch
 from benchmarks import server as client
 from benchmarks.server import ENVIRONMENT, TIMEOUT, free_port
 
-
 _newest = []  # keeps an engine from shutting down, which takes longer than starting it
 
 

@@ -123,7 +123,7 @@ def _operator_refusal() -> str | None:
 def _scheme_refusal(settings: Mapping[str, Any]) -> str | None:
     """For compressed-tensors, AutoRound and FP8."""
     spec = _readable(settings)
-    return _operator_refusal() or (spec and stock.config_refusal(spec, settings))
+    return _operator_refusal() or (stock.config_refusal(spec, settings) if spec else None)
 
 
 def _packing_refusal(args: Any, model: Any) -> str | None:

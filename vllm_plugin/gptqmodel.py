@@ -16,7 +16,9 @@ def generate(original: Callable[..., Any], model: Any, *inputs: Any, **options: 
     if inputs or not is_older or not isinstance(model.model, LLM):
         return original(model, *inputs, **options)
     prompts, adapter = options.pop("prompts"), options.pop("lora_request", None)
-    settings = {_RENAMED.get(key, key): value for key, value in options.items() if value is not None}
+    settings = {
+        _RENAMED.get(key, key): value for key, value in options.items() if value is not None
+    }
     settings.pop("pad_token_id", None)  # nothing is padded
     if not settings.pop("do_sample", True):
         settings["temperature"] = 0.0

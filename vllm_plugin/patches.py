@@ -169,7 +169,7 @@ def _keep_likeliest(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _register_delta_rule(original: Original) -> None:
     from vllm_plugin.cpu.recurrent import gated_delta_rule
 
-    torch.ops.vllm.cpu_gdn_attention_core = gated_delta_rule
+    vars(torch.ops.vllm)["cpu_gdn_attention_core"] = gated_delta_rule
 
 
 def _check_experts(original: Original, config: Any, *args: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from quantdock.errors import QuantdockError
 from quantdock.layers.embedding import QuantEmbedding
@@ -52,7 +53,8 @@ class VocabularyLoader:
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[None]:
-        weight, load = self._weight, self._weight.weight_loader
+        weight = self._weight
+        load = getattr(weight, "weight_loader", default_weight_loader)  # Whisper's is a plain table
 
         def receive(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
             parts = loaded_weight.parts() if isinstance(loaded_weight, PackedView) else None

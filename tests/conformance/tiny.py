@@ -33,6 +33,7 @@ _DEPTH = r"num_(hidden_)?layers|n_layers?|depth|(en|de)coder_layers"
 _WITH_BIAS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 CORRECTIONS = {
     "deepseek_v3": _WITH_BIAS,
+    "glm4v": {"text_config": {"attention_bias": True}},
 }
 
 
@@ -50,7 +51,10 @@ def _shrunk(values, corrections):
     result = {}
     for key, value in values.items():
         size = next((size for keys, size in _SIZES.items() if re.fullmatch(keys, key)), None)
-        if type(value) is dict and key.endswith("config"):
+        if key == "per_layer_config" and value:
+            by_number = {int(i): each for i, each in value.items()}
+            value = {new: by_number[old] for new, old in enumerate(layers) if old in by_number}
+        elif type(value) is dict and key.endswith("config"):
             value = _shrunk(value, corrections.get(key, {}))
         elif key in by_layer:
             value = [value[i] if size is None else size for i in layers]

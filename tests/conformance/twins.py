@@ -15,7 +15,6 @@ GROUP_SIZE = 32
 
 
 def write_twins(model, root):
-    """Gives the two folders, and whether any experts had to stay dense."""
     from transformers.pytorch_utils import Conv1D
 
     dense, packed = root / "dense", root / "packed"
@@ -28,7 +27,7 @@ def write_twins(model, root):
         for parameter in module.parameters(recurse=False)
         if parameter.ndim == 2
     }
-    tensors, stored = load_file(dense / "model.safetensors"), {}
+    tensors, stored = _as_published(load_file(dense / "model.safetensors")), {}
 
     def pack(layer, matrix):
         weight = round_affine(matrix, BITS, GROUP_SIZE)
@@ -53,6 +52,12 @@ def write_twins(model, root):
     config["quantization_config"] = quantization_config("gptq", BITS, GROUP_SIZE)
     (packed / "config.json").write_text(json.dumps(config))
     return dense, packed
+
+
+def _as_published(tensors):
+    """Transformers 5 saves CLIP and SigLIP towers without a level that vLLM expects."""
+    tower = r"\bvision_tower\.(?=embeddings\.|encoder\.layers\.|p(re|ost)_laye?rnorm|head\.)"
+    return {re.sub(tower, "vision_tower.vision_model.", name): t for name, t in tensors.items()}
 
 
 def _fingerprint(tensor):

@@ -10,6 +10,9 @@ from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 
 TOKENS = torch.randint(3, 64, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+PROMPTS = [
+    torch.randint(3, 96, (n,), generator=torch.Generator().manual_seed(n)) for n in (45, 3, 20)
+]
 EXACT = {"QUANTDOCK_KERNEL": "cpu-exact"}
 FLOAT32_ERROR = 1e-3  # far inside the promised 0.05, so that one misplaced group shows
 
@@ -54,6 +57,21 @@ def scores_in_turn(folders, options):
             found[folder] = traceback.format_exc()
         destroy_model_parallel()
     return found
+
+
+def generate_together(folder, **options):
+    """Prompts arrive in chunks beside other requests' decoding."""
+    from vllm import SamplingParams
+
+    llm = engines.load(folder, **options, max_num_batched_tokens=16)
+    params = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=0, top_p=0.9, detokenize=False)
+    prompts = [{"prompt_token_ids": prompt.tolist()} for prompt in PROMPTS]
+    results = []
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        steps = zip(output.outputs[0].logprobs, output.outputs[0].token_ids, strict=True)
+        tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+        results.append((tokens, torch.tensor([step[token].logprob for step, token in steps])))
+    return results, llm
 
 
 def packed_bytes(model):

@@ -5,6 +5,7 @@ import torch
 
 from tests import engines
 from tests.models import SMOL, dequantized_model, quantize_folder, save_dense, tiny_model
+from tests.published.folders import FOLDERS
 from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, scores_of
 from tests.vllm_plugin.folders import edited, relabelled
 
@@ -57,6 +58,12 @@ FP8 = {
     f"{O_PROJ}.weight": torch.ones(256, 256).to(torch.float8_e4m3fn),
     f"{O_PROJ}.weight_scale_inv": torch.ones(2, 2),
 }
+
+
+def published(name):
+    return lambda root: FOLDERS[name]
+
+
 AWQ = packed(target="awq", sym=False)
 CASES = {  # the folder, the engine's options, and the method that should result
     "dense": (dense(), {}, None),
@@ -111,8 +118,21 @@ CASES = {  # the folder, the engine's options, and the method that should result
     ),
     "GEMV": (gemv_config, {"load_format": "dummy"}, "awq-ipex"),
     "RotorQuant": (packed(target="rotorquant"), {}, "rotorquant"),
+    "compressed-tensors": (published("ct-w4"), {}, "compressed-tensors"),
+    "the same, by our flag": (published("ct-w4"), {"quantization": "quantdock"}, "quantdock"),
+    "plain GPTQ, by our flag": (packed(), {"quantization": "quantdock"}, "quantdock"),
+    "quantized activations": (published("ct-fp8-static"), {}, "compressed-tensors"),
+    "actorder: group": (published("ct-old-actorder"), {}, "quantdock"),
+    "an older packing": (published("ct-old-widths"), {}, "quantdock"),
+    "AutoRound": (published("ar-w4-gptq"), {}, "inc"),
+    "asymmetric AutoRound": (published("ar-w3-asymmetric"), {}, "quantdock"),
 }
-WITHOUT_OPERATORS = {"dense": None, "plain GPTQ": "omniquant", "plain AWQ": "awq-ipex"}
+WITHOUT_OPERATORS = {
+    "dense": None,
+    "plain GPTQ": "omniquant",
+    "plain AWQ": "awq-ipex",
+    **dict.fromkeys(["compressed-tensors", "quantized activations", "AutoRound"], "quantdock"),
+}
 
 
 def chosen_methods(cases, has_operators):

@@ -5,25 +5,12 @@ import torch
 
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
+from tests.vllm_plugin.compare import generate_together
 from vllm_plugin.cpu.sampling import sample
 
-PROMPTS = [
-    torch.randint(3, 96, (n,), generator=torch.Generator().manual_seed(n)) for n in (45, 3, 20)
-]
 
-
-def generate_together(folder):
-    """Prompts arrive in chunks beside other requests' decoding."""
-    from vllm import SamplingParams
-
-    llm = engines.load(folder, quantization="omniquant", dtype="float32", max_num_batched_tokens=16)
-    params = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=0, top_p=0.9, detokenize=False)
-    prompts = [{"prompt_token_ids": prompt.tolist()} for prompt in PROMPTS]
-    results = []
-    for output in llm.generate(prompts, params, use_tqdm=False):
-        steps = zip(output.outputs[0].logprobs, output.outputs[0].token_ids, strict=True)
-        tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
-        results.append((tokens, torch.tensor([step[token].logprob for step, token in steps])))
+def generate(folder):
+    results, llm = generate_together(folder, quantization="omniquant", dtype="float32")
     return results, llm.apply_model(home_of_the_heads_product)[0]
 
 
@@ -44,7 +31,7 @@ def home_of_the_heads_product(model):
 def test_fused_layers_and_the_narrowed_head_match_transformers(tmp_path, family):
     dense = save_dense(tiny_model(family).bfloat16(), tmp_path / "dense")
     folder = quantize_folder(dense, tmp_path / "packed")
-    run = engines.run(generate_together, folder, env={"QUANTDOCK_KERNEL": "cpu-exact"})
+    run = engines.run(generate, folder, env={"QUANTDOCK_KERNEL": "cpu-exact"})
     (results, head), reference = run.value, dequantized_model(folder)
     assert "2 decoder layers fused" in run.log
     assert head == "vllm_plugin.cpu.head"

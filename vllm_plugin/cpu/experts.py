@@ -25,15 +25,12 @@ class DenseExpertsMethod(UnquantizedFusedMoEMethod):
     def forward_native(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Tensor:
-        experts, activation, cuts = (
-            local_ids(layer, topk_ids),
-            activation_of(layer),
-            gate_and_up(layer),
-        )
+        experts = local_ids(layer, topk_ids)
+        activation, cuts = activation_of(layer), gate_and_up(layer)
         result = torch.zeros_like(x, dtype=torch.float32)
         for expert in experts[experts >= 0].unique().tolist():
             tokens, slots = (experts == expert).nonzero(as_tuple=True)
-            shares = [topk_weights[tokens, slots, None], 1.0]
+            shares = [topk_weights[tokens, slots, None], topk_weights.new_ones(1)]
             after, before = shares[::-1] if layer.apply_router_weight_on_input else shares
             first_bias, down_bias = (
                 (layer.w13_bias[expert], layer.w2_bias[expert])

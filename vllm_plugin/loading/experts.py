@@ -196,10 +196,10 @@ class ExpertsLoader:
             return [_rows(held, cut) for cut in cuts]
 
         first, whole = gate_and_up(self.layer), (slice(None),)
-        gate, up = [None, *read(f"{FIRST}_weight", first)][-2:]
+        *gate, up = read(f"{FIRST}_weight", first)
         gate_bias, up_bias = [None, *read(f"{FIRST}_bias", first)][-2:]
         (down,), (down_bias,) = read(f"{DOWN}_weight", whole), read(f"{DOWN}_bias", whole)
-        return Expert(gate, up, down, gate_bias, up_bias, down_bias)
+        return Expert(gate[0] if gate else None, up, down, gate_bias, up_bias, down_bias)
 
     def _pack(self, expert: Callable[[int], Expert]) -> None:
         layer, self._rows_left = self.layer, self._all_rows

@@ -142,6 +142,7 @@ class ModelLoader:
 
     def _prepare(self, checkpoint: Checkpoint) -> str:
         """Returns what to call the weights."""
+        _check_expert_order(checkpoint)
         for layer in self._layers:
             layer.mark_unloaded()
         if checkpoint.layers or self._model_config.quantization != "rotorquant":
@@ -228,6 +229,16 @@ def _key_compile_cache(config: Any, constants: object) -> None:
         raise QuantdockError("packed weights need additional_config to be a dictionary")
     fingerprint = repr((settings.get("quantdock"), constants))
     settings["quantdock"] = hashlib.sha256(fingerprint.encode()).hexdigest()
+
+
+def _check_expert_order(checkpoint: Checkpoint) -> None:
+    """This model's loader interleaves gate and up rows only where all experts are one tensor."""
+    fused = (name for name in checkpoint.layers if name.endswith(".gate_up_proj"))
+    if checkpoint.config.get("model_type") == "openai_privacy_filter" and (name := next(fused, "")):
+        raise QuantdockError(
+            f"{checkpoint.folder}: vLLM and Transformers disagree on the order of the rows of "
+            f"{name}; leave this model's experts dense"
+        )
 
 
 def _check_packed_alike(loaded: Checkpoint | None, new: Checkpoint) -> None:
