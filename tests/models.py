@@ -64,12 +64,16 @@ def tiny_model(family="llama", seed=0, **overrides):
 
 
 def save_dense(model, folder):
-    """With a tokenizer that has one token for each of the first 256 characters."""
+    model.save_pretrained(folder)
+    return save_tokenizer(folder, getattr(model.config.get_text_config(), "vocab_size", 256))
+
+
+def save_tokenizer(folder, size):
+    """One token for each of the first 256 characters, or as many as fit."""
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
     special = ["<pad>", "<s>", "</s>"]
-    size = getattr(model.config.get_text_config(), "vocab_size", 256)
     characters = map(chr, range(len(special), min(256, size)))
     vocabulary = {token: i for i, token in enumerate([*special, *characters])}
     backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<pad>"))
@@ -80,7 +84,6 @@ def save_dense(model, folder):
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
     )
-    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
 

@@ -9,8 +9,11 @@ TOKENS = torch.randint(40, 90, (20,), generator=torch.Generator().manual_seed(0)
 OPTIONS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 2, "skip_tokenizer_init": True}
 
 
-def weights(folder):
-    """What each layer computes, and every other tensor; then the model's kinds."""
+def weights(folder, draft=None):
+    """What each layer computes, and every other tensor; then the model's kinds.
+
+    With ``draft``, which is a speculative config, they are the draft model's.
+    """
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
@@ -20,10 +23,15 @@ def weights(folder):
 
     supply_layers()
     config = EngineArgs(str(folder), **OPTIONS).create_engine_config()
+    if draft:  # added late, because vLLM refuses to run one on a CPU
+        config.speculative_config = EngineArgs(
+            str(folder), speculative_config=draft
+        ).create_speculative_config(config.model_config, config.parallel_config)
     with set_current_vllm_config(config), torch.no_grad():
         init_distributed_environment(1, 0, f"tcp://127.0.0.1:{free_port()}", 0, "gloo")
         initialize_model_parallel(1, 1)
-        model = get_model(vllm_config=config)
+        own = config.speculative_config.draft_model_config if draft else None
+        model = get_model(vllm_config=config, model_config=own)
         return dict(_effective(model)), _kinds(config.model_config), _packed_share(model)
 
 

@@ -1,18 +1,15 @@
 """Every method in real vLLM on a GPU, with torch.compile and CUDA graphs on."""
 
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from tests import engines
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.vllm_plugin.compare import rounded_at_load, scores_of
-from tests.vllm_plugin.folders import MIXED_LAYERS
+from tests.vllm_plugin.folders import MIXED_LAYERS, add_adapter
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 
@@ -42,24 +39,6 @@ def serve(folder, options, adapter):
         compilation_config={"mode": 3, "cudagraph_capture_sizes": [1, 4, 64]},
     )
     return scores_of(llm, lora_request=adapter and LoRARequest("adapter", 1, str(adapter)))
-
-
-def add_adapter(model, folder, rank=8):
-    """Merge a random LoRA adapter into ``model``, and save it as PEFT would."""
-    targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
-    generator, tensors = torch.Generator().manual_seed(0), {}
-    for name, layer in model.named_modules():
-        if name.endswith(tuple(targets)):
-            a = torch.randn(rank, layer.in_features, generator=generator) / layer.in_features**0.5
-            b = torch.randn(layer.out_features, rank, generator=generator) / 5
-            layer.weight.data += b @ a
-            tensors[f"base_model.model.{name}.lora_A.weight"] = a
-            tensors[f"base_model.model.{name}.lora_B.weight"] = b
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return folder
 
 
 def prepare(root, name, device):

@@ -11,6 +11,7 @@ from quantdock.checkpoint.reader import Checkpoint
 from tests import engines
 from tests.models import dequantized_model
 from tests.published.folders import FOLDERS
+from tests.vllm_plugin import drafts
 from tests.vllm_plugin.compare import scores_in_turn, scores_of
 from tests.vllm_plugin.folders import pair, quantized
 
@@ -47,13 +48,17 @@ def before_and_after_a_reload(first, second, options):
     return before, scores_of(llm), llm.apply_model(offloaded_bytes)[0]
 
 
+def speculating(folder, draft):
+    return scores_of(engines.load(folder, **SMALL, enforce_eager=True, speculative_config=draft))
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """An engine takes a minute or more to start, so they all start at once."""
     if not find_spec("vllm"):
         pytest.skip("needs vLLM")
     started, folders = {}, list(FOLDERS.values())
-    with ThreadPoolExecutor(len(CASES) + PROCESSES + 1) as pool:
+    with ThreadPoolExecutor(len(CASES) + PROCESSES + 3) as pool:
         options = SMALL | {"quantization": "quantdock", "enforce_eager": True}
         for share in (folders[i::PROCESSES] for i in range(PROCESSES)):
             future = pool.submit(engines.run, scores_in_turn, share, options)
@@ -62,6 +67,9 @@ def runs(tmp_path_factory):
         options = SMALL | {"enforce_eager": True}
         future = pool.submit(engines.run, scores_in_turn, list(exported), options, env=stock)
         started["exports"] = future, exported
+        for build in drafts.eagle, drafts.mtp:
+            (folder, draft), _ = build(tmp_path_factory.mktemp("draft"))
+            started[build] = pool.submit(engines.run, speculating, folder, draft), folder
         for name, (family, options) in CASES.items():
             both = pair(tmp_path_factory.mktemp("loading"), family, {"hidden_size": 256}, bits=3)
             started[name] = (
@@ -104,6 +112,14 @@ def test_before_and_after_a_reload(runs, name):
     )
     assert max(errors) < 0.05
     assert (offloaded > scores[0].packed_bytes / 2) == ("offload" in name)
+
+
+@pytest.mark.parametrize("build", [drafts.eagle, drafts.mtp])
+def test_speculative_decoding(runs, build):
+    future, folder = runs[build]
+    error = future.result().value.error(dequantized_model(folder))
+    print(f"{build.__name__}: error {error:.4f}")
+    assert error < 0.05
 
 
 @pytest.mark.parametrize("name", FOLDERS)

@@ -13,7 +13,7 @@ from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.weight import FP8
 from tests.models import dequantized_model, prompt_logprobs
-from tests.published.folders import FOLDERS
+from tests.published.folders import FOLDERS, with_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
 each_folder = pytest.mark.parametrize("folder", FOLDERS.values(), ids=FOLDERS)
@@ -73,6 +73,19 @@ def test_it_converts_to_compressed_tensors_exactly(folder, tmp_path):
     assert not written.irregularities
     for layer in source.layers:
         assert torch.equal(decoded(written, layer), decoded(source, layer))
+
+
+@each_folder
+def test_eval_and_chat_agree_with_the_converted_dense_model(folder, cli, tmp_path):
+    packed, dense = with_tokenizer(folder, tmp_path / "packed"), tmp_path / "dense"
+    assert cli("convert", packed, "--to=dense", "--dtype=float32", "-o", dense)[0] == 0
+    (tmp_path / "text.txt").write_text(" ".join(str(n * 7919) for n in range(12)))
+    code, output, _ = cli(
+        "eval", packed, "--baseline", dense, "--text", tmp_path / "text.txt", "--json"
+    )
+    assert code == 0 and json.loads(output)["kl_divergence"] < 1e-6
+    answers = [cli("chat", each, "--prompt=1+2", "--max-new-tokens=4") for each in (packed, dense)]
+    assert answers[0][:2] == answers[1][:2] and answers[0][0] == 0
 
 
 @each_folder

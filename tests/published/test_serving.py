@@ -1,17 +1,21 @@
 """Published folders in real vLLM, and our export in engines that have never heard of us."""
 
+import re
+
 import pytest
 import torch
 
 from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.reader import Checkpoint
+from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 from tests.published.folders import FOLDERS
-from tests.vllm_plugin.compare import FLOAT32_ERROR, TOKENS, measure
-from tests.vllm_plugin.folders import quantized
+from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, TOKENS, measure, scores_of
+from tests.vllm_plugin.folders import add_adapter, quantized
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:.*the config asks for")]
 QUICK = ("ar-widths", "ct-embedding", "ct-fp8-static", "ct-mixed-qwen3_moe", "ct-old-actorder")
+ADAPTED = [name for name in FOLDERS if re.fullmatch("(ct-mixed|ar-widths)(-smollm2)?", name)]
 
 
 def quick_or_slow(names, quick):
@@ -31,6 +35,20 @@ def test_our_cpu_platform_takes_it_with_no_flag(name):
 def test_on_two_ranks(name):
     result = measure(FOLDERS[name], tensor_parallel_size=2, quantization="quantdock")
     assert result.value.error(dequantized_model(FOLDERS[name])) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("name", quick_or_slow(ADAPTED, ()))
+def test_with_a_lora_adapter(name, tmp_path):
+    reference = dequantized_model(FOLDERS[name])
+    adapter = add_adapter(reference, tmp_path / "adapter")
+
+    def serve():
+        from vllm.lora.request import LoRARequest
+
+        llm = engines.load(FOLDERS[name], dtype="float32", enable_lora=True)
+        return scores_of(llm, lora_request=LoRARequest("adapter", 1, str(adapter)))
+
+    assert engines.run(serve, env=EXACT).value.error(reference) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ WIDE = {"hidden_size": 512, "intermediate_size": 512}
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """The folder, and each job's exit code and peak resident bytes."""
     root = tmp_path_factory.mktemp("processes")
     (root / "text.txt").write_text("".join(f"Sentence {n * 7919}. " for n in range(200)))
     save_dense(tiny_model("gemma2", num_hidden_layers=3), root / "gemma")
@@ -36,11 +35,16 @@ def runs(tmp_path_factory):
         "short": light | {"source": "short", "output": "short-out"},
         "long": light | {"source": "long", "output": "long-out"},
     }
+    return root, outcomes(root, jobs)
+
+
+def outcomes(root, jobs):
+    """Each job's exit code and peak resident bytes."""
     command = [sys.executable, "-m", "tests.quantize.test_processes", str(root), json.dumps(jobs)]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True
     )
-    return root, json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_a_killed_run_resumes_to_the_same_bytes(runs):
@@ -60,6 +64,34 @@ def test_peak_memory_does_not_grow_with_the_blocks(runs):
     short, long = results["short"][1], results["long"][1]
     dense_bytes = (root / "long" / "model.safetensors").stat().st_size
     assert long - short < min(0.2 * short, 0.5 * dense_bytes)
+
+
+@pytest.mark.slow
+def test_peak_memory_does_not_grow_with_the_text(tmp_path):
+    save_dense(tiny_model(), tmp_path / "dense")
+    page = "".join(f"Sentence {n * 7919}. " for n in range(600))[:10_000]
+    record = json.dumps({"text": page})
+    files = {  # the start, what is repeated, how often, and the end
+        "small.jsonl": ("", record + "\n", 4, ""),
+        "1GB.jsonl": ("", record + "\n", 100_000, ""),
+        "1GB.json": ("[", record + ",", 100_000, record + "]"),
+        "1GB.csv": ("id,text\n", f"1,{page}\n", 100_000, ""),
+        "1GB.txt": ("", page + "\n", 100_000, ""),
+        "100MB-record.jsonl": ('{"text": "', page, 10_000, '"}\n'),
+        "100MB-turn.jsonl": ('{"messages": [{"role": "user", "content": "', page, 10_000, '"}]}'),
+        "100MB-cell.csv": ("id,text\n1,", page, 10_000, "\n"),
+    }
+    peaks = {}
+    for name, (start, middle, count, end) in files.items():
+        with (tmp_path / name).open("w") as file:
+            file.writelines([start, *[middle] * count, end])
+        job = {"source": "dense", "output": f"{name}-out", "calibration": name, "samples": 4}
+        code, peaks[name] = outcomes(tmp_path, {name: job})[name]
+        (tmp_path / name).unlink()
+        assert code == 0, name
+    growth = {name: (peak - peaks["small.jsonl"]) >> 20 for name, peak in peaks.items()}
+    print(f"MiB above the small file: {growth}")
+    assert max(growth.values()) < 300
 
 
 def _job(killed_at=None, **settings):

@@ -11,7 +11,12 @@ import pytest
 
 DOCKERFILE = Path(__file__).parents[2] / "configs" / "tgi" / "Dockerfile"
 UV = Path(sys.executable).with_name("uv")
-IN_THE_IMAGE = ["nvidia-nccl-cu12==2.25.1", "safetensors==0.5.2", "torch==2.7.0"]
+IN_THE_IMAGE = [
+    "datasets==2.21.0",
+    "nvidia-nccl-cu12==2.25.1",
+    "safetensors==0.5.2",
+    "torch==2.7.0",
+]
 
 
 def wheel(folder, name, version, *requirements):
@@ -33,7 +38,9 @@ def test_the_install_keeps_tgis_nccl_and_torch(tmp_path, needed_torch):
         wheel(tmp_path, "torch", version, "nvidia-nccl-cu12==2.26.2")
     for version in "0.5.2", "0.8.0":
         wheel(tmp_path, "safetensors", version)
-    wheel(tmp_path, "quantdock", "1", f"torch>={needed_torch}", "safetensors>=0.8")
+    for version in "2.21.0", "3.3.0":
+        wheel(tmp_path, "datasets", version)
+    wheel(tmp_path, "quantdock", "1", f"torch>={needed_torch}", "safetensors>=0.8", "datasets>=3.3")
     environment = {
         "PATH": f"{UV.parent}{os.pathsep}{os.defpath}",
         "VIRTUAL_ENV": str(tmp_path / "image"),
@@ -51,6 +58,9 @@ def test_the_install_keeps_tgis_nccl_and_torch(tmp_path, needed_torch):
     result = shell(install.replace("/tmp/", "").replace("/opt/quantdock", f"{offline} quantdock"))
     installed = shell("uv pip freeze").stdout.split()
     if needed_torch == "2.7":
-        assert installed == [IN_THE_IMAGE[0], "quantdock==1", "safetensors==0.8.0", "torch==2.7.0"]
+        assert installed == [
+            *("datasets==3.3.0", IN_THE_IMAGE[1], "quantdock==1"),
+            *("safetensors==0.8.0", "torch==2.7.0"),
+        ]
     else:
         assert (result.returncode, installed) == (1, IN_THE_IMAGE)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.models import quantize_folder, save_dense, tiny_model
@@ -56,3 +57,21 @@ def relabelled(source, output, settings):
     for side_file in output.glob("quant*config.json"):
         side_file.unlink()
     return output
+
+
+def add_adapter(model, folder, rank=8):
+    """Merge a random LoRA adapter into ``model``, and save it as PEFT would."""
+    targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, layer in model.named_modules():
+        if name.endswith(tuple(targets)):
+            a = torch.randn(rank, layer.in_features, generator=generator) / layer.in_features**0.5
+            b = torch.randn(layer.out_features, rank, generator=generator) / 5
+            layer.weight.data += b @ a
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,125 @@
+"""Each format in each real host, against its dense twin. This is the table in docs/formats.md.
+
+A host's test checks its own column, or writes it with WRITE_MANUAL=1.
+"""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import quantdock
+from quantdock.checkpoint.reader import Checkpoint
+from tests import awq_layouts, engines, manual
+from tests.golden_layers import GOLDEN
+from tests.models import dequantized_model, prompt_logprobs
+from tests.published.folders import FOLDERS, with_tokenizer
+from tests.tgi_layers import real
+from tests.vllm_plugin.compare import EXACT, TOKENS, scores_in_turn
+from tests.vllm_plugin.folders import quantized
+from vllm_plugin.stock import checkpoint_refusal
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+
+WIDE = {"hidden_size": 256, "num_key_value_heads": 4}
+HOSTS = ["vLLM, CPU", "vLLM, GPU", "TGI, CPU", "Transformers", "With no flag on a GPU"]
+
+
+def packed(**settings):
+    return lambda root: quantized(root, shape=WIDE, group_size=128, **settings)
+
+
+def kept(folder):
+    return lambda root: with_tokenizer(folder, root / "copy")
+
+
+FORMATS = {
+    "GPTQ, symmetric": packed(sym=True),
+    "GPTQ, 3-bit act-order": packed(bits=3, act_order=True),
+    "OmniQuant, upstream's files": kept(min((GOLDEN / "checkpoints").iterdir())),
+    "AWQ GEMM": packed(target="awq"),
+    "AWQ GEMV": lambda root: awq_layouts.model_and_twin(root, "gemv")[0],
+    "Marlin": packed(target="marlin"),
+    "RotorQuant": packed(target="rotorquant"),
+    "compressed-tensors, 4-bit": kept(FOLDERS["ct-w4"]),
+    "compressed-tensors, 2 to 8 bits": kept(FOLDERS["ct-widths"]),
+    "compressed-tensors, `actorder: group`": kept(FOLDERS["ct-old-actorder"]),
+    "AutoRound, mixed widths": kept(FOLDERS["ar-widths"]),
+    "AutoRound, asymmetric": kept(FOLDERS["ar-w3-asymmetric"]),
+    "FP8 by block": kept(FOLDERS["fp8-block"]),
+    "NVFP4": kept(FOLDERS["ct-nvfp4"]),
+    "MXFP4": kept(FOLDERS["ct-mxfp4"]),
+    "Floats and integers in one file": kept(FOLDERS["ct-mixed"]),
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [build(tmp_path_factory.mktemp("format")) for build in FORMATS.values()]
+
+
+def check_column(host, cells):
+    lines = manual.read("formats.md", "hosts").splitlines()[2:]
+    rows = {name: rest for name, *rest in (line[2:-2].split(" | ") for line in lines)}
+    rows = {name: rows.get(name, ["Not run"] * len(HOSTS)) for name in FORMATS}
+    if not os.environ.get("WRITE_MANUAL"):
+        assert [row[HOSTS.index(host)] for row in rows.values()] == cells
+        return
+    for row, cell in zip(rows.values(), cells, strict=True):
+        row[HOSTS.index(host)] = cell
+    table = manual.table(["Format", *HOSTS], [[name, *row] for name, row in rows.items()])
+    manual.write("formats.md", "hosts", table)
+
+
+def check_served(host, errors, tolerance):
+    by_format = dict(zip(FORMATS, errors, strict=True))
+    print(f"{host}: largest mean error {max(errors):.5f}")
+    assert not {name: error for name, error in by_format.items() if not error < tolerance}
+    check_column(host, ["Served"] * len(errors))
+
+
+def errors_in_vllm(folders, env, **options):
+    options |= {"quantization": "quantdock", "max_model_len": 64, "kv_cache_memory_bytes": 64 << 20}
+    scores = engines.run(scores_in_turn, folders, options, env=env).value
+    assert not [each for each in scores.values() if isinstance(each, str)]
+    return [scores[folder].error(dequantized_model(folder)) for folder in folders]
+
+
+@needs_vllm
+@pytest.mark.engine
+def test_vllm_on_the_cpu(folders):
+    check_served("vLLM, CPU", errors_in_vllm(folders, EXACT, dtype="float32"), 1e-3)
+
+
+@needs_vllm
+@pytest.mark.gpu
+def test_vllm_on_the_gpu(folders):
+    options = {"dtype": "float16", "enforce_eager": True, "gpu_memory_utilization": 0.03}
+    check_served("vLLM, GPU", errors_in_vllm(folders, {}, **options), 0.02)
+
+
+@real.needs_server
+def test_tgi(folders, monkeypatch):
+    monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu-exact")
+    runs = (
+        real.run(real.load(each, "quantdock"), prompt="12 + 34 = (56) - 7.") for each in folders
+    )
+    errors = [run.error(dequantized_model(each)) for run, each in zip(runs, folders, strict=True)]
+    check_served("TGI, CPU", errors, 0.02)
+
+
+def test_transformers(folders, monkeypatch):
+    monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu-exact")
+
+    def error(folder):
+        both = quantdock.load_model(folder, dtype=torch.float32), dequantized_model(folder)
+        return float(torch.sub(*(prompt_logprobs(each, TOKENS) for each in both)).abs().mean())
+
+    check_served("Transformers", list(map(error, folders)), 1e-3)
+
+
+def test_who_serves_it_with_no_flag(folders):
+    reasons = (checkpoint_refusal(Checkpoint(folder)) for folder in folders)
+    check_column(HOSTS[-1], ["quantdock" if reason else "vLLM itself" for reason in reasons])
