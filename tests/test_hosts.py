@@ -3,6 +3,7 @@
 A host's test checks its own column, or writes it with WRITE_MANUAL=1.
 """
 
+import copy
 import os
 from importlib.util import find_spec
 
@@ -17,7 +18,7 @@ from tests.models import dequantized_model, prompt_logprobs
 from tests.published.folders import FOLDERS, with_tokenizer
 from tests.tgi_layers import real
 from tests.vllm_plugin.compare import EXACT, TOKENS, scores_in_turn
-from tests.vllm_plugin.folders import quantized
+from tests.vllm_plugin.folders import edited, quantized
 from vllm_plugin.stock import checkpoint_refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
@@ -35,6 +36,26 @@ def kept(folder):
     return lambda root: with_tokenizer(folder, root / "copy")
 
 
+def published(name):
+    """With its one block twice, because TGI cannot run a Llama of one."""
+
+    def second(tensors):
+        return {n.replace("layers.0.", "layers.1."): copy.deepcopy(t) for n, t in tensors.items()}
+
+    def lengthen(config):
+        config["num_hidden_layers"] = 2
+        by_layer = config["quantization_config"].get("extra_config", {})
+        by_layer |= second(by_layer)
+
+    def build(root):
+        changes = {"tensors": lambda tensors: tensors.update(second(tensors)), "config": lengthen}
+        folder = edited(kept(FOLDERS[name])(root), root / "longer", **changes)
+        (folder / "quantization_config.json").unlink(missing_ok=True)
+        return folder
+
+    return build
+
+
 FORMATS = {
     "GPTQ, symmetric": packed(sym=True),
     "GPTQ, 3-bit act-order": packed(bits=3, act_order=True),
@@ -43,15 +64,15 @@ FORMATS = {
     "AWQ GEMV": lambda root: awq_layouts.model_and_twin(root, "gemv")[0],
     "Marlin": packed(target="marlin"),
     "RotorQuant": packed(target="rotorquant"),
-    "compressed-tensors, 4-bit": kept(FOLDERS["ct-w4"]),
-    "compressed-tensors, 2 to 8 bits": kept(FOLDERS["ct-widths"]),
-    "compressed-tensors, `actorder: group`": kept(FOLDERS["ct-old-actorder"]),
-    "AutoRound, mixed widths": kept(FOLDERS["ar-widths"]),
-    "AutoRound, asymmetric": kept(FOLDERS["ar-w3-asymmetric"]),
-    "FP8 by block": kept(FOLDERS["fp8-block"]),
-    "NVFP4": kept(FOLDERS["ct-nvfp4"]),
-    "MXFP4": kept(FOLDERS["ct-mxfp4"]),
-    "Floats and integers in one file": kept(FOLDERS["ct-mixed"]),
+    "compressed-tensors, 4-bit": published("ct-w4"),
+    "compressed-tensors, 2 to 8 bits": published("ct-widths"),
+    "compressed-tensors, `actorder: group`": published("ct-old-actorder"),
+    "AutoRound, mixed widths": published("ar-widths"),
+    "AutoRound, asymmetric": published("ar-w3-asymmetric"),
+    "FP8 by block": published("fp8-block"),
+    "NVFP4": published("ct-nvfp4"),
+    "MXFP4": published("ct-mxfp4"),
+    "Floats and integers in one file": published("ct-mixed"),
 }
 
 

@@ -104,8 +104,8 @@ def main(names):
     with ThreadPoolExecutor(2) as pool:
         for each in pool.map(check, names or engines.run(architectures).value):
             outcomes.append(each)
-            if each.verdict == WRONG or names:
-                print(each.log[-2000:])
+            if each.verdict == WRONG:
+                print(each.log[-4000:])
             print(each.architecture, each.verdict, "ran" * each.ran, each.note[:200], flush=True)
     if any(each.verdict == WRONG for each in outcomes):
         sys.exit(f"Wrong: {[each.architecture for each in outcomes if each.verdict == WRONG]}")

@@ -31,9 +31,27 @@ _DEPTH = r"num_(hidden_)?layers|n_layers?|depth|(en|de)coder_layers"
 
 # Defaults that describe no valid model, or that shrinking by key cannot know.
 _WITH_BIAS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_HEAD = {"head_dim": HIDDEN // HEADS}
+_TOWER = _HEAD | {
+    "intermediate_size": 192,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": HEADS,
+}
 CORRECTIONS = {
     "deepseek_v3": _WITH_BIAS,
+    "falcon": {"num_kv_heads": 1},
+    "gemma4": {"vision_config": {"hidden_size": HIDDEN, "num_hidden_layers": 1} | _TOWER},
+    "glm4_moe": _HEAD,
+    "glm4_moe_lite": _WITH_BIAS | {"first_k_dense_replace": 1},
     "glm4v": {"text_config": {"attention_bias": True}},
+    "hunyuan_v1_dense": _HEAD,
+    "hunyuan_v1_moe": _HEAD,
+    "lfm2": {"block_dim": HIDDEN},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "minimax_m2": {"rotary_dim": HIDDEN // HEADS},
+    "nemotron": {"num_key_value_heads": HEADS},
+    "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
+    "xlm-roberta": {"position_embedding_type": "absolute"},
 }
 
 
@@ -70,7 +88,7 @@ def _shrunk(values, corrections):
         result["num_key_value_heads"] = HEADS
     if heads and type(values.get("head_dim")) is int and not values.get("kv_lora_rank"):
         result["head_dim"] = values["head_dim"] if _fixes_head_size(values) else HIDDEN // HEADS
-    return result | {key: v for key, v in corrections.items() if not key.endswith("_config")}
+    return result | {key: v for key, v in corrections.items() if type(values.get(key)) is not dict}
 
 
 def _fixes_head_size(values):

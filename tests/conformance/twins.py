@@ -27,7 +27,9 @@ def write_twins(model, root):
         for parameter in module.parameters(recurse=False)
         if parameter.ndim == 2
     }
-    tensors, stored = _as_published(load_file(dense / "model.safetensors")), {}
+    tensors, stored = load_file(dense / "model.safetensors"), {}
+    if re.match("CLIP|Siglip", type(getattr(model.config, "vision_config", None)).__name__):
+        tensors = _as_published(tensors)
 
     def pack(layer, matrix):
         weight = round_affine(matrix, BITS, GROUP_SIZE)
