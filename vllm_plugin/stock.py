@@ -71,12 +71,22 @@ def _scheme_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     if any(scheme.act_order for scheme in spec.schemes):
         return "vLLM refuses actorder: group"
     if label != "auto-round":
-        return None
+        return _layout_refusal(settings)
     if (packing := settings.get("packing_format", _AUTO_ROUND[0])) not in _AUTO_ROUND:
         return f"vLLM has no loader for the packing {packing}"
     if (kind := settings.get("data_type", "int")) not in ("int", "mx_fp", "fp"):
         return f"vLLM has no loader for AutoRound's {kind}"
     return "vLLM runs only symmetric GPTQ" if spec.format == "gptq" and not spec.sym else None
+
+
+def _layout_refusal(settings: Mapping[str, Any]) -> str | None:
+    """Older releases of llm-compressor store odd widths as one byte for each weight."""
+    for group in (settings.get("config_groups") or {}).values():
+        is_integer = (group.get("weights") or {}).get("type") == "int"
+        layout = group.get("format") or settings.get("format")
+        if is_integer and not group.get("input_activations") and layout == "naive-quantized":
+            return "vLLM has no loader for integer weights that are not packed"
+    return None
 
 
 def _old_packing_refusal(checkpoint: Checkpoint) -> str | None:

@@ -1,6 +1,7 @@
 """Rewriting a checkpoint in another format, one layer at a time and with no model class."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from quantdock.checkpoint.reader import Checkpoint, LayerInfo
 from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.spec import Spec, is_embedding, quantization_configs
 from quantdock.checkpoint.writer import SHARD_BYTES, CheckpointWriter
-from quantdock.errors import QuantdockError
+from quantdock.errors import CheckpointWarning, QuantdockError
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
 
@@ -172,6 +173,7 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
     matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
     skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]
     if target == COMPRESSED_TENSORS:
+        _warn_of_mixed_zero_points(set(schemes.values()))
         return compressed_tensors.write(schemes, (n for n in skipped if not is_embedding(n)))
     skipped = [name for name in skipped if re.search(r"\.\d+\.", name)]  # inside the blocks
     dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
@@ -211,3 +213,13 @@ def _verify(
             raise QuantdockError(
                 f"verification failed: {name} read back differently, so nothing was written"
             )
+
+
+def _warn_of_mixed_zero_points(schemes: set[Scheme]) -> None:
+    if len(schemes) > 1 and any(scheme.has_zeros for scheme in schemes):
+        warnings.warn(
+            "Transformers without quantdock cannot load this output: it reads zero points only "
+            "with dequantize=True, which misreads a model whose layers differ in width or group",
+            CheckpointWarning,
+            stacklevel=2,
+        )

@@ -29,7 +29,7 @@ TINY = {
 }
 FAMILIES = {
     "llama": {},
-    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "mixtral": {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
 KEPT_EXPERTS = {"ct-w4": "mixtral", "ct-mixed": "qwen3_moe", "ar-w4-gptq": "qwen3_moe"}
@@ -90,14 +90,16 @@ def llm_compressor_variants(block):
 
 def old_llm_compressor_variants(_):
     """Newer releases dropped `actorder: group`, and let odd widths straddle words."""
+    widths = [
+        group(integers(3), Q, K, V),
+        group(integers(3, symmetric=False), OUT),
+        group(integers(5), GATE, UP),
+        group(integers(6, symmetric=False), DOWN),
+    ]
     return {
         "ct-old-actorder": [group(integers(4, actorder="group"))],
-        "ct-old-widths": [
-            group(integers(3), Q, K, V),
-            group(integers(3, symmetric=False), OUT),
-            group(integers(5), GATE, UP),
-            group(integers(6, symmetric=False), DOWN),
-        ],
+        "ct-old-widths": widths,  # a byte for each weight, unless packing is asked for
+        "ct-old-packed-widths": widths,
     }
 
 
@@ -169,7 +171,8 @@ def with_llm_compressor(dense, groups, folder):
     data = Dataset.from_dict({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})
     needs = {"dataset": data, "num_calibration_samples": len(data)} if order or is_static else {}
     model = oneshot(model=str(dense), recipe=recipe, precision="bfloat16", **needs)
-    model.save_pretrained(folder, save_compressed=True)
+    packing = {"quantization_format": "pack-quantized"} if "packed" in folder.name else {}
+    model.save_pretrained(folder, save_compressed=True, **packing)
     return decoded_by_compressed_tensors(folder)
 
 

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from quantdock import CheckpointWarning
 from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.reader import Checkpoint
 from tests import engines
@@ -55,7 +56,8 @@ def test_with_a_lora_adapter(name, tmp_path):
     "settings",
     [
         {"bits": 4},
-        {"bits": 3, "per_layer": {"o_proj": None, "down_proj": {"bits": 8, "group_size": -1}}},
+        {"bits": 3, "per_layer": {"o_proj": None}},
+        {"bits": 3, "sym": True, "per_layer": {"down_proj": {"bits": 8, "group_size": -1}}},
         {"target": "awq", "lm_head": True},
         {"bits": 2, "sym": True},
     ],
@@ -74,6 +76,12 @@ def test_our_export_loads_in_stock_transformers(settings, tmp_path):
     model = stock_from_pretrained(
         LlamaForCausalLM, tmp_path / "export", dtype=torch.float32, **expanded
     )
-    assert type(model.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
+    assert not [m for m in model.modules() if type(m).__module__.startswith("quantdock")]
     expected = prompt_logprobs(dequantized_model(folder), TOKENS)
     torch.testing.assert_close(prompt_logprobs(model, TOKENS), expected, rtol=0, atol=5e-3)
+
+
+def test_an_export_that_stock_transformers_would_misread_says_so(tmp_path):
+    folder = quantized(tmp_path, bits=3, per_layer={"down_proj": {"bits": 8}})
+    with pytest.warns(CheckpointWarning, match="Transformers without quantdock cannot load"):
+        convert(Checkpoint(folder), "compressed-tensors", tmp_path / "export")

@@ -123,7 +123,8 @@ CASES = {  # the folder, the engine's options, and the method that should result
     "plain GPTQ, by our flag": (packed(), {"quantization": "quantdock"}, "quantdock"),
     "quantized activations": (published("ct-fp8-static"), {}, "compressed-tensors"),
     "actorder: group": (published("ct-old-actorder"), {}, "quantdock"),
-    "an older packing": (published("ct-old-widths"), {}, "quantdock"),
+    "a byte for each weight": (published("ct-old-widths"), {}, "quantdock"),
+    "an older packing": (published("ct-old-packed-widths"), {}, "quantdock"),
     "AutoRound": (published("ar-w4-gptq"), {}, "inc"),
     "asymmetric AutoRound": (published("ar-w3-asymmetric"), {}, "quantdock"),
 }

@@ -93,11 +93,11 @@ def after_plugins_load():
     import torch
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_plugin import planning
+    import vllm_plugin
 
     with _machine([(9, 0)], {}):
         before = EngineArgs.create_engine_config
-        planning.install()
+        vllm_plugin.register()
     return SimpleNamespace(
         wrapped_again=EngineArgs.create_engine_config is not before,
         cuda_started=torch.cuda.is_initialized() or "flashinfer" in sys.modules,
