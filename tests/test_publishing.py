@@ -36,7 +36,8 @@ def environment(tmp_path):
     shutil.rmtree(source)
     venv.create(prefix, with_pip=True)
     python, (wheel,) = prefix / "bin/python", tmp_path.glob("*.whl")
-    subprocess.run([python, "-m", "pip", "install", "--no-deps", "--no-index", wheel], check=True)
+    subprocess.run([python, "-Im", "pip", "install", "--no-deps", "--no-index", wheel], check=True)
+    subprocess.run([python, "-Im", "pip", "uninstall", "-qy", "setuptools"], check=True)  # too old
     (packages,) = prefix.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     launcher = Path(shutil.copy(VLLM, prefix / "bin"))

@@ -17,7 +17,7 @@ from tests.published.folders import FOLDERS, with_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
 each_folder = pytest.mark.parametrize("folder", FOLDERS.values(), ids=FOLDERS)
-TOKENS = list(range(3, 40))
+TOKENS = list(range(27, 64))  # on SmolLM2's special tokens, the float32 twin is itself 0.01 off
 
 
 @pytest.fixture(autouse=True)
