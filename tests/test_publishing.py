@@ -41,7 +41,7 @@ def environment(tmp_path):
     (packages,) = prefix.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     launcher = Path(shutil.copy(VLLM, prefix / "bin"))
-    launcher.write_text(f"#!{python}\nfrom vllm.entrypoints.cli.main import main\nmain()\n")
+    launcher.write_text(re.sub(r"\A#!.*", f"#!{python}", launcher.read_text()))
     own = {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": "", "PIP_NO_INDEX": "1"}
     return os.environ | own | {"no_proxy": "127.0.0.1"}
 

@@ -4,6 +4,7 @@ import json
 import multiprocessing.connection
 import os
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -218,6 +219,13 @@ def test_an_embedding_stays_packed_even_where_tgi_scales_it(family, config, tmp_
     assert real.run(model).error(dequantized_model(folder)) < TOLERANCE
 
 
+def speculating(folder):
+    """TGI fixes its attention at import. IPEX 2.7's default one crashes on any speculation."""
+    real.ENVIRONMENT["ATTENTION"] = "paged"
+    model = real.load(folder)
+    return model.speculate, real.run(model)
+
+
 def test_a_medusa_speculator_drafts_for_a_packed_model(tmp_path):
     folder, medusa = quantized(tmp_path, bits=3, lm_head=True), tmp_path / "medusa"
     config = {"medusa_num_heads": 1, "medusa_num_layers": 1, "base_model_name_or_path": str(folder)}
@@ -226,9 +234,9 @@ def test_a_medusa_speculator_drafts_for_a_packed_model(tmp_path):
     (medusa / "config.json").write_text(json.dumps(config))
     heads = {name: torch.full(shape, 0.01) for name, shape in shapes.items()}
     save_file(heads, medusa / "medusa_lm_head.safetensors")
-    model = real.load(medusa)
-    assert model.speculate == 1
-    assert real.run(model).error(dequantized_model(folder)) < TOLERANCE
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        speculated, generation = pool.submit(speculating, medusa).result()
+    assert speculated == 1 and generation.error(dequantized_model(folder)) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", sorted(os.listdir(GOLDEN / "checkpoints")))
