@@ -249,7 +249,8 @@ def test_a_reshaped_tensor_is_refused_or_changes_nothing(tmp_path_factory, name,
     tensors, config = stored_layer(name)
     folder = tmp_path_factory.getbasetemp() / "reshaped"
     suffix = data.draw(st.sampled_from(sorted(tensors)))
-    if suffix == "g_idx" and "actorder" in name and change in ("drop", "empty"):
+    is_shuffled = suffix == "g_idx" and (tensors[suffix].diff() < 0).any()
+    if is_shuffled and change in ("drop", "empty"):
         config["desc_act"] = True  # the only trace that there was an order
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CheckpointWarning)

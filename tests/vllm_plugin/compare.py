@@ -22,6 +22,7 @@ class Scores:
     tokens: list  # the prompt, then what the engine generated
     logprobs: torch.Tensor
     packed_bytes: int
+    packed_layers: set  # the last part of each one's name
 
     def error(self, reference):
         """The larger of the mean errors over the prompt and over the decoded tokens."""
@@ -42,7 +43,9 @@ def scores_of(llm, **generate_options):
     tokens = [*TOKENS, *output.outputs[0].token_ids]
     steps = zip([*output.prompt_logprobs[1:], *output.outputs[0].logprobs], tokens[1:], strict=True)
     logprobs = torch.tensor([step[token].logprob for step, token in steps])
-    return Scores(tokens, logprobs, max(llm.apply_model(packed_bytes)))
+    return Scores(
+        tokens, logprobs, max(llm.apply_model(packed_bytes)), llm.apply_model(packed_layers)[0]
+    )
 
 
 def scores_in_turn(folders, options):
@@ -77,6 +80,10 @@ def generate_together(folder, **options):
 def packed_bytes(model):
     buffers = model.named_buffers()
     return sum(tensor.nbytes for name, tensor in buffers if ".packed." in name)
+
+
+def packed_layers(model):
+    return {name.split(".")[-2] for name, _ in model.named_modules() if name.endswith(".packed")}
 
 
 def measure(folder, env=EXACT, **options):

@@ -33,8 +33,8 @@ UNEVEN_EXPERTS = {
 
 def test_fused_parts_that_differ_and_a_packed_head_and_embedding(tmp_path):
     folder = quantized(tmp_path, per_layer=MIXED_LAYERS, lm_head=True, embeddings=True)
-    log = assert_serves(folder, max_num_batched_tokens=16).log  # the prompt takes three chunks
-    assert "2 | QuantVocabularyMethod" in log
+    scores = assert_serves(folder, max_num_batched_tokens=16).value  # the prompt takes three chunks
+    assert {"embed_tokens", "lm_head"} <= scores.packed_layers
 
 
 def test_a_packed_embedding_that_is_also_the_head(tmp_path):

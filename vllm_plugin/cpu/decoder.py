@@ -28,7 +28,7 @@ _TRANSFORMERS_LAYERS = {
 }
 _VLLM_LAYERS = {
     f"vllm.model_executor.models.{family.lower()}.{family}DecoderLayer"
-    for family in ("Mistral", "Qwen3", "Gemma2", "Gemma3")
+    for family in ("Llama", "Qwen2", "Mistral", "Qwen3", "Gemma2", "Gemma3")
 }
 
 

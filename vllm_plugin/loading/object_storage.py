@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from torch import Tensor
 from quantdock.checkpoint.files import first_line
 from quantdock.checkpoint.tensors import Header, TensorFiles, safetensors_header
 from quantdock.errors import QuantdockError
+
+T = TypeVar("T")
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 << 20  # the safetensors format's own limit
@@ -31,6 +35,7 @@ class ObjectFiles(TensorFiles):
         self._contents: dict[Path, dict[str, Header]] = {}
         self._offsets: dict[tuple[Path, str], int] = {}
         self._surveyed: dict[str, Tensor] = {}
+        self._client: Any = None
         self._read_headers()
         super().__init__(folder, packed=packed)
 
@@ -46,8 +51,16 @@ class ObjectFiles(TensorFiles):
             self._surveyed = self._load([each for each in self.headers if each.endswith(_SURVEYED)])
         return self._surveyed[name]
 
-    def forget_survey(self) -> None:
+    def beside(self, stream: Iterable[T]) -> Iterator[T]:
+        """Lets us read while vLLM does. Closing one client would cancel the other's requests."""
+        from runai_model_streamer import FileStreamer
+
         self._surveyed = {}
+        with FileStreamer() as self._client:
+            try:
+                yield from stream
+            finally:
+                self._client = None
 
     def _listed(self, folder: Path) -> Iterable[Path]:
         return (path for path in self.uris if path.parent == folder)
@@ -91,7 +104,7 @@ class ObjectFiles(TensorFiles):
             if size
         ]
         try:
-            with FileStreamer() as streamer:
+            with nullcontext(self._client) if self._client else FileStreamer() as streamer:
                 streamer.stream_files(requests)
                 for i, _, data in streamer.get_chunks():
                     found[i] = data.flatten().clone()

@@ -57,6 +57,8 @@ def checkpoint(model: Any, load: Any) -> Checkpoint:
         files = functools.partial(TensorFiles, pattern=pattern)
         return Checkpoint(model.model_weights or folder(model, load), open_files=files)
     features.require(features.STREAMER)
+    # The storage client's threads do not survive a fork, and a forked engine would wait for ever.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     if endpoint := os.environ.get("AWS_ENDPOINT_URL"):  # as vLLM's loader does, only later
         os.environ.setdefault("RUNAI_STREAMER_S3_ENDPOINT", endpoint)
     if not os.path.isdir(model.model):  # a worker on another host
@@ -73,8 +75,7 @@ def stream(
     files = source.files
     source.describe()
     if isinstance(files, ObjectFiles):
-        files.forget_survey()
-        return stream_of(model), Assembler(source, files.uris)
+        return files.beside(stream_of(model)), Assembler(source, files.uris)
 
     def of_chosen_files() -> Iterator[tuple[str, Tensor]]:
         with tempfile.TemporaryDirectory() as links:

@@ -194,7 +194,7 @@ def test_each_serve_file_loads(serve, path):
 
 def test_our_tables_agree_with_vllm(call):
     banned, known = call(simulated.vllm_tables)
-    assert banned == OVERFLOWING_FAMILIES
+    assert banned | {"shieldgemma2"} == OVERFLOWING_FAMILIES  # vLLM bans that one from 0.35
     for platform in "cuda", "rocm":
         offered = vllm_engine(Model.from_config(GEMMA2_9B), Device(platform), Setup()).backends
         assert {backend.name for backend in offered} <= known
