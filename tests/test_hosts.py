@@ -109,7 +109,7 @@ def errors_in_vllm(folders, env, **options):
 
 
 @needs_vllm
-@pytest.mark.engine
+@pytest.mark.slow
 def test_vllm_on_the_cpu(folders):
     check_served("vLLM, CPU", errors_in_vllm(folders, EXACT, dtype="float32"), 1e-3)
 
