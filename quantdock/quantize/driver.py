@@ -24,6 +24,7 @@ from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import Quality, check_vocabulary, load_tokenizer, measure
 from quantdock.quantize.calibration import first_release_windows, read_windows
 from quantdock.quantize.journal import Journal, open_journal
+from quantdock.quantize.memory import free_bytes
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model import DecoderBlock, StreamedModel
@@ -31,7 +32,7 @@ from quantdock.quantize.observe import fast_products
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.report import Report, provenance
 from quantdock.quantize.schemes import Allocation, allocate
-from quantdock.quantize.self_calibration import free_bytes, write_windows
+from quantdock.quantize.self_calibration import write_windows
 from quantdock.quantize.task import Result, Task
 from quantdock.quantize.text import TextSource
 

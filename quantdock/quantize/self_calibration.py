@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import os
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from quantdock.modeling.evaluation import check_vocabulary, encode, leading_tokens, render_chat
+from quantdock.quantize.memory import free_bytes
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.observe import fast_products
 
@@ -60,18 +59,6 @@ def _prompts(model: StreamedModel, tokenizer: Any, seed: int) -> Iterator[list[i
             messages = [{"role": "user", "content": request}]
             yield encode(tokenizer, render_chat(messages, tokenizer, "a built-in prompt", True))
         yield leading + encode(tokenizer, chance.choice(_OPENINGS).format(chance.choice(_TOPICS)))
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    limit = "/sys/fs/cgroup/memory.max"  # a container's share
-    if os.path.exists(limit):
-        with open(limit) as file:
-            stated = file.read().strip()
-        free = min(free, int(stated)) if stated.isdigit() else free
-    return free
 
 
 @contextmanager

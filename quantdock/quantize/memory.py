@@ -1,0 +1,36 @@
+"""How much more memory this process may take. psutil sees the host's, not a container's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+MOUNT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller, for cgroup v2 and v1: the limit, the use, and the part of it that is only cache.
+_NAMES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return max(0, min([psutil.virtual_memory().available, *_room_under_each_limit()]))
+
+
+def _room_under_each_limit() -> Iterator[int]:
+    """Any group above ours can limit us too."""
+    lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
+    for _, controller, group in (line.split(":", 2) for line in lines):
+        if controller not in _NAMES:
+            continue
+        limit, use, cache = _NAMES[controller]
+        own = Path(group.lstrip("/"))
+        for folder in (MOUNT / controller / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # no such group here, or the limit is "max"
+                room = int((folder / limit).read_text()) - int((folder / use).read_text())
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield room + int(counts.get(cache, 0))
