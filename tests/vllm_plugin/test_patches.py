@@ -80,7 +80,13 @@ def folders(tmp_path_factory):
     return {folder: dequantized_model(folder) for folder in (packed, root / "dense")}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(target, marks=[] if refusal or i == 0 else pytest.mark.slow)
+        for i, (target, refusal) in enumerate(TARGETS.items())
+    ],
+)
 def test_without_one_target(folders, target):
     result = engines.run(serve_without, target, *folders, env=EXACT)
     (packed, dense), (packed_twin, dense_twin) = result.value, folders.values()
