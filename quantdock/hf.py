@@ -15,7 +15,8 @@ from transformers.utils import cached_file
 
 from quantdock.checkpoint.configs import label_of
 from quantdock.checkpoint.files import locate
-from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.ownership import holds_packed_layers
+from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import quantization_configs, read_spec
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.modeling.adapters import find_adapter

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.ownership import holds_packed_layers
+from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.scheme import WHOLE
 from quantdock.checkpoint.spec import is_embedding, is_head
 from quantdock.errors import QuantdockError

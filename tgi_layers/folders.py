@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from quantdock.checkpoint.files import locate, read_config
-from quantdock.checkpoint.reader import holds_packed_layers
+from quantdock.checkpoint.ownership import holds_packed_layers
 from quantdock.errors import QuantdockError
 
 

@@ -16,16 +16,21 @@ from torch import Tensor
 
 from quantdock.checkpoint import configs, leftovers
 from quantdock.checkpoint.files import locate, read_config
-from quantdock.checkpoint.formats import FORMATS, MIXABLE, floats, fp8, gptq, recognised
+from quantdock.checkpoint.formats import FORMATS, fp8, gptq
 from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
 from quantdock.checkpoint.formats.zero_points import OVERRIDE_VARIABLE, ZeroPoints, find_zero_points
 from quantdock.checkpoint.names import is_embedding, is_head
-from quantdock.checkpoint.scheme import FP8_BY_CHANNEL, FP8_BY_TENSOR, Scheme, fp8_by_block
+from quantdock.checkpoint.recognition import (
+    format_of,
+    measured,
+    schemes_of_stray_fp8,
+    under_scheme,
+    with_layout_of_tensors,
+)
 from quantdock.checkpoint.settings import read_settings
 from quantdock.checkpoint.spec import (
     Spec,
     UnsupportedFormat,
-    may_be_ours,
     read_spec,
 )
 from quantdock.checkpoint.tensors import Header, TensorFiles
@@ -71,7 +76,7 @@ class Checkpoint:
         self.config = read_config(self.folder)
         labelled = read_spec(self.folder)
         self.files = open_files(self.folder, packed=labelled is not None)
-        self.spec = _with_layout_of_tensors(labelled, self.files.headers)
+        self.spec = with_layout_of_tensors(labelled, self.files.headers)
         self._override = (zero_points or os.environ.get(OVERRIDE_VARIABLE, "")).strip().lower()
         self._stored: dict[str, _Layer] = {}
         self.layers: dict[str, LayerInfo] = {}
@@ -263,7 +268,7 @@ class Checkpoint:
             elif tensor not in self._accounted:
                 name, _, suffix = tensor.rpartition(".")
                 owners[name][suffix] = header
-        found = {n: layout for n, held in owners.items() if (layout := _layout_of(held, spec))}
+        found = {n: layout for n, held in owners.items() if (layout := format_of(held, spec))}
         if not any(layout.required[0] in owners[name] for name, layout in found.items()):
             raise QuantdockError(
                 f"{self.folder}: the config says {own.title}, but no tensor is named "
@@ -284,14 +289,14 @@ class Checkpoint:
             headers, lambda s: self.files.load(prefix + s), None, None, spec.rotation or ""
         )
         if spec.schemes or layout.decoding != AFFINE:
-            schemes = spec.possible_schemes(name) or _schemes_of_stray_fp8(spec)
-            stored, geometry = _measured(layout, [_under(unstated, each) for each in schemes])
+            schemes = spec.possible_schemes(name) or schemes_of_stray_fp8(spec)
+            stored, geometry = measured(layout, [under_scheme(unstated, each) for each in schemes])
             if stored.scheme != schemes[0] and spec.label != "fp8" and spec.schemes:
                 self.irregularities.append(f"{name} does not follow the config's scheme for it")
         else:
             possible = spec.possible_settings(name)
             stated = [each or (None, None) for each in sorted(possible, key=lambda s: s is None)]
-            stored, geometry = _measured(
+            stored, geometry = measured(
                 layout, [replace(unstated, bits=bits, group_size=size) for bits, size in stated]
             )
             if (stored.bits, stored.group_size) != possible[0]:
@@ -409,91 +414,5 @@ class Checkpoint:
         )
 
 
-def holds_packed_layers(folder: Path) -> bool:
-    """Whether a folder is ours to load. Someone else's model is never an error here."""
-    try:
-        if (spec := read_spec(folder)) is not None:
-            return not spec.schemes or _opens(folder)
-    except UnsupportedFormat:
-        return False
-    except QuantdockError:
-        if may_be_ours(folder):
-            raise
-    try:
-        return _with_layout_of_tensors(None, TensorFiles(folder).headers) is not None
-    except QuantdockError:
-        return False
-
-
-def _opens(folder: Path) -> bool:
-    """For formats that hosts read too, and of which they may know more than we do."""
-    try:
-        return bool(Checkpoint(folder).layers)
-    except QuantdockError:
-        return False
-
-
-def _layout_of(headers: Mapping[str, Header], spec: Spec) -> Format | None:
-    """The format of a module's tensors; None if they are dense."""
-    own = FORMATS[spec.format]
-    if spec.schemes and (layout := recognised(headers, MIXABLE)):
-        return layout
-    has_scale = not headers.keys().isdisjoint(floats.FP8_FORMAT.optional)
-    if has_scale and own.required[0] not in headers and recognised(headers, [floats.FP8_FORMAT]):
-        return floats.FP8_FORMAT
-    codes = headers.get("weight")
-    if own.recognises or (codes and codes.dtype in fp8.TYPES and own.required[0] not in headers):
-        return None
-    return None if headers.keys().isdisjoint(own.suffixes) else own
-
-
-def _schemes_of_stray_fp8(spec: Spec) -> list[Scheme]:
-    """For FP8 that a quantizer left beside its own layers, as it found them in the base model."""
-    return [fp8_by_block(*spec.fp8_block or (128, 128)), FP8_BY_CHANNEL, FP8_BY_TENSOR]
-
-
-def _under(layer: StoredLayer, scheme: Scheme) -> StoredLayer:
-    return replace(layer, bits=scheme.bits, group_size=scheme.group_size, scheme=scheme)
-
-
-def _measured(layout: Format, possible: list[StoredLayer]) -> tuple[StoredLayer, Geometry]:
-    """The first of a layer's possible settings that its tensors bear out."""
-    errors = []
-    for stored in possible:
-        bits = stored.bits
-        try:
-            geometry = layout.measure(stored)
-            if bits in (None, geometry.bits):
-                return stored, geometry
-            raise QuantdockError(
-                f"the config says {bits} bits, but the tensors' shapes say {geometry.bits}"
-            )
-        except QuantdockError as error:
-            errors.append(error)
-    raise errors[0]
-
-
 def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
-
-
-def _with_layout_of_tensors(spec: Spec | None, headers: dict[str, Header]) -> Spec | None:
-    """Where no config names a method, the first packed layer's tensors do."""
-    if spec is not None and (spec.label or spec.format != "gptq"):
-        return spec
-    for tensor, header in headers.items():
-        suffix = tensor.rpartition(".")[2]
-        prefix = tensor.removesuffix(suffix)
-        if suffix == "B" and header.dtype == torch.int32 and prefix + "s" in headers:
-            return replace(spec or Spec(""), format="marlin", sym=True)
-        if suffix == "codes" and prefix + "codebook" in headers:
-            raise QuantdockError(
-                f"{header.path} holds RotorQuant layers, but no config says so: restore config.json"
-            )
-        if suffix in ("qweight", "qzeros", "scaled_zeros"):
-            if prefix + "scaled_zeros" in headers:
-                return replace(spec or Spec(""), format="awq_gemv_fast")
-            codes, scales = headers.get(prefix + "qweight"), headers.get(prefix + "scales")
-            is_gemm = codes and scales and tuple(8 * n for n in codes.shape[1:]) == scales.shape[1:]
-            return replace(spec or Spec(""), format="awq_gemm" if is_gemm else "gptq")
-    return spec

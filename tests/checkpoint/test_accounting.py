@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint, holds_packed_layers
+from quantdock.checkpoint.ownership import holds_packed_layers
+from quantdock.checkpoint.reader import Checkpoint
 from tests.golden_layers import LAYER, config_of, expected_weight, packed_tensors
 
 NAME, OTHER = "gptq_v1_sym_g128", "model.layers.0.mlp.down_proj"
