@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from quantdock.checkpoint.formats.compressed_tensors import word_count
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import Spec, parse_spec
 from quantdock.errors import QuantdockError
@@ -92,11 +93,8 @@ def _layout_refusal(settings: Mapping[str, Any]) -> str | None:
 def _old_packing_refusal(checkpoint: Checkpoint) -> str | None:
     for name, layer in checkpoint.layers.items():
         words = checkpoint.files.headers.get(f"{name}.weight_packed")
-        if (
-            words
-            and 32 % layer.stored_bits
-            and words.shape[1] != -(-layer.in_features * layer.stored_bits // 32)
-        ):
+        current = word_count(layer.in_features, layer.stored_bits, straddles=True)
+        if words and 32 % layer.stored_bits and words.shape[1] != current:
             return f"{name} is in an older packing than vLLM reads"
     return None
 

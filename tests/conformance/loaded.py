@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.server import free_port
 from tests import engines
+from tests.vllm_plugin.compare import tokens_and_logprobs
 
 TOKENS = torch.randint(40, 90, (20,), generator=torch.Generator().manual_seed(0)).tolist()
 OPTIONS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 2, "skip_tokenizer_init": True}
@@ -88,7 +89,7 @@ def outputs(folder, is_multimodal):
     prompt = {"prompt_token_ids": TOKENS}
     if llm.model_config.runner_type == "pooling":
         (output,) = llm.encode(prompt, pooling_task=min(llm.supported_tasks), use_tqdm=False)
-        return None, output.outputs.data.flatten()
+        return output.outputs.data.flatten()
     params = SamplingParams(
         max_tokens=4,
         temperature=0,
@@ -98,6 +99,4 @@ def outputs(folder, is_multimodal):
         detokenize=False,
     )
     (output,) = llm.generate(prompt, params, use_tqdm=False)
-    tokens = [*TOKENS, *output.outputs[0].token_ids]
-    steps = zip([*output.prompt_logprobs[1:], *output.outputs[0].logprobs], tokens[1:], strict=True)
-    return tokens, torch.tensor([step[token].logprob for step, token in steps])
+    return tokens_and_logprobs(output)[1]

@@ -53,15 +53,14 @@ def check(architecture, sabotage=lambda: None, **changes):
         except engines.EngineError as error:
             return Outcome(architecture, NO_TWIN, error.reason, log=error.log)
         try:
-            _, expected_output = run(loaded.outputs, dense, "multimodal" in kinds)
-            notes, log = [], ""
-        except engines.EngineError as error:
-            expected_output, notes, log = None, [], error.log
+            expected_output = run(loaded.outputs, dense, "multimodal" in kinds)
+        except engines.EngineError:  # the twin loads but does not run here
+            expected_output = None
         try:
             found, _, (layers, has_dense_experts) = run(loaded.weights, packed, before=sabotage)
             differing = [name for name in expected if _differ(found.get(name), expected[name])]
             if expected_output is not None:
-                _, output = run(loaded.outputs, packed, "multimodal" in kinds, before=sabotage)
+                output = run(loaded.outputs, packed, "multimodal" in kinds, before=sabotage)
                 differing += ["the output"] * _differ(output, expected_output)
         except engines.EngineError as error:
             kind, _, reason = error.reason.replace(f"{packed}: ", "").partition(": ")
@@ -69,9 +68,9 @@ def check(architecture, sabotage=lambda: None, **changes):
             return Outcome(architecture, verdict, reason, kinds, log=error.log)
     if differing:
         return Outcome(architecture, WRONG, ", ".join(differing[:3]), kinds)
-    notes += ["Its layers are expanded at load"] * (not layers)
+    notes = ["Its layers are expanded at load"] * (not layers)
     notes += ["Its stacked experts were left dense"] * has_dense_experts
-    return Outcome(architecture, WORKS, ". ".join(notes), kinds, expected_output is not None, log)
+    return Outcome(architecture, WORKS, ". ".join(notes), kinds, expected_output is not None)
 
 
 def _differ(found, expected):

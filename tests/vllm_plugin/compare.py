@@ -31,6 +31,13 @@ class Scores:
         return float(torch.stack([part.mean() for part in parts]).max())
 
 
+def tokens_and_logprobs(output):
+    """A request's prompt and answer, and the log-probability of each token after the first."""
+    tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+    steps = zip([*output.prompt_logprobs[1:], *output.outputs[0].logprobs], tokens[1:], strict=True)
+    return tokens, torch.tensor([step[token].logprob for step, token in steps])
+
+
 def scores_of(llm, **generate_options):
     from vllm import SamplingParams
 
@@ -40,9 +47,7 @@ def scores_of(llm, **generate_options):
     (output,) = llm.generate(
         {"prompt_token_ids": TOKENS}, params, use_tqdm=False, **generate_options
     )
-    tokens = [*TOKENS, *output.outputs[0].token_ids]
-    steps = zip([*output.prompt_logprobs[1:], *output.outputs[0].logprobs], tokens[1:], strict=True)
-    logprobs = torch.tensor([step[token].logprob for step, token in steps])
+    tokens, logprobs = tokens_and_logprobs(output)
     return Scores(
         tokens, logprobs, max(llm.apply_model(packed_bytes)), llm.apply_model(packed_layers)[0]
     )

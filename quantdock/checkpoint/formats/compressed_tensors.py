@@ -32,14 +32,14 @@ _ZEROS, _GROUPS = "weight_zero_point", "weight_g_idx"
 _INDEXES = (torch.int32, torch.int64)
 
 
-def _word_count(values: int, bits: int, straddles: bool) -> int:
+def word_count(values: int, bits: int, straddles: bool) -> int:
     """Older releases put a whole number of values in each word, and left the other bits unused."""
     return -(-values * bits // 32) if straddles else -(-values // (32 // bits))
 
 
 def _straddles(layer: StoredLayer, bits: int, inputs: int) -> bool:
     words = layer.matrix("weight_packed")[1]
-    fitting = [each for each in (True, False) if _word_count(inputs, bits, each) == words]
+    fitting = [each for each in (True, False) if word_count(inputs, bits, each) == words]
     if not fitting:
         raise QuantdockError(
             f"weight_packed is {words} words wide, which does not fit {inputs} inputs at the "
@@ -63,7 +63,7 @@ def _unpack(words: Tensor, bits: int, count: int, straddles: bool) -> Tensor:
 
 
 def _pack(values: Tensor, bits: int) -> Tensor:
-    return pack_bits(values, bits)[..., : _word_count(values.shape[-1], bits, straddles=True)]
+    return pack_bits(values, bits)[..., : word_count(values.shape[-1], bits, straddles=True)]
 
 
 def _measure_packed(layer: StoredLayer) -> Geometry:
@@ -90,7 +90,7 @@ def _measure_plain(layer: StoredLayer) -> Geometry:
 def _measure_groups(layer: StoredLayer, outputs: int, inputs: int, straddles: bool) -> Geometry:
     geometry = scales.measure(layer, "weight_scale", FLOATS, outputs, inputs)
     if (zeros := layer.headers.get(_ZEROS)) and zeros.dtype in WORDS:
-        words = _word_count(outputs, geometry.bits, straddles)
+        words = word_count(outputs, geometry.bits, straddles)
         layer.expect(_ZEROS, (words, geometry.groups), WORDS)
     elif zeros:
         scales.expect_grid(layer, geometry, _ZEROS, (torch.int8,))
