@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantdock.checkpoint.names import has_token_rows
 from quantdock.checkpoint.ownership import holds_packed_layers
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.scheme import WHOLE
@@ -142,7 +143,7 @@ def _layer_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
     if files != set(checkpoint.folder.glob("*.safetensors")):
         yield "would also read a stray weights file"
     for name, layer in checkpoint.layers.items():
-        if is_head(name) or is_embedding(name) or models.is_router(name):
+        if is_head(name) or is_embedding(name) or has_token_rows(name) or models.is_router(name):
             yield f"expects {name} to be dense"
         if any(part in name for part in spec.dense_modules):
             yield f"would take {name} for one of modules_to_not_convert"

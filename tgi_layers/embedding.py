@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from quantdock.layers.embedding import QuantEmbedding
+from quantdock.layers.embedding import QuantEmbedding, RowEmbedding
 
 
 class ScaledEmbedding(nn.Module):
     """Each rank holds the whole table, which is small, and so needs no sum over the ranks."""
 
-    def __init__(self, table: QuantEmbedding, device: torch.device) -> None:
+    def __init__(self, table: QuantEmbedding | RowEmbedding, device: torch.device) -> None:
         super().__init__()
         self.table = table
         # Stands in for the weight, which Gemma and Granite multiply in place.

@@ -10,10 +10,11 @@ import torch
 from text_generation_server.utils import weights as tgi
 from torch import Tensor, nn
 
+from quantdock.checkpoint.names import has_token_rows
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import is_embedding, is_head
 from quantdock.errors import QuantdockError
-from quantdock.layers.embedding import QuantEmbedding
+from quantdock.layers.embedding import QuantEmbedding, RowEmbedding
 from quantdock.layers.linear import QuantLinear
 from quantdock.plan.float16 import check_packed_fits_float16
 from quantdock.weight import Weight
@@ -86,9 +87,10 @@ class Loader(tgi.WeightsLoader):
 
     def packed_embedding(self, weights: tgi.Weights, prefix: str) -> ScaledEmbedding | None:
         layer = self._stored_name(weights, prefix)
-        if layer is None or not is_embedding(layer):
+        if layer is None or not (is_embedding(layer) or has_token_rows(layer)):
             return None
-        table = QuantEmbedding(self._read(weights, layer), dtype=weights.dtype)
+        kind = RowEmbedding if has_token_rows(layer) else QuantEmbedding
+        table = kind(self._read(weights, layer), dtype=weights.dtype)
         return ScaledEmbedding(table, weights.device)
 
     def _stored_name(self, weights: tgi.Weights, prefix: str) -> str | None:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
+from quantdock.checkpoint.names import has_token_rows
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.layers.experts import StackedWeight
@@ -165,7 +166,7 @@ def _needed_features(checkpoint: Checkpoint) -> Iterator[str]:
     if not (has_flash and checkpoint.config.get("model_type") in OWN_MODEL_TYPES):
         yield features.TRANSFORMERS_MODELS
         return
-    if checkpoint.has_packed_head:
+    if checkpoint.has_packed_head or any(map(has_token_rows, checkpoint.layers)):
         yield features.PACKED_HEADS
     if any(map(is_router, checkpoint.layers)):
         yield features.PACKED_ROUTERS

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.names import TOKEN_ROWS, has_token_rows
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import is_embedding
 from quantdock.errors import QuantdockError
@@ -17,12 +18,14 @@ class TensorSource:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.names = [*checkpoint.dense_names, *(f"{name}.weight" for name in checkpoint.layers)]
+        self._layers = {
+            f"{name.removesuffix(TOKEN_ROWS)}.weight": name for name in checkpoint.layers
+        }
+        self.names = [*checkpoint.dense_names, *self._layers]
         self.read: set[str] = set()
 
     def packed_layer(self, tensor_name: str) -> str | None:
-        layer = tensor_name.removesuffix(".weight")
-        return layer if layer != tensor_name and layer in self.checkpoint.layers else None
+        return self._layers.get(tensor_name)
 
     def weight(self, layer: str, device: torch.device) -> Weight:
         self.read.add(layer)
@@ -32,6 +35,8 @@ class TensorSource:
         if (layer := self.packed_layer(name)) is None:
             self.read.add(name)
             return self.checkpoint.tensor(name)
+        if has_token_rows(layer):
+            return self.weight(layer, torch.device("cpu")).dequantize()
         # Anything else that bypasses the loader may also expect a transposed or reordered matrix.
         if not is_embedding(layer):
             model_type = self.checkpoint.config.get("model_type")

@@ -24,7 +24,7 @@ _STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
 _AUTO_ROUND = tuple(
     f"auto_round:{each}" for each in ("auto_gptq", "auto_awq", "fp8", "llm_compressor")
 )
-_DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate)$")
+_DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate|\.rows)$")
 _FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
 
 

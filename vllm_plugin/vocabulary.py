@@ -12,8 +12,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
+from quantdock.checkpoint.names import has_token_rows
 from quantdock.errors import QuantdockError
-from quantdock.layers.embedding import QuantEmbedding
+from quantdock.layers.embedding import QuantEmbedding, RowEmbedding
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, select_outputs
@@ -28,7 +29,9 @@ class QuantVocabularyMethod(QuantizeMethodBase):
         raise TypeError("this method takes over a layer that already has its weights")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        result: Tensor = layer.packed.forward(x, bias)
+        packed = layer.packed
+        head = packed.head if isinstance(packed, RowEmbedding) else packed
+        result: Tensor = head.forward(x, bias)  # type: ignore[union-attr]
         return result
 
     def embedding(self, layer: Any, token_ids: Tensor) -> Tensor:
@@ -64,7 +67,9 @@ class VocabularyLoader:
                 raise QuantdockError(f"{self.name} is packed, so it cannot take a dense weight")
             return load(param, loaded_weight, *args, **kwargs)
 
-        self.layer.weight, weight.weight_loader = weight, receive
+        weight.weight_loader = receive
+        for each in self.layer, *self._tied:
+            each.weight = weight
         try:
             yield
         finally:
@@ -80,21 +85,29 @@ class VocabularyLoader:
         """A table arrives whole, so nothing can be left half done."""
 
     def pack_head(self, weight: Weight) -> None:
+        self._take_over(self._head(weight))
+
+    def _head(self, weight: Weight) -> QuantLinear:
         """``weight`` is this rank's rows. vLLM pads the vocabulary, and drops those logits."""
         rows = torch.arange(self.layer.num_embeddings_per_partition, device=weight.codes.device)
         padded = select_outputs(weight, rows.clamp(max=weight.out_features - 1))
-        self._take_over(QuantLinear([padded], dtype=self._weight.dtype))
+        return QuantLinear([padded], dtype=self._weight.dtype)
 
     def _take(self, part: Part) -> None:
         layer, table = self.layer, self._weight
         tokens, features = layer.org_vocab_size, layer.embedding_dim
         is_head, shape = isinstance(layer, ParallelLMHead), (len(part.rows), len(part.columns))
-        if shape != ((tokens, features) if is_head else (features, tokens)):
+        by_rows = has_token_rows(part.layer.name)
+        if shape != ((tokens, features) if is_head or by_rows else (features, tokens)):
             raise misfit(part.layer, f"{tokens} tokens of {features} features")
         self._ledger.record([part], has_bias=getattr(layer, "bias", None) is not None)
         weight, self.reloads_itself = part.weight(table.device, table.dtype), True
         if is_head:
             return self.pack_head(cut_outputs(weight, *self._own_tokens()))
+        if by_rows:
+            weight = cut_outputs(weight, *self._own_tokens())
+            head = self._head(weight) if self._gives_logits else None
+            return self._take_over(RowEmbedding(weight, head, dtype=table.dtype))
         weight = cut_inputs(weight, *self._own_tokens())
         if not self._gives_logits and weight.rotation is None:
             return self._take_over(QuantEmbedding(weight, dtype=table.dtype))
@@ -114,10 +127,13 @@ class VocabularyLoader:
         layer, self.reloads_itself = self.layer, True
         self._weight.data = self._weight.new_empty(0, layer.embedding_dim)
         install(layer, self.name, packed)
-        layer.quant_method, layer.use_fused_embedding = QuantVocabularyMethod(), False
+        for each in layer, *self._tied:
+            each.packed = layer.packed
+            each.quant_method, each.use_fused_embedding = QuantVocabularyMethod(), False
+            leave_out_of_reloading(each)
         self._hide_weight()
 
     def _hide_weight(self) -> None:
-        if hasattr(self.layer, "packed"):
-            del self.layer.weight
-            self.layer.weight = self._weight.data  # LoRA and some models ask it for its dtype
+        for each in (self.layer, *self._tied) if hasattr(self.layer, "packed") else ():
+            del each.weight
+            each.weight = self._weight.data  # LoRA and some models ask it for its dtype

@@ -3,9 +3,9 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from quantdock.checkpoint.configs import TITLES, compressed_tensors
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS, quantization_config
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.checkpoint.leftovers import may_sit_on_a_packed_layer
-from quantdock.checkpoint.names import usual_name
+from quantdock.checkpoint.names import has_token_rows, usual_name
 from quantdock.checkpoint.reader import Checkpoint, LayerInfo
 from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.spec import Spec, is_embedding, quantization_configs
@@ -23,6 +23,14 @@ from quantdock.checkpoint.writer import SHARD_BYTES, CheckpointWriter
 from quantdock.errors import CheckpointWarning, QuantdockError
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
+
+
+class Stack(NamedTuple):
+    """One dense tensor that holds a matrix of every expert."""
+
+    name: str
+    shape: tuple[int, ...]
+    views: Mapping[str, Callable[[Tensor], Tensor]]  # where in it each packed layer goes
 
 
 def convert(
@@ -37,21 +45,28 @@ def convert(
     shard_bytes: int = SHARD_BYTES,
     hub_name: str | None = None,
     repo_id: str | None = None,
+    stacks: Sequence[Stack] = (),
 ) -> None:
-    """``target`` is "dense", which takes ``dtype``, or a key of ``TARGETS``."""
+    """``target`` is "dense", which takes ``dtype`` and ``stacks``, or a key of ``TARGETS``."""
     if source.spec is None:
         raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
     _refuse_unaccounted(source)
     with CheckpointWriter(output, overwrite, source.folder, shard_bytes=shard_bytes) as writer:
         names = progress([*source.layers, *source.dense_names], "Converting")
         if target == "dense":
-            _write_dense(source, writer, names, dtype)
+            _write_dense(source, writer, dense_tensors(source, names, dtype, stacks), dtype)
         else:
             _write_packed(source, source.spec, writer, names, target)
         writer.finish()
         written = Checkpoint(writer.folder, zero_points="auto")
         if verify:
-            _verify(source, written, target, dtype, progress)
+            names = progress([*source.layers, *source.dense_names], "Verifying")
+            if target == "dense":
+                for name, tensor in dense_tensors(source, names, dtype, stacks):
+                    _verify(name, tensor, written.tensor(name))
+            else:
+                for name in names:
+                    _verify(name, _decoded(source, name), _decoded(written, name))
         title = TITLES.get(source.spec.label, FORMATS[source.spec.format].title)
         origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
         writer.write_card(model_card(written, origin, repo_id))
@@ -93,6 +108,27 @@ def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str
     return name, cast
 
 
+def dense_tensors(
+    source: Checkpoint, names: Iterable[str], dtype: torch.dtype, stacks: Sequence[Stack]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each stack comes in place of the first of its layers."""
+    firsts = {next(iter(stack.views)): stack for stack in stacks}
+    stacked = {layer for stack in stacks for layer in stack.views}
+    for name in names:
+        if stack := firsts.get(name):
+            whole = torch.empty(stack.shape, dtype=dtype, device="cpu")
+            for layer, view in stack.views.items():
+                matrix = dense_tensor(source, layer, dtype)[1]
+                if matrix.shape != view(whole).shape:
+                    raise QuantdockError(
+                        f"{source.folder}: the shape of {layer} contradicts config.json"
+                    )
+                view(whole).copy_(matrix)
+            yield stack.name, whole
+        elif name not in stacked:
+            yield dense_tensor(source, name, dtype)
+
+
 def _plain_tensor(source: Checkpoint, name: str) -> Tensor:
     """Refuses the codes of another quantization, which mean nothing without their scales."""
     tensor = source.tensor(name)
@@ -106,10 +142,13 @@ def _plain_tensor(source: Checkpoint, name: str) -> Tensor:
 
 
 def _write_dense(
-    source: Checkpoint, writer: CheckpointWriter, names: Iterable[str], dtype: torch.dtype
+    source: Checkpoint,
+    writer: CheckpointWriter,
+    tensors: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
 ) -> None:
-    for name in names:
-        writer.add(*dense_tensor(source, name, dtype))
+    for name, tensor in tensors:
+        writer.add(name, tensor)
     # Transformers renamed the key in 4.56.
     stated = dict.fromkeys(
         {"torch_dtype", "dtype"} & source.config.keys() or ["torch_dtype"],
@@ -128,6 +167,8 @@ def _write_packed(
         refused["its width or group size differs from the other layers'"] = list(mixed)
     if target == COMPRESSED_TENSORS and (tables := list(filter(is_embedding, source.layers))):
         refused["its groups run along the vocabulary"] = tables
+    if target == COMPRESSED_TENSORS and (tables := list(filter(has_token_rows, source.layers))):
+        refused["stock engines cannot read a packed embedding from it"] = tables
     schemes = {}
     for name in names:
         if name not in source.layers:
@@ -195,24 +236,18 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
     )
 
 
-def _verify(
-    source: Checkpoint, written: Checkpoint, target: str, dtype: torch.dtype, progress: Progress
-) -> None:
-    for name in progress([*source.layers, *source.dense_names], "Verifying"):
-        if target == "dense":
-            name, expected = dense_tensor(source, name, dtype)
-            found = written.tensor(name)
-        elif name in source.layers:
-            expected, found = source.weight(name).dequantize(), written.weight(name).dequantize()
-        else:
-            expected, found = source.tensor(name), written.tensor(name)
-        as_bytes = (
-            t.contiguous().reshape(-1).view(torch.uint8) for t in (expected, found)
-        )  # NaN equals NaN
-        if expected.shape != found.shape or not torch.equal(*as_bytes):
-            raise QuantdockError(
-                f"verification failed: {name} read back differently, so nothing was written"
-            )
+def _decoded(checkpoint: Checkpoint, name: str) -> Tensor:
+    is_packed = name in checkpoint.layers
+    return checkpoint.weight(name).dequantize() if is_packed else checkpoint.tensor(name)
+
+
+def _verify(name: str, expected: Tensor, found: Tensor) -> None:
+    # As bytes, so that NaN equals NaN.
+    as_bytes = (t.contiguous().reshape(-1).view(torch.uint8) for t in (expected, found))
+    if expected.shape != found.shape or not torch.equal(*as_bytes):
+        raise QuantdockError(
+            f"verification failed: {name} read back differently, so nothing was written"
+        )
 
 
 def _warn_of_mixed_zero_points(schemes: set[Scheme]) -> None:

@@ -4,6 +4,8 @@ import re
 
 HEAD = r"(^|\.)(lm_head|embed_out)$"
 EMBEDDING = r"(^|\.)(embed_(tokens\w*|in|positions)|\w*embeddings?|wte|wpe)$"
+# Ends the name of an embedding that is packed as a head is, with a row for each token.
+TOKEN_ROWS = ".rows"
 _RENAMED_EXPERT = re.compile(r"(\.block_sparse_moe\.experts\.\d+\.)(gate|down|up)_proj$")
 _NUMBERED = {"gate": "w1", "down": "w2", "up": "w3"}
 
@@ -16,6 +18,11 @@ def is_embedding(layer: str) -> bool:
     return re.search(EMBEDDING, layer) is not None
 
 
+def has_token_rows(layer: str) -> bool:
+    return layer.endswith(TOKEN_ROWS)
+
+
 def usual_name(layer: str) -> str:
-    """llm-compressor saves Mixtral's experts under names that no dense model has."""
+    """In the dense model. llm-compressor saves Mixtral's experts under names that none has."""
+    layer = layer.removesuffix(TOKEN_ROWS)
     return _RENAMED_EXPERT.sub(lambda found: found[1] + _NUMBERED[found[2]], layer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,6 +32,19 @@ def _progress(names: Sequence[str], description: str) -> Iterable[str]:
 
     console = Console(stderr=True)
     return track(names, description, console=console, disable=not console.is_terminal)
+
+
+def _stacks(checkpoint: Any) -> list[Any]:
+    """Only the model's class knows whether Transformers reads its dense experts one by one."""
+    if not any(".experts." in name for name in checkpoint.layers):
+        return []
+    from quantdock.modeling.placement import dense_stacks
+    from quantdock.modeling.skeleton import empty_model
+
+    try:
+        return dense_stacks(empty_model(checkpoint.folder), checkpoint)
+    except QuantdockError:  # one that Transformers does not know keeps the names that it has
+        return []
 
 
 def convert(
@@ -75,6 +88,7 @@ def convert(
         progress=_progress,
         hub_name=hub_name_of(source),
         repo_id=repo_id,
+        stacks=_stacks(checkpoint) if to is OutputFormat.dense else (),
     )
     print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
     weights = {header.path for header in checkpoint.files.headers.values()}

@@ -1,6 +1,7 @@
 """``quantdock quantize``."""
 
 import shlex
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +10,7 @@ import typer
 from quantdock.checkpoint.companions import some_of
 from quantdock.cli.checks import check_output, find_model
 from quantdock.cli.options import (
-    Column,
     Model,
-    Output,
     Overwrite,
     RepoId,
     Revision,
@@ -21,20 +20,42 @@ from quantdock.errors import QuantdockError
 
 EXAMPLES = [
     "quantize my-run --calibration train.jsonl -o my-model",
+    "quantize my-run --size 4.5GB --dry-run",
     "quantize HuggingFaceTB/SmolLM2-135M-Instruct --recipe quick -o smol",
 ]
 
 
 def quantize(
     model: Model,
-    output: Output,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The folder to write.", metavar="FOLDER")
+    ] = None,
     method: Annotated[
         str | None,
         typer.Option(help="omniquant (the default), rotorquant, awq or rtn.", metavar="NAME"),
     ] = None,
     bits: Annotated[
-        int | None, typer.Option(help="2, 3, 4 (the default) or 8.", metavar="N")
+        float | None,
+        typer.Option(
+            help="2, 3, 4 (the default) or 8; or an average, such as 3.5, for the best mix.",
+            metavar="N",
+        ),
     ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option(
+            help="The best mix of widths that fits, such as 75MB or 8GiB.", metavar="BYTES"
+        ),
+    ] = None,
+    head_bits: Annotated[
+        int | None, typer.Option(help="Pack the output head too: 2, 3, 4 or 8.", metavar="N")
+    ] = None,
+    embedding_bits: Annotated[
+        int | None, typer.Option(help="Pack the embedding too: 2, 3, 4 or 8.", metavar="N")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the widths and the size, and write nothing.")
+    ] = False,
     group_size: Annotated[
         int | None,
         typer.Option(help="Inputs that share a scale: 128 unless given; -1 for all.", metavar="N"),
@@ -50,14 +71,21 @@ def quantize(
         ),
     ] = None,
     calibration: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             help="A file or folder of text, chats or tables, or hf:NAME[:CONFIG[:SPLIT]]. "
-            "Without it the model writes its own text.",
+            "Repeat it to mix several. Without it the model writes its own text.",
             metavar="SOURCE",
         ),
     ] = None,
-    column: Column = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The column that holds the text or chat, or PROMPT,ANSWER for a pair of columns. "
+            "Give it once for all sources, or once for each.",
+            metavar="NAME",
+        ),
+    ] = None,
     samples: Annotated[
         int | None,
         typer.Option(help="Calibration windows; by default 32, more for wide models.", metavar="N"),
@@ -87,12 +115,22 @@ def quantize(
     """Quantize a dense model, one block at a time. Run it again to resume a stopped run."""
     from quantdock.quantize.text import TextSource
 
-    if column is not None and calibration is None:
+    sources, columns = calibration or [], column or [""]
+    if column and not sources:
         raise QuantdockError("--column names a column of --calibration: give that too")
+    if len(columns) not in (1, len(sources)):
+        raise QuantdockError(
+            f"--column is given {len(columns)} times and --calibration {len(sources)}: give one "
+            "for all sources, or one for each, with '' where a source needs none"
+        )
+    if output is None and not dry_run:
+        raise typer.BadParameter("name the folder to write.", param_hint="'--output' / '-o'")
     if replay is not None and not replay.expanduser().is_file():
         raise QuantdockError(f"{replay}: no such file")
-    text = None if calibration is None else TextSource(calibration, column)
-    check_output(output, overwrite, find_model(model, revision), repo_id)
+    texts = [TextSource(each, name or None) for each, name in zip(sources, cycle(columns))]
+    found = find_model(model, revision)
+    if output is not None and not dry_run:
+        check_output(output, overwrite, found, repo_id)
 
     from quantdock.quantize.recipe import load_recipe
 
@@ -100,33 +138,41 @@ def quantize(
         recipe,
         method=method and method.lower(),
         bits=bits,
+        size=size,
+        head_bits=head_bits,
+        embedding_bits=embedding_bits,
         group_size=group_size,
         symmetric=symmetric or None,
         rotation=rotation and rotation.lower(),
         samples=samples,
     )
-    if text:
+    for text in texts:
         text.check()
 
     from quantdock.cli.progress import progress_bars
     from quantdock.quantize import driver
 
     with progress_bars() as progress:
-        report = driver.quantize(
+        run = driver.Run(
             model,
-            output,
             settings,
-            calibration=text,
+            calibration=texts,
             replay=replay and replay.expanduser(),
             revision=revision,
             device=device,
-            overwrite=overwrite,
             trust_remote_code=trust_remote_code,
-            repo_id=repo_id,
             progress=progress,
         )
+        if dry_run or output is None:
+            return _print_lines(run.plan())
+        report = run.quantize(output, overwrite, repo_id, _print_lines)
     print(f"Wrote {output}", *report.lines(), sep="\n")
     if report.left_out:
         print(f"Left out, as loading does not need them: {some_of(report.left_out)}")
     folder = str(output if not str(output).startswith("-") else output.absolute())
     print(f"Serve it with: {shlex.join(['vllm', 'serve', folder, '--host', '127.0.0.1'])}")
+    return None
+
+
+def _print_lines(lines: list[str]) -> None:
+    print(*lines, sep="\n", flush=True)

@@ -37,6 +37,20 @@ def apply_transform(x: Tensor, transform: Sequence[Tensor], layout: Layout) -> T
     return x
 
 
+def to_input_basis(rows: Tensor, transform: Sequence[Tensor], layout: Layout) -> Tensor:
+    """The transpose of ``apply_transform``: from decoded rows to rows of the dense weight."""
+    gather, factors, first = transform
+    if layout.rotation == BUTTERFLY:
+        groups = rows.unflatten(-1, (-1, layout.group_size))
+        rows = (groups @ hadamard(layout.group_size, rows.device)).flatten(-2) * factors
+    if layout.rotation == SMALL_BLOCKS:
+        taps = (first[:, None] + torch.arange(TAPS, device=rows.device)).flatten()
+        rows = torch.zeros_like(rows).index_add_(-1, taps, (rows[..., None] * factors).flatten(-2))
+    if layout.has_gather:
+        rows = rows[..., gather.argsort()[layout.columns - layout.in_features :]]
+    return rows
+
+
 class ReferenceKernel(Kernel):
     name = "reference"
 

@@ -1,11 +1,35 @@
-"""An embedding table that stays packed, and decodes only the tokens that it is asked for."""
+"""Embedding tables that stay packed, and decode only the tokens that they are asked for."""
 
 import torch
 from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
+from quantdock.kernels import reference
+from quantdock.layers.linear import KernelWeight, QuantLinear
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
+
+ROW_KERNEL = reference.KERNEL.name  # the fast ones interleave their rows
+
+
+def look_up_rows(table: KernelWeight, token_ids: Tensor) -> Tensor:
+    """``table`` is packed for ROW_KERNEL."""
+    packed, layout = table.packed, table.layout
+    rows = reference.KERNEL.decode_rows(packed, layout, token_ids.flatten())
+    rows = reference.to_input_basis(rows, packed[3:], layout)
+    return rows.to(table.dtype).view(*token_ids.shape, layout.in_features)
+
+
+class RowEmbedding(nn.Module):
+    """``weight`` has a row for each token. A ``head`` that is tied to it is a second packing."""
+
+    def __init__(self, weight: Weight, head: QuantLinear | None = None, *, dtype: torch.dtype):
+        super().__init__()
+        self.dtype, self.num_embeddings, self.head = dtype, weight.out_features, head
+        self.rows = KernelWeight(weight, dtype, ROW_KERNEL)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return look_up_rows(self.rows, token_ids)
 
 
 class QuantEmbedding(nn.Module):

@@ -1,6 +1,5 @@
 """What stands in a Transformers model where it had dense matrices."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,12 +8,10 @@ from torch import Tensor, nn
 from quantdock.checkpoint.formats import TARGETS, layout_of, read_layer
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.errors import QuantdockError
+from quantdock.layers.embedding import ROW_KERNEL, look_up_rows
 from quantdock.layers.linear import QuantLinear
 from quantdock.modeling.dense_view import DenseView
 from quantdock.weight import Weight
-
-# Gate, up and down, as checkpoints name them.
-EXPERT_PROJECTIONS = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
 
 
 class LinearSlot(nn.Linear):
@@ -138,21 +135,34 @@ def _only_zeros_differ(old: Weight, new: Weight) -> bool:
     return torch.equal(old.scales, new.scales) and not torch.equal(old.zeros, new.zeros)
 
 
-class ExpertSlots(nn.ModuleList):
-    """For Transformers 5's stacked experts. The layers stay apart, so their widths may differ."""
+class _RowsSlot(LinearSlot):
+    tied_heads: tuple[LinearSlot, ...] = ()
 
-    def __init__(self, experts: list[Mapping[str, LinearSlot]], stacked: nn.Module) -> None:
-        super().__init__(nn.ModuleDict(expert) for expert in experts)
-        self._activate = stacked._apply_gate  # the model's own, on gate and up side by side
+    def fill(self, weight: Weight, dtype: torch.dtype) -> None:
+        self.layer = QuantLinear([weight], dtype=dtype, kernel=ROW_KERNEL)
+        for head in self.tied_heads:
+            head.fill(weight, dtype)
 
-    def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        result = torch.zeros_like(x)
-        for index in top_k_index[top_k_index < len(self)].unique().tolist():
-            rows, slots = (top_k_index == index).nonzero(as_tuple=True)
-            gate, up, down = self[index].children()
-            inputs = x[rows]
-            hidden = self._activate(torch.cat([gate(inputs), up(inputs)], -1))  # type: ignore[operator]
-            result.index_add_(
-                0, rows, (down(hidden) * top_k_weights[rows, slots, None]).to(x.dtype)
-            )
-        return result
+
+class TableSlot(nn.Embedding):
+    """An embedding that stays packed. A subclass that scales its output still does so."""
+
+    rows: _RowsSlot
+
+    @classmethod
+    def take_over(cls, table: nn.Embedding) -> _RowsSlot:
+        own = type(table)
+        del table.weight
+        table.__class__ = cls if own is nn.Embedding else type(own.__name__, (own, cls), {})
+        table.rows = _RowsSlot(table.embedding_dim, table.num_embeddings, None)
+        table._is_hf_initialized = True  # type: ignore[assignment]
+        return table.rows
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.rows.weight
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        assert self.rows.layer is not None
+        part = self.rows.layer.parts[0]
+        return look_up_rows(part, token_ids.to(part.device))

@@ -25,7 +25,7 @@ from quantdock.checkpoint.writer import without_quantization
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.modeling import parallel
 from quantdock.modeling.adapters import find_adapter
-from quantdock.modeling.placement import module_namer
+from quantdock.modeling.naming import Naming
 from quantdock.modeling.quantizer import Load, LoadConfig
 
 # Transformers renamed the argument in 4.56.
@@ -187,7 +187,7 @@ def _unplaced_biases(
 
 def _account_for(unexpected: list[str], model: PreTrainedModel, checkpoint: Checkpoint) -> None:
     """A stray tensor inside the model is an error; a whole part that the class lacks is not."""
-    modules, module_name = dict(model.named_modules()), module_namer(model)
+    modules, module_name = dict(model.named_modules()), Naming(model).layer
     stored = {module_name(name): name for name in checkpoint.dense_names} if unexpected else {}
     parts = []
     for key in unexpected:

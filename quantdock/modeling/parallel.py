@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from quantdock.errors import QuantdockError
-from quantdock.modeling.layers import ExpertSlots
+from quantdock.modeling.experts import SplitExperts
 from quantdock.patching import probe
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, select_outputs
@@ -40,13 +40,14 @@ def plan_experts(model: PreTrainedModel) -> None:
         return
     plan = dict(model.tp_plan or {})
     for name, module in model.named_modules():
-        if isinstance(module, ExpertSlots) and plan:
+        if isinstance(module, SplitExperts) and plan:
             stacked = _wildcards(name)
             plan = {k: v for k, v in plan.items() if not f"{k}.".startswith(f"{stacked}.")}
-            styles = zip(
-                dict(module[0].named_children()), ("colwise", "colwise", "rowwise"), strict=True
-            )
-            plan |= {f"{stacked}.*.{part}": style for part, style in styles}
+            *firsts, down = dict(module[0].named_children())
+            # Stacked biases and interleaved rows cannot be cut, so each rank runs those whole.
+            if not module._parameters and firsts != ["gate_up_proj"]:
+                plan |= {f"{stacked}.*.{part}": "colwise" for part in firsts}
+                plan[f"{stacked}.*.{down}"] = "rowwise"
             model._tp_plan = plan
 
 

@@ -2,68 +2,78 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.convert import Stack
+from quantdock.checkpoint.names import has_token_rows, is_head, usual_name
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.errors import QuantdockError
-from quantdock.modeling.layers import EXPERT_PROJECTIONS, ExpertSlots, LinearSlot
+from quantdock.modeling.experts import SplitExperts, Stacking
+from quantdock.modeling.layers import LinearSlot, TableSlot
+from quantdock.modeling.naming import Naming
 
 
-def module_namer(model: PreTrainedModel) -> Callable[[str], str]:
-    """From a layer's name in a checkpoint to its name in this version of the model."""
-    try:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-        rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
-
-        def renamed(key: str) -> str:
-            return str(rename_source_key(key, rules, [])[0])
-
-    except ImportError:  # Transformers 4
-
-        def renamed(key: str) -> str:
-            for pattern, target in getattr(model, "_checkpoint_conversion_mapping", {}).items():
-                if re.search(pattern, key):
-                    return re.sub(pattern, target, key)
-            return key
-
-    prefix, children = f"{model.base_model_prefix}.", dict(model.named_children())
-
-    def module_name(layer: str) -> str:
-        name = renamed(f"{layer}.weight").removesuffix(".weight")
-        if name.partition(".")[0] in children:
-            return name
-        return name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
-
-    return module_name
+class _Experts(NamedTuple):
+    name: str
+    stacking: Stacking
+    layers: list[dict[str, str]]  # for each expert, the stored names of its parts in order
 
 
 def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, LinearSlot]:
-    """Replace the linear layers and experts, and give the new ones by their checkpoint names."""
-    modules, module_name = dict(model.named_modules()), module_namer(model)
+    """Replace the linear layers, tables and experts, and give the new ones by checkpoint name."""
+    modules, naming = dict(model.named_modules()), Naming(model)
     placed: dict[str, LinearSlot] = {}
-    experts: dict[str, dict[str, str]] = defaultdict(dict)
     for layer in checkpoint.layers:
-        name = module_name(layer)
+        name = naming.layer(usual_name(layer) if has_token_rows(layer) else layer)
         module: Any = modules.get(name)
+        if module is None or naming.is_rearranged(f"{layer}.weight"):
+            continue
+        if has_token_rows(layer) and isinstance(module, nn.Embedding):
+            placed[layer] = _packed_table(model, checkpoint, layer, module)
         # A subclass has a forward of its own, unless it says otherwise.
-        if type(module) is Conv1D or (
+        elif type(module) is Conv1D or (
             isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
         ):
             shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
             placed[layer] = _packed_linear(checkpoint, layer, shape, module.bias)
             model.set_submodule(name, placed[layer])
-        elif module is None and (match := re.fullmatch(r"(.*)\.(\d+\.\w+)", name)):
-            experts[match[1]][match[2]] = layer
-    for name, layers in experts.items():
-        placed |= _place_experts(model, checkpoint, name, modules.get(name), layers)
+    for name, stacking, layers in _packed_experts(model, checkpoint, naming):
+        for expert in layers:
+            for part, layer in enumerate(expert.values()):
+                placed[layer] = _packed_linear(checkpoint, layer, stacking.shape(part), None)
+        slots = [{part: placed[layer] for part, layer in expert.items()} for expert in layers]
+        model.set_submodule(name, SplitExperts(stacking, slots))
     return placed
+
+
+def _packed_table(
+    model: PreTrainedModel, checkpoint: Checkpoint, layer: str, table: nn.Embedding
+) -> LinearSlot:
+    shape, head = tuple(table.weight.shape), model.get_output_embeddings()
+    _packed_linear(checkpoint, layer, shape, None)
+    is_input = table is model.get_input_embeddings()
+    rows = TableSlot.take_over(table)
+    stored = (
+        name.removesuffix(".weight") for name in (*checkpoint.layers, *checkpoint.dense_names)
+    )
+    is_tied = getattr(model.config, "tie_word_embeddings", False) and not any(map(is_head, stored))
+    if is_input and head is not None and is_tied:
+        rows.tied_heads = (LinearSlot(shape[1], shape[0], head.bias),)
+        name = next(name for name, module in model.named_modules() if module is head)
+        model.set_submodule(name, rows.tied_heads[0])
+        # The config must go on saying that they are tied, but there is no parameter to share.
+        vars(model).update(_tied_weights_keys=None, all_tied_weights_keys={}, tie_weights=_nothing)
+    return rows
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
 
 
 def _packed_linear(
@@ -82,29 +92,37 @@ def _packed_linear(
     return LinearSlot(info.in_features, info.out_features, own_bias)
 
 
-def _place_experts(
-    model: PreTrainedModel,
-    checkpoint: Checkpoint,
-    name: str,
-    stacked: nn.Module | None,
-    layers: dict[str, str],
-) -> dict[str, LinearSlot]:
+def _packed_experts(
+    model: PreTrainedModel, checkpoint: Checkpoint, naming: Naming
+) -> Iterator[_Experts]:
     """Only where every expert is packed; Transformers stacks the others densely."""
-    if stacked is None or dict(stacked.named_parameters()).keys() != {"gate_up_proj", "down_proj"}:
-        return {}
-    count, hidden, inner = stacked.get_parameter("down_proj").shape
-    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-    for projections in EXPERT_PROJECTIONS:
-        if layers.keys() != {f"{i}.{part}" for i in range(count) for part in projections}:
+    modules, found = dict(model.named_modules()), defaultdict[str, dict[str, str]](dict)
+    for layer in checkpoint.layers:
+        if match := re.fullmatch(r"(.*)\.(\d+\.\w+)", naming.layer(layer)):
+            found[match[1]][match[2]] = layer
+    for name, layers in found.items():
+        if name in modules and (stacking := Stacking.of(modules[name])):
+            for parts in stacking.spellings:
+                keys = [{part: f"{i}.{part}" for part in parts} for i in range(stacking.count)]
+                if layers.keys() == {key for expert in keys for key in expert.values()}:
+                    stored = [{part: layers[key] for part, key in each.items()} for each in keys]
+                    yield _Experts(name, stacking, stored)
+
+
+def dense_stacks(model: PreTrainedModel, checkpoint: Checkpoint) -> list[Stack]:
+    """The experts that Transformers reads only as stacks, once they are dense."""
+    naming, stacks = Naming(model), []
+    for name, stacking, layers in _packed_experts(model, checkpoint, naming):
+        if naming.is_rearranged(f"{usual_name(next(iter(layers[0].values())))}.weight"):
             continue
-        placed = {
-            layers[f"{i}.{part}"]: _packed_linear(checkpoint, layers[f"{i}.{part}"], shape, None)
-            for i in range(count)
-            for part, shape in zip(projections, shapes, strict=True)
-        }
-        experts = [
-            {part: placed[layers[f"{i}.{part}"]] for part in projections} for i in range(count)
-        ]
-        model.set_submodule(name, ExpertSlots([*experts], stacked))
-        return placed
-    return {}
+        for key in stacking.first, "down_proj":
+            views = {
+                layer: partial(stacking.matrix, expert=number, part=part)
+                for number, expert in enumerate(layers)
+                for part, layer in enumerate(expert.values())
+                if stacking.parameter_of(part) == key
+            }
+            owner = next(iter(views)).rsplit(".", 2)[0]
+            stored = naming.as_saved(f"{name}.{key}") if owner == name else f"{owner}.{key}"
+            stacks.append(Stack(stored, getattr(stacking.module, key).shape, views))
+    return stacks

@@ -11,13 +11,14 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantdock.checkpoint.convert import dense_tensor, packed_config
+from quantdock.checkpoint.convert import dense_tensor, dense_tensors, packed_config
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, TARGETS
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
+from quantdock.checkpoint.names import has_token_rows
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.modeling import parallel
 from quantdock.modeling.layers import LinearSlot
-from quantdock.modeling.placement import place_packed_layers
+from quantdock.modeling.placement import dense_stacks, place_packed_layers
 from quantdock.weight import AFFINE
 
 METHOD = "quantdock"  # only ever in memory: a loaded model's config names the real format
@@ -82,10 +83,11 @@ class QuantdockQuantizer(HfQuantizer):
         parallel.plan_experts(model)
         for name in checkpoint.scaled:
             load.dense.update([dense_tensor(checkpoint, name, model.dtype)])
-        for layer, info in checkpoint.layers.items():
-            if layer not in load.placed:  # embeddings and routers, which models index directly
-                load.dense.update([dense_tensor(checkpoint, layer, model.dtype)])
-                continue
+        # Such as routers, which models index directly.
+        unplaced = [layer for layer in checkpoint.layers if layer not in load.placed]
+        stacks = dense_stacks(model, checkpoint) if unplaced else []
+        load.dense.update(dense_tensors(checkpoint, unplaced, model.dtype, stacks))
+        for layer, info in ((layer, checkpoint.layers[layer]) for layer in load.placed):
             if load.placed[layer].bias is None:
                 load.dense.pop(f"{layer}.bias", None)
             if isinstance(device_map, str):  # so that "auto" counts the packed size
@@ -117,9 +119,8 @@ class QuantdockQuantizer(HfQuantizer):
         self._is_sharded = parallel.ranks(model) > 1
         for module in load.placed.values():
             module.saved_as = None if self._is_sharded else saved_as
-        kernels = "+".join(
-            sorted({module.layer.kernel for module in load.placed.values() if module.layer})
-        )
+        products = (slot for layer, slot in load.placed.items() if not has_token_rows(layer))
+        kernels = "+".join(sorted({slot.layer.kernel for slot in products if slot.layer}))
         logger.info("quantdock: %s, kernel %s", checkpoint.describe(), kernels)
 
     def _device_of(self, name: str, model: PreTrainedModel) -> torch.device:

@@ -1,146 +1,266 @@
-"""One driver for every method: a block at a time on the device, the rest on disk."""
+"""One driver for every method and model: a block at a time on the device, the rest on disk."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.progress import Progress
-from torch import Tensor
 
 from quantdock import __version__
 from quantdock.checkpoint.card import Origin, hub_name_of, model_card
 from quantdock.checkpoint.companions import left_out, locate_whole
-from quantdock.checkpoint.files import locate, read_config
+from quantdock.checkpoint.files import locate
 from quantdock.checkpoint.overview import Sizes, stock_refusals
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
-from quantdock.modeling.evaluation import Quality, check_vocabulary, load_tokenizer, measure
-from quantdock.quantize.calibration import first_release_windows, read_windows
+from quantdock.modeling.evaluation import load_tokenizer
+from quantdock.quantize import output as written_model
+from quantdock.quantize import sensitivity
+from quantdock.quantize.budget import Budget, plan_lines
+from quantdock.quantize.calibration import first_release_windows
 from quantdock.quantize.journal import Journal, open_journal
-from quantdock.quantize.memory import free_bytes
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
-from quantdock.quantize.model import DecoderBlock, StreamedModel
-from quantdock.quantize.observe import fast_products
+from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.report import Report, provenance
+from quantdock.quantize.report import Report, dense_parts, provenance, unscaled_layers
 from quantdock.quantize.schemes import Allocation, allocate
-from quantdock.quantize.self_calibration import write_windows
-from quantdock.quantize.task import Result, Task
+from quantdock.quantize.survey import survey
 from quantdock.quantize.text import TextSource
+from quantdock.quantize.texts import (
+    OWN_TEXT,
+    Texts,
+    given_texts,
+    kinds_to_write,
+    names_of,
+    with_own_text,
+)
 
 logger = logging.getLogger("quantdock")
 
+Calibration = Sequence[TextSource] | TextSource | str | None
+
 _TOKENS_PER_INPUT = 10  # of the widest layer, so that its second moment is well estimated
 _FEWEST_SAMPLES = 32
-_TUNING_EPOCHS = {2: 1.0, 3: 0.5, 4: 0.5, 8: 0.5}
 _SHARD_BYTES = 1 << 30
-_OWN_TEXT = "text that the model wrote"
 
 
-@dataclass
-class _State:
-    """All that the next block needs. The held-out windows follow the ``trained`` ones."""
+class Run:
+    """Making one finds every mistake that needs no weights."""
 
-    windows: Tensor
-    trained: int
-    original: list[Tensor]
-    quantized: list[Tensor]
-    finished: int = 0
-    lowest_zero: int = 1
+    def __init__(
+        self,
+        source: str | Path,
+        recipe: Recipe,
+        *,
+        calibration: Calibration = None,
+        replay: Path | None = None,
+        revision: str | None = None,
+        device: str | None = None,
+        trust_remote_code: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        self._source, self._revision, self._replay = source, revision, replay
+        self._progress = progress or Progress(disable=True)
+        calibration = TextSource(calibration) if isinstance(calibration, str) else calibration
+        self._sources = [calibration] if isinstance(calibration, TextSource) else calibration or []
+        folder = locate_whole(source, revision, weights=False)
+        self.model = model = StreamedModel(folder, _choose_device(device), trust_remote_code)
+        if replay is not None:
+            _check_replay(recipe)
+        self._trains = recipe.method != "rtn" and replay is None
+        self._recipe = _with_defaults(recipe, model, self._trains)
+        self._tokenizer = load_tokenizer(folder, trust_remote_code)
+        self._given = given_texts(self._sources, self._tokenizer, model, self._recipe)
+
+    @torch.no_grad()
+    def plan(self) -> list[str]:
+        """What `quantize` would do. It writes nothing."""
+        self._open()
+        texts = self._texts() if self._recipe.has_budget else self._given
+        return self._settle(texts, None)[1]
+
+    @torch.no_grad()
+    def quantize(
+        self,
+        output: str | Path,
+        overwrite: bool = False,
+        repo_id: str | None = None,
+        announce: Callable[[list[str]], None] = lambda _: None,
+    ) -> Report:
+        """``announce`` is given the plan, if there is a budget."""
+        model = self.model
+        # A shard waits in memory until it is full, so it should not outweigh the block at work.
+        shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
+        writer = CheckpointWriter(output, overwrite, model.folder, shard_bytes=shard_bytes)
+        method = self._open()
+        with open_journal(writer.output, self._settings(), self._first_format) as journal:
+            texts = self._resumed_texts(journal)
+            plan, lines = self._settle(texts, journal)
+            if self._recipe.has_budget:
+                announce(lines)
+            with Passes(model, self._survey, plan, texts, journal) as passes:
+                passes.quantize(method, self._block_counter(journal))
+                by_text, errors = passes.held_out_quality(), passes.held_out_errors()
+            replayed = self._replay is not None
+            stated = provenance(self._source, plan.recipe, replayed, self._origin(), by_text)
+            with writer:
+                target = written_model.write(writer, model, self._survey, plan, journal, stated)
+                written = Checkpoint(writer.folder, zero_points="auto")
+                made = Origin(model.folder, hub_name_of(self._source), stated["meta"])
+                writer.write_card(model_card(written, made, repo_id))
+                sizes, refusals = Sizes.of(written), stock_refusals(written)
+        return Report(
+            target,
+            sum(header.nbytes for header in model.files.headers.values()),
+            sizes.total_bytes,
+            sizes.bits_per_weight,
+            by_text,
+            errors,
+            dense_parts(model, self._survey, plan),
+            unscaled_layers(self._survey, plan) if self._trains else [],
+            refusals,
+            left_out(model.folder, model.weight_files),
+        )
+
+    def _open(self) -> Method:
+        model, method = self.model, METHODS[self._recipe.method]
+        locate(self._source, self._revision)
+        model.open_files()
+        bar = self._progress.add_task("Looking at the blocks", total=len(model.blocks))
+        self._survey = survey(model, self._recipe, lambda: self._progress.advance(bar))
+        self._progress.update(bar, completed=len(model.blocks))
+        if self._replay is not None:
+            replay = Replay(self._replay, self._survey)
+            method, self._recipe = replay.quantize_block, _replaying(replay, self._recipe)
+        self._allocation = allocate(model, self._survey, self._recipe)
+        self._budget, self._recipe = Budget(model, self._allocation), self._allocation.recipe
+        return method
+
+    def _settings(self) -> dict[str, Any]:
+        return self._recipe.in_effect() | {
+            "quantdock": __version__,
+            "the device": self.model.device.type,
+            "the model's checksum": self.model.checksum(),
+            "the calibration text's checksum": _checksum(self._given.windows.numpy().tobytes()),
+            "the replayed file's checksum": self._replay and _checksum(self._replay.read_bytes()),
+        }
+
+    def _first_format(self) -> dict[str, Any]:
+        model, read = self.model, first_release_windows
+        then = given_texts(self._sources, self._tokenizer, model, self._recipe, read)
+        return {
+            "quantdock": "0.1.0",
+            "the model's checksum": model.sampled_checksum(),
+            "the calibration text's checksum": _checksum(then.windows.numpy().tobytes()),
+        }
+
+    def _texts(self) -> Texts:
+        given, recipe = self._given, self._recipe
+        if not self._survey.reads_text:
+            return Texts(given.windows[:0], 0, [])
+        if not (kinds := kinds_to_write(given, self.model, self._tokenizer, recipe)):
+            return given
+        tokens = len(kinds) * recipe.sequence_length
+        bar = self._progress.add_task(f"Writing {tokens:,} tokens of text", total=1)
+        texts = with_own_text(
+            given,
+            kinds,
+            self.model,
+            self._tokenizer,
+            recipe,
+            lambda s: self._progress.advance(bar, s),
+        )
+        self._progress.update(bar, completed=1)
+        return texts
+
+    def _resumed_texts(self, journal: Journal) -> Texts:
+        if not journal.started:
+            journal.save("state", vars(texts := self._texts()))
+            return texts
+        state, blocks = journal.load("state"), len(self._survey.blocks)
+        finished = sum(map(journal.has_block, range(blocks)))
+        logger.warning("Resuming after block %d of %d", finished, blocks)
+        # An earlier release did not save where its held-out windows came from.
+        names = self._given.held_out + [OWN_TEXT] * len(state["windows"])
+        held_out = state.get("held_out", names[: len(state["windows"]) - state["trained"]])
+        return Texts(state["windows"], state["trained"], held_out)
+
+    def _settle(self, texts: Texts, journal: Journal | None) -> tuple[Allocation, list[str]]:
+        allocation, estimate = self._allocation, None
+        if not allocation.is_settled:
+            costs = self._costs(texts, journal)
+            plan = self._budget.choose(costs)
+            chosen = zip(allocation.matrices, plan.matrices, strict=True)
+            estimate = sum(
+                costs[m.path][m.choices.index(own.choices[0])]
+                for m, own in chosen
+                if m.path in costs
+            )
+            if not (allocation := plan).packed():
+                raise QuantdockError("the model fits in that size as it is: there is nothing to do")
+        return allocation, plan_lines(allocation, self._budget.file_bytes(allocation), estimate)
+
+    def _costs(self, texts: Texts, journal: Journal | None) -> dict[str, list[float]]:
+        costs = journal.load("costs") if journal and journal.has("costs") else {}
+        total = sum(len(matrix.choices) > 1 for matrix in self._allocation.matrices)
+        bar = self._progress.add_task("Measuring each width", total=total, completed=len(costs))
+        shown = len(costs)
+
+        def save() -> None:
+            nonlocal shown
+            self._progress.advance(bar, len(costs) - shown)
+            shown = len(costs)
+            if journal:
+                journal.progress = f"the costs of {len(costs)} of {total} layers"
+                journal.save("costs", costs)
+
+        if len(costs) < total:
+            windows = texts.windows[: texts.trained, : sensitivity.LONGEST_WINDOW]
+            windows = windows[: sensitivity.TOKENS // windows.shape[1]]
+            meter = sensitivity.Sensitivity(self.model, self._survey, self._allocation, costs, save)
+            meter.measure(windows, journal.folder if journal else None)
+            save()
+        return costs
+
+    def _block_counter(self, journal: Journal) -> Callable[[int], None]:
+        blocks = len(self._survey.blocks)
+        bar, shown = self._progress.add_task("Quantizing blocks", total=blocks), 0
+
+        def advance(finished: int) -> None:
+            nonlocal shown
+            self._progress.advance(bar, max(0, finished - shown))
+            shown, saved = max(shown, finished), sum(map(journal.has_block, range(blocks)))
+            journal.progress = f"{saved} of {blocks} blocks"
+
+        return advance
+
+    def _origin(self) -> str | None:
+        if self._replay is not None:
+            return f"none; replayed from {self._replay.name}"
+        if not self._recipe.samples:
+            return None
+        return ", ".join(names_of(self._sources)) or OWN_TEXT
 
 
-@torch.no_grad()
 def quantize(
     source: str | Path,
     output: str | Path,
     recipe: Recipe,
     *,
-    calibration: TextSource | str | None = None,
-    replay: Path | None = None,
-    revision: str | None = None,
-    device: str | None = None,
     overwrite: bool = False,
-    trust_remote_code: bool = False,
     repo_id: str | None = None,
-    progress: Progress | None = None,
+    **options: Any,
 ) -> Report:
-    progress = progress or Progress(disable=True)
-    calibration = TextSource(calibration) if isinstance(calibration, str) else calibration
-    folder = locate_whole(source, revision, weights=False)
-    model = StreamedModel(folder, _choose_device(device), trust_remote_code)
-    # A shard waits in memory until it is full, so it should not outweigh the block at work.
-    shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
-    writer = CheckpointWriter(output, overwrite, folder, shard_bytes=shard_bytes)
-    method = METHODS[recipe.method]
-    if replay is not None:
-        method, recipe = _replaying(Replay(replay, model), recipe)
-    trains = recipe.method != "rtn" and replay is None
-    allocation = allocate(model, _with_defaults(recipe, model, trains))
-    recipe = allocation.recipe
-    tokenizer = load_tokenizer(folder, trust_remote_code)
-    given = _given_windows(calibration, tokenizer, model, recipe)
-    locate(source, revision)  # only now the weights, as nothing else can be wrong
-    model.open_files()
-
-    settings = recipe.in_effect() | {
-        "quantdock": __version__,
-        "the device": model.device.type,
-        "the model's checksum": model.checksum(),
-        "the calibration text's checksum": _checksum(given.numpy().tobytes()),
-        "the replayed file's checksum": replay and _checksum(replay.read_bytes()),
-    }
-
-    def first_format() -> dict[str, Any]:
-        then = _given_windows(calibration, tokenizer, model, recipe, first_release_windows)
-        return {
-            "quantdock": "0.1.0",
-            "the model's checksum": model.sampled_checksum(),
-            "the calibration text's checksum": _checksum(then.numpy().tobytes()),
-        }
-
-    with open_journal(writer.output, settings, first_format) as journal:
-        state = _begin(journal, model, tokenizer, given, recipe, progress)
-        blocks = len(model.blocks)
-        bar = progress.add_task("Quantizing blocks", total=blocks, completed=state.finished)
-        while state.finished < blocks:
-            journal.progress = f"{state.finished} of {blocks} blocks"
-            with model.block(state.finished) as block:
-                _advance(block, method, allocation, state, journal)
-            progress.advance(bar)
-        journal.progress = f"all {blocks} blocks"
-        texts = [calibration.name if calibration else ""] * len(given)
-        texts += [_OWN_TEXT] * (len(state.windows) - len(given))
-        quality, by_text = _held_out_quality(model, state, texts)
-        gptq = "gptq" if state.lowest_zero >= 1 else "gptq_v2"  # only a replay can give a zero
-        target = recipe.method if recipe.method in ("awq", "rotorquant") else gptq
-        origin = _describe_origin(calibration, replay, trains)
-        stated = provenance(source, recipe, replay is not None, origin, by_text)
-        with writer:
-            _write_tensors(writer, model, journal, target)
-            writer.write_config(read_config(folder), allocation.config(target, **stated))
-            writer.finish()
-            written = Checkpoint(writer.folder, zero_points="auto")
-            made = Origin(folder, hub_name_of(source), stated["meta"])
-            writer.write_card(model_card(written, made, repo_id))
-            sizes, refusals = Sizes.of(written), stock_refusals(written)
-    return Report(
-        target,
-        sum(header.nbytes for header in model.files.headers.values()),
-        sizes.total_bytes,
-        sizes.bits_per_weight,
-        quality,
-        by_text,
-        refusals,
-        left_out(folder, model.weight_files),
-    )
+    """``options`` are those of `Run`."""
+    return Run(source, recipe, **options).quantize(output, overwrite, repo_id)
 
 
 def _choose_device(name: str | None) -> torch.device:
@@ -155,168 +275,34 @@ def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
-def _replaying(replay: Replay, recipe: Recipe) -> tuple[Method, Recipe]:
-    stated = recipe.model_fields_set
+def _check_replay(recipe: Recipe) -> None:
     if recipe.method != "omniquant":
         raise QuantdockError(f"--replay is for --method omniquant, not {recipe.method}")
+    if recipe.has_budget:
+        raise QuantdockError("--replay needs the one width that it was trained for: give --bits")
+
+
+def _replaying(replay: Replay, recipe: Recipe) -> Recipe:
+    stated = recipe.model_fields_set
     size = recipe.group_size if "group_size" in stated else replay.group_size()
     if "bits" not in stated or size is None:
         flag = "--group-size" if "bits" in stated else "--bits"
         raise QuantdockError(
             f"{replay.path} does not record it, so give the {flag} it was trained for"
         )
-    return replay.quantize_block, recipe.model_copy(update={"group_size": size})
+    return recipe.model_copy(update={"group_size": size})
 
 
 def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe:
-    length = min(recipe.sequence_length, model.config.max_position_embeddings)
-    prefix = f"{model.architecture.blocks}.0"
-    widest = max(model.shapes[f"{prefix}.{layer}.weight"][1] for layer in model.architecture.layers)
-    samples = recipe.samples or max(_FEWEST_SAMPLES, -(-_TOKENS_PER_INPUT * widest // length))
+    length = min(recipe.sequence_length, model.longest_window or recipe.sequence_length)
+    enough = max(_FEWEST_SAMPLES, -(-_TOKENS_PER_INPUT * model.widest_input // length))
+    samples: int | None = recipe.samples or enough
+    if not trains:
+        to_plan = sensitivity.TOKENS // min(length, sensitivity.LONGEST_WINDOW)
+        samples = to_plan if recipe.has_budget else None
     tuning = recipe.tuning_epochs
     if tuning is None:
-        tuning = _TUNING_EPOCHS[recipe.bits] if trains and recipe.method == "omniquant" else 0.0
-    return recipe.model_copy(
-        update={
-            "sequence_length": length,
-            "samples": samples if trains else None,
-            "tuning_epochs": tuning,
-        }
-    )
-
-
-def _given_windows(
-    source: TextSource | None,
-    tokenizer: Any,
-    model: StreamedModel,
-    recipe: Recipe,
-    read: Callable[..., Tensor] = read_windows,
-) -> Tensor:
-    samples, length = recipe.samples or 0, recipe.sequence_length
-    if source is None:
-        return torch.zeros(0, length, dtype=torch.int64)
-    if tokenizer is None:
-        raise QuantdockError(f"{model.folder} has no tokenizer, so it cannot read {source}")
-    windows = read(source, tokenizer, samples + recipe.held_out, length, recipe.seed)
-    if len(windows) < max(1, samples):
-        fewer = f"pass --samples {len(windows)}, " if len(windows) else ""
-        raise QuantdockError(
-            f"{source} has too little text: {len(windows)} windows of {length} tokens where "
-            f"{max(1, samples)} are needed; add text, {fewer}or leave out --calibration"
-        )
-    check_vocabulary(windows, model.config.vocab_size, model.folder)
-    return windows
-
-
-def _begin(
-    journal: Journal,
-    model: StreamedModel,
-    tokenizer: Any,
-    windows: Tensor,
-    recipe: Recipe,
-    progress: Progress,
-) -> _State:
-    trained, length = recipe.samples or 0, recipe.sequence_length
-    count = trained + recipe.held_out
-    # A block's work holds up to ten copies of the hidden states.
-    roomy = 10 * 4 * count * length * model.config.hidden_size < free_bytes(model.device) // 2
-    store = model.device if roomy else torch.device("cpu")
-    if journal.started:
-        state = _State(**journal.load("state"))
-        logger.warning("Resuming after block %d of %d", state.finished, len(model.blocks))
-        model.embed(state.windows[:1], store)
-        state.original = [hidden.to(store) for hidden in state.original]
-        state.quantized = [hidden.to(store) for hidden in state.quantized]
-        return state
-    if missing := count - len(windows):
-        bar = progress.add_task(f"Writing {missing * length:,} tokens of text", total=1)
-        own = write_windows(
-            model, tokenizer, missing, length, recipe.seed, lambda s: progress.advance(bar, s)
-        )
-        progress.update(bar, completed=1)
-        windows = torch.cat([windows, own])
-    hidden = model.embed(windows, store)
-    return _State(windows, trained, hidden, hidden)
-
-
-def _advance(
-    block: DecoderBlock, method: Method, allocation: Allocation, state: _State, journal: Journal
-) -> None:
-    def run(windows: list[Tensor]) -> list[Tensor]:
-        with fast_products():
-            return [block(hidden).to(hidden.device) for hidden in windows]
-
-    names = {layer: block.full_name(layer) for layer in block.architecture.layers}
-    schemes = {
-        layer: allocation.schemes[n] for layer, n in names.items() if n in allocation.schemes
-    }
-    trained = state.original[: state.trained]
-    held_out = run(state.original[state.trained :])
-    task = Task(block, allocation.recipe, schemes, trained, state.quantized[: state.trained])
-    result = method(task) if schemes else Result({}, run(trained))
-
-    # From here on the block holds exactly what the file will.
-    packed = {f"{layer}.weight": weight.dequantize() for layer, weight in result.weights.items()}
-    dense = {n: t.to(block.dtypes[n]) for n, t in block.tensors().items() if n not in packed}
-    block.assign(packed | dense)
-    state.original, state.quantized = result.original + held_out, run(state.quantized)
-    if not all(t.isfinite().all() for t in [*packed.values(), *dense.values(), *state.quantized]):
-        raise QuantdockError(
-            f"block {block.index} gave NaN or infinity: check that the original model runs, "
-            "or skip this block in a recipe"
-        )
-    zeros = [int(w.zeros.min()) for w in result.weights.values() if w.zeros is not None]
-    state.lowest_zero = min([state.lowest_zero, *zeros])
-    state.finished += 1
-    journal.save_block(
-        block.index,
-        {names[layer]: weight for layer, weight in result.weights.items()},
-        {block.full_name(name): tensor.cpu() for name, tensor in dense.items()},
-    )
-    journal.save("state", vars(state))
-
-
-def _held_out_quality(
-    model: StreamedModel, state: _State, texts: list[str]
-) -> tuple[Quality | None, dict[str, Quality]]:
-    """On all the held-out windows, and on those of each text."""
-
-    def measured(indices: list[int]) -> Quality:
-        quantized, original = iter(indices), iter(indices)
-        return measure(
-            state.windows[indices],
-            lambda window: model.logits(window, state.quantized[next(quantized)]),
-            lambda window: model.logits(window, state.original[next(original)]),
-        )
-
-    if not (held_out := list(range(state.trained, len(state.windows)))):
-        return None, {}
-    with model.loaded(None):
-        names = dict.fromkeys(texts[state.trained :])
-        by_text = {name: measured([i for i in held_out if texts[i] == name]) for name in names}
-        return measured(held_out) if len(names) > 1 else by_text[texts[-1]], by_text
-
-
-def _write_tensors(
-    writer: CheckpointWriter, model: StreamedModel, journal: Journal, target: str
-) -> None:
-    for name, tensor in model.outer_tensors():
-        writer.add(name, tensor)
-    for index in range(len(model.blocks)):
-        weights, dense = journal.load_block(index)
-        for name, weight in weights.items():
-            writer.add_layer(name, target, weight)
-        for name, tensor in dense.items():
-            writer.add(name, tensor)
-
-
-def _describe_origin(
-    calibration: TextSource | None, replay: Path | None, trains: bool
-) -> str | None:
-    if replay is not None:
-        return f"none; replayed from {replay.name}"
-    if not trains:
-        return None
-    if calibration is None:
-        return _OWN_TEXT
-    return calibration.name
+        usual = 1.0 if recipe.bits < 3 else 0.5
+        tuning = usual if trains and recipe.method == "omniquant" else 0.0
+    settings = {"sequence_length": length, "samples": samples, "tuning_epochs": tuning}
+    return recipe.model_copy(update=settings)

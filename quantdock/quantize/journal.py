@@ -29,7 +29,7 @@ _FORMAT = {"the format of the saved run": 2}
 
 
 class Journal:
-    """Each file is renamed into place whole. ``state`` is written last and says what counts."""
+    """Each file is renamed into place whole. ``state`` holds the windows."""
 
     def __init__(self, folder: Path):
         self.folder = folder
@@ -60,15 +60,24 @@ class Journal:
                 f"{self.folder / name} is damaged: delete {self.folder} to start again"
             ) from error
 
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def has_block(self, index: int | str) -> bool:
+        return self.has(f"block-{index}")
+
     @property
     def started(self) -> bool:
-        return (self.folder / "state").exists()
+        """Whether it holds any work worth keeping."""
+        return self.has("state") and (self.has("costs") or any(self.folder.glob("block-*")))
 
-    def save_block(self, index: int, weights: dict[str, Weight], dense: dict[str, Tensor]) -> None:
+    def save_block(
+        self, index: int | str, weights: dict[str, Weight], dense: dict[str, Tensor]
+    ) -> None:
         flat = {name: _flatten(weight.to("cpu")) for name, weight in weights.items()}
         self.save(f"block-{index}", {"weights": flat, "dense": dense})
 
-    def load_block(self, index: int) -> tuple[dict[str, Weight], dict[str, Tensor]]:
+    def load_block(self, index: int | str) -> tuple[dict[str, Weight], dict[str, Tensor]]:
         saved = self.load(f"block-{index}")
         return {name: _restore(flat) for name, flat in saved["weights"].items()}, saved["dense"]
 
@@ -105,6 +114,8 @@ def open_journal(
         if journal.started:
             _refuse_changes(journal, settings, first_format)
         else:
+            for stale in journal.folder.glob("block-*"):
+                stale.unlink()
             journal.save("settings", settings | _FORMAT)
         yield journal
         finished = True

@@ -3,122 +3,170 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from quantdock.checkpoint.files import read_config
 from quantdock.checkpoint.tensors import TensorFiles
 from quantdock.errors import QuantdockError
+from quantdock.modeling.experts import Stacking
+from quantdock.modeling.naming import Naming
 from quantdock.modeling.skeleton import empty_model
-from quantdock.quantize.architectures import (
-    MODEL_TYPES,
-    Architecture,
-    architecture_of,
-    split_experts,
-)
-
-
-class StopForward(Exception):
-    """Ends a forward pass that has given what was wanted."""
-
-
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-
-
-@dataclass(frozen=True)
-class DecoderBlock:
-    """One of the model's own decoder blocks, in float32, with the mask and positions it expects."""
-
-    index: int
-    module: nn.Module
-    architecture: Architecture
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    dtypes: dict[str, torch.dtype]  # as the checkpoint stores each tensor
-    device: torch.device
-
-    def __call__(self, hidden: Tensor, tensors: dict[str, Tensor] | None = None) -> Tensor:
-        """Run one window [1, T, D], optionally with other tensors in place of the block's own."""
-        args, kwargs = (hidden.to(self.device), *self.arguments[0]), self.arguments[1]
-        if tensors is None:
-            output = self.module(*args, **kwargs)
-        else:
-            output = torch.func.functional_call(self.module, tensors, args, kwargs)
-        return output[0] if isinstance(output, tuple) else output
-
-    def full_name(self, name: str) -> str:
-        return f"{self.architecture.blocks}.{self.index}.{name}"
-
-    def weight(self, layer: str) -> Tensor:
-        return self.module.get_parameter(f"{layer}.weight").data
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: parameter.data for name, parameter in self.module.named_parameters()}
-
-    def assign(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            self.module.get_parameter(name).data = tensor.detach().float()
+from quantdock.quantize.sources import Source, is_for_another_host, match_sources
 
 
 def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
     """The model that config.json describes, with empty parameters."""
     if read_config(folder).get("quantization_config"):
         raise QuantdockError(f"{folder} is already quantized: give the dense model it came from")
-    if (family := read_config(folder).get("model_type", "llama")) not in MODEL_TYPES:
-        raise QuantdockError(
-            f"{folder}: cannot quantize model type {family!r}; known: {', '.join(MODEL_TYPES)}"
-        )
     model = empty_model(folder, trust_remote_code)
-    if getattr(model.config, "attn_logit_softcapping", None):  # only the plain attention applies it
-        model.set_attn_implementation("eager")
-    with init_empty_weights(include_buffers=False):
-        split_experts(model)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # only the plain attention applies it
     return model.eval().requires_grad_(False)
 
 
+def _input_widths(module: nn.Module) -> Iterator[int]:
+    for each in module.modules():
+        if isinstance(each, nn.Linear | Conv1D):
+            yield each.weight.shape[isinstance(each, nn.Linear)]
+        elif stacking := Stacking.of(each):
+            yield from stacking.shape(len(stacking.spellings[0]) - 1)
+
+
+def _blocks_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The members of the outermost lists, if they are more than single layers."""
+    for name, child in module.named_children():
+        if not isinstance(module, nn.ModuleList):
+            yield from _blocks_in(child, f"{prefix}{name}.")
+        elif any(child.children()) and any(_input_widths(child)):
+            yield prefix + name, child
+
+
 class StreamedModel:
+    """Until `open_files`, only the config is read."""
+
     def __init__(self, folder: Path, device: torch.device, trust_remote_code: bool = False):
         self.folder, self.device = folder, device
         self.module = _skeleton(folder, trust_remote_code)
-        self.config = self.module.config
-        self.architecture = architecture_of(self.config)
-        self.blocks = self.module.get_submodule(self.architecture.blocks)
+        self.config = self.module.config.get_text_config()
+        self.blocks = dict(_blocks_in(self.module))  # a tower's too
+        if not self.blocks:
+            raise QuantdockError(
+                f"{folder}: {type(self.module).__name__} has no list of blocks with linear layers"
+            )
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self.shapes = {n: p.shape for n, p in self.module.named_parameters(remove_duplicate=False)}
-        self._arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
-        self.block_bytes = 4 * sum(self.shapes[name].numel() for name in self.names_in(0))
+        self.sources: dict[str, Source] = {}
+        self._rearranged: list[
+            str
+        ] = []  # stored tensors that are copied as they are, like the next
+        self._carried: list[str] = []
+        self._names: dict[str | None, list[str]] = defaultdict(list)
+
+    @property
+    def writes_text(self) -> bool:
+        return bool(self.module.can_generate() and not self.module.config.is_encoder_decoder)
+
+    @property
+    def widest_input(self) -> int:
+        """Among the layers that read text."""
+        owners = (m for m in self.module.modules() if getattr(m, "config", None) is self.config)
+        reading = set(next(owners, self.module).modules())
+        blocks = [block for block in self.blocks.values() if block in reading]
+        return max(
+            width for each in blocks or self.blocks.values() for width in _input_widths(each)
+        )
+
+    @property
+    def longest_window(self) -> int | None:
+        """Some tables of positions keep their first rows for padding."""
+        tables = (m for n, m in self.module.named_modules() if n.endswith(".position_embeddings"))
+        padding = getattr(next(tables, None), "padding_idx", None)
+        longest = getattr(self.config, "max_position_embeddings", None)
+        return longest and longest - (0 if padding is None else padding + 1)
+
+    @property
+    def block_bytes(self) -> int:
+        """Of the largest, in float32."""
+        return max(4 * sum(p.numel() for p in each.parameters()) for each in self.blocks.values())
 
     @cached_property
     def files(self) -> TensorFiles:
         return TensorFiles(self.folder)
 
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        return {name: self._source_of(name) for name in self.shapes}
-
     def open_files(self) -> None:
-        """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
-        for name in self.files.headers.keys() - self.sources.values():
-            if name.endswith((".weight", ".bias")) and self.files.load(name).any():
+        """Find every tensor, and load the vectors outside the blocks, which stay."""
+        naming, headers = Naming(self.module), self.files.headers
+        self.sources = match_sources(self.module, self.files)
+        for source in self.sources.values():
+            if (found := tuple(headers[source.stored].shape)) != source.shape:
                 raise QuantdockError(
-                    f"{self.folder}: config.json leaves no place for {name}; "
-                    "use the config that came with these weights"
+                    f"{self.folder}: {source.stored} has shape {found} but config.json implies "
+                    f"{source.shape}; use the config that came with these weights"
                 )
+        unplaced = headers.keys() - {source.stored for source in self.sources.values()}
+        unplaced -= {  # copies of tied tensors
+            n for n in unplaced if naming.tensor(n) in self.sources and not naming.is_rearranged(n)
+        }
+        self._rearranged = sorted(filter(naming.is_rearranged, unplaced))
+        self._carried = [n for n in sorted(unplaced) if is_for_another_host(self.module, n)]
+        for name in sorted(unplaced - {*self._rearranged, *self._carried}):
+            self._check_unplaced(name, naming.tensor(name))
+        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        for name in dict.fromkeys([*parameters, *self.sources]):
+            if name in self.sources or not self._rearranged:
+                self.source_of(name)
+            self._names[self.block_of(name)].append(name)
+        outer = [name for name in self._names[None] if name in self.sources]
+        self._names[None] = [name for name in outer if len(self.sources[name].shape) > 1]
+        for name, tensor in self.read([n for n in outer if n not in self._names[None]]).items():
+            self._place(name, tensor)
+
+    def _check_unplaced(self, stored: str, name: str) -> None:
+        """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
+        if not stored.endswith((".weight", ".bias")) or not self.files.load(stored).any():
+            return
+        inside = any(name.startswith(f"{each.rpartition('.')[0]}.") for each in self.blocks)
+        if inside or name.rpartition(".")[0] in dict(self.module.named_modules()):
+            raise QuantdockError(
+                f"{self.folder}: config.json leaves no place for {stored}; "
+                "use the config that came with these weights"
+            )
+        self._carried.append(stored)  # a whole part that this class lacks, such as a pooler
+
+    def source_of(self, name: str) -> Source:
+        if name in self.sources:
+            return self.sources[name]
+        if self._rearranged:
+            raise QuantdockError(
+                f"{self.folder}: no tensor is {name} as it stands: it is missing, or Transformers "
+                f"makes it by rearranging one such as {self._rearranged[0]}, which packed layers "
+                "cannot follow"
+            )
+        raise QuantdockError(f"{self.folder}: tensor {name} is missing; give a whole dense model")
+
+    def block_of(self, name: str) -> str | None:
+        parts = name.split(".")
+        starts = (".".join(parts[: end + 1]) for end, part in enumerate(parts) if part.isdigit())
+        return next((start for start in starts if start in self.blocks), None)
+
+    def names_in(self, block: str | None) -> list[str]:
+        """The tensors of one block or, for None, the matrices outside all blocks."""
+        return self._names[block]
+
+    def stored_tensors(self) -> dict[str, str]:
+        """All that the output must hold in some form: its name there, and its name in the files."""
+        written = {source.written: source.stored for source in self.sources.values()}
+        return written | {name: name for name in (*self._rearranged, *self._carried)}
 
     @property
     def weight_files(self) -> list[Path]:
@@ -143,105 +191,48 @@ class StreamedModel:
                     digest.update(file.read(4096))
         return digest.hexdigest()[:12]
 
-    def _source_of(self, name: str) -> str:
-        folder, spellings = self.folder, [name, name.removeprefix("model.")]
-        if name == "lm_head.weight" and self.config.tie_word_embeddings:
-            embedding = self.architecture.blocks.removesuffix("layers") + "embed_tokens.weight"
-            spellings += [embedding, embedding.removeprefix("model.")]
-        source = next((each for each in spellings if each in self.files.headers), None)
-        if source is None:
-            raise QuantdockError(f"{folder}: tensor {name} is missing; give a whole dense model")
-        found = tuple(self.files.headers[source].shape)
-        if found != tuple(self.shapes[name]):
-            raise QuantdockError(
-                f"{folder}: {source} has shape {found} but config.json implies "
-                f"{tuple(self.shapes[name])}; use the config that came with these weights"
-            )
-        return source
-
-    def names_in(self, index: int | None) -> list[str]:
-        """The tensors of one block or, for None, those outside all blocks."""
-        if index is None:
-            return [
-                name for name in self.shapes if not name.startswith(f"{self.architecture.blocks}.")
-            ]
-        return [
-            name for name in self.shapes if name.startswith(f"{self.architecture.blocks}.{index}.")
-        ]
-
-    def outer_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """What lies outside the blocks, as stored, without repeating a tied head."""
-        for name in self.names_in(None):
-            if name.endswith(self.sources[name]):
-                yield name, self.files.load(self.sources[name])
-
-    def _place(self, name: str, parameter: nn.Parameter) -> None:
-        owner, _, attribute = name.rpartition(".")
-        setattr(self.module.get_submodule(owner), attribute, parameter)
-
-    @contextmanager
-    def loaded(self, index: int | None) -> Iterator[dict[str, torch.dtype]]:
-        """Hold one block, or the embeddings and head, on the device. Yields the stored dtypes."""
-        names, dtypes, read = self.names_in(index), {}, {}
-        # Put back afterwards: new ones would land amid the block's freed memory and pin it.
-        placeholders = {name: self.module.get_parameter(name) for name in names}
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        """On the device, in float32. Tied names get one tensor."""
+        readers: dict[str, list[str]] = defaultdict(list)
         for name in names:
-            source = self.sources[name]
-            if source not in read:
-                stored = self.files.load(source)
-                read[source] = stored.to(self.device, torch.float32, copy=True)
-                dtypes[name] = stored.dtype
-                if not read[source].sum().isfinite():
-                    raise QuantdockError(f"{source} holds NaN or infinity: fetch the model again")
-            self._place(name, nn.Parameter(read[source], False))
-        read.clear()
-        try:
-            yield dtypes
-        finally:
-            for name, placeholder in placeholders.items():
-                self._place(name, placeholder)
+            readers[self.source_of(name).stored].append(name)
+        tensors = {}
+        for stored, sharing in readers.items():
+            whole, made = self.files.load(stored), {}
+            for name in sharing:
+                if (source := self.sources[name]) not in made:
+                    made[source] = self.on_device(source.view(whole))
+                    if made[source].isnan().any() or (
+                        whole.ndim > 1 and made[source].sum().isinf()
+                    ):
+                        raise QuantdockError(
+                            f"{stored} holds NaN or infinity: fetch the model again"
+                        )
+                tensors[name] = made[source]
+        return tensors
 
-    @contextmanager
-    def block(self, index: int) -> Iterator[DecoderBlock]:
-        """`embed` must have run, since it records what the model passes to each block."""
-        prefix = f"{self.architecture.blocks}.{index}."
-        with self.loaded(index) as stored:
-            dtypes = {name.removeprefix(prefix): dtype for name, dtype in stored.items()}
-            arguments = self._arguments[index] if self._arguments else ((), {})
-            yield DecoderBlock(
-                index, self.blocks[index], self.architecture, arguments, dtypes, self.device
-            )
+    def on_device(self, tensor: Tensor) -> Tensor:
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _run_around_blocks(self, window: Tensor, stand_in: Callable[..., Tensor]) -> Any:
-        def forward(*args: Any, **kwargs: Any) -> Tensor:
-            # Transformers 4 takes element 0 of what a block returns; an extra axis serves both.
-            return stand_in(*args, **kwargs)[None]
+    def _place(self, name: str, tensor: Tensor) -> Tensor:
+        """Gives what was there."""
+        path, _, attribute = name.rpartition(".")
+        owner = self.module.get_submodule(path)
+        before = getattr(owner, attribute)
+        if isinstance(before, nn.Parameter) and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, False)
+        setattr(owner, attribute, tensor)
+        return before
 
-        with ExitStack() as stack:
-            for block in self.blocks:
-                stack.enter_context(replaced_forward(block, forward))
-            return self.module(input_ids=window[None].to(self.device), use_cache=False)
+    def holding(self, tensors: Mapping[str, Tensor]) -> ExitStack:
+        """Until the result is closed."""
+        stack = ExitStack()
+        for name, tensor in tensors.items():
+            # Put back afterwards: new placeholders would land amid the freed memory and pin it.
+            stack.callback(self._place, name, self._place(name, tensor))
+        return stack
 
-    def embed(self, windows: Tensor, store: torch.device) -> list[Tensor]:
-        """The first block's input for each window of token ids."""
-        hidden = []
-
-        def record(state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if not self._arguments:
-                hidden.append(state.to(store))
-            self._arguments.append((args, kwargs))
-            if len(self._arguments) == len(self.blocks):
-                raise StopForward
-            return hidden[-1]
-
-        with self.loaded(None) if len(windows) else nullcontext():
-            for window in windows:
-                self._arguments = []
-                with suppress(StopForward):
-                    self._run_around_blocks(window, record)
-        return hidden
-
-    def logits(self, window: Tensor, hidden: Tensor) -> Tensor:
-        """Finish from the last block's output. The head must be `loaded`."""
-        state = hidden.to(self.device)
-        return self._run_around_blocks(window, lambda *_, **__: state).logits.flatten(0, -2)
+    def loaded(self, block: str | None) -> ExitStack:
+        """Hold one block, or the embeddings and head, on the device."""
+        return self.holding(self.read(self._names[block]))

@@ -8,11 +8,22 @@ from typing import Annotated, Any, Literal
 
 import regex
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    field_validator,
+)
 
 from quantdock.checkpoint.files import read_text
 from quantdock.errors import QuantdockError
 
+NATIVE_WIDTHS = (2, 3, 4, 8)
 _PATTERN_SECONDS = 1.0
 _SHIPPED = Path(__file__).parent / "recipes"
 
@@ -21,6 +32,22 @@ def _check_group_size(size: int) -> int:
     if size != -1 and (size < 32 or size % 32):
         raise ValueError("must be a multiple of 32, or -1 for whole rows")
     return size
+
+
+def _check_bits(bits: float) -> float:
+    if not NATIVE_WIDTHS[0] <= bits <= NATIVE_WIDTHS[-1]:
+        raise ValueError("should be 2, 3, 4 or 8, or an average between those")
+    return int(bits) if bits == int(bits) else bits
+
+
+def _plain_size(size: Any) -> Any:
+    """pydantic reads as much of a size as it understands, which makes 1 of 1,5GB."""
+    if not isinstance(size, str):
+        return size
+    size = regex.sub(r"(?<=\d)[,_](?=\d{3}(\D|$))", "", size.strip())
+    if not regex.fullmatch(r"(?i)\d*\.?\d+\s*([kmgt]i?b?|b)?", size):
+        raise ValueError("should be a size such as 75MB, 4.5GB or 8GiB")
+    return regex.sub(r"(?i)(?<=[kmgti])$", "b", size)
 
 
 Bits = Literal[2, 3, 4, 8]
@@ -59,14 +86,17 @@ class Rule(_Strict):
 
 class Recipe(_Strict):
     method: Literal["omniquant", "rotorquant", "awq", "rtn"] = "omniquant"
-    bits: Bits = 4
+    bits: Annotated[float, AfterValidator(_check_bits), PlainSerializer(_check_bits)] = 4
+    size: Annotated[ByteSize, BeforeValidator(_plain_size), Field(gt=0)] | None = None
+    head_bits: Bits | None = None
+    embedding_bits: Bits | None = None
     group_size: GroupSize = 128
     symmetric: bool = False
     layers: tuple[Rule, ...] = ()  # the first match wins
 
     samples: Annotated[int, Field(ge=1)] | None = None  # by default, enough for the widest layer
     sequence_length: Annotated[int, Field(ge=8)] = 512
-    held_out: Count = 2
+    held_out: Count = 2  # of each text
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
 
     rotation: Literal["butterfly", "rotor", "quaternion", "planar"] = "butterfly"
@@ -80,16 +110,22 @@ class Recipe(_Strict):
     error_feedback: bool = True
     tuning_epochs: Amount | None = None  # by default, more for fewer bits
 
-    def settings_of(self, name: str) -> tuple[int, int] | None:
-        """A layer's bits and group size; None if it stays dense."""
-        rule = next((rule for rule in self.layers if rule.matches(name)), Rule(match=""))
-        if rule.skip:
-            return None
-        return rule.bits or self.bits, rule.group_size or self.group_size
+    @property
+    def has_budget(self) -> bool:
+        """Whether a plan must choose the widths."""
+        return self.size is not None or self.bits not in NATIVE_WIDTHS
+
+    @property
+    def folds_scales(self) -> bool:
+        return self.method == "awq" or (self.method == "omniquant" and self.let)
+
+    def rule_for(self, name: str) -> Rule:
+        return next((rule for rule in self.layers if rule.matches(name)), Rule(match=""))
 
     def in_effect(self) -> dict[str, Any]:
         """The settings that this method reads, as a recipe file would give them."""
         values = self.model_dump(mode="json", exclude=_UNUSED[self.method], exclude_none=True)
+        values = {key: value for key, value in values.items() if key != "bits" or not self.size}
         rules = [rule.model_dump(exclude_defaults=True) for rule in self.layers]
         return values | {"layers": rules}
 
@@ -109,6 +145,12 @@ def load_recipe(path: Path | None = None, **overrides: Any) -> Recipe:
     path = path and _find(path)
     stated, lines = ({}, {}) if path is None else _read_yaml(path)
     given = {key: value for key, value in overrides.items() if value is not None}
+
+    for own, source in (given, "--size and --bits are"), (stated, f"{path}: size and bits are"):
+        if {"size", "bits"} <= own.keys():
+            raise QuantdockError(f"{source} two ways to say how large the model is: keep one")
+    if given.keys() & {"size", "bits"}:
+        stated = {key: value for key, value in stated.items() if key not in ("size", "bits")}
 
     def place(key: str) -> str:
         if key in given:

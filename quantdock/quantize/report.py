@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,11 @@ from typing import Any
 from quantdock import __version__
 from quantdock.checkpoint.overview import size_text
 from quantdock.modeling.evaluation import Quality
+from quantdock.quantize.budget import without_numbers
+from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.schemes import Allocation
+from quantdock.quantize.survey import Survey
 
 _LAYOUTS = {
     "gptq": "GPTQ (v1 zero points)",
@@ -17,7 +22,8 @@ _LAYOUTS = {
     "awq": "AWQ GEMM",
     "rotorquant": "RotorQuant version 1",
 }
-_REPLAYED = ("method", "bits", "group_size", "symmetric", "layers")
+_REPLAYED = ("method", "bits", "group_size", "symmetric", "layers", "head_bits", "embedding_bits")
+_KINDS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -26,10 +32,19 @@ class Report:
     source_bytes: int
     size_bytes: int
     bits_per_weight: float  # of the quantized layers, with everything that they store
-    quality: Quality | None  # on all the held-out windows
-    by_text: dict[str, Quality]
+    by_text: dict[str, Quality]  # on the held-out windows
+    output_errors: dict[str, float]  # in their place, for a model that predicts no next token
+    dense_layers: list[str]  # in the blocks, whatever the recipe says
+    unscaled_layers: list[str]  # for which no fold was proven
     stock_refusals: dict[str, str | None]
     left_out: list[str]
+
+    @property
+    def kl_divergence(self) -> float | None:
+        """On all the held-out windows."""
+        tokens = sum(each.tokens for each in self.by_text.values())
+        total = sum((each.kl_divergence or 0) * each.tokens for each in self.by_text.values())
+        return total / tokens if tokens else None
 
     def lines(self) -> list[str]:
         lines = [
@@ -43,11 +58,38 @@ class Report:
             f"{quality.baseline_perplexity:.2f} before, {quality.perplexity:.2f} after)"
             for text, quality in self.by_text.items()
         ]
+        lines += [
+            f"Its output differs from the original's by {error:.1%} on held-out windows of {text}"
+            for text, error in self.output_errors.items()
+        ]
+        if self.dense_layers:
+            reason = "being routers, tiny, or unused on text"
+            lines.append(f"Left dense, {reason}: {_kinds(self.dense_layers)}")
+        if self.unscaled_layers:
+            reason = "as no fold of them kept the block's output"
+            lines.append(f"Channel scales were left out, {reason}: {_kinds(self.unscaled_layers)}")
         return lines + [
             f"Loads in {engine}: "
             + (f"with quantdock only, as {reason}" if reason else "with or without quantdock")
             for engine, reason in self.stock_refusals.items()
         ]
+
+
+def _kinds(layers: list[str]) -> str:
+    kinds = list(dict.fromkeys(map(without_numbers, layers)))
+    more = f" and {len(kinds) - _KINDS_SHOWN} more kinds" * (len(kinds) > _KINDS_SHOWN)
+    return ", ".join(kinds[:_KINDS_SHOWN]) + more
+
+
+def dense_parts(model: StreamedModel, survey: Survey, plan: Allocation) -> list[str]:
+    """A tower is named by its blocks, and not layer by layer."""
+    idle = {s.layer for n, s in model.sources.items() if model.block_of(n) not in survey.blocks}
+    return [re.sub(r"(\.\d+)\..*", r"\1", name) if name in idle else name for name in plan.unpacked]
+
+
+def unscaled_layers(survey: Survey, plan: Allocation) -> list[str]:
+    unfolded = {path for path, stage in survey.stages().items() if stage.fold is None}
+    return [m.name for m in plan.packed() if m.path in unfolded and plan.recipe.folds_scales]
 
 
 def provenance(
@@ -63,7 +105,9 @@ def provenance(
         "quantizer": [f"quantdock:{__version__}"],
         "method": recipe.method,
         "calibration": calibration,
-        "recipe": {key: settings[key] for key in _REPLAYED} if replayed else settings,
+        "recipe": {key: settings[key] for key in _REPLAYED if key in settings}
+        if replayed
+        else settings,
         "quality": {
             text: {key: round(value, 5) for key, value in asdict(quality).items()}
             for text, quality in by_text.items()

@@ -7,80 +7,113 @@ outputs. One that writes to the residual stream also corrects the error already 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantdock.quantize.architectures import ATTENTION, Stage
-from quantdock.quantize.gptq import Rounder, damped
-from quantdock.quantize.grid import Grid
-from quantdock.quantize.model import DecoderBlock, StopForward, replaced_forward
-from quantdock.quantize.observe import Reference, SecondMoment, watching
+from quantdock.quantize.anatomy import Stage
+from quantdock.quantize.block import Block
+from quantdock.quantize.observe import Reference, SecondMoment, Watcher, topping_up, watching
+from quantdock.quantize.rounding import Rounding, correction, hessian_of, solve
+from quantdock.quantize.streams import Call, StopForward, kept_on, replaced_forward
 from quantdock.weight import Weight
-from quantdock.weight.rotation import Rotation
 
-_DAMPING = 3.0  # times inputs per token: the fewer the tokens, the less their correlations count
-_RIDGE = 10.0  # likewise, for the correction towards the original model
-_SWEEPS = 1
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """How to quantize one layer."""
-
-    bits: int
-    group_size: int
-    choose_grid: Callable[[Tensor, Tensor], Grid]  # from the weight and each column's importance
-    rotation: Rotation | None = None
-
-
-@dataclass(frozen=True)
-class _Problem:
-    """Layers that saw the same tokens, and the weights that would best give the wanted outputs."""
-
-    hessian: Tensor
-    targets: dict[str, Tensor]
+# The input of layers that saw the same tokens, and the weights that would best give their outputs.
+_Problem = tuple[Tensor, dict[str, Tensor]]
 
 
 def fit_block(
-    block: DecoderBlock, hidden: list[Tensor], reference: Reference, roundings: dict[str, Rounding]
+    block: Block, calls: list[Call], reference: Reference, roundings: dict[str, Rounding]
 ) -> dict[str, Weight]:
     """Leaves the block holding the dequantized weights. Layers that are not listed stay dense."""
-    weights = {}
-    attended: list[Any] = []
-    for stage in block.architecture.stages:
-        if layers := [layer for layer in stage.layers if layer in roundings]:
-            for problem in _pose(block, stage, layers, hidden, reference, attended):
-                for layer, weight in _solve(problem, roundings).items():
+    weights: dict[str, Weight] = {}
+    runner = _Runner(block, calls)
+    for stages in block.anatomy.by_role():
+        if layers := [layer for stage in stages for layer in stage.layers if layer in roundings]:
+            runner.unsettled = roundings.keys() - weights.keys()
+            if stages[0].experts:
+                problems = _pose_for_experts(block, stages, layers, runner)
+            else:
+                problems = iter([_pose(block, stages[0], layers, reference, runner)])
+            for hessian, targets in problems:
+                for layer, weight in solve(hessian, targets, roundings).items():
                     weights[layer] = weight
                     block.assign({f"{layer}.weight": weight.dequantize()})
     return weights
 
 
-def _pose(
-    block: DecoderBlock,
-    stage: Stage,
-    layers: list[str],
-    hidden: list[Tensor],
-    reference: Reference,
-    attended: list[Any],
-) -> list[_Problem]:
-    columns = block.weight(layers[0]).shape[1]
-    if stage.routed:
-        # The two models may route a token differently, so there is nothing to pair it with.
-        moments = {layer: SecondMoment(columns, block.device) for layer in layers}
-        with watching(block, [(layer, moment.add) for layer, moment in moments.items()]):
-            _run_until(block, layers[-1], hidden, attended)
-        return [
-            _Problem(_regularised(moment, _DAMPING), {layer: block.weight(layer)})
-            for layer, moment in moments.items()
-        ]
+class _Runner:
+    """Runs the windows through a block's first parts, and each finished part only once."""
 
+    def __init__(self, block: Block, calls: list[Call]) -> None:
+        self._block, self.calls = block, calls
+        self.unsettled: set[str] = set()  # layers that are yet to change
+        self._outputs: dict[str, list[Any]] = {}
+
+    def until(self, layer: str | None, watchers: list[Watcher]) -> None:
+        """As far as a layer's input; with None, to the end."""
+
+        def stop(_: Tensor) -> None:
+            raise StopForward
+
+        block, seen = self._block, defaultdict[str, list[Any]](list)
+        with (
+            ExitStack() as stack,
+            watching(block, [*watchers, (layer, stop)] if layer else watchers),
+        ):
+            for name, part in block.module.named_children():
+                if any(each.startswith(f"{name}.") for each, _ in watchers) or not any(
+                    part.children()
+                ):
+                    continue
+                if name in self._outputs:
+                    recall = partial(self._recall, iter(self._outputs[name]))
+                    stack.enter_context(replaced_forward(part, recall))
+                elif layer and self._is_settled(name):
+                    remember = partial(self._remember, seen[name])
+                    stack.enter_context(part.register_forward_hook(remember))
+            for call in self.calls:
+                with suppress(StopForward):
+                    block(call)
+        self._outputs |= {n: each for n, each in seen.items() if len(each) == len(self.calls)}
+
+    def _is_settled(self, part: str) -> bool:
+        """Layers settle in running order, so nothing that feeds such a part will change."""
+        inside = [layer for layer in self._block.anatomy.layers if layer.startswith(f"{part}.")]
+        return bool(inside) and self.unsettled.isdisjoint(inside)
+
+    def _remember(self, outputs: list[Any], _module: object, _args: object, output: Any) -> None:
+        outputs.append(kept_on(self.calls[0].hidden.device, output))
+
+    def _recall(self, outputs: Iterator[Any], *_: object, **__: object) -> Any:
+        return kept_on(self._block.device, next(outputs))
+
+
+def _pose_for_experts(
+    block: Block, stages: list[Stage], layers: list[str], runner: _Runner
+) -> Iterator[_Problem]:
+    """The two models may route a token differently, so there is nothing to pair it with."""
+    by_expert = defaultdict(list)
+    for layer in layers:
+        by_expert[stages[0].expert_of(layer)].append(layer)
+    columns = block.weight(layers[0]).shape[1]
+    moments = {own[0]: SecondMoment(columns, block.device) for own in by_expert.values()}
+    watchers: list[Watcher] = [(layer, moment.add) for layer, moment in moments.items()]
+    with watching(block, watchers), topping_up(block, stages, len(runner.calls)):
+        runner.until(None, [])
+    watchers.clear()
+    for own in by_expert.values():
+        yield hessian_of(moments.pop(own[0])), {layer: block.weight(layer) for layer in own}
+
+
+def _pose(
+    block: Block, stage: Stage, layers: list[str], reference: Reference, runner: _Runner
+) -> _Problem:
+    columns = block.weight(layers[0]).shape[1]
     moment = SecondMoment(columns, block.device)
     traces = iter(reference.traces[stage])
     cross = torch.zeros(reference.traces[stage][0].shape[1], columns, device=block.device)
@@ -92,88 +125,22 @@ def _pose(
         if stage.writes:
             # Later norms divide by a token's length. Unweighted, only a few huge tokens count.
             weighting = trace.square().mean(1, keepdim=True).clamp(min=1e-20).rsqrt()
-            x, wanted = x * weighting, (trace - residuals.get(stage, 0) - bias) * weighting
+            residual = residuals.get(stage, 0) / stage.residual_scale
+            x, wanted = x * weighting, (trace - residual - bias) * weighting
         else:
             wanted = trace - x
         moment.add(x)
         cross.addmm_(wanted.T, x)
 
-    watchers: list[tuple[str, Callable[[Tensor], None]]] = [(layers[0], add)]
+    watchers: list[Watcher] = [(layers[0], add)]
     if stage.residual:
         watchers.append((stage.residual, partial(residuals.__setitem__, stage)))
-    with watching(block, watchers):
-        _run_until(block, layers[0], hidden, attended)
+    runner.until(layers[0], watchers)
 
     if stage.writes:
         cross -= block.weight(layers[0]) @ moment.total()
-    step = torch.cholesky_solve(cross.T, torch.linalg.cholesky(_regularised(moment, _RIDGE))).T
-    targets = {
+    step = correction(moment, cross)
+    return hessian_of(moment), {
         layer: block.weight(layer) + (step if stage.writes else block.weight(layer) @ step)
         for layer in layers
     }
-    return [_Problem(_regularised(moment, _DAMPING), targets)]
-
-
-def _regularised(moment: SecondMoment, strength: float) -> Tensor:
-    total = moment.total()
-    return damped(total, max(0.01, strength * len(total) / max(1, moment.tokens)))
-
-
-def _run_until(block: DecoderBlock, layer: str, hidden: list[Tensor], attended: list[Any]) -> None:
-    """Run each window as far as a layer's input.
-
-    Attention is computed only once: ``attended`` keeps what its output layer receives, which
-    rounding that layer or a later one cannot change.
-    """
-    attention, store = block.module.get_submodule(ATTENTION), hidden[0].device
-    (output_layer,) = next(
-        stage.layers for stage in block.architecture.stages if stage.name == "out"
-    )
-    received: list[Tensor] = []
-
-    def stop(_: Tensor) -> None:
-        raise StopForward
-
-    def remember(_module: object, _args: object, output: tuple[Any, ...]) -> None:
-        attended.append((received.pop().to(store), *[None] * (len(output) - 1)))
-        if layer == output_layer:
-            raise StopForward
-
-    def recall(*_: object, **__: object) -> tuple[Any, ...]:
-        x, *rest = next(remembered)
-        return block.module.get_submodule(output_layer)(x[None].to(block.device)), *rest
-
-    remembered = iter(attended)
-    with ExitStack() as stack, watching(block, [] if layer == output_layer else [(layer, stop)]):
-        if attended:
-            stack.enter_context(replaced_forward(attention, recall))
-        else:
-            stack.enter_context(watching(block, [(output_layer, received.append)]))
-            stack.enter_context(attention.register_forward_hook(remember))
-        for window in hidden:
-            with suppress(StopForward):
-                block(window)
-
-
-def _solve(problem: _Problem, roundings: dict[str, Rounding]) -> dict[str, Weight]:
-    """Layers of one width and group size are rounded together, which shares the column loop."""
-    alike = defaultdict(list)
-    for layer in problem.targets:
-        alike[roundings[layer].bits, roundings[layer].group_size].append(layer)
-    weights = {}
-    for layers in alike.values():
-        hessian, targets = problem.hessian, [problem.targets[layer] for layer in layers]
-        if rotation := roundings[layers[0]].rotation:
-            hessian = rotation.apply(rotation.apply(hessian).T)
-            targets = [rotation.to_rotated_basis(target) for target in targets]
-        rounder = Rounder(hessian)
-        grids = [
-            roundings[layer].choose_grid(target, rounder.importance)
-            for layer, target in zip(layers, targets, strict=True)
-        ]
-        grid, levels = rounder.round(torch.cat(targets), Grid.stack(grids), _SWEEPS)
-        start = 0
-        for layer, target in zip(layers, targets, strict=True):
-            rows = slice(start, start := start + len(target))
-            weights[layer] = grid.rows(rows).to_weight(levels[rows], rotation)
-    return weights

@@ -1,15 +1,14 @@
-"""What the driver hands a method for each block, and what it gets back."""
+"""What the driver hands a method for each block."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
-
-from quantdock.quantize.model import DecoderBlock
+from quantdock.quantize.anatomy import Stage
+from quantdock.quantize.block import Block
 from quantdock.quantize.recipe import Recipe
-from quantdock.weight import Weight
+from quantdock.quantize.streams import Call
 
 
 class Scheme(NamedTuple):
@@ -19,16 +18,16 @@ class Scheme(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """A method may change the block's dense tensors in place; the driver saves them."""
+    """A method may change the block's dense tensors in place; the driver saves them.
 
-    block: DecoderBlock
+    One that is given windows answers ``original`` before it changes anything, as `observe` does.
+    """
+
+    block: Block
     recipe: Recipe
     schemes: dict[str, Scheme]  # the layers to quantize, by their names within the block
-    original: list[Tensor]  # the block's input in the original model, [1, T, D] a window
-    quantized: list[Tensor]  # its input after the blocks quantized so far
+    original: list[Call]  # the block's input in the original model, for each window
+    quantized: list[Call]  # its input after the blocks quantized so far
 
-
-@dataclass(frozen=True)
-class Result:
-    weights: dict[str, Weight]
-    original: list[Tensor] = field(default_factory=list)  # the original block's outputs
+    def layers_of(self, *stages: Stage) -> list[str]:
+        return [layer for stage in stages for layer in stage.layers if layer in self.schemes]

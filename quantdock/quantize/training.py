@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from quantdock.quantize.block import Block
 from quantdock.quantize.grid import split_groups, storable
-from quantdock.quantize.model import DecoderBlock
 from quantdock.quantize.observe import fast_products
+from quantdock.quantize.streams import Call
 from quantdock.quantize.task import Task
 from quantdock.weight import Weight
 
@@ -22,8 +23,8 @@ _TUNING_LR = 2e-3  # at 4 bits; it doubles with each bit less, as the steps do
 
 @dataclass(frozen=True)
 class Objective:
-    block: DecoderBlock
-    inputs: list[Tensor]
+    block: Block
+    inputs: list[Call]
     targets: list[list[Tensor]]  # each adds a term to the loss
     relative: bool  # measure each token's error against its own length, as the next norm will
 
@@ -87,16 +88,16 @@ def train(
 
 def tune(task: Task, weights: dict[str, Weight], targets: list[list[Tensor]]) -> dict[str, Weight]:
     """With the codes held, train each group's clipping range and the norms' channel scales."""
-    block, offset = task.block, task.block.architecture.norm_offset
+    block, offsets = task.block, task.block.anatomy.norms
     if not task.recipe.tuning_epochs:
         return weights
     decoded = {layer: split_groups(w.decode(), w.group_size) for layer, w in weights.items()}
     ranges = {layer: torch.zeros_like(groups[..., :1]) for layer, groups in decoded.items()}
-    norms = {n: t + offset for n, t in block.tensors().items() if n.endswith("norm.weight")}
+    norms = {name: block.weight(name) + offset for name, offset in offsets.items()}
     gains = {name: torch.zeros_like(norm) for name, norm in norms.items()}
 
     def tuned_norms() -> dict[str, Tensor]:
-        return {name: norm * gains[name].exp() - offset for name, norm in norms.items()}
+        return {f"{n}.weight": norm * gains[n].exp() - offsets[n] for n, norm in norms.items()}
 
     def build() -> dict[str, Tensor]:
         tensors = tuned_norms()

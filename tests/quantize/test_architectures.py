@@ -6,6 +6,8 @@ from quantdock.quantize.methods.omniquant import EquivalentTransform
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.observe import observe
 from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.streams import Streams
+from quantdock.quantize.survey import survey
 from quantdock.quantize.task import Scheme, Task
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
@@ -26,22 +28,28 @@ SHAPES = [
 @torch.no_grad()
 def test_folding_any_scales_leaves_the_function_unchanged(dense, family, config, initialization):
     folder = dense(family, **config)
-    model, generator = StreamedModel(folder, CPU), torch.Generator().manual_seed(0)
-    hidden = model.embed(TOKENS[None], CPU)
-    for index in range(len(model.blocks)):
-        with model.block(index) as block:
-            schemes = dict.fromkeys(block.architecture.layers, Scheme(4, 32))
-            task = Task(block, Recipe(initialization=initialization), schemes, hidden, hidden)
-            let = EquivalentTransform(task, observe(block, hidden, traced=False))
-            for logs in let.parameters():
-                logs += torch.randn(logs.shape, generator=generator)
-            before = block.tensors()
-            block.assign(let.fold(before))
-            value = block.architecture.stages[0].layers[2]
-            assert not torch.allclose(block.weight(value), before[f"{value}.weight"], atol=0.1)
-            hidden = [block(hidden[0])]
-    with model.loaded(None):
-        logits = model.logits(TOKENS, hidden[0])
+    model, recipe = StreamedModel(folder, CPU), Recipe(initialization=initialization)
+    model.open_files()
+    found, generator = survey(model, recipe), torch.Generator().manual_seed(0)
+    with Streams(model, CPU) as streams:
+        streams.start(TOKENS[None])
+        while name := streams.block:
+            block, calls = found.blocks[name], streams.calls
+            with model.loaded(name):
+                task = Task(
+                    block, recipe, dict.fromkeys(block.anatomy.layers, Scheme(4, 32)), [], []
+                )
+                let = EquivalentTransform(task, observe(block, calls, traced=False))
+                assert (let.key_logs is None) == (initialization != "paper" or family.endswith("3"))
+                for logs in let.parameters():
+                    logs += torch.randn(logs.shape, generator=generator)
+                before = block.tensors()
+                block.assign(let.fold(before))
+                value = block.anatomy.stages[0].layers[2]
+                assert not torch.allclose(block.weight(value), before[f"{value}.weight"], atol=0.1)
+                block.answer(calls[0])
+            streams.advance()
+        logits = streams.finish(0)[0]
     expected = dequantized_model(folder)(TOKENS[None]).logits[0]
     torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
 

@@ -85,23 +85,25 @@ def test_bad_text_is_refused_before_any_work(dense, tmp_path, content, message):
 def test_text_that_is_just_enough_is_all_trained_on(dense, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefg " * 16)
     report = quantize(dense(), tmp_path / "out", calibration=tmp_path / "text.txt", samples=2)
-    assert report.quality.tokens == 2 * 63
+    assert {text: each.tokens for text, each in report.by_text.items()} == {
+        f"{kind} that the model wrote": 2 * 63 for kind in ("prose", "code", "chat")
+    }
 
 
 @torch.no_grad()
 def test_a_model_too_large_for_memory_writes_the_same_text(dense, monkeypatch):
     model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
-    shares = []
-    roomy = self_calibration.write_windows(model, tokenizer, 3, 120, 0, shares.append)
+    model.open_files()
+    shares, kinds = [], list(self_calibration.KINDS)
+    roomy = self_calibration.write_windows(model, tokenizer, kinds, 120, 0, shares.append)
     assert sum(shares) == pytest.approx(1)
     assert roomy.shape == (3, 120) and len(roomy.unique()) > 50
 
     held = []
     monkeypatch.setattr(self_calibration, "free_bytes", lambda _: 0)
-    model.blocks[1].mlp.register_forward_hook(
-        lambda *_: held.append(not model.blocks[0].mlp.up_proj.weight.is_meta)
-    )
+    first, second = model.blocks.values()
+    second.mlp.register_forward_hook(lambda *_: held.append(not first.mlp.up_proj.weight.is_meta))
     assert torch.equal(
-        self_calibration.write_windows(model, tokenizer, 3, 120, 0, shares.append), roomy
+        self_calibration.write_windows(model, tokenizer, kinds, 120, 0, shares.append), roomy
     )
     assert held and not any(held)

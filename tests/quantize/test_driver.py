@@ -151,8 +151,8 @@ def test_training_that_diverges_keeps_the_starting_point(dense, tmp_path):
     untrained = quantize(dense(), tmp_path / "a", epochs=0, **settings)
     diverged = quantize(dense(), tmp_path / "b", epochs=1, let_lr=1e4, **settings)
     trained = quantize(dense(), tmp_path / "c", epochs=3, lwc_lr=0.1, **settings)
-    assert diverged.quality == untrained.quality
-    assert trained.quality.kl_divergence < 0.8 * untrained.quality.kl_divergence
+    assert diverged.by_text == untrained.by_text
+    assert trained.kl_divergence < 0.8 * untrained.kl_divergence
 
 
 def edit_config(**changes):
@@ -178,7 +178,7 @@ UP = "model.layers.1.mlp.up_proj"
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_config(model_type="bert"), "cannot quantize model type 'bert'"),
+        (edit_config(model_type="lama"), "does not know the model_type 'lama'"),
         (edit_config(quantization_config={"bits": 4}), "already quantized"),
         (edit_config(intermediate_size=64), "config.json implies"),
         (edit_config(hidden_size="wide"), "describes no valid model"),
@@ -201,7 +201,7 @@ def test_remote_code_is_not_run_unasked(dense, tmp_path):
     source = Path(shutil.copytree(dense(), tmp_path / "source"))
     (source / "custom.py").write_text("raise SystemExit('ran')")
     edit_config(auto_map={"AutoConfig": "custom.A", "AutoModelForCausalLM": "custom.B"})(source)
-    assert quantize(source, tmp_path / "out", method="rtn").quality.kl_divergence > 0
+    assert quantize(source, tmp_path / "out", method="rtn").kl_divergence > 0
 
 
 def test_an_output_is_replaced_only_when_asked(dense, tmp_path):
@@ -209,5 +209,5 @@ def test_an_output_is_replaced_only_when_asked(dense, tmp_path):
     with pytest.raises(QuantdockError, match="--overwrite"):
         quantize(dense(), tmp_path / "out", method="rtn", bits=8)
     recipe = load_recipe(method="rtn", bits=8, held_out=0)
-    assert driver.quantize(dense(), tmp_path / "out", recipe, overwrite=True).quality is None
+    assert driver.quantize(dense(), tmp_path / "out", recipe, overwrite=True).by_text == {}
     assert Checkpoint(tmp_path / "out").spec.bits == 8

@@ -22,7 +22,9 @@ def test_each_shipped_recipe_runs_and_its_config_describes_its_tensors(dense, tm
             layer = name.removesuffix(".weight")
             info = checkpoint.layers.get(layer)
             found = info and (info.bits, info.group_size)
-            assert found == recipe.settings_of(layer) == checkpoint.spec.layer_settings(layer)
+            rule = recipe.rule_for(layer)
+            stated = (rule.bits or recipe.bits, rule.group_size or recipe.group_size)
+            assert found == (None if rule.skip else stated) == checkpoint.spec.layer_settings(layer)
     assert checkpoint.spec.sym == recipe.symmetric
     assert divergence(dequantized_model(dense()), dequantized_model(tmp_path / "out")) < 1.5
 

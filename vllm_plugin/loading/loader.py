@@ -26,6 +26,7 @@ from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import Spec
 from quantdock.checkpoint.stream import Assembler, PackedLayer
 from quantdock.errors import QuantdockError
+from quantdock.layers.embedding import RowEmbedding
 from quantdock.layers.warmup import compile_kernels
 from vllm_plugin import features
 from vllm_plugin.linear import LinearLoader
@@ -215,7 +216,8 @@ class ModelLoader:
         self._layers = [layer for layer in self._layers if layer.reloads_itself]
         self._linears, self._tables = [], []
         packed = [getattr(layer.layer, "packed", None) for layer in self._layers]
-        names = {m.kernel for each in packed if each for m in each.modules() if "kernel" in vars(m)}
+        products: list[Any] = [p.head if isinstance(p, RowEmbedding) else p for p in packed]
+        names = {m.kernel for p in products if p for m in p.modules() if "kernel" in vars(m)}
         if get_world_group().local_rank == 0:
             logger.info("quantdock: %s; kernel %s", description, ", ".join(sorted(names)) or "none")
         compile_kernels(self._model, self._config.scheduler_config.max_num_batched_tokens)

@@ -8,46 +8,44 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from quantdock.quantize.architectures import Stage
+from quantdock.quantize.anatomy import Fold
 from quantdock.quantize.grid import Grid, group_range, split_groups, storable
 from quantdock.quantize.observe import SecondMoment, fast_products, observe, watching
-from quantdock.quantize.task import Result, Scheme, Task
-from quantdock.quantize.transform import (
-    centred,
-    fold_scale,
-    per_query_head,
-    per_value_head,
-)
+from quantdock.quantize.task import Scheme, Task
+from quantdock.quantize.transform import centred, fold_scale, per_channel, per_column
+from quantdock.weight import Weight
 
 _EXPONENTS = [step / 20 for step in range(20)]
 _CLIPPINGS = [1 - step / 20 for step in range(10)]
 _SEARCH_ROWS = 512  # the exponent is one number, which a sample of the rows settles
 
 
-def quantize_block(task: Task) -> Result:
-    block = task.block
-    stages = [stage for stage in block.architecture.stages if task.schemes.keys() & stage.layers]
+def quantize_block(task: Task) -> dict[str, Weight]:
+    block, anatomy = task.block, task.block.anatomy
+    stages = [stage for stage in anatomy.stages if task.layers_of(stage)]
     moments = {s: SecondMoment(block.weight(s.layers[0]).shape[1], block.device) for s in stages}
-    with watching(block, [(stage.readers[0], moments[stage].add) for stage in stages]):
+    with watching(block, [(layer, moments[s].add) for s in stages for layer in s.inputs]):
         reference = observe(block, task.original, traced=False)
 
     hessians = {stage: moments.pop(stage).total() for stage in stages}
-    for stage in stages:
-        if stage.producer is not None:
-            scale = _search_scale(task, stage, reference.magnitudes[stage], hessians[stage])
-            block.assign(fold_scale(block.tensors(), block.architecture, stage, scale))
-            columns = per_query_head(scale, stage.repeats, block.architecture.head_dim)
-            hessians[stage] /= columns * columns[:, None]
+    for fold, readers in anatomy.folds().items():
+        if readers := [stage for stage in readers if stage in hessians]:
+            magnitudes, hessian = reference.magnitudes[readers[0]], hessians[readers[0]]
+            scale = _search_scale(task, task.layers_of(*readers), fold, magnitudes, hessian)
+            block.assign(fold_scale(block.tensors(), fold, scale))
+            columns = per_column(scale, fold)
+            for stage in readers:
+                hessians[stage] /= columns * columns[:, None]
 
+    # An error in a query or key is magnified by the softmax, which the search cannot see.
+    spared = (anatomy.query_key.query, anatomy.query_key.key) if anatomy.query_key else ()
     weights = {}
     for stage in stages:
-        for layer in (layer for layer in stage.layers if layer in task.schemes):
-            weight, scheme = block.weight(layer), task.schemes[layer]
-            # An error in a query or key is magnified by the softmax, which the search cannot see.
-            spared = layer in block.architecture.stages[0].layers[:2]
-            grid = _min_max(weight, scheme) if spared else _clip(weight, scheme, hessians[stage])
+        for layer in task.layers_of(stage):
+            weight, scheme, hessian = block.weight(layer), task.schemes[layer], hessians[stage]
+            grid = _min_max(weight, scheme) if layer in spared else _clip(weight, scheme, hessian)
             weights[layer] = grid.to_weight(grid.round(weight))
-    return Result(weights, reference.outputs)
+    return weights
 
 
 def _min_max(weight: Tensor, scheme: Scheme) -> Grid:
@@ -62,17 +60,18 @@ def _grid(low: Tensor, high: Tensor, scheme: Scheme) -> Grid:
     return Grid(*scheme, scales, (-low / scales).round().clamp(0, top))
 
 
-def _search_scale(task: Task, stage: Stage, magnitudes: Tensor, hessian: Tensor) -> Tensor:
-    layers = [layer for layer in stage.layers if layer in task.schemes]
-    scheme, heads = task.schemes[layers[0]], (stage.repeats, task.block.architecture.head_dim)
+def _search_scale(
+    task: Task, layers: list[str], fold: Fold, magnitudes: Tensor, hessian: Tensor
+) -> Tensor:
+    scheme = task.schemes[layers[0]]
     stride = max(1, sum(len(task.block.weight(layer)) for layer in layers) // _SEARCH_ROWS)
     rows = torch.cat([task.block.weight(layer)[::stride] for layer in layers])
     sizes = split_groups(rows.abs(), scheme.group_size)
     shares = (sizes / sizes.amax(-1, keepdim=True).clamp(min=1e-20)).flatten(1).mean(0)
-    magnitudes, shares = per_value_head(magnitudes, *heads), per_value_head(shares, *heads)
+    magnitudes, shares = per_channel(magnitudes, fold), per_channel(shares, fold)
 
     def error_of(scale: Tensor) -> float:
-        columns = per_query_head(scale, *heads)
+        columns = per_column(scale, fold)
         scaled = rows * columns
         grid = _min_max(scaled, scheme)
         missed = grid.values(grid.round(scaled)) / columns - rows

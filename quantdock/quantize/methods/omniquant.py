@@ -7,79 +7,70 @@ codes held (``tuning_epochs``), which is both faster and better.
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from quantdock.quantize import transform
-from quantdock.quantize.architectures import Stage
+from quantdock.quantize.anatomy import Fold
 from quantdock.quantize.grid import (
     Grid,
     affine_grid,
     group_range,
     range_to_grid,
-    search_affine,
     split_groups,
 )
 from quantdock.quantize.observe import Reference, fast_products, observe
-from quantdock.quantize.sequential import Rounding, fit_block
-from quantdock.quantize.task import Result, Task
+from quantdock.quantize.rounding import CLIPPING_POWER, affine_rounding
+from quantdock.quantize.sequential import fit_block
+from quantdock.quantize.task import Task
 from quantdock.quantize.training import Objective, train, tune
 from quantdock.quantize.transform import Tensors
+from quantdock.weight import Weight
 
 _FIRST_LOGIT = 4.0
-# Which norm of a group its best clipping follows: the fewer the bits, the more is clipped.
-_POWER = {2: 4.0, 3: 6.0, 4: 8.0, 8: 8.0}
+_PAPER_STAGES = 3  # it leaves out the down projection, which is the fourth
 
 
 class EquivalentTransform:
     """LET. Scales are trained as logarithms, so none can reach zero or change sign."""
 
     def __init__(self, task: Task, reference: Reference):
-        self.architecture = architecture = task.block.architecture
-        self.logs: dict[Stage, Tensor] = {}
+        block, anatomy = task.block, task.block.anatomy
+        self.logs: dict[Fold, Tensor] = {}
         self.key_logs: Tensor | None = None
+        self.pair = pair = anatomy.query_key
         if not task.recipe.let:
             return
-        tensors, paper = task.block.tensors(), task.recipe.initialization == "paper"
-        for stage in architecture.stages:
-            wanted = task.schemes.keys() & stage.layers and not (paper and stage.name == "fc2")
-            if not wanted or stage.producer is None:
+        paper = task.recipe.initialization == "paper"
+        for fold, stages in anatomy.folds().items():
+            layers, first = task.layers_of(*stages), stages[0]
+            if not layers or (paper and first not in anatomy.stages[:_PAPER_STAGES]):
                 continue
-            shared = partial(
-                transform.per_value_head, repeats=stage.repeats, head_dim=architecture.head_dim
-            )
             if paper:
-                largest = tensors[f"{stage.layers[0]}.weight"].abs().amax(0)
-                scale = transform.centred((shared(reference.peaks[stage]) / shared(largest)).sqrt())
+                peaks = transform.per_channel(reference.peaks[first], fold)
+                largest = transform.per_channel(block.weight(first.layers[0]).abs().amax(0), fold)
+                scale = transform.centred((peaks / largest).sqrt())
             else:
-                bits, size = next(task.schemes[n] for n in stage.layers if n in task.schemes)
+                bits, size = task.schemes[layers[0]]
+                matrices = [block.weight(layer) for stage in stages for layer in stage.layers]
                 scale = transform.balanced_scale(
-                    tensors,
-                    stage,
-                    reference.energies[stage],
-                    size,
-                    _POWER[bits],
-                    architecture.head_dim,
+                    matrices, reference.energies[first], size, CLIPPING_POWER[bits], fold
                 )
-            self.logs[stage] = scale.log()
-        if paper and not architecture.normed_keys:
-            keys = len(task.block.weight(architecture.stages[0].layers[1]))
-            self.key_logs = torch.zeros(keys // (1 + architecture.rotary), device=task.block.device)
+            self.logs[fold] = scale.log()
+        if paper and pair and pair.tied_channels:
+            channels = len(block.weight(pair.key)) // pair.tied_channels
+            self.key_logs = torch.zeros(channels, device=block.device)
 
     def parameters(self) -> list[Tensor]:
         return [*self.logs.values(), *([] if self.key_logs is None else [self.key_logs])]
 
     def fold(self, tensors: Tensors) -> Tensors:
-        for stage, logs in self.logs.items():
-            tensors = transform.fold_scale(tensors, self.architecture, stage, logs.exp())
-        if self.key_logs is None:
+        for fold, logs in self.logs.items():
+            tensors = transform.fold_scale(tensors, fold, logs.exp())
+        if self.key_logs is None or self.pair is None:
             return tensors
-        scale = self.key_logs.exp()
-        if self.architecture.rotary:
-            scale = transform.per_rotary_pair(scale, self.architecture.head_dim)
-        return transform.fold_query_key(tensors, self.architecture, scale)
+        scale = transform.per_key_channel(self.key_logs.exp(), self.pair)
+        return transform.fold_query_key(tensors, self.pair, scale)
 
 
 class Clipping:
@@ -110,32 +101,30 @@ class Clipping:
         return (inside * scales).flatten(1)[:, : weight.shape[1]]
 
 
-def quantize_block(task: Task) -> Result:
+def quantize_block(task: Task) -> dict[str, Weight]:
     block, recipe = task.block, task.recipe
     reference = observe(block, task.original, traced=recipe.error_feedback)
     targets = [reference.outputs]
     if recipe.augmented_loss:
         with fast_products():
-            targets.append([block(hidden).to(hidden.device) for hidden in task.quantized])
+            targets.append([block(call).to(call.hidden.device) for call in task.quantized])
     let, clippings = _learn(task, reference, targets)
     block.assign(let.fold(block.tensors()))
 
     if recipe.error_feedback:
-        for stage, logs in let.logs.items():
-            if not (stage.writes or stage.routed):
-                scale = logs.exp().to(reference.outputs[0].device)
-                reference.traces[stage] = [trace / scale for trace in reference.traces[stage]]
-        roundings = {}  # ranges learned for plain rounding do worse here than searched ones
-        for layer, (bits, size) in task.schemes.items():
-            search = partial(search_affine, bits=bits, group_size=size, symmetric=recipe.symmetric)
-            roundings[layer] = Rounding(bits, size, search)
+        for stage, traces in reference.traces.items():
+            if stage.fold in let.logs and not stage.writes:
+                scale = transform.per_column(let.logs[stage.fold].exp(), stage.fold)
+                reference.traces[stage] = [trace / scale.to(trace.device) for trace in traces]
+        # Ranges learned for plain rounding do worse here than searched ones.
+        roundings = {n: affine_rounding(scheme, recipe) for n, scheme in task.schemes.items()}
         weights = fit_block(block, task.quantized, reference, roundings)
     else:
         weights = {}
         for layer, clipping in clippings.items():
             grid = clipping.grid(block.weight(layer))
             weights[layer] = grid.to_weight(grid.round(block.weight(layer)))
-    return Result(tune(task, weights, targets), reference.outputs)
+    return tune(task, weights, targets)
 
 
 def _learn(

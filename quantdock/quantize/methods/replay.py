@@ -5,6 +5,7 @@ Every step is done in float16 and in upstream's order, which reproduces its weig
 
 from __future__ import annotations
 
+import re
 import warnings
 from pathlib import Path
 
@@ -14,18 +15,20 @@ from torch import Tensor
 from quantdock.checkpoint.files import refuse_lfs_pointer
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.quantize import transform
+from quantdock.quantize.block import Block
 from quantdock.quantize.grid import Grid, split_groups
-from quantdock.quantize.model import DecoderBlock, StreamedModel
-from quantdock.quantize.task import Result, Scheme, Task
+from quantdock.quantize.survey import Survey
+from quantdock.quantize.task import Scheme, Task
 from quantdock.quantize.transform import Tensors
 from quantdock.weight import Weight
 
 _SMALLEST_SCALE = 0.01
+_STAGES = ("qkv", "out", "fc1", "fc2")
 _FACTORS = ("weight_quantizer.lowbound_factor", "weight_quantizer.upbound_factor")
 
 
 class Replay:
-    def __init__(self, path: Path, model: StreamedModel):
+    def __init__(self, path: Path, survey: Survey):
         self.path = path
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))
@@ -40,15 +43,13 @@ class Replay:
             for block in self.blocks.values()
         ):
             raise QuantdockError(f"{path} is not OmniQuant's omni_parameters.pth")
-        if set(self.blocks) != set(range(len(model.blocks))):
+        if set(self.blocks) != set(range(len(survey.blocks))):
             raise QuantdockError(
-                f"{path} has {len(self.blocks)} blocks and the model {len(model.blocks)}: "
+                f"{path} has {len(self.blocks)} blocks and the model {len(survey.blocks)}: "
                 "its training was cut short, or it belongs to another model"
             )
-        self._shapes = {
-            layer: model.shapes[f"{model.architecture.blocks}.0.{layer}.weight"]
-            for layer in model.architecture.layers
-        }
+        first = next(iter(survey.blocks.values()))
+        self._shapes = {_saved_name(first, n): first.weight(n).shape for n in first.anatomy.layers}
 
     def group_size(self) -> int | None:
         """The file does not state it, but its shapes do. None if it has no clipping."""
@@ -66,7 +67,7 @@ class Replay:
                 return size
         raise QuantdockError(f"{self.path} fits this model at no group size: give its base model")
 
-    def quantize_block(self, task: Task) -> Result:
+    def quantize_block(self, task: Task) -> dict[str, Weight]:
         block = task.block
         saved = {name: t.to(block.device).half() for name, t in self.blocks[block.index].items()}
         if not all(tensor.isfinite().all() for tensor in saved.values()):
@@ -79,11 +80,12 @@ class Replay:
         for layer, scheme in task.schemes.items():
             weight = tensors[f"{layer}.weight"]
             count = len(weight) * -(-weight.shape[1] // scheme.group_size)
-            factors = [self._take(saved, f"{layer}.{name}", count) for name in _FACTORS]
+            owner = _saved_name(block, layer)
+            factors = [self._take(saved, f"{owner}.{name}", count) for name in _FACTORS]
             weights[layer] = _round(weight, factors, scheme, task.recipe.symmetric, layer)
         if left := [name for name in saved if name.rsplit(".", 2)[0] not in self._shapes]:
             raise QuantdockError(f"{self.path}: the model has no place for {left[0]}")
-        return Result(weights)
+        return weights
 
     def _take(self, saved: Tensors, name: str, count: int) -> Tensor | None:
         tensor = saved.pop(name, None)
@@ -94,21 +96,24 @@ class Replay:
             )
         return None if tensor is None else tensor.flatten()
 
-    def _fold(self, block: DecoderBlock, tensors: Tensors, saved: Tensors) -> Tensors:
-        architecture = block.architecture
-        for stage in architecture.stages:
-            if stage.producer is None or f"{stage.producer}.weight" not in tensors:
+    def _fold(self, block: Block, tensors: Tensors, saved: Tensors) -> Tensors:
+        for name, stage in zip(_STAGES, block.anatomy.stages, strict=False):
+            if (fold := stage.fold) is None:
                 continue
-            count = len(tensors[f"{stage.producer}.weight"])
-            shift = self._take(saved, f"{stage.name}_smooth_shift", count)
+            shift = self._take(saved, f"{name}_smooth_shift", fold.channels)
             if shift is not None and shift.any():
-                tensors = transform.fold_shift(tensors, architecture, stage, shift)
-            if (scale := self._take(saved, f"{stage.name}_smooth_scale", count)) is not None:
-                tensors = transform.fold_scale(tensors, architecture, stage, _away_from_zero(scale))
-        keys = len(tensors[f"{architecture.stages[0].layers[1]}.weight"])
-        if (scale := self._take(saved, "qkt_smooth_scale", keys)) is not None:
-            tensors = transform.fold_query_key(tensors, architecture, _away_from_zero(scale))
+                tensors = transform.fold_shift(tensors, fold, shift)
+            if (scale := self._take(saved, f"{name}_smooth_scale", fold.channels)) is not None:
+                tensors = transform.fold_scale(tensors, fold, _away_from_zero(scale))
+        if pair := block.anatomy.query_key:
+            keys = len(tensors[f"{pair.key}.weight"])
+            if (scale := self._take(saved, "qkt_smooth_scale", keys)) is not None:
+                tensors = transform.fold_query_key(tensors, pair, _away_from_zero(scale))
         return tensors
+
+
+def _saved_name(block: Block, layer: str) -> str:
+    return re.split(r"\.\d+\.", block.source(f"{layer}.weight").layer, maxsplit=1)[-1]
 
 
 def _away_from_zero(scale: Tensor) -> Tensor:

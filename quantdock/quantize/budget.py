@@ -1,0 +1,171 @@
+"""The best mix of widths that fits a size, or an average number of bits."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from quantdock.checkpoint.formats import TARGETS
+from quantdock.checkpoint.names import TOKEN_ROWS
+from quantdock.checkpoint.overview import size_text
+from quantdock.errors import QuantdockError
+from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.schemes import Allocation, Matrix, Setting
+from quantdock.quantize.task import Scheme
+from quantdock.weight.synthetic import random_weight
+
+Costs = Mapping[str, Sequence[float]]  # by a matrix's path, for each of its choices
+
+_CELLS = 1 << 16  # into which the room is divided; each unit wastes under one
+_HEADER_BYTES = 96  # for each tensor, besides its name
+_DENSE_BITS = 16
+
+
+class Budget:
+    def __init__(self, model: StreamedModel, allocation: Allocation) -> None:
+        """Refuses one that nothing fits."""
+        self._model, self._allocation = model, allocation
+        self._units: dict[object, list[Matrix]] = defaultdict(list)
+        for matrix in allocation.matrices:
+            widths = tuple(setting and setting.bits for setting in matrix.choices)
+            self._units[matrix.unit, widths].append(matrix)
+        stored = model.stored_tensors()
+        self._dense_bytes = sum(
+            model.files.headers[source].nbytes + len(name) + _HEADER_BYTES
+            for name, source in stored.items()
+        )
+        recipe = allocation.recipe
+        self._room = (
+            self._spare_bytes(recipe.size) if recipe.size else self._spare_bits(recipe.bits)
+        )
+
+    def file_bytes(self, allocation: Allocation) -> int:
+        """Of the weight files, or a little more."""
+        return self._dense_bytes + sum(self._growth(*each) for each in allocation.packed().items())
+
+    def choose(self, costs: Costs) -> Allocation:
+        units = list(self._units.values())
+        losses = [np.sum([costs.get(m.path, [0.0]) for m in unit], 0) for unit in units]
+        picks = best_mix([self._loads(unit) for unit in units], losses, self._room)
+        chosen = zip(units, picks, strict=True)
+        return self._allocation.settled({m.path: m.choices[i] for unit, i in chosen for m in unit})
+
+    def _growth(self, matrix: Matrix, setting: Setting | None) -> int:
+        """What packing a matrix adds to the files, which is less than nothing."""
+        if setting is None:
+            return 0
+        recipe, source = self._allocation.recipe, self._model.sources[f"{matrix.path}.weight"]
+        scheme = self._allocation.scheme(matrix, setting)
+        size, tensors = _packed_size(matrix.shape, scheme, recipe.method, recipe.rotation)
+        dense = math.prod(matrix.shape) * self._model.files.headers[source.stored].dtype.itemsize
+        return size + tensors * (len(matrix.name) + _HEADER_BYTES) - dense
+
+    def _loads(self, unit: list[Matrix]) -> list[int]:
+        """What each choice takes of the budget."""
+
+        def load(matrix: Matrix, setting: Setting | None) -> int:
+            if self._allocation.recipe.size:
+                return self._growth(matrix, setting)
+            bits = setting.bits if setting else _DENSE_BITS * any(matrix.choices)
+            return bits * math.prod(matrix.shape)
+
+        return [sum(load(m, m.choices[i]) for m in unit) for i in range(len(unit[0].choices))]
+
+    def _least(self) -> int:
+        return sum(min(self._loads(unit)) for unit in self._units.values())
+
+    def _spare_bytes(self, size: int) -> int:
+        if size < (least := self._dense_bytes + self._least()):
+            raise QuantdockError(
+                f"no mix of widths fits in {size:,} bytes: the smallest possible size is "
+                f"{size_text(least)} (--size {least})"
+            )
+        return size - self._dense_bytes
+
+    def _spare_bits(self, average: float) -> int:
+        weights = sum(math.prod(m.shape) for m in self._allocation.matrices if any(m.choices))
+        if self._allocation.recipe.has_budget and average * weights < self._least():
+            raise QuantdockError(
+                f"no mix of widths averages {average} bits beside those that are fixed: the "
+                f"smallest possible is --bits {math.ceil(100 * self._least() / weights) / 100}"
+            )
+        return int(average * weights)
+
+
+@functools.cache
+def _packed_size(
+    shape: tuple[int, int], scheme: Scheme, method: str, rotation: str
+) -> tuple[int, int]:
+    """Bytes and tensors, as the format itself writes them. They grow in step with the rows."""
+    kind = {"rotation": rotation} if method == "rotorquant" else {}
+    write = TARGETS[method if method in TARGETS else "gptq"].write
+    with torch.random.fork_rng(devices=[]):
+        one, two = (
+            write(random_weight(rows, shape[1], *scheme, **kind)).values()  # type: ignore[arg-type]
+            for rows in (32, 64)
+        )
+    first, second = (sum(tensor.nbytes for tensor in each) for each in (one, two))
+    return first + (second - first) * (-(-shape[0] // 32) - 1), len(one)
+
+
+def best_mix(
+    loads: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], room: int
+) -> list[int]:
+    """One choice for each unit, with the least loss in all, by dynamic programming."""
+    room -= sum(min(each) for each in loads)
+    cell = max(1, -(-room // _CELLS))
+    steps = [[-(-(load - min(each)) // cell) for load in each] for each in loads]
+    least = np.zeros(room // cell + 1)  # with so many cells to spend on the units so far
+    best = []
+    for own_steps, own_losses in zip(steps, losses, strict=True):
+        tried = np.full((len(own_steps), len(least)), np.inf)
+        for row, step, loss in zip(tried, own_steps, own_losses, strict=True):
+            row[step:] = least[: max(0, len(least) - step)] + loss
+        best.append(tried.argmin(0).astype(np.uint8))
+        least = tried.min(0)
+    picks, left = [], len(least) - 1
+    for own_steps, own_best in zip(steps[::-1], best[::-1], strict=True):
+        picks.append(int(own_best[left]))
+        left -= own_steps[picks[-1]]
+    return picks[::-1]
+
+
+def plan_lines(allocation: Allocation, file_bytes: int, estimate: float | None) -> list[str]:
+    """A line for each kind of unit, which says the blocks that get each width."""
+    packed = allocation.packed()
+    counts = [math.prod(matrix.shape) for matrix in packed] or [1]
+    bits = sum(n * s.bits for n, s in zip(counts, packed.values(), strict=False)) / sum(counts)
+    title = f"Plan: {size_text(file_bytes)}, with {bits:.2f} bits for each code on average"
+    units: dict[object, list[Matrix]] = defaultdict(list)
+    for matrix in allocation.matrices:
+        units[matrix.unit, matrix.choices].append(matrix)
+    kinds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for unit in units.values():
+        first, setting = unit[0], unit[0].choices[0]
+        name, *rest = dict.fromkeys(without_numbers(each.name) for each in unit)
+        kind = ", ".join([name.removesuffix(TOKEN_ROWS), *(n.rpartition(".")[2] for n in rest)])
+        kind += " and the head" * (first.path == allocation.tied)
+        width = f"{setting.bits} bits" if setting else "dense"
+        kinds[kind][width] += map(int, re.findall(r"\.(\d+)\.", first.name)[:1])
+    lines = [title + ("" if estimate is None else f", and a measured cost of {estimate:.4f} in KL")]
+    for kind, widths in kinds.items():
+        shares = [f"{width} in {_ranges(blocks)}" for width, blocks in sorted(widths.items())]
+        lines.append(f"  {kind}: {'; '.join(shares if len(widths) > 1 else widths)}")
+    return lines
+
+
+def without_numbers(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
+
+
+def _ranges(numbers: list[int]) -> str:
+    places = enumerate(sorted(set(numbers)))
+    runs = [[n for _, n in run] for _, run in groupby(places, lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -1,0 +1,62 @@
+"""From a finished journal to the tensors and the config of the new folder."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from quantdock.checkpoint.files import read_config
+from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.quantize.journal import Journal
+from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.passes import EMBEDDINGS, HEAD
+from quantdock.quantize.schemes import Allocation
+from quantdock.quantize.survey import Survey
+
+
+def write(
+    writer: CheckpointWriter,
+    model: StreamedModel,
+    survey: Survey,
+    plan: Allocation,
+    journal: Journal,
+    stated: dict[str, Any],
+) -> str:
+    """Gives the format that it wrote."""
+    parts = list(filter(journal.has_block, [EMBEDDINGS, *range(len(survey.blocks)), HEAD]))
+    target = _target(plan, journal, parts)
+    paths = [f"{matrix.path}.weight" for matrix in plan.packed()]
+    paths += [name for block in survey.blocks for name in model.names_in(block)]
+    replaced = {model.sources[path].written for path in paths}
+    for name, stored in model.stored_tensors().items():
+        if name not in replaced:
+            writer.add(name, model.files.load(stored))
+    for part in parts:
+        weights, dense = journal.load_block(part)
+        for name, weight in weights.items():
+            writer.add_layer(name, target, weight)
+        for name, tensor in dense.items():
+            writer.add(name, tensor)
+    config = read_config(model.folder)
+    if journal.has_block(EMBEDDINGS) and plan.head and not plan.tied:
+        config = _untied(config)
+    writer.write_config(config, plan.config(target, **stated))
+    writer.finish()
+    return target
+
+
+def _target(plan: Allocation, journal: Journal, parts: list[Any]) -> str:
+    if plan.recipe.method in ("awq", "rotorquant"):
+        return plan.recipe.method
+    # Only a replay can give a zero point of 0, which the first version cannot store.
+    weights = (weight for part in parts for weight in journal.load_block(part)[0].values())
+    has_zero = plan.recipe.samples is None and plan.recipe.method == "omniquant"
+    has_zero = has_zero and any(w.zeros is not None and not w.zeros.all() for w in weights)
+    return "gptq_v2" if has_zero else "gptq"
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    """Some configs claim a tie that their two different matrices do not bear out."""
+    config = config | {"tie_word_embeddings": False}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _untied(config["text_config"])
+    return config

@@ -1,0 +1,222 @@
+"""The original model and the quantized one, run side by side over the windows, block by block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from quantdock.errors import QuantdockError
+from quantdock.modeling.evaluation import Quality, measure
+from quantdock.quantize import tables
+from quantdock.quantize.block import Block
+from quantdock.quantize.journal import Journal
+from quantdock.quantize.memory import free_bytes
+from quantdock.quantize.methods import Method
+from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.observe import fast_products
+from quantdock.quantize.schemes import Allocation
+from quantdock.quantize.streams import Call, Streams, main_part
+from quantdock.quantize.survey import Survey
+from quantdock.quantize.task import Task
+from quantdock.quantize.texts import Texts
+from quantdock.weight import Weight
+
+EMBEDDINGS, HEAD = "embeddings", "head"  # in the journal, beside the blocks' numbers
+_COPIES = 12  # of the hidden states, that a block's work may hold
+_TOKENS_PER_FEATURE = 10
+
+
+class Passes(ExitStack):
+    """Whatever the journal holds already is run again from there, and not quantized again."""
+
+    def __init__(
+        self, model: StreamedModel, survey: Survey, plan: Allocation, texts: Texts, journal: Journal
+    ) -> None:
+        super().__init__()
+        self._model, self._survey, self._plan = model, survey, plan
+        self._texts, self._journal, self._schemes = texts, journal, plan.schemes()
+        self._names = {matrix.path: matrix.name for matrix in plan.matrices}
+        width = getattr(model.config, "hidden_size", model.widest_input)
+        roomy = _COPIES * 4 * texts.windows.numel() * width < free_bytes(model.device) // 2
+        self._store = model.device if roomy else torch.device("cpu")
+        self._original, self._quantized = self._streams(), self._streams()
+
+    def _streams(self) -> Streams:
+        return self.enter_context(Streams(self._model, self._store, self._survey.head))
+
+    def quantize(self, method: Method, advance: Callable[[int], None]) -> None:
+        """``advance`` is told how many blocks are finished, after each."""
+        self._quantize_embeddings()
+        self._original.start(self._texts.windows)
+        self._quantized.start(self._texts.windows, self._packed_tensors(EMBEDDINGS))
+        unvisited = iter(self._survey.blocks if not len(self._texts.windows) else ())
+        while name := self._original.block or next(unvisited, None):
+            block = self._survey.blocks[name]
+            with self._model.loaded(name):
+                self._pass_through(block, method)
+            self._original.advance()
+            self._quantized.advance()
+            advance(block.index + 1)
+        self._quantize_head()
+
+    def _pass_through(self, block: Block, method: Method) -> None:
+        original, quantized = self._original.calls, self._quantized.calls
+        is_new, trained = not self._journal.has_block(block.index), self._texts.trained
+        prefix = f"{block.name}."
+        schemes = {
+            n: self._schemes[prefix + n]
+            for n in block.anatomy.layers
+            if prefix + n in self._schemes
+        }
+        calibrates = is_new and schemes and self._plan.recipe.method != "rtn"
+        _answer(block, original[trained:] if calibrates else original)
+        if is_new:
+            task = Task(block, self._plan.recipe, schemes, original[:trained], quantized[:trained])
+            weights = method(task) if schemes else {}
+            packed, dense = self._by_name(weights, prefix), _as_stored(block, weights)
+        else:
+            packed, dense = self._journal.load_block(block.index)
+
+        # From here on the block holds exactly what the file will.
+        for name in block.tensors():
+            source = block.source(name)
+            if name.endswith(".weight") and source.layer in packed:
+                block.assign({name: packed[source.layer].to(block.device).dequantize()})
+            else:
+                block.assign({name: self._model.on_device(source.view(dense[source.written]))})
+        _answer(block, quantized)
+        results = [*block.tensors().values(), *(main_part(call.output) for call in quantized)]
+        if any(tensor.isnan().any() for tensor in results) or any(
+            not tensor.isfinite().all() for tensor in results if tensor.ndim > 1
+        ):
+            raise QuantdockError(
+                f"block {block.index} gave NaN or infinity: check that the original model runs, "
+                "or skip this block in a recipe"
+            )
+        if is_new:
+            self._journal.save_block(block.index, packed, dense)
+
+    def _by_name(self, weights: Mapping[str, Weight], prefix: str = "") -> dict[str, Weight]:
+        return {self._names[prefix + path]: weight for path, weight in weights.items()}
+
+    def _matrix(self, path: str) -> Tensor:
+        (matrix,) = self._model.read([f"{path}.weight"]).values()
+        return matrix
+
+    def _quantize_embeddings(self) -> None:
+        """First, so that the blocks can make up for their errors."""
+        paths = [path for path in self._survey.tables if path in self._schemes]
+        if not paths or self._journal.has_block(EMBEDDINGS):
+            return
+        weights = {}
+        for path in paths:
+            hessian = self._tied_hessian() if path == self._plan.tied else None
+            matrix, scheme = self._matrix(path), self._schemes[path]
+            weights[path] = tables.round_rows(matrix, scheme, self._plan.recipe, hessian)
+        self._journal.save_block(EMBEDDINGS, self._by_name(weights), {})
+
+    def _tied_hessian(self) -> Tensor | None:
+        """From a pass of the original model over some of the windows."""
+        assert self._plan.head is not None
+        windows = self._texts.windows[: self._texts.trained]
+        features = self._model.module.get_submodule(self._plan.head).in_features
+        if self._plan.recipe.method == "rtn" or not len(windows):
+            return None
+        with self._streams() as streams:
+            streams.start(windows[: -(-_TOKENS_PER_FEATURE * features // windows.shape[1])])
+            while name := streams.block:
+                with self._model.loaded(name):
+                    _answer(self._survey.blocks[name], streams.calls)
+                streams.advance()
+            inputs = (call.hidden for call in streams.calls)
+            return tables.tied_hessian(tables.moment_of(inputs, features, self._model.device))
+
+    def _quantize_head(self) -> None:
+        """Last, so that it can make up for the blocks' errors."""
+        path, trained = self._plan.head, self._texts.trained
+        if path in self._schemes and not self._journal.has_block(HEAD):
+            original, quantized = (
+                [call.hidden for call in each.calls[:trained]]
+                for each in (self._original, self._quantized)
+            )
+            recipe, scheme = self._plan.recipe, self._schemes[path]
+            weight = tables.fit_head(self._matrix(path), scheme, recipe, original, quantized)
+            self._journal.save_block(HEAD, self._by_name({path: weight}), {})
+        for streams in self._original, self._quantized:
+            streams.keep(slice(trained, None))
+
+    def _packed_tensors(self, part: str) -> dict[str, Tensor]:
+        """Decoded, by their names in the model."""
+        if not self._journal.has_block(part):
+            return {}
+        paths = {name: path for path, name in self._names.items()}
+        tensors = {
+            f"{paths[name]}.weight": weight.to(self._model.device).dequantize()
+            for name, weight in self._journal.load_block(part)[0].items()
+        }
+        if (table := f"{self._plan.tied}.weight") in tensors:
+            tensors[f"{self._plan.head}.weight"] = tensors[table]
+        return tensors
+
+    def held_out_quality(self) -> dict[str, Quality]:
+        """On each text. It ends the passes."""
+        names, windows = self._texts.held_out, self._texts.windows[self._texts.trained :]
+        if not names or not self._model.writes_text:
+            return {}
+        with self._model.loaded(None):
+            packed = self._packed_tensors(EMBEDDINGS) | self._packed_tensors(HEAD)
+
+            def quantized(number: int) -> Tensor:
+                with self._model.holding(packed):
+                    return self._quantized.finish(number)[0]
+
+            def measured(numbers: list[int]) -> Quality:
+                own, true = iter(numbers), iter(numbers)
+                return measure(
+                    windows[numbers],
+                    lambda _: quantized(next(own)),
+                    lambda _: self._original.finish(next(true))[0],
+                )
+
+            return {name: measured(_places(name, names)) for name in dict.fromkeys(names)}
+
+    def held_out_errors(self) -> dict[str, float]:
+        """For a model that predicts no next token: its output's error, relative to its size."""
+        names = self._texts.held_out
+        if not names or self._model.writes_text:
+            return {}
+        sums = torch.zeros(len(names), 2)
+        with self._model.loaded(None):
+            for number, row in enumerate(sums):
+                true, own = (each.finish(number) for each in (self._original, self._quantized))
+                row += torch.stack([(own - true).square().sum(), true.square().sum()]).cpu()
+        totals = {name: sums[_places(name, names)].sum(0) for name in names}
+        return {name: float((error / size).sqrt()) for name, (error, size) in totals.items()}
+
+
+def _places(name: str, names: list[str]) -> list[int]:
+    return [place for place, each in enumerate(names) if each == name]
+
+
+def _answer(block: Block, calls: list[Call]) -> None:
+    with fast_products():
+        for call in calls:
+            block.answer(call)
+
+
+def _as_stored(block: Block, packed: Mapping[str, Weight]) -> dict[str, Tensor]:
+    """The block's dense tensors in the shapes and dtypes of its files, by their new names."""
+    stored: dict[str, Tensor] = {}
+    for name, tensor in block.module.state_dict().items():
+        if (
+            name.removesuffix(".weight") not in packed
+            and f"{block.name}.{name}" in block.model.sources
+        ):
+            source = block.source(name)
+            if source.written not in stored:
+                stored[source.written] = block.model.files.load(source.stored).clone()
+            source.view(stored[source.written]).copy_(tensor)
+    return stored
