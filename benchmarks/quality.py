@@ -3,7 +3,9 @@
     python benchmarks/quality.py WORK --calibration calibration.txt --text eval.txt [--runs NAME...]
 
 Each model and its figures stay in the folder WORK, and what is already there is not redone.
-Perplexity is what `quantdock eval` prints by default: 32 windows of 512 tokens, in float32.
+A run is METHOD-BITS, mix-SIZE for a size plan, whole-BITS-GROUP for one width with the embedding
+packed too, or a folder that quality_peers.py has made. Perplexity is what `quantdock eval` prints by
+default: 32 windows of 512 tokens, in float32.
 """
 
 import argparse
@@ -18,19 +20,22 @@ from quantdock.checkpoint.formats import write_layer
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.modeling import evaluation, load_model
 from quantdock.quantize import driver
+from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.data_free import quantize_uncalibrated
 from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.text import TextSource
 
 MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
 RUNS = [
     *(f"{method}-{bits}" for method in ("omniquant", "rotorquant", "rtn") for bits in (4, 3, 2)),
     *(f"{method}-{bits}" for method in ("paper", "at_load") for bits in (4, 3)),
     "awq-4",
     "quick-4",
+    *(f"mix-{size}MB" for size in (45, 57, 75)),
+    *(f"whole-{setting}" for setting in ("2-32", "3-64", "4-64")),
 ]
-# Perplexities that were measured once on the same windows, and that this script does not repeat.
-GPTQMODEL = {4: 25.8, 3: 39.9, 2: 1430}
 LABELS = {
     "omniquant": "OmniQuant",
     "rotorquant": "RotorQuant",
@@ -39,16 +44,27 @@ LABELS = {
     "quick": "OmniQuant, quick",
     "at_load": "RotorQuant at load",
     "rtn": "Round to nearest",
+    "gptqmodel": "GPTQModel",
+    "llmcompressor": "llm-compressor",
+    "autoround": "AutoRound",
 }
 
 
-def quantize(method: str, bits: int, output: Path, calibration: str) -> dict:
-    settings = (
-        {"path": RECIPES / f"{method}.yaml"} if method in ("paper", "quick") else {"method": method}
-    )
-    recipe = load_recipe(bits=bits, group_size=GROUP_SIZE, **settings)
+def settings_of(run: str) -> dict:
+    method, value, *group = run.split("-")
+    if method == "mix":
+        return {"size": value}
+    settings = {"bits": int(value), "group_size": int(group[0]) if group else GROUP_SIZE}
+    if method == "whole":
+        return settings | {"embedding_bits": int(value)}
+    is_recipe = method in ("paper", "quick")
+    return settings | ({"path": RECIPES / f"{method}.yaml"} if is_recipe else {"method": method})
+
+
+def quantize(model: str, run: str, output: Path, calibration: str) -> dict:
+    recipe = load_recipe(**settings_of(run))
     cpu, wall = time.process_time(), time.perf_counter()
-    driver.quantize(MODEL, output, recipe, calibration=None if method == "quick" else calibration)
+    driver.quantize(model, output, recipe, calibration=None if "quick" in run else calibration)
     return {
         "cpu_seconds": round(time.process_time() - cpu),
         "wall_seconds": round(time.perf_counter() - wall),
@@ -63,8 +79,8 @@ def saved_model(folder: Path) -> tuple[torch.nn.Module, float]:
     return model, 8 * sum(layer.nbytes for layer in layers) / weights
 
 
-def model_quantized_at_load(bits: int) -> tuple[torch.nn.Module, float]:
-    model, size, weights = load_model(MODEL, dtype="float32"), 0, 0
+def model_quantized_at_load(dense: str, bits: int) -> tuple[torch.nn.Module, float]:
+    model, size, weights = load_model(dense, dtype="float32"), 0, 0
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
             packed = quantize_uncalibrated(layer.weight, bits, GROUP_SIZE)
@@ -83,8 +99,6 @@ def plot(results: dict, path: Path) -> None:
         runs = [run for name, run in results.items() if name.startswith(f"{method}-")]
         if points := sorted((run["bits_per_weight"], run["perplexity"]) for run in runs):
             axes.plot(*zip(*points, strict=True), "o-", label=label, markersize=4)
-    sizes = [results[f"omniquant-{bits}"]["bits_per_weight"] for bits in GPTQMODEL]  # same layout
-    axes.plot(sizes, GPTQMODEL.values(), "ks--", label="GPTQModel 7.6", markersize=4)
     axes.axhline(results["omniquant-4"]["baseline_perplexity"], color="grey", ls=":", label="Dense")
     axes.set(xlabel="Bits per weight", ylabel="Perplexity", yscale="log", ylim=(21, 200))
     axes.set_yticks([22, 25, 30, 40, 60, 100, 200])
@@ -100,29 +114,35 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--calibration", required=True)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--runs", nargs="*", default=RUNS, metavar="METHOD-BITS")
+    parser.add_argument("--runs", nargs="*", default=RUNS, metavar="RUN")
+    parser.add_argument("--model", default=MODEL, help="a copy of it, if offline")
     parser.add_argument("--plot", type=Path, help="an SVG file to draw")
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
-    tokenizer = evaluation.load_tokenizer(locate(MODEL))
+    tokenizer = evaluation.load_tokenizer(locate(options.model))
     windows = evaluation.text_windows(tokenizer, read_text(options.text), 512, 32, options.text)
-    dense, cache = load_model(MODEL, dtype="float32"), options.work / "dense.pt"
+    dense = load_model(options.model, dtype="float32").to(DEVICE)
+    calibration = read_windows(TextSource(options.calibration), tokenizer, 34, 512, 0)
+    torch.save(calibration[:32].clone(), options.work / "windows.pt")  # for the peers
+    states = []
 
     for name in options.runs:
         record, output = options.work / f"{name}.json", options.work / name
         if record.exists():
             continue
-        method, bits = name.split("-")
         figures = {}
-        if method != "at_load" and not output.exists():
-            figures = quantize(method, int(bits), output, options.calibration)
-        model, size = saved_model(output) if output.exists() else model_quantized_at_load(int(bits))
-        if not cache.exists():
-            torch.save([dense.model(window[None])[0][0] for window in windows], cache)
-        hidden = iter(torch.load(cache))
+        if name.startswith("at_load"):
+            model, size = model_quantized_at_load(options.model, int(name.partition("-")[2]))
+        else:
+            if not output.exists():
+                figures = quantize(options.model, name, output, options.calibration)
+            figures["bytes"] = sum(path.stat().st_size for path in output.glob("*.safetensors"))
+            model, size = saved_model(output)
+        states = states or [dense.model(window[None].to(DEVICE))[0][0] for window in windows]
+        hidden = iter(states)
         quality = evaluation.measure(
             windows,
-            evaluation.logits_of(model),
+            evaluation.logits_of(model.to(DEVICE)),
             lambda _, hidden=hidden: dense.lm_head(next(hidden)),
         )
         record.write_text(json.dumps(figures | {"bits_per_weight": size} | vars(quality)))

@@ -58,9 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("run", metavar="PEER-BITS", help=f"the peers are {', '.join(peers)}")
-    parser.add_argument(
-        "--model", default=MODEL, help="a copy of it, for a machine that is offline"
-    )
+    parser.add_argument("--model", default=MODEL, help="a copy of it, if offline")
     options = parser.parse_args()
     work, (peer, bits) = options.work.absolute(), options.run.split("-")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # they leave logs

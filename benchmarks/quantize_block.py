@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from quantdock.quantize import driver
+from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import load_recipe
 
 VOCABULARY = 20_000  # enough distinct tokens for inputs of full rank
@@ -51,14 +52,14 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
 
-    seconds, advance = [], driver._advance
+    seconds, advance = [], Passes._pass_through
 
     def timed(*arguments):
         start = time.perf_counter()
         advance(*arguments)  # ends by copying to the host, so the GPU has finished
         seconds.append(time.perf_counter() - start)
 
-    driver._advance = timed
+    Passes._pass_through = timed
     results = {"device": torch.cuda.get_device_name() if device == "cuda" else "cpu"}
     with tempfile.TemporaryDirectory() as scratch:
         source, text = Path(scratch, "dense"), Path(scratch, "text.txt")
@@ -76,9 +77,8 @@ def main() -> None:
             peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
             results[method] = {
                 "seconds": round(seconds[-1], 2),
-                "samples": report.recipe.samples,
                 "peak_gpu_gib": round(peak / 2**30, 1),
-                "kl_divergence": round(report.quality.kl_divergence, 5),
+                "kl_divergence": round(report.kl_divergence, 5),
             }
             print(method, results[method], flush=True)
             if options.json:

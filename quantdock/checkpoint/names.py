@@ -22,7 +22,8 @@ def has_token_rows(layer: str) -> bool:
     return layer.endswith(TOKEN_ROWS)
 
 
-def usual_name(layer: str) -> str:
-    """In the dense model. llm-compressor saves Mixtral's experts under names that none has."""
-    layer = layer.removesuffix(TOKEN_ROWS)
-    return _RENAMED_EXPERT.sub(lambda found: found[1] + _NUMBERED[found[2]], layer)
+def usual_name(layer: str, numbered_experts: bool = True) -> str:
+    """In the dense model. llm-compressor renames experts that are numbered there, as Mixtral's."""
+    if numbered_experts:
+        layer = _RENAMED_EXPERT.sub(lambda found: found[1] + _NUMBERED[found[2]], layer)
+    return layer.removesuffix(TOKEN_ROWS)

@@ -94,7 +94,7 @@ class Expert(nn.ModuleDict):
 
 
 class SplitExperts(nn.ModuleList):
-    """The layers stay apart, so their widths may differ. Biases stay stacked, as files have them."""
+    """The layers stay apart, so their widths may differ. Biases stay stacked, as in files."""
 
     def __init__(self, stacking: Stacking, experts: Sequence[Mapping[str, nn.Module]]) -> None:
         super().__init__(

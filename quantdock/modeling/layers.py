@@ -155,7 +155,7 @@ class TableSlot(nn.Embedding):
         del table.weight
         table.__class__ = cls if own is nn.Embedding else type(own.__name__, (own, cls), {})
         table.rows = _RowsSlot(table.embedding_dim, table.num_embeddings, None)
-        table._is_hf_initialized = True  # type: ignore[assignment]
+        table.padding_idx = None  # or Transformers would zero that row as it initialises the rest
         return table.rows
 
     @property

@@ -27,6 +27,7 @@ from quantdock.modeling import parallel
 from quantdock.modeling.adapters import find_adapter
 from quantdock.modeling.naming import Naming
 from quantdock.modeling.quantizer import Load, LoadConfig
+from quantdock.modeling.skeleton import config_of
 
 # Transformers renamed the argument in 4.56.
 DTYPE = (
@@ -144,7 +145,7 @@ def _class_and_config(
             f"{folder}: Transformers does not know the model_type {kind!r}; {way_out}"
         )
     try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(values)
+        config = config_of(values)
     except Exception as error:  # its validators raise many kinds
         raise QuantdockError(
             f"{folder / 'config.json'}: {' '.join(str(error).split()) or first_line(error)}"

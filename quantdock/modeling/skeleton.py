@@ -36,13 +36,19 @@ def empty_model(folder: Path, trust_remote_code: bool = False) -> Any:
             if is_remote and trust_remote_code:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
                 return AutoModelForCausalLM.from_config(config, trust_remote_code=True)
-            config = transformers.CONFIG_MAPPING[kind].from_dict(stated)
+            config = config_of(stated)
             named = getattr(transformers, (config.architectures or [""])[0], None)
             if getattr(named, "config_class", None) is type(config):
                 return named._from_config(config)  # type: ignore[union-attr]
             return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except Exception as error:  # a bad value can fail anywhere in Transformers, as any type
         raise config_error(folder, error) from error
+
+
+def config_of(values: dict[str, Any]) -> Any:
+    """Transformers 5 writes infinity in a way of its own, which only its reader of files undoes."""
+    kind = transformers.CONFIG_MAPPING[values["model_type"]]
+    return kind.from_dict(getattr(kind, "_decode_special_floats", dict)(values))
 
 
 def config_error(folder: Path, error: Exception) -> QuantdockError:

@@ -87,6 +87,10 @@ class Budget:
                 f"no mix of widths fits in {size:,} bytes: the smallest possible size is "
                 f"{size_text(least)} (--size {least})"
             )
+        if size >= self._dense_bytes:
+            raise QuantdockError(
+                f"the model fits in that size as it is, at {size_text(self._dense_bytes)}"
+            )
         return size - self._dense_bytes
 
     def _spare_bits(self, average: float) -> int:
@@ -153,6 +157,7 @@ def plan_lines(allocation: Allocation, file_bytes: int, estimate: float | None) 
         kind = ", ".join([name.removesuffix(TOKEN_ROWS), *(n.rpartition(".")[2] for n in rest)])
         kind += " and the head" * (first.path == allocation.tied)
         width = f"{setting.bits} bits" if setting else "dense"
+        width += f"/{setting.group_size}" if setting and allocation.recipe.plans_groups else ""
         kinds[kind][width] += map(int, re.findall(r"\.(\d+)\.", first.name)[:1])
     lines = [title + ("" if estimate is None else f", and a measured cost of {estimate:.4f} in KL")]
     for kind, widths in kinds.items():

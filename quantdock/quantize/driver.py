@@ -204,8 +204,7 @@ class Run:
                 for m, own in chosen
                 if m.path in costs
             )
-            if not (allocation := plan).packed():
-                raise QuantdockError("the model fits in that size as it is: there is nothing to do")
+            allocation = plan
         return allocation, plan_lines(allocation, self._budget.file_bytes(allocation), estimate)
 
     def _costs(self, texts: Texts, journal: Journal | None) -> dict[str, list[float]]:

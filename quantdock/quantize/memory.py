@@ -1,5 +1,6 @@
 """How much more memory this process may take. psutil sees the host's, not a container's."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,12 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return max(0, min([psutil.virtual_memory().available, *_room_under_each_limit()]))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the holes between a gradient graph's nodes, which add up block by block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _room_under_each_limit() -> Iterator[int]:

@@ -67,11 +67,17 @@ def topping_up(block: Block, stages: Iterable[Stage], windows: int) -> Iterator[
 
     with watching(block, [(expert, partial(count, expert)) for expert in wanted]):
         yield
-    joined = {experts: torch.cat(pool) for experts, pool in pools.items()}
+    joined = {experts: _distinct(torch.cat(pool)) for experts, pool in pools.items()}
     for expert, seen in counts.items():
         if seen < wanted[expert] and (pool := joined.get(expert.rpartition(".")[0])) is not None:
             rows = torch.linspace(0, len(pool) - 1, min(len(pool), wanted[expert] - seen))
             block.module.get_submodule(expert)(pool[rows.long()])
+
+
+def _distinct(rows: Tensor) -> Tensor:
+    """A token goes to several experts."""
+    sums, order = rows.sum(1).sort(stable=True)
+    return rows[order[sums.diff(prepend=sums[:1] - 1) != 0]]
 
 
 class SecondMoment:

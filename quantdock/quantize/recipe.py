@@ -116,6 +116,12 @@ class Recipe(_Strict):
         return self.size is not None or self.bits not in NATIVE_WIDTHS
 
     @property
+    def plans_groups(self) -> bool:
+        """Whether it chooses the group sizes too. Rotated groups gain little by being small."""
+        is_open = "group_size" not in self.model_fields_set and self.method != "rotorquant"
+        return self.size is not None and is_open
+
+    @property
     def folds_scales(self) -> bool:
         return self.method == "awq" or (self.method == "omniquant" and self.let)
 
@@ -125,7 +131,8 @@ class Recipe(_Strict):
     def in_effect(self) -> dict[str, Any]:
         """The settings that this method reads, as a recipe file would give them."""
         values = self.model_dump(mode="json", exclude=_UNUSED[self.method], exclude_none=True)
-        values = {key: value for key, value in values.items() if key != "bits" or not self.size}
+        planned = {"bits": self.size, "group_size": self.plans_groups}
+        values = {key: value for key, value in values.items() if not planned.get(key)}
         rules = [rule.model_dump(exclude_defaults=True) for rule in self.layers]
         return values | {"layers": rules}
 

@@ -22,6 +22,7 @@ from quantdock.quantize.survey import Survey
 from quantdock.quantize.task import Scheme
 
 _WORD = 32  # GPTQ and AWQ readers want both sides of a layer to be a multiple of this
+_GROUP_SIZES = {2: (128, 64), 3: (128, 64), 4: (128, 64, 32), 8: (128,)}
 
 
 class Setting(NamedTuple):
@@ -116,8 +117,12 @@ def allocate(model: StreamedModel, survey: Survey, recipe: Recipe) -> Allocation
     return Allocation(recipe, tuple(matrices), tied, survey.head, unpacked)
 
 
-def _widths(recipe: Recipe) -> tuple[int, ...]:
-    return WIDTHS if recipe.method == "rotorquant" else NATIVE_WIDTHS
+def _planned(recipe: Recipe, group_size: int | None = None) -> list[Setting]:
+    """What a plan may choose from."""
+    if recipe.plans_groups and group_size is None:
+        return [Setting(bits, size) for bits, sizes in _GROUP_SIZES.items() for size in sizes]
+    widths = WIDTHS if recipe.method == "rotorquant" else NATIVE_WIDTHS
+    return [Setting(bits, group_size or recipe.group_size) for bits in widths]
 
 
 def _shape(model: StreamedModel, path: str) -> tuple[int, int]:
@@ -135,8 +140,7 @@ def _block_layers(model: StreamedModel, survey: Survey, recipe: Recipe) -> list[
         if rule.skip:
             choices = [None]
         elif recipe.has_budget and not rule.bits:
-            choices = [Setting(bits, size) for bits in _widths(recipe)]
-            choices += [None] * (not stage.experts)
+            choices = [*_planned(recipe, rule.group_size), *[None] * (not stage.experts)]
         unit = f"{model.block_of(path)}.{stage.role}"
         layers.append(Matrix(path, name, _shape(model, path), unit, tuple(choices)))
     for rule in recipe.layers:
@@ -220,8 +224,7 @@ def _table_choices(
         return shape[0] % step == 0 and shape[1] % _WORD == 0
 
     if bits is None:
-        widths = filter(fits, _widths(recipe) if recipe.has_budget else ())
-        return (*(Setting(width, recipe.group_size) for width in widths), None)
+        return (*(each for each in _planned(recipe) if recipe.has_budget and fits(each.bits)), None)
     if not fits(bits):
         raise QuantdockError(
             f"{name.removesuffix(TOKEN_ROWS)} is {list(shape)}, which does not fill whole words at "

@@ -23,6 +23,8 @@ from torch.utils.checkpoint import checkpoint
 
 from quantdock.errors import QuantdockError
 from quantdock.quantize import tables
+from quantdock.quantize.anatomy import Stage
+from quantdock.quantize.memory import release_freed_memory
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.observe import energy, fast_products
 from quantdock.quantize.rounding import (
@@ -30,7 +32,6 @@ from quantdock.quantize.rounding import (
     affine_rounding,
     hessian_of,
     rotated_rounding,
-    round_to_nearest,
     solve,
 )
 from quantdock.quantize.schemes import Allocation, Matrix
@@ -41,8 +42,10 @@ from quantdock.quantize.transform import balanced_scale, per_column
 
 TOKENS, LONGEST_WINDOW = 4096, 256
 _TRIED_EXPERTS = 8  # of a block; the others cost in proportion to their inputs and gradients
+_TRIED_ROWS, _TRIED_TOKENS = 256, 4096  # of a block's layer, and of the head
 _TOKENS_AT_ONCE = 256
 
+_Rounder = Callable[[Tensor, Scheme], Tensor]
 _Receiver = Callable[[Tensor, Tensor, Tensor], None]  # a layer's weight, input and output gradient
 
 
@@ -121,38 +124,50 @@ class Sensitivity:
         elif self._stands_back(matrix, x := x.flatten(0, -2), gradient):
             return None
         else:
-            trials = (
-                self._rounded(path, weight, x, each) - weight for each in self._schemes(matrix)
-            )
-            cost = torch.stack([_cost(missed, x, gradient) for missed in trials])
+            cost = self._of_layer(matrix, weight, x, gradient, self._rounder(path, x))
         self._pending[path] = self._pending.get(path, 0) + cost
         return None
 
     def _schemes(self, matrix: Matrix) -> list[Scheme]:
         return [self._allocation.scheme(matrix, each) for each in matrix.choices if each]
 
+    def _of_layer(
+        self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor, rounded: _Rounder
+    ) -> Tensor:
+        """The rows that matter most are tried, and the others cost in proportion."""
+        masses = weight.new_zeros(len(weight))
+        for rows, g in zip(x.split(_TOKENS_AT_ONCE), gradient.split(_TOKENS_AT_ONCE), strict=True):
+            masses += rows.square().sum(1) @ g.square()
+        masses *= weight.square().sum(1)
+        most = _TRIED_ROWS if matrix.path in self._stages else _TRIED_TOKENS
+        covered, chosen = masses.topk(min(most, len(masses)))
+        weight, gradient = weight[chosen], gradient[:, chosen]
+        trials = (rounded(weight, scheme) - weight for scheme in self._schemes(matrix))
+        costs = torch.stack([(gradient @ missed * x).sum(1).square().sum() for missed in trials])
+        return costs * masses.sum() / covered.sum().clamp(min=1e-30)
+
     def _receive_tied_head(
         self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor
     ) -> None:
         self._of_tied_head = tables.tied_hessian(tables.moment_of([x], x.shape[1], x.device))
         if matrix.path not in self._costs:
-            costs = [_cost(missed, x, gradient) for missed in self._missed_rows(matrix, weight)]
-            self._head_cost = torch.stack(costs)
+            rounded = partial(self._rounded_rows, self._of_tied_head)
+            self._head_cost = self._of_layer(matrix, weight, x, gradient, rounded)
 
     def _of_table(self, matrix: Matrix, weight: Tensor, tokens: Tensor, gradient: Tensor) -> Tensor:
         table = self._model.module.get_submodule(matrix.path)
         present, places = tokens.unique(return_inverse=True)
+        rows, is_tied = weight[present], matrix.path == self._allocation.tied
         # Some tables scale what they look up.
-        scale = table.forward(present[None]).norm() / weight[present].norm().clamp(min=1e-20)
-        trials = self._missed_rows(matrix, weight[present])
-        costs = torch.stack([(m[places] * gradient).sum(1).square().sum() for m in trials])
-        return costs * scale**2 + (self._head_cost if matrix.path == self._allocation.tied else 0)
+        scale = table.forward(present[None]).norm() / rows.norm().clamp(min=1e-20)
+        rounded = partial(self._rounded_rows, self._of_tied_head if is_tied else None)
+        trials = (rounded(rows, scheme) - rows for scheme in self._schemes(matrix))
+        costs = torch.stack([(each[places] * gradient).sum(1).square().sum() for each in trials])
+        return costs * scale**2 + (self._head_cost if is_tied else 0)
 
-    def _missed_rows(self, matrix: Matrix, rows: Tensor) -> Iterator[Tensor]:
-        hessian = self._of_tied_head if matrix.path == self._allocation.tied else None
-        for scheme in self._schemes(matrix):
-            weight = tables.round_rows(rows, scheme, self._allocation.recipe, hessian, sweeps=0)
-            yield weight.dequantize().sub_(rows)
+    def _rounded_rows(self, hessian: Tensor | None, rows: Tensor, scheme: Scheme) -> Tensor:
+        recipe = self._allocation.recipe
+        return tables.round_rows(rows, scheme, recipe, hessian, sweeps=0).dequantize()
 
     def _stands_back(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> bool:
         """Whether enough of the experts beside this layer have been tried."""
@@ -163,22 +178,27 @@ class Sensitivity:
         tried = sum(self._open[path].unit == matrix.unit for path in self._pending)
         return tried >= _TRIED_EXPERTS * len(stage.layers) // len(stage.inputs)
 
-    def _rounded(self, path: str, weight: Tensor, x: Tensor, scheme: Scheme) -> Tensor:
-        """As the method would round it if the rest of the model stayed dense."""
-        recipe, stage = self._allocation.recipe, self._stages.get(path)
-        if recipe.method == "rtn":
-            return round_to_nearest(weight, scheme, recipe.symmetric).dequantize()
+    def _rounder(self, path: str, x: Tensor) -> _Rounder:
+        """As the method would round a layer if the rest of the model stayed dense."""
+        if self._allocation.recipe.method == "rtn":
+            return partial(self._rounded_rows, None)
         unit_rows = x * x.square().mean(1, keepdim=True).clamp(min=1e-20).rsqrt()
         hessian = hessian_of(tables.moment_of([unit_rows], x.shape[1], x.device))
-        if stage is None:
-            return tables.round_rows(weight, scheme, recipe, hessian, sweeps=0).dequantize()
+        if path not in self._stages:
+            return partial(self._rounded_rows, hessian)
+        return partial(self._rounded, self._stages[path], hessian, energy(x))
+
+    def _rounded(
+        self, stage: Stage, hessian: Tensor, energies: Tensor, weight: Tensor, scheme: Scheme
+    ) -> Tensor:
+        recipe = self._allocation.recipe
         rounding, scale = affine_rounding(scheme, recipe), torch.ones_like(weight[0])
         if recipe.method == "rotorquant":
-            stored = balanced_scale([weight], energy(x), scheme.group_size, 2)
+            stored = balanced_scale([weight], energies, scheme.group_size, 2)
             rounding = rotated_rounding(scheme, recipe, stored)
         elif stage.fold:
             power = CLIPPING_POWER[scheme.bits]
-            scale = balanced_scale([weight], energy(x), scheme.group_size, power, stage.fold)
+            scale = balanced_scale([weight], energies, scheme.group_size, power, stage.fold)
             scale = per_column(scale, stage.fold)
         solved = solve(hessian / scale / scale[:, None], {0: weight * scale}, {0: rounding}, 0)
         return solved[0].dequantize() / scale
@@ -205,11 +225,6 @@ class Sensitivity:
         if self._pending:
             self._save()
         self._block, self._pending, self._masses = block, {}, defaultdict(float)
-
-
-def _cost(missed: Tensor, x: Tensor, gradient: Tensor) -> Tensor:
-    pieces = zip(x.split(_TOKENS_AT_ONCE), gradient.split(_TOKENS_AT_ONCE), strict=True)
-    return torch.stack([(g @ missed * rows).sum(1).square().sum() for rows, g in pieces]).sum()
 
 
 def _drawn_gradient(output: Tensor, model: StreamedModel, seed: int) -> Tensor:
@@ -255,6 +270,7 @@ def _forgetful(
     """Runs a block without keeping it. The backward pass loads it and runs it again."""
 
     def load_and_run(hidden: Tensor, *others: Any) -> Any:
+        release_freed_memory()
         with model.loaded(name):
             return forward(hidden.clone(), *others, **kwargs)
 

@@ -28,7 +28,7 @@ _ELEMENTS_AT_ONCE = 1 << 25
 def round_rows(
     matrix: Tensor, scheme: Scheme, recipe: Recipe, hessian: Tensor | None = None, sweeps: int = 1
 ) -> Weight:
-    """``hessian`` is of the head's input. An embedding has none: each of its errors counts alike."""
+    """``hessian`` is of the head's input. An embedding has none: all its errors count alike."""
     chunks = matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1]))
     if recipe.method == "rtn":
         return _joined([round_to_nearest(rows, scheme, recipe.symmetric) for rows in chunks])
@@ -61,10 +61,8 @@ def moment_of(inputs: Iterable[Tensor], columns: int, device: torch.device) -> S
 
 def tied_hessian(moment: SecondMoment) -> Tensor:
     """Error feedback hides the head's errors in directions that the embedding does use."""
-    import os
-
     hessian = hessian_of(moment)
-    hessian.diagonal().add_(float(os.environ.get("TIED", 0.1)) * hessian.diagonal().median())
+    hessian.diagonal().add_(hessian.diagonal().median())
     return hessian
 
 

@@ -47,8 +47,9 @@ def given_texts(
 ) -> Texts:
     """The sources take turns, and the longer ones make up for one that runs out."""
     samples, length = recipe.samples or 0, recipe.sequence_length
-    if not sources:
-        if samples and not model.writes_text:
+    reads_text = model.module.main_input_name == "input_ids"  # if not, the survey will say so
+    if not (sources and reads_text):
+        if samples and reads_text and not model.writes_text:
             raise QuantdockError(
                 f"{type(model.module).__name__} cannot write its own text: give --calibration"
             )

@@ -44,6 +44,7 @@ CORRECTIONS = {
     "glm4_moe": _HEAD,
     "glm4_moe_lite": _WITH_BIAS | {"first_k_dense_replace": 1},
     "glm4v": {"text_config": {"attention_bias": True}},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
     "lfm2": {"block_dim": HIDDEN},
@@ -88,7 +89,8 @@ def _shrunk(values, corrections):
         result["num_key_value_heads"] = HEADS
     if heads and type(values.get("head_dim")) is int and not values.get("kv_lora_rank"):
         result["head_dim"] = values["head_dim"] if _fixes_head_size(values) else HIDDEN // HEADS
-    return result | {key: v for key, v in corrections.items() if type(values.get(key)) is not dict}
+    nested = [key for key, v in values.items() if type(v) is dict and key != "per_layer_config"]
+    return result | {key: v for key, v in corrections.items() if key not in nested}
 
 
 def _fixes_head_size(values):

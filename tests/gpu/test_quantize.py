@@ -1,10 +1,13 @@
 import pytest
 import torch
 
-from quantdock.quantize import driver
+from quantdock.quantize import driver, passes
 from quantdock.quantize.data_free import quantize_uncalibrated
-from tests.models import save_dense, tiny_model
-from tests.quantize.tiny import quantize, with_outliers
+from tests import engines
+from tests.conformance import quantized
+from tests.conformance.tiny import tiny
+from tests.models import dequantized_model, prompt_logprobs, save_dense, tiny_model
+from tests.quantize.tiny import TOKENS, quantize, with_outliers
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +31,7 @@ def test_the_gpu_quantizes_as_well_as_the_cpu(tmp_path, text, family, method):
     source = save_dense(with_outliers(tiny_model(family)), tmp_path / "dense")
     settings = {"method": method, "calibration": text, "held_out": 8}
     cpu, gpu = (
-        quantize(source, tmp_path / device, device=device, **settings).quality
+        quantize(source, tmp_path / device, device=device, **settings).by_text["text.txt"]
         for device in ("cpu", "cuda")
     )
     assert gpu.baseline_perplexity == pytest.approx(cpu.baseline_perplexity, rel=0.02)
@@ -39,10 +42,34 @@ def test_hidden_states_kept_on_the_host_give_the_same_bytes(tmp_path, monkeypatc
     source = save_dense(with_outliers(tiny_model()), tmp_path / "dense")
     settings = {"device": "cuda", "epochs": 1, "tuning_epochs": 1}
     quantize(source, tmp_path / "roomy", **settings)
-    monkeypatch.setattr(driver, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(passes, "free_bytes", lambda _: 0)
     quantize(source, tmp_path / "tight", **settings)
     roomy, tight = ((tmp_path / n / "model.safetensors").read_bytes() for n in ("roomy", "tight"))
     assert roomy == tight
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["Qwen3NextForCausalLM", "GptOssForCausalLM", "Gemma4ForCausalLM", "NemotronHForCausalLM"],
+)
+def test_the_gpu_plans_and_quantizes_newer_kinds_of_block(tmp_path, text, architecture):
+    source = save_dense(quantized.with_outliers(tiny(architecture)), tmp_path / "dense")
+    cpu, gpu = (
+        quantize(source, tmp_path / each, device=each, calibration=text, bits=3.5, held_out=8)
+        for each in ("cpu", "cuda")
+    )
+    assert gpu.kl_divergence == pytest.approx(cpu.kl_divergence, rel=0.35)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("family", "method"), [("llama", "omniquant"), ("gemma2", "rotorquant")])
+def test_vllm_serves_a_packed_table_that_is_the_head_too(tmp_path, text, family, method):
+    source = save_dense(tiny_model(family, tie_word_embeddings=True), tmp_path / "dense")
+    quantize(source, tmp_path / "out", method=method, head_bits=4, calibration=text)
+    options = {"gpu_memory_utilization": 0.03, "kv_cache_memory_bytes": 64 << 20}
+    served = engines.score(tmp_path / "out", TOKENS, dtype="bfloat16", **options)
+    expected = prompt_logprobs(dequantized_model(tmp_path / "out"), TOKENS)
+    assert "kernel cuda\n" in served.log and (served.value - expected).abs().mean() < 0.06
 
 
 def test_uncalibrated_rotorquant_is_the_same_on_both_devices():

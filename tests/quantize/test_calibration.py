@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize import self_calibration
 from quantdock.quantize.calibration import read_windows
 from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.text import TextSource
+from quantdock.quantize.texts import given_texts
 from tests.quantize.tiny import quantize
 
 LINES = [f"Line {number} is about a café." for number in range(40)]
@@ -107,3 +110,25 @@ def test_a_model_too_large_for_memory_writes_the_same_text(dense, monkeypatch):
         self_calibration.write_windows(model, tokenizer, kinds, 120, 0, shares.append), roomy
     )
     assert held and not any(held)
+
+
+def test_several_texts_share_the_windows_and_each_is_reported(cli, dense, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "text.txt").write_text("a" * 64 * 30)
+    (tmp_path / "text.txt").write_text("b" * 64 * 4)
+    (tmp_path / "rows.csv").write_text("id,body\n" + f"1,{'c' * 63}\n" * 30)
+    sources = [TextSource(tmp_path / "a" / "text.txt"), TextSource(tmp_path / "text.txt")]
+    sources.append(TextSource(tmp_path / "rows.csv", "body"))
+    model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
+    texts = given_texts(sources, tokenizer, model, Recipe(samples=12, sequence_length=64))
+    letters = "".join(chr(window.mode().values) for window in texts.windows)
+    assert letters == "abcabcacacac" + "aabbcc"
+
+    (tmp_path / "recipe.yaml").write_text("sequence_length: 64\nsamples: 3")
+    command = ["quantize", dense(), "--recipe", tmp_path / "recipe.yaml", "-o", tmp_path / "out"]
+    command += [part for source in sources for part in ("--calibration", source.location)]
+    assert "one for each" in cli(*command, "--column", "", "--column", "body")[2]
+    assert "twice" in cli(*command[:-2], "--calibration", sources[1].location)[2]
+    code, printed, error = cli(*command, "--column", "", "--column", "", "--column", "body")
+    assert code == 0, error
+    assert re.findall(r"tokens of (.*) \(perp", printed) == ["text.txt", "text.txt (2)", "rows.csv"]

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from quantdock.quantize import driver
+from tests.conformance.tiny import tiny
 from tests.models import save_dense, tiny_model
 from tests.quantize.tiny import quantize
 
@@ -64,6 +65,24 @@ def test_peak_memory_does_not_grow_with_the_blocks(runs):
     short, long = results["short"][1], results["long"][1]
     dense_bytes = (root / "long" / "model.safetensors").stat().st_size
     assert long - short < min(0.2 * short, 0.5 * dense_bytes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [("LlamaForCausalLM", {"bits": 3.5}), ("Qwen3MoeForCausalLM", {"head_bits": 4})],
+)
+def test_peak_memory_does_not_grow_with_a_plan_or_with_experts(tmp_path, architecture, settings):
+    (tmp_path / "text.txt").write_text("".join(f"Sentence {n * 7919}. " for n in range(600)))
+    jobs = {}
+    for blocks in 2, 20:
+        shape = {"num_hidden_layers": blocks, "hidden_size": 384, "intermediate_size": 768}
+        save_dense(tiny(architecture, **shape), tmp_path / f"in-{blocks}")
+        names = {"source": f"in-{blocks}", "output": f"out-{blocks}", "calibration": "text.txt"}
+        jobs[blocks] = settings | names | {"sequence_length": 256}
+    (code, short), (long_code, long) = outcomes(tmp_path, jobs).values()
+    print(f"{architecture}: {short >> 20} MiB with 2 blocks, {long >> 20} MiB with 20")
+    assert code == long_code == 0 and long < 1.2 * short
 
 
 @pytest.mark.slow

@@ -21,13 +21,15 @@ def with_outliers(model):
 
 def quantize(source, output, *, calibration=None, device="cpu", overwrite=False, **settings):
     settings = SMALL | settings
+    settings = {key: value for key, value in settings.items() if value is not None}
+    sources = calibration if isinstance(calibration, list) else [calibration] * bool(calibration)
     if settings.get("method") == "rtn":
         del settings["samples"]
     return driver.quantize(
         source,
         output,
         load_recipe(**settings),
-        calibration=calibration and TextSource(calibration),
+        calibration=list(map(TextSource, sources)),
         device=device,
         overwrite=overwrite,
     )

@@ -168,9 +168,13 @@ class ModelLoader:
 
     def _tensors(self, assembler: Assembler, weights: Stream) -> Iterator[tuple[str, Tensor]]:
         checkpoint = assembler.checkpoint
+        numbered = any(each.layer.ckpt_gate_proj_name == "w1" for each in self._experts)
         for name, item in assembler(weights):
             if isinstance(item, PackedLayer):
-                yield f"{usual_name(name)}.weight", PackedView.of(item, self._model_config.dtype)
+                yield (
+                    f"{usual_name(name, numbered)}.weight",
+                    PackedView.of(item, self._model_config.dtype),
+                )
             elif name in checkpoint.files.headers and self._is_unplaced_bias(name):
                 checkpoint.drop_unplaced([name])
             elif checkpoint.spec and checkpoint.spec.kv_cache and is_cache_scale(name):
