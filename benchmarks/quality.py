@@ -4,8 +4,8 @@
 
 Each model and its figures stay in the folder WORK, and what is already there is not redone.
 A run is METHOD-BITS, mix-SIZE for a size plan, whole-BITS-GROUP for one width with the embedding
-packed too, or a folder that quality_peers.py has made. Perplexity is what `quantdock eval` prints by
-default: 32 windows of 512 tokens, in float32.
+packed too, or a folder that quality_peers.py has made. Perplexity is what `quantdock eval` prints
+by default: 32 windows of 512 tokens, in float32.
 """
 
 import argparse

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import quantdock.hf  # noqa: F401
+import quantdock.hf
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.quantize.model import StreamedModel
@@ -52,7 +52,11 @@ def surveyed(model, folder):
 @pytest.mark.parametrize(
     ("architecture", "changes", "producers"),
     [
-        ("Phi3ForCausalLM", {}, ["input_layernorm", "qkv_proj", "post_attention_layernorm", "gate_up_proj"]),
+        (
+            "Phi3ForCausalLM",
+            {},
+            ["input_layernorm", "qkv_proj", "post_attention_layernorm", "gate_up_proj"],
+        ),
         # Its norms come after each part, and it clamps its values.
         ("Olmo2ForCausalLM", {}, [None, "v_proj", None, "up_proj"]),
         ("OlmoForCausalLM", {"clip_qkv": 8.0}, [None, None, None, "up_proj"]),
@@ -60,7 +64,7 @@ def surveyed(model, folder):
         ("GPTNeoXForCausalLM", {}, ["input_layernorm", None, "post_attention_layernorm", None]),
         ("BertModel", {}, [None, "value", None, None]),  # its norms feed the residual too
     ],
-)  # fmt: skip
+)
 def test_a_fold_is_kept_only_where_it_changes_nothing(tmp_path, architecture, changes, producers):
     _, found = surveyed(tiny(architecture, **changes), tmp_path)
     stages = next(iter(found.blocks.values())).anatomy.stages
