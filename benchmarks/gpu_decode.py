@@ -1,11 +1,12 @@
-"""Real vLLM on a Llama-3-8B shape with dummy weights: our back end beside stock Humming.
+"""Real vLLM with dummy weights: our back end beside the stock ones.
 
-    python benchmarks/gpu_decode.py [--bits 4 2]
+    python benchmarks/gpu_decode.py [--model llama-3-8b qwen3-30b] [--bits 4 2]
 
 The engines start together (about 9 GiB of GPU memory each) and then take turns. Decoding speed is
-the difference of two output lengths, which leaves the prompt out. The control is the same model cut
-to one layer. It shows how fast the host can drive an engine: a figure near it says nothing of the
-kernels.
+the difference of two output lengths, which leaves the prompt out. The pause is the slowest first
+use of a prompt length or batch size, less the time of its second use. The control is the same model
+cut to one layer. It shows how fast the host can drive an engine: a figure near it says nothing of
+the kernels.
 """
 
 import argparse
@@ -35,23 +36,44 @@ LLAMA3_8B = {
     "tie_word_embeddings": False,
     "torch_dtype": "float16",
 }
-BACK_ENDS = ("quantdock", "Humming")
-CONTROL = "control"
+QWEN3_30B = LLAMA3_8B | {  # cut to a third of its layers
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+MODELS = {"llama-3-8b": LLAMA3_8B, "qwen3-30b": QWEN3_30B}
+PEERS, PACKED_HEAD, CONTROL = ("Humming", "Marlin"), "packed-head", "control"
+BACK_ENDS = ("quantdock", PACKED_HEAD, *PEERS, CONTROL)
 PROMPT, LONG_PROMPT, SHORT, LONG = 128, 2048, 16, 144
-ROUNDS = 3
+FIRST_USES = [*((1, n, 2) for n in (5, 40, 90, 200, 500, 1300, 2048)), (3, 9, 3), (21, 9, 3)]
+ROUNDS = 5
+
+Key = tuple[str, int, str]  # the model, the bits and the back end
 
 
 def selection(back_end: str, bits: int) -> dict[str, str]:
-    if back_end != "Humming":
+    if back_end not in PEERS:
         return {"quantization": "omniquant"}
-    # Stock GPTQ refuses other widths, which only Humming's own method takes.
-    return {"linear_backend": "humming"} if bits == 4 else {"quantization": "humming"}
+    if bits != 4:  # stock GPTQ refuses other widths, which only Humming's own method takes
+        return {"quantization": "humming"}
+    return dict.fromkeys(["linear_backend", "moe_backend"], back_end.lower())
 
 
-def engine(back_end: str, bits: int, connection: Connection) -> None:
-    """Answer each (batch, prompt tokens, new tokens) with the seconds that it took."""
+def engine(key: Key, connection: Connection) -> None:
+    """Say how long starting took, then answer each (batch, prompt, new tokens) with its seconds."""
+    (model, bits, back_end), start = key, time.perf_counter()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    if back_end == "Humming":
+    os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
+    if back_end in PEERS:
         os.environ["VLLM_PLUGINS"] = ",".join(other_plugins())
     from vllm import LLM, SamplingParams
 
@@ -61,37 +83,44 @@ def engine(back_end: str, bits: int, connection: Connection) -> None:
         "group_size": 128,
         "desc_act": False,
         "sym": True,
+        "lm_head": back_end == PACKED_HEAD,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        config = {**LLAMA3_8B, "quantization_config": quantization}
-        if back_end == CONTROL:
-            config["num_hidden_layers"] = 1
-        Path(folder, "config.json").write_text(json.dumps(config))
-        llm = LLM(
-            folder,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            max_model_len=LONG_PROMPT + SHORT,
-            max_num_seqs=32,
-            max_num_batched_tokens=4096,
-            enable_prefix_caching=False,
-            gpu_memory_utilization=0.1,
-            kv_cache_memory_bytes=2 << 30,
-            compilation_config={"cudagraph_capture_sizes": [1, 16, 32]},
-            **selection(back_end, bits),
-        )
-        while request := connection.recv():
-            batch, prompt, tokens = request
-            prompts = [{"prompt_token_ids": list(range(i, i + prompt))} for i in range(batch)]
-            params = SamplingParams(
-                temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
-            )
-            start = time.perf_counter()
-            outputs = llm.generate(prompts, params, use_tqdm=False)
-            connection.send(time.perf_counter() - start)
-            assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
-        # While anything refers to `llm`, its engine lives on and this process waits for it.
-        llm.llm_engine.engine_core.shutdown()
+    # At a fixed path, because vLLM's cache of compiled graphs goes by it.
+    folder = Path(tempfile.gettempdir(), "-".join(map(str, ("quantdock", *key))))
+    config = {**MODELS[model], "quantization_config": quantization}
+    if back_end == CONTROL:
+        config["num_hidden_layers"] = 1
+    folder.mkdir(exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    llm = LLM(
+        str(folder),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=LONG_PROMPT + SHORT,
+        max_num_seqs=32,
+        max_num_batched_tokens=4096,
+        enable_prefix_caching=False,
+        gpu_memory_utilization=0.1,
+        kv_cache_memory_bytes=2 << 30,
+        compilation_config={
+            "cudagraph_capture_sizes": [1, 16, 32],
+            "inductor_compile_config": {"triton.enable_pdl": True}
+            if back_end in ("pdl", PACKED_HEAD)
+            else {},
+        },
+        **selection(back_end, bits),
+    )
+    connection.send(time.perf_counter() - start)
+    while request := connection.recv():
+        batch, prompt, tokens = request
+        prompts = [{"prompt_token_ids": list(range(i, i + prompt))} for i in range(batch)]
+        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        start = time.perf_counter()
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        connection.send(time.perf_counter() - start)
+        assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
+    # While anything refers to `llm`, its engine lives on and this process waits for it.
+    llm.llm_engine.engine_core.shutdown()
 
 
 def other_plugins() -> list[str]:
@@ -104,55 +133,64 @@ def other_plugins() -> list[str]:
     ]
 
 
+def seconds(connection: Connection, *request: int) -> float:
+    connection.send(request)
+    return float(connection.recv())
+
+
 def one_round(connection: Connection) -> tuple[float, float, float]:
     """Tokens a second at batch 1 and 32, and milliseconds to the first token of a long prompt."""
 
-    def seconds(*request: int) -> float:
-        connection.send(request)
-        return float(connection.recv())
-
     def rate(batch: int) -> float:
-        return (
-            batch * (LONG - SHORT) / (seconds(batch, PROMPT, LONG) - seconds(batch, PROMPT, SHORT))
-        )
+        long, short = (seconds(connection, batch, PROMPT, tokens) for tokens in (LONG, SHORT))
+        return batch * (LONG - SHORT) / (long - short)
 
-    return rate(1), rate(32), 1e3 * seconds(1, LONG_PROMPT, 1)
+    return rate(1), rate(32), 1e3 * seconds(connection, 1, LONG_PROMPT, 1)
+
+
+def worst_pause(connection: Connection) -> float:
+    return 1e3 * max(seconds(connection, *use) - seconds(connection, *use) for use in FIRST_USES)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=["llama-3-8b"])
     parser.add_argument("--bits", nargs="+", type=int, default=[4, 2])
+    parser.add_argument(
+        "--back-ends",
+        nargs="+",
+        default=["quantdock", "Humming", CONTROL],
+        help=f"of {', '.join(BACK_ENDS)}",
+    )
     parser.add_argument(
         "--gate", type=Path, help="once all have started, wait until this file exists"
     )
     args = parser.parse_args()
-    context, engines = multiprocessing.get_context("spawn"), {}
-    for bits, back_end in [*product(args.bits, BACK_ENDS), (args.bits[0], CONTROL)]:
-        ours, theirs = context.Pipe()
-        context.Process(target=engine, args=(back_end, bits, theirs)).start()
+    context, engines, starts = multiprocessing.get_context("spawn"), {}, {}
+    for key in product(args.model, args.bits, args.back_ends):
+        engines[key], theirs = context.Pipe()
+        context.Process(target=engine, args=(key, theirs)).start()
         theirs.close()
-        engines[back_end, bits] = ours
     for key, connection in list(engines.items()):
         try:
-            one_round(connection)
+            starts[key] = connection.recv()
         except (EOFError, OSError):
-            print("{} {}-bit did not start".format(*key))
+            print("{} {}-bit {} did not start".format(*key))
             del engines[key]
-    print(f"{len(engines)} engines are warm", flush=True)
+    print(f"{len(engines)} engines are ready", flush=True)
     while args.gate and not args.gate.exists():
         time.sleep(0.2)
-    rounds: dict[tuple[str, int], list[Any]] = {key: [] for key in engines}
+    pauses = {key: worst_pause(connection) for key, connection in engines.items()}
+    rounds: dict[Key, list[Any]] = {key: [] for key in engines}
     for _ in range(ROUNDS):
         for key, connection in engines.items():
             rounds[key].append(one_round(connection))
-    print(f"\n{'':16} tokens/s at batch 1  at batch 32  ms to first token", flush=True)
-    for (back_end, bits), figures in rounds.items():
+    print(f"\n{'':30} tokens/s at batch 1  at 32  first token, ms  pause, ms  start, s")
+    for key, figures in rounds.items():
         single, batched, first = map(statistics.median, zip(*figures, strict=True))
-        print(
-            f"{f'{back_end} {bits}-bit':<16} {single:19.1f} {batched:12.0f} {first:18.1f}",
-            flush=True,
-        )
-        engines[back_end, bits].send(None)
+        name, rest = "{} {}-bit {}".format(*key), f"{pauses[key]:10.0f} {starts[key]:9.0f}"
+        print(f"{name:<30} {single:19.1f} {batched:6.0f} {first:16.1f} {rest}", flush=True)
+        engines[key].send(None)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,7 @@ from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels.activation import Activation
-
-FIRST, DOWN = "w13", "w2"  # vLLM's names; the first product is the gate and `up` together
-_GPT_OSS = Activation("silu", limit=7.0, alpha=1.702, beta=1.0)
+from vllm_plugin.moe_layout import DOWN, FIRST, local_ids
 
 
 class QuantMoEMethod(FusedMoEMethodBase):
@@ -22,10 +19,7 @@ class QuantMoEMethod(FusedMoEMethodBase):
         """The weights take no memory: one number for each row."""
         lora = get_current_vllm_config().lora_config
         if lora is not None and is_in_target_modules(layer.layer_name, lora.target_modules):
-            raise QuantdockError(
-                f"{layer.layer_name}: LoRA on packed experts is not supported: "
-                "name the other layers, as in --lora-target-modules qkv_proj o_proj"
-            )
+            self._prepare_for_adapters(layer, lora)
         inner, hidden = self.moe.intermediate_size_per_partition, self.moe.hidden_dim
         shapes = {FIRST: (inner * (1 + self.moe.is_act_and_mul), hidden), DOWN: (hidden, inner)}
         for product, (outputs, inputs) in shapes.items():
@@ -37,6 +31,22 @@ class QuantMoEMethod(FusedMoEMethodBase):
                 # Without the second, the offloader would write it out in full.
                 vars(parameter).update(attributes, _vllm_is_uva_offloaded=True)
                 layer.register_parameter(f"{product}_{kind}", parameter)
+
+    def _prepare_for_adapters(self, layer: Any, lora: Any) -> None:
+        way_out = "name the other layers, as in --lora-target-modules qkv_proj o_proj"
+        parallel = self.moe.moe_parallel_config
+        if parallel.dp_size > 1 or parallel.pcp_size > 1 or lora.fully_sharded_loras:
+            raise QuantdockError(
+                f"{layer.layer_name}: LoRA on packed experts works neither with data or context "
+                f"parallelism nor with --fully-sharded-loras: {way_out}"
+            )
+        try:
+            from vllm_plugin.moe_lora import AdaptedKernel
+        except ImportError as error:
+            raise QuantdockError(
+                f"this vLLM cannot put LoRA on packed experts ({error}): {way_out}"
+            ) from error
+        self.moe_kernel = AdaptedKernel(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -50,34 +60,3 @@ class QuantMoEMethod(FusedMoEMethodBase):
     ) -> Tensor:
         result: Tensor = layer.packed.forward(x, local_ids(layer, topk_ids), topk_weights)
         return result
-
-
-def local_ids(layer: Any, experts: Tensor) -> Tensor:
-    """Negative for the experts of other ranks."""
-    if (of_rank := layer.expert_map) is None:
-        return experts
-    return torch.where(experts < 0, -1, of_rank[experts])
-
-
-def activation_of(layer: Any) -> Activation:
-    """What vLLM's ``apply_moe_activation`` computes for this layer."""
-    name, limit, moe = layer.activation.value, layer.swiglu_limit, layer.moe_config
-    if name == "swigluoai":
-        return _GPT_OSS
-    if name == "swigluoai_uninterleave":
-        return Activation("silu", limit, layer.swiglu_alpha or 1.0, layer.swiglu_beta or 0.0)
-    if name == "swiglustep":
-        return Activation("silu_step", _GPT_OSS.limit if limit is None else limit)
-    if name == "situ":
-        return Activation(name, moe.activation_situ_linear_beta, moe.activation_situ_beta)
-    return Activation(name.removesuffix("_no_mul"), limit if name == "silu" else None)
-
-
-def gate_and_up(layer: Any) -> tuple[slice, ...]:
-    """Their rows in the first product; only ``up``'s where there is no gate."""
-    inner = layer.moe_config.intermediate_size_per_partition
-    if not layer.moe_config.is_act_and_mul:
-        return (slice(inner),)
-    if layer.activation.value == "swigluoai":
-        return slice(0, None, 2), slice(1, None, 2)
-    return slice(inner), slice(inner, None)

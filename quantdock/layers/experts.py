@@ -1,6 +1,7 @@
 """A mixture-of-experts block whose experts stay packed, and of which only the routed ones run."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -142,17 +143,25 @@ class _AlikeExperts(nn.Module):
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         *first, down = self.products
         if not self.fused:
-            parts = [product.forward(x, experts) for product in first]
-            hidden = self.activation.apply(
-                *(parts[0].chunk(2, 2) if self.gated and len(parts) == 1 else parts)
-            )
-            outputs = down.forward(hidden.flatten(0, 1), experts.reshape(-1, 1))
-            outputs = outputs.view(*experts.shape, outputs.shape[2])
+            hidden = self.activation.apply(*self.first_products(x, experts))
+            outputs = self.second_product(hidden, experts)
             return (outputs * weights[..., None]).sum(1).to(x.dtype)
         arguments = x, experts, weights, first[0].stack, down.stack, self.activation
         if torch.compiler.is_compiling():
             return operators.experts(down.kernel, *arguments)
         return kernel_named(down.kernel).run_experts(*arguments)
+
+    def first_products(self, x: Tensor, experts: Tensor) -> list[Tensor]:
+        """The gate's outputs if there is one, and ``up``'s."""
+        parts = [product.forward(x, experts) for product in self.products[:-1]]
+        if not self.gated or len(parts) == 2:
+            return parts
+        run = GATE_ROWS if self.fused else parts[0].shape[2] // 2
+        return [half.flatten(2) for half in parts[0].unflatten(2, (-1, 2, run)).unbind(3)]
+
+    def second_product(self, hidden: Tensor, experts: Tensor) -> Tensor:
+        outputs: Tensor = self.products[-1].forward(hidden.flatten(0, 1), experts.reshape(-1, 1))
+        return outputs.view(*experts.shape, outputs.shape[2])
 
     def matrices(self, expert: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor | None]]:
         """The gate if there is one, ``up`` and ``down``, each with its bias."""
@@ -175,7 +184,7 @@ class QuantExperts(nn.Module):
     """Each expert is packed as it arrives, so a generator keeps one unpacked at a time.
 
     With ``weights_on_inputs``, as in Llama 4, a routing weight scales what an expert reads instead
-    of what it gives. ``top_k`` only tells ``compile_kernels`` what calls to expect.
+    of what it gives. ``top_k`` and ``in_steps`` only tell ``compile_kernels`` what calls to expect.
     """
 
     slots: Tensor
@@ -188,6 +197,7 @@ class QuantExperts(nn.Module):
         activation: str | Activation = "silu",
         weights_on_inputs: bool = False,
         top_k: int = 2,
+        in_steps: bool = False,
     ) -> None:
         super().__init__()
         activation = Activation(activation) if isinstance(activation, str) else activation
@@ -197,7 +207,7 @@ class QuantExperts(nn.Module):
                 f"known: {', '.join(ACTIVATIONS)}"
             )
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
-        self.top_k = top_k
+        self.top_k, self.in_steps = top_k, in_steps
         alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_Packed]]] = {}
         for number, expert in enumerate(experts):
             fused, parts = _pack(expert, dtype)
@@ -232,6 +242,21 @@ class QuantExperts(nn.Module):
         return (
             outputs if expert_ids.shape[1] == 1 else outputs.unflatten(0, expert_ids.shape).sum(1)
         )
+
+    def first_products(self, x: Tensor, expert_ids: Tensor) -> list[Tensor]:
+        """The gate's outputs if there is one, and ``up``'s, each [M, top_k, inner]."""
+        parts = (group.first_products(x, ids) for group, ids in self._by_group(expert_ids))
+        return [reduce(torch.add, each) for each in zip(*parts, strict=True)]
+
+    def second_product(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
+        """From the activated [M, top_k, inner] to [M, top_k, H]."""
+        groups = self._by_group(expert_ids)
+        return reduce(torch.add, (group.second_product(hidden, ids) for group, ids in groups))
+
+    def _by_group(self, experts: Tensor) -> list[tuple[_AlikeExperts, Tensor]]:
+        if len(self.groups) == 1:
+            return [(self.groups[0], experts.int().contiguous())]
+        return list(zip(self.groups, self.slots[:, experts.clamp(min=-1)], strict=True))
 
     def _weighted_sum(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         if len(self.groups) == 1:

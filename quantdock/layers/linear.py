@@ -15,7 +15,7 @@ from quantdock.weight import Weight
 from quantdock.weight.sharding import join_outputs
 
 # On the same packed tensors. Rounded activations put a model's gradients off by several percent.
-_EXACT_TWINS = {"cpu": "cpu-exact"}
+_EXACT_TWINS = {"cpu": "cpu-exact", "cuda-8bit": "cuda"}
 
 
 class KernelWeight(nn.Module):

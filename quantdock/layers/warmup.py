@@ -29,7 +29,7 @@ def _signature(layer: KernelWeight | QuantExperts) -> object:
     settings = [
         [
             getattr(module, name, None)
-            for name in ("layout", "dtype", "kernel", "activation", "top_k")
+            for name in ("layout", "dtype", "kernel", "activation", "top_k", "in_steps")
         ]
         for module in layer.modules()
     ]
@@ -45,4 +45,9 @@ def _rehearse(layer: KernelWeight | QuantExperts, sizes: list[int]) -> None:
         weights = x.new_zeros(len(x), layer.top_k, dtype=torch.float32)
         inputs = [x, weights.int(), weights]
     for tokens in sizes:
-        layer.forward(*(tensor[:tokens] for tensor in inputs))
+        arguments = [tensor[:tokens] for tensor in inputs]
+        if isinstance(layer, QuantExperts) and layer.in_steps:
+            hidden = layer.first_products(*arguments[:2])[0].contiguous()
+            layer.second_product(hidden, arguments[1])
+        else:
+            layer.forward(*arguments)

@@ -39,14 +39,18 @@ def match_sources(model: Any, files: TensorFiles) -> dict[str, Source]:
     naming = Naming(model)
     stored = {naming.tensor(name): name for name in files.headers}
     plain = {name: each for name, each in stored.items() if not naming.is_rearranged(each)}
+    # A file that holds only the base model's tensors lacks their prefix, which engines want.
+    prefix = f"{model.base_model_prefix}."
+    is_base = all(name in (each, prefix + each) for name, each in stored.items())
+    written = {each: name if is_base else each for name, each in stored.items()}
     sources = {
-        name: _source(name, plain[name], tensor.shape)
+        name: Source(plain[name], written[plain[name]], tuple(tensor.shape))
         for name, tensor in model.state_dict().items()
         if name in plain
     }
     for name, module in list(model.named_modules()):
         if stacking := Stacking.of(module):
-            sources |= _split(model, name, stacking, stored, sources)
+            sources |= _split(model, name, stacking, stored, written, sources)
         elif isinstance(module, Conv1D):
             model.set_submodule(name, layer := _linear(module.weight.shape[::-1]))
             layer.bias = module.bias
@@ -61,17 +65,17 @@ def match_sources(model: Any, files: TensorFiles) -> dict[str, Source]:
     return sources
 
 
-def _source(name: str, stored: str, shape: torch.Size) -> Source:
-    # A file that holds only the base model's tensors lacks their prefix.
-    return Source(stored, name if name.endswith(f".{stored}") else stored, tuple(shape))
-
-
 def _linear(shape: tuple[int, ...]) -> nn.Linear:
     return nn.Linear(shape[1], shape[0], bias=False, device="meta").requires_grad_(False)
 
 
 def _split(
-    model: Any, name: str, stacking: Stacking, stored: dict[str, str], sources: dict[str, Source]
+    model: Any,
+    name: str,
+    stacking: Stacking,
+    stored: dict[str, str],
+    written: dict[str, str],
+    sources: dict[str, Source],
 ) -> dict[str, Source]:
     apart = [each for each in stacking.spellings if f"{name}.0.{each[0]}.weight" in stored]
     parts = (apart or stacking.spellings)[0]
@@ -81,7 +85,7 @@ def _split(
         for part, layer in enumerate(parts):
             own, key = f"{name}.{expert}.{layer}.weight", stacking.parameter_of(part)
             if own in stored:
-                found[own] = _source(own, stored[own], shapes[part])
+                found[own] = Source(stored[own], written[stored[own]], tuple(shapes[part]))
             elif stack := stacks[key]:
                 owner = stack.written.removesuffix(f".{key}")
                 owner = name if owner == stack.written else owner

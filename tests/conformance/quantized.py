@@ -16,7 +16,7 @@ import torch
 
 from tests import engines, manual
 from tests.conformance import loaded
-from tests.conformance.sweep import ENVIRONMENT, REFUSED, WORKS, WRONG
+from tests.conformance.sweep import ENVIRONMENT, NO_TWIN, REFUSED, WORKS, WRONG
 from tests.conformance.tiny import tiny
 from tests.models import save_dense
 from tests.quantize.tiny import quantize
@@ -48,10 +48,14 @@ def with_outliers(model):
 
 
 def quantize_both(architecture, root, changes, settings):
-    """Gives the ratio of the errors, and the calibrated model's log-probabilities if it has any."""
+    """Gives the calibrated model's folder, and its error over that of rounding to nearest."""
     import quantdock.hf  # noqa: F401
 
     model = with_outliers(tiny(architecture, **changes))
+    try:
+        expected = _outputs(model)
+    except Exception:  # it needs images or sound, or shrinking has broken it
+        return None, 0.0
     save_dense(model, root / "dense")
     (text := root / "text.txt").write_text("".join(map(chr, CALIBRATED.tolist())))
     errors = {}
@@ -61,10 +65,14 @@ def quantize_both(architecture, root, changes, settings):
         packed = type(model).from_pretrained(
             root / method, dtype=torch.float32, attn_implementation="eager"
         )
-        with torch.no_grad():
-            errors[method] = _error(model(TESTED)[0], packed(TESTED)[0], model.can_generate())
+        errors[method] = _error(expected, _outputs(packed), model.can_generate())
     assert not [name for name, each in packed.named_parameters() if _is_dense(name, each)]
     return root / method, errors[method] / errors["rtn"]
+
+
+@torch.no_grad()
+def _outputs(model):
+    return torch.cat([model(window[None])[0] for window in TESTED])
 
 
 def _is_dense(name, parameter):
@@ -116,6 +124,8 @@ def check(architecture, kinds="", changes=None, **settings):
         root, ratio = Path(scratch), 0.0
         try:
             folder, ratio = run(quantize_both, architecture, root, changes or {}, settings)
+            if folder is None:
+                return Outcome(architecture, NO_TWIN)
             if ratio >= 1:
                 return Outcome(architecture, WRONG, "rounding to nearest is closer", ratio)
             try:
@@ -154,6 +164,7 @@ def table(outcomes):
             each.note.replace("|", "\\|"),
         ]
         for each in outcomes
+        if each.verdict != NO_TWIN
     ]
     return manual.table(["Architecture", "Error against rounding", "Runs in", "Note"], rows)
 

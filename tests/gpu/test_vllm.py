@@ -9,7 +9,8 @@ import pytest
 from tests import engines
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.vllm_plugin.compare import rounded_at_load, scores_of
-from tests.vllm_plugin.folders import MIXED_LAYERS, add_adapter
+from tests.vllm_plugin.expert_adapters import errors_in_one_batch
+from tests.vllm_plugin.folders import MIXED_LAYERS, add_adapter, quantized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 
@@ -79,3 +80,16 @@ def test_matches_transformers(runs, name):
     assert "reference" not in line
     assert re.search(r"torch\.compile .*took", result.log)
     assert "Graph capturing finished" in result.log
+
+
+def test_lora_on_experts(tmp_path):
+    folder = quantized(tmp_path, "mixtral", SHAPE, per_layer={r"experts\.1\.": {"bits": 8}})
+    errors = errors_in_one_batch(
+        folder,
+        dtype="float16",
+        gpu_memory_utilization=0.03,
+        kv_cache_memory_bytes=64 << 20,
+        compilation_config={"mode": 0, "cudagraph_capture_sizes": [1, 4, 256]},
+    )
+    print(f"errors as a share of an adapter's effect: {errors}")
+    assert errors.max() < 0.1

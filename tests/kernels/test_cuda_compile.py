@@ -13,7 +13,7 @@ from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda import KERNEL, compiler, launches
 from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.expert_schedule import GroupedBlock, plan_experts
-from quantdock.kernels.cuda.schedule import choose_schedule
+from quantdock.kernels.cuda.schedule import MIXED, choose_integer_schedule, choose_schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
 from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, choose_transform
 from quantdock.weight import BUTTERFLY, FP8, MXFP4, NO_ROTATION, NVFP4, SMALL_BLOCKS, Layout
@@ -210,3 +210,13 @@ def test_refusals_give_their_reason(monkeypatch, capability, dtype, group_size, 
     layout = random_weight(16, 384, 4, group_size).layout
     found = KERNEL.refusal(layout, torch.device("cuda"), dtype)
     assert found is None if reason is None else reason in found
+
+
+@needs_nvrtc
+def test_the_8_bit_product_keeps_its_instructions_in_flight(disassemble):
+    gpu, encoding = GPUS["sm_90a"], Encoding(4, 0, 128, HALF)
+    block, _ = choose_integer_schedule(gpu, encoding, 320, 40, 2048)
+    macros = launches.multiply_macros(encoding, torch.bfloat16, block, False, None)
+    code = disassemble("multiply.cu", macros, "sm_90a")
+    assert "IGMMA" in code and "STACK:0" in code and code.count("gsb0, 0x0") == 1
+    assert "STACK:0" in disassemble("round.cu", {"BF16": 1, "MIXED": MIXED}, "sm_90a")

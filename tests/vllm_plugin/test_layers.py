@@ -18,6 +18,7 @@ from tests.vllm_plugin.compare import (
     rounded_at_load,
     stored_bytes,
 )
+from tests.vllm_plugin.expert_adapters import errors_in_one_batch
 from tests.vllm_plugin.folders import MIXED_LAYERS, edited, quantized
 
 pytestmark = pytest.mark.engine
@@ -109,6 +110,21 @@ def test_mixtral_with_a_packed_router(tmp_path):
 def test_mixtral_with_lora_on_its_attention_only(tmp_path):
     options = {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"]}
     assert_serves(quantized(tmp_path, "mixtral"), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            {"tensor_parallel_size": 2, "enable_expert_parallel": True}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_lora_on_experts_of_mixed_widths(tmp_path, options):
+    folder = quantized(tmp_path, "mixtral", per_layer={r"experts\.1\.": {"bits": 8}})
+    assert errors_in_one_batch(folder, EXACT, dtype="float32", **options).max() < 0.01
 
 
 def test_mixtral_quantized_at_load(tmp_path):

@@ -109,7 +109,12 @@ WHILE_LOADING = {
     "more heads": ("llama", setting(num_key_value_heads=4), {}, "k_proj has 64 outputs"),
     "fewer heads": ("llama", setting(num_key_value_heads=1), {}, "k_proj has 64 outputs"),
     "narrower": ("llama", setting(intermediate_size=128), {}, "down_proj has .* 256 inputs"),
-    "LoRA on experts": ("mixtral", {}, {"enable_lora": True}, "--lora-target-modules"),
+    "LoRA on experts": (
+        "mixtral",
+        {},
+        {"enable_lora": True, "fully_sharded_loras": True},
+        "--lora-target-modules",
+    ),
     "wider experts": ("mixtral", setting(intermediate_size=512), {}, r"experts\.0\.w"),
     "narrower experts": ("mixtral", setting(intermediate_size=128), {}, "128 inner ones"),
 }

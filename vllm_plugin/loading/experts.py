@@ -19,7 +19,7 @@ from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, sel
 from vllm_plugin.loading.install import install
 from vllm_plugin.loading.ledger import Ledger, misfit
 from vllm_plugin.loading.packed_view import PackedView, Part
-from vllm_plugin.moe import DOWN, FIRST, activation_of, gate_and_up
+from vllm_plugin.moe_layout import DOWN, FIRST, activation_of, gate_and_up
 
 Piece = Part | Matrix  # some neighbouring rows of one product of one expert
 
@@ -55,6 +55,7 @@ class ExpertsLoader:
         kinds = ("weight", "bias") if self._moe.has_bias else ("weight",)
         names = (f"{product}_{kind}" for product in (FIRST, DOWN) for kind in kinds)
         self._parameters: dict[str, Any] = {name: getattr(layer, name) for name in names}
+        self._takes_adapters = layer.quant_method.moe_kernel is not None
         self._device = layer.w2_weight.device
         self._quantize: Callable[[Tensor], Weight] | None = None
         self._uncut_down: Tensor | None = None
@@ -81,6 +82,7 @@ class ExpertsLoader:
             load = functools.partial(self._load, parameter.weight_loader)
             load.supports_moe_loading = True  # type: ignore[attr-defined]
             vars(stand_in).update(vars(parameter), weight_loader=load)
+            vars(self.layer).pop(name, None)
             self.layer._parameters[name] = stand_in
         try:
             yield
@@ -209,6 +211,7 @@ class ExpertsLoader:
             activation=activation_of(layer),
             weights_on_inputs=layer.apply_router_weight_on_input,
             top_k=layer.top_k,
+            in_steps=self._takes_adapters,
         )
         install(layer, self.name, packed)
 
@@ -229,6 +232,8 @@ class ExpertsLoader:
             self.layer._parameters[name] = parameter
             if self.reloads_itself:
                 del self.layer._parameters[name]
+                if self._takes_adapters:  # which ask for the shapes
+                    vars(self.layer)[name] = parameter.data
 
     def _own_share(self) -> tuple[int, int]:
         share, rank = self._moe.intermediate_size_per_partition, self._moe.tp_rank

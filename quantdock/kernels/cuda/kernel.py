@@ -93,7 +93,19 @@ class CudaKernel(Kernel):
             )
         if layout.has_gather or layout.rotation or not is_aligned(x):
             x = launches.transform(gpu, x, layer, layout)
-        if expands(gpu, tokens):
+        return self._product(gpu, x, layer, layout, encoding, bias)
+
+    def _product(
+        self,
+        gpu: Gpu,
+        x: Tensor,
+        layer: Packed,
+        layout: Layout,
+        encoding: Encoding,
+        bias: Tensor | None,
+    ) -> Tensor:
+        """``x`` is checked and transformed."""
+        if expands(gpu, tokens := len(x)):
             return _multiply_expanded(gpu, x, layer, layout, encoding, bias)
         schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens)
         return launches.multiply(gpu, x, layer, layout, encoding, schedule, bias)

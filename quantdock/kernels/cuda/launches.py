@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.activation import Activation
+from quantdock.kernels.cuda import schedule as rules
 from quantdock.kernels.cuda.driver import Function, Gpu, tensor_map
 from quantdock.kernels.cuda.expert_schedule import GroupedBlock
 from quantdock.kernels.cuda.schedule import Schedule, ThreadBlock
@@ -64,16 +65,17 @@ def decode_macros(encoding: Encoding, dtype: torch.dtype) -> Macros:
     }
 
 
-def _wgmma_instruction(tokens: int) -> str:
+def _wgmma_instruction(tokens: int, int8: bool) -> str:
     """The asm statement names every accumulator, which a C++ template cannot spell."""
     count = tokens // 2
     sums = ",".join(f"%{i}" for i in range(count))
     fragment = ",".join(f"%{count + i}" for i in range(4))
-    outputs = ",".join(f'"+f"(d[{i // 4}][{i % 4}])' for i in range(count))
+    outputs = ",".join(f'"+{"r" if int8 else "f"}"(d[{i // 4}][{i % 4}])' for i in range(count))
+    types, signs = ('k32.s32.s8.s8"', "") if int8 else ('k16.f32." TYPE "." TYPE', ", 1, 1, 0")
     return (
-        f"INLINE void wgmma_instruction(float (&d)[{tokens // 8}][4], const u32 (&a)[4], u64 b) {{"
-        f'asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32." TYPE "." TYPE '
-        f'" {{{sums}}}, {{{fragment}}}, %{count + 4}, 1, 1, 1, 0;" : {outputs} '
+        f"INLINE void wgmma_instruction(Sum (&d)[{tokens // 8}][4], const u32 (&a)[4], u64 b) {{"
+        f'asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}{types} '
+        f'" {{{sums}}}, {{{fragment}}}, %{count + 4}, 1{signs};" : {outputs} '
         ': "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));}'
     )
 
@@ -96,7 +98,10 @@ def multiply_macros(
     if block.wgmma:
         step = block.step if isinstance(block, GroupedBlock) else block.tokens
         widths = range(step, block.tokens + 1, step)
-        macros["WGMMA_INSTRUCTIONS"] = " ".join(map(_wgmma_instruction, widths))
+        int8 = bool(macros.get("INT8"))
+        macros["WGMMA_INSTRUCTIONS"] = " ".join(_wgmma_instruction(n, int8) for n in widths)
+    if macros.get("INT8"):  # its weights pass through float16, whatever the outputs are
+        macros |= {"BF16": 0, "BF16_OUTPUTS": macros["BF16"], "MIXED": rules.MIXED}
     return macros
 
 

@@ -36,24 +36,37 @@ INLINE float4 total(const float* partial, int split) {
 
 // What four neighbouring rows' sums are still to be multiplied by.
 INLINE float4 row_gains(const Arguments& args, int expert, int output, float gain) {
-  if constexpr (!FP4) return {gain, gain, gain, gain};
+  if constexpr (!FP4 && !INT8) return {gain, gain, gain, gain};
   const int rows = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
   const float4 d = __ldg((const float4*)(args.divisors + u64(expert) * rows + output));
-  return {reciprocal(d.x), reciprocal(d.y), reciprocal(d.z), reciprocal(d.w)};
+  const float g = INT8 ? gain : 1;
+  return {g * reciprocal(d.x), g * reciprocal(d.y), g * reciprocal(d.z), g * reciprocal(d.w)};
 }
+
+#if INT8 && BF16_OUTPUTS
+INLINE float widen_output(u16 bits) { return from_bf16(bits); }
+INLINE u32 output_pair(float low, float high) { return make_bf16_pair(low, high); }
+#else
+INLINE float widen_output(u16 bits) { return widen(bits); }
+INLINE u32 output_pair(float low, float high) { return make_pair(low, high); }
+#endif
 
 INLINE void write_outputs(const Arguments& args, Batch batch, const float* partials, float gain) {
   const int split = gridDim.x, quads = batch.count * (ROWS / 4);
   UNROLL_BY(2) for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < quads; i += split * THREADS) {
     const int token = i / (ROWS / 4), row = i % (ROWS / 4) * 4, output = blockIdx.y * ROWS + row;
     if (output >= args.outputs || (GATED && row % TILE_ROWS >= 8)) continue;
+#if INT8
+    const float4 g = row_gains(args, 0, output, gain * args.steps[batch.first + token]);
+#else
     const float4 g = row_gains(args, batch.expert, output, gain);
+#endif
     const float4 sum = total(partials + token * PITCH + row, split);
     float v[4] = {sum.x * g.x, sum.y * g.y, sum.z * g.z, sum.w * g.w};
     u16* y = args.y + u64(batch.first + token) * args.outputs + output;
     const u16* bias = args.bias + u64(batch.expert) * args.outputs;
     if (args.bias) {
-      UNROLL for (int j = 0; j < 4; ++j) v[j] += widen(bias[min(output + j, args.outputs - 1)]);
+      UNROLL for (int j = 0; j < 4; ++j) v[j] += widen_output(bias[min(output + j, args.outputs - 1)]);
     }
     if constexpr (GATED) {
       const float4 lower = total(partials + token * PITCH + row + 8, split);
@@ -66,10 +79,10 @@ INLINE void write_outputs(const Arguments& args, Batch batch, const float* parti
       UNROLL for (int j = 0; j < 4; ++j) v[j] = activate(v[j]);
     }
     if (args.outputs % 4 == 0) {
-      *(uint2*)y = make_uint2(make_pair(v[0], v[1]), make_pair(v[2], v[3]));
+      *(uint2*)y = make_uint2(output_pair(v[0], v[1]), output_pair(v[2], v[3]));
     } else {
       UNROLL for (int j = 0; j < 4; ++j)
-        if (output + j < args.outputs) y[j] = make_pair(v[j], 0);
+        if (output + j < args.outputs) y[j] = output_pair(v[j], 0);
     }
   }
 }
@@ -109,6 +122,10 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   if constexpr (CONSTANTS) constants = args.constants[expert];
   if (FP4 && threadIdx.x < TEAM_TILES)
     prefetch(args.divisors + u64(min(work.first_tile + int(threadIdx.x), work.last_tile)) * TILE_ROWS);
+#if INT8
+  const float* const own = args.divisors + min(work.first_tile + int(team_warp), work.last_tile) * TILE_ROWS;
+  const float divisors[2] = {own[lane / 4], own[lane / 4 + 8]};
+#endif
   await_previous_kernel();
   admit_next_kernel();
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
@@ -133,7 +150,11 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
         if (turn + STAGES - 1 < turns) ring.refill_behind(slot, lap);
         ring.commit();
       };
+#if INT8
+      accumulate(sums, ring.stage(slot), constants, divisors, lane, release, refill);
+#else
       accumulate(sums, ring.stage(slot), constants, lane, release, refill);
+#endif
     }
     ring.next_lap();
   }

@@ -17,6 +17,10 @@ typedef unsigned long long u64;
 #define TYPE "f16"
 #endif
 
+#ifndef INT8
+#define INT8 0
+#endif
+
 constexpr int MANTISSA = BF16 ? 7 : 10;
 
 // A pair of 2^exponent.
@@ -34,10 +38,16 @@ INLINE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
 INLINE float widen(u16 bits) { return BF16 ? from_bf16(bits) : from_fp16(bits); }
 
+INLINE u32 make_bf16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
 INLINE u32 make_pair(float low, float high) {
   u32 pair;
 #if BF16
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  pair = make_bf16_pair(low, high);
 #elif __CUDA_ARCH__ >= 800
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else

@@ -5,7 +5,7 @@
 #include "tensor_cores.cuh"
 
 constexpr int TEAM_THREADS = 32 * WARPS, TEAM_TILES = WARPS * TILES;
-constexpr int INPUT_BYTES = 2 * HALF_BYTES;
+constexpr int INPUT_BYTES = (INT8 ? 1 : 2) * HALF_BYTES;
 constexpr int GROUPS_AT = TEAM_TILES * CODE_BYTES;
 constexpr int WEIGHT_BYTES = (GROUPS_AT + TEAM_TILES * GROUP_BYTES + 127) / 128 * 128;
 
@@ -77,8 +77,9 @@ struct Ring : Slots {
 
   INLINE void start_inputs(int slot, int turn) const {
     const u32 target = shared_address(inputs) + slot * INPUT_BYTES;
-    const int column = (work.first_unit + turn * TEAMS) * TILE_COLUMNS, row = work.first_token;
-    UNROLL for (int half = 0; half < 2; ++half)
+    constexpr int HALVES = INPUT_BYTES / HALF_BYTES;  // the map counts in two bytes
+    const int column = (work.first_unit + turn * TEAMS) * 64 * HALVES, row = work.first_token;
+    UNROLL for (int half = 0; half < HALVES; ++half)
       start_box(target + half * HALF_BYTES, &args.x_map, column + 64 * half, row, full(slot));
   }
 

@@ -8,6 +8,7 @@ from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 
 HOPPER = 90
+MIXED = 8  # see mixing.cuh
 _MOST_FUSED_TOKENS = 128  # without wgmma
 _MOST_STREAMED_TOKENS = 16  # with it
 
@@ -22,6 +23,7 @@ class ThreadBlock(NamedTuple):
     stages: int
     tma: int = 0
     wgmma: int = 0
+    int8: int = 0
 
     @property
     def rows(self) -> int:
@@ -34,7 +36,9 @@ class ThreadBlock(NamedTuple):
     def shared_bytes(self, encoding: Encoding) -> int:
         """As ring.cuh lays them out."""
         weights = self.warps * self.tiles * (encoding.code_bytes + encoding.group_bytes)
-        ring = self.stages * (256 * self.tokens + _blocks(weights, 128) * 128)
+        ring = self.stages * (
+            (128 if self.int8 else 256) * self.tokens + _blocks(weights, 128) * 128
+        )
         sums = 4 * self.tokens * (self.rows + 4)
         return self.teams * (max(ring, sums) + 16 * self.stages * self.tma)
 
@@ -66,6 +70,18 @@ def choose_schedule(
         )
     block = streaming_block(gpu, row_tiles, units, tokens, routed=encoding.bits > 8)
     return Schedule(fitted(block, gpu, encoding))
+
+
+@lru_cache(maxsize=1 << 14)
+def choose_integer_schedule(
+    gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int
+) -> Schedule:
+    schedules = []
+    for width, warps in (256, 8), (256, 4), (128, 16), (128, 12), (128, 8), (128, 4):
+        rings = (ThreadBlock(width, 1, warps, 1, n, 1, 1, 1) for n in (4, 2))
+        block = next(each for each in rings if each.shared_bytes(encoding) <= gpu.shared_bytes)
+        schedules += [Schedule(block, split) for split in (1, 2, 4) if split <= units]
+    return min(schedules, key=lambda schedule: _cycles(gpu, schedule, row_tiles, units, tokens))
 
 
 def _blocks(count: int, size: int) -> int:
@@ -133,6 +149,6 @@ def _cycles(gpu: Gpu, schedule: Schedule, row_tiles: int, units: int, tokens: in
     clusters = _blocks(row_tiles, warps) * _blocks(tokens, width)
     waves = _blocks(clusters, max(1, usable // split))
     # Decoding a tile costs as much as 48 tokens, and more warps hide more of the waiting.
-    turn = (warps * teams + 1) * (width + 48)
+    turn = (warps * teams + 1) * (width // 2 + 64 if schedule.block.int8 else width + 48)
     finish = 2000 + width * warps * teams * (1.5 if split > 1 else 0.5)
     return waves * (_blocks(units, split * teams) * turn + finish)

@@ -1,0 +1,73 @@
+"""``cuda-8bit`` against a float64 product."""
+
+import pytest
+import torch
+
+from quantdock.kernels.cuda import KERNEL as SIXTEEN
+from quantdock.kernels.cuda.eight_bit import FEWEST_TOKENS, KERNEL
+from quantdock.weight import NVFP4
+from quantdock.weight.synthetic import random_float_weight, random_weight
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def on_hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+
+
+def inputs(tokens, features, dtype=torch.float16):
+    generator = torch.Generator("cuda").manual_seed(tokens)
+    return torch.randn(tokens, features, generator=generator, device="cuda").to(dtype)
+
+
+def errors(weight, x, bias=None):
+    """Of each token, and of each output."""
+    packed = KERNEL.pack(weight, x.dtype)
+    result = KERNEL.multiply(x, packed, weight.layout, bias)
+    assert torch.equal(result, KERNEL.multiply(x, packed, weight.layout, bias))
+    expected = x.double() @ weight.dequantize().double().T + (0 if bias is None else bias)
+    return [(result - expected).norm(dim=axis) / expected.norm(dim=axis) for axis in (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "dtype", "tokens"),
+    [
+        ((512, 1024, 4, 128), {}, torch.float16, 512),
+        ((4096, 4096, 4, 128), {}, torch.bfloat16, 2048),
+        ((1000, 576, 3, 64), {}, torch.bfloat16, 257),
+        ((77, 100, 2, 32), {}, torch.float16, 300),
+        ((256, 17408, 8, -1), {}, torch.float16, 700),
+        ((320, 1536, 4, 16), {"act_order": True}, torch.float16, 1025),
+        ((320, 1536, 3, 128), {"rotation": "butterfly"}, torch.float16, 384),
+        ((320, 1536, 4, 64), {"rotation": "rotor"}, torch.bfloat16, 384),
+    ],
+)
+def test_every_kind_of_layer_and_ragged_shapes(shape, settings, dtype, tokens):
+    weight = random_weight(*shape, device="cuda", **settings)
+    x = inputs(tokens, shape[1], dtype) * torch.logspace(-2, 2, tokens, device="cuda")[:, None]
+    by_token, by_output = errors(weight, x.to(dtype), inputs(1, shape[0], dtype)[0] / 100)
+    assert 2e-3 < by_token.mean() < 0.02 and by_token.max() < 0.04 and by_output.max() < 0.04
+
+
+def test_decoding_and_floats_keep_16_bit_inputs():
+    integers = random_weight(256, 512, device="cuda")
+    floats = random_float_weight(256, 512, NVFP4, device="cuda")
+    for weight, tokens in (integers, 1), (integers, FEWEST_TOKENS - 1), (floats, 512):
+        x = inputs(tokens, 512)
+        own, plain = (
+            k.multiply(x, k.pack(weight, x.dtype), weight.layout, None) for k in (KERNEL, SIXTEEN)
+        )
+        assert torch.equal(own, plain)
+
+
+def test_a_bad_token_spoils_only_its_own_row():
+    weight, x = random_weight(256, 512, device="cuda"), inputs(300, 512)
+    weight.codes[3] = weight.zeros[3].repeat_interleave(128).to(torch.uint8)  # a row of zeros
+    packed = KERNEL.pack(weight, x.dtype)
+    clean = KERNEL.multiply(x, packed, weight.layout, None)
+    x[5, 7], x[6, 500], x[7], x[8] = torch.nan, torch.inf, 0, 60000
+    result = KERNEL.multiply(x, packed, weight.layout, None)
+    assert not result[5:7].isfinite().any() and not result[7].any() and not clean[:, 3].any()
+    assert torch.equal(result[9:], clean[9:]) and torch.equal(result[:5], clean[:5])
