@@ -32,7 +32,7 @@ SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "dow
 GROUP_SIZE = 128
 CHECKED_OUTPUTS = 256
 ROUNDS = 5
-ORT, DENSE = "ONNX Runtime level 4", "torch fp32"
+ORT, INT4, DENSE = "ONNX Runtime level 4", "torch int4", "torch fp32"
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -70,8 +70,25 @@ def onnx_runtime(weight: Weight, threads: int) -> Layer:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def ours(weight: Weight, kernel: str) -> Layer:
-    return QuantLinear([weight], dtype=torch.float32, kernel=kernel)
+def torch_int4(weight: Weight) -> Layer:
+    """It is fast only in bfloat16, and decodes to ``(code - 8) * scale + offset``."""
+    assert weight.zeros is not None
+    codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(weight.codes.int(), 1)
+    groups = torch.stack([weight.scales.T, ((8 - weight.zeros) * weight.scales).T], -1).bfloat16()
+    multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
+    return lambda x: multiply(x.bfloat16(), codes, GROUP_SIZE, groups)
+
+
+def ours(weight: Weight, kernel: str, isa: str | None = None) -> Layer:
+    layer, usual = QuantLinear([weight], dtype=torch.float32, kernel=kernel), library().isa
+
+    def on_other_instructions(x: Tensor) -> Tensor:
+        library().select(isa or usual)
+        y = layer(x)
+        library().select(usual)
+        return y
+
+    return on_other_instructions if isa else layer
 
 
 def dense(matrix: Tensor) -> Layer:
@@ -96,6 +113,9 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
         if bits == 4:
             enter("4-bit, exact", weight, partial(ours, weight, "cpu-exact"), stored)
             enter(ORT, weight, partial(onnx_runtime, weight, arguments.threads), stored)
+            enter(INT4, weight, partial(torch_int4, weight), stored)
+            for isa in filter(library().supports, {"avx2", "avx512"} - {library().isa}):
+                enter(f"4-bit, {isa}", weight, partial(ours, weight, "cpu", isa), stored)
             enter(DENSE, weight, partial(dense, weight.dequantize()), 32)
         rotated = random_weight(*shape, bits, GROUP_SIZE, rotation=arguments.rotation)
         enter(f"{bits}-bit RotorQuant", rotated, partial(ours, rotated, "cpu"), stored)
@@ -157,7 +177,13 @@ def report(
         rate = nbytes[name] / times[counts[0]] / 1e9
         print(f"{name:34}", *cells, f"{rate:8.1f} {errors[name]:8.1e}")
     print("\nratios of time")
-    pairs = [(ORT, "4-bit"), (DENSE, "4-bit"), ("4-bit", "3-bit"), ("4-bit", "2-bit")]
+    pairs = [
+        (ORT, "4-bit"),
+        (INT4, "4-bit"),
+        (DENSE, "4-bit"),
+        ("4-bit", "3-bit"),
+        ("4-bit", "2-bit"),
+    ]
     for slow, fast in pairs + [(f"{bits}-bit RotorQuant", f"{bits}-bit") for bits in (4, 3, 2)]:
         cells = (f"{seconds[slow][n] / seconds[fast][n]:8.2f}" for n in counts)
         print(f"{slow + ' / ' + fast:34}", *cells)

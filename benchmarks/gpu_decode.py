@@ -52,7 +52,8 @@ QWEN3_30B = LLAMA3_8B | {  # cut to a third of its layers
 }
 MODELS = {"llama-3-8b": LLAMA3_8B, "qwen3-30b": QWEN3_30B}
 PEERS, PACKED_HEAD, CONTROL = ("Humming", "Marlin"), "packed-head", "control"
-BACK_ENDS = ("quantdock", PACKED_HEAD, *PEERS, CONTROL)
+OVERLAPPED = "overlapped"  # torch.compile's own kernels start while ours drain
+BACK_ENDS = ("quantdock", PACKED_HEAD, OVERLAPPED, *PEERS, CONTROL)
 PROMPT, LONG_PROMPT, SHORT, LONG = 128, 2048, 16, 144
 FIRST_USES = [*((1, n, 2) for n in (5, 40, 90, 200, 500, 1300, 2048)), (3, 9, 3), (21, 9, 3)]
 ROUNDS = 5
@@ -100,12 +101,12 @@ def engine(key: Key, connection: Connection) -> None:
         max_num_seqs=32,
         max_num_batched_tokens=4096,
         enable_prefix_caching=False,
-        gpu_memory_utilization=0.1,
-        kv_cache_memory_bytes=2 << 30,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=config["num_hidden_layers"] * config["num_key_value_heads"] * 5 << 20,
         compilation_config={
             "cudagraph_capture_sizes": [1, 16, 32],
             "inductor_compile_config": {"triton.enable_pdl": True}
-            if back_end in ("pdl", PACKED_HEAD)
+            if back_end == OVERLAPPED
             else {},
         },
         **selection(back_end, bits),

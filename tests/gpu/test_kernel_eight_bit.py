@@ -37,6 +37,7 @@ def errors(weight, x, bias=None):
         ((512, 1024, 4, 128), {}, torch.float16, 512),
         ((4096, 4096, 4, 128), {}, torch.bfloat16, 2048),
         ((1000, 576, 3, 64), {}, torch.bfloat16, 257),
+        ((13000, 256, 4, 128), {}, torch.float16, 2600),
         ((77, 100, 2, 32), {}, torch.float16, 300),
         ((256, 17408, 8, -1), {}, torch.float16, 700),
         ((320, 1536, 4, 16), {"act_order": True}, torch.float16, 1025),

@@ -163,6 +163,25 @@ def test_results_depend_on_neither_batch_nor_threads(isa, kernel):
     assert torch.equal(together, torch.cat(alone))
 
 
+@pytest.mark.parametrize(
+    ("bits", "group_size", "rotation"), [(8, 128, None), (2, 48, None), (3, 32, "butterfly")]
+)
+def test_every_size_of_batch_gives_the_same_bits(isa, bits, group_size, rotation):
+    weight, x = random_weight(40, 384, bits, group_size, rotation=rotation), inputs(41, 384) ** 3
+    packed = FAST.pack(weight, x.dtype)
+    alone = torch.cat([FAST.multiply(row[None], packed, weight.layout, None) for row in x])
+    for tokens in 7, 8, 15, 16, 17, 32, 33, 41:
+        assert torch.equal(FAST.multiply(x[:tokens], packed, weight.layout, None), alone[:tokens])
+
+
+def test_the_widest_instructions_are_chosen_with_no_setting(monkeypatch):
+    monkeypatch.delenv("QUANTDOCK_CPU_ISA", raising=False)
+    before = library().isa
+    best = next(each for each in ("amx", "avx512", "avx2", "neon", "portable") if each in LOCAL)
+    assert library.__wrapped__().isa == best
+    library().select(before)
+
+
 @BOTH
 @pytest.mark.parametrize("tokens", [0, 1, 900])
 def test_routed_rows_meet_their_own_experts(isa, kernel, tokens):

@@ -13,8 +13,8 @@ import torch
 from quantdock.errors import QuantdockError
 
 ISA_VARIABLE = "QUANTDOCK_CPU_ISA"
-ISAS = ("portable", "avx2", "avx512", "neon")  # numbered as in isa.c
-_AUTOMATIC_ISAS = ("avx2", "neon", "portable")
+ISAS = ("portable", "avx2", "avx512", "neon", "amx")  # numbered as in isa.c
+_AUTOMATIC_ISAS = ("amx", "avx512", "avx2", "neon", "portable")
 
 logger = logging.getLogger("quantdock")
 

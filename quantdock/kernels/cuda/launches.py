@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.cuda import schedule as rules
 from quantdock.kernels.cuda.driver import Function, Gpu, tensor_map
 from quantdock.kernels.cuda.expert_schedule import GroupedBlock
-from quantdock.kernels.cuda.schedule import Schedule, ThreadBlock
+from quantdock.kernels.cuda.schedule import MIXED, Schedule, ThreadBlock
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.kernels.cuda.transform import (
     CHUNK,
@@ -101,7 +100,7 @@ def multiply_macros(
         int8 = bool(macros.get("INT8"))
         macros["WGMMA_INSTRUCTIONS"] = " ".join(_wgmma_instruction(n, int8) for n in widths)
     if macros.get("INT8"):  # its weights pass through float16, whatever the outputs are
-        macros |= {"BF16": 0, "BF16_OUTPUTS": macros["BF16"], "MIXED": rules.MIXED}
+        macros |= {"BF16": 0, "BF16_OUTPUTS": macros["BF16"], "MIXED": MIXED}
     return macros
 
 

@@ -123,8 +123,8 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   if (FP4 && threadIdx.x < TEAM_TILES)
     prefetch(args.divisors + u64(min(work.first_tile + int(threadIdx.x), work.last_tile)) * TILE_ROWS);
 #if INT8
-  const float* const own = args.divisors + min(work.first_tile + int(team_warp), work.last_tile) * TILE_ROWS;
-  const float divisors[2] = {own[lane / 4], own[lane / 4 + 8]};
+  const int own_row = min(work.first_tile + int(team_warp), work.last_tile) * TILE_ROWS + lane / 4;
+  const float divisors[2] = {args.divisors[own_row], args.divisors[own_row + 8]};
 #endif
   await_previous_kernel();
   admit_next_kernel();

@@ -80,7 +80,10 @@ def choose_integer_schedule(
     for width, warps in (256, 8), (256, 4), (128, 16), (128, 12), (128, 8), (128, 4):
         rings = (ThreadBlock(width, 1, warps, 1, n, 1, 1, 1) for n in (4, 2))
         block = next(each for each in rings if each.shared_bytes(encoding) <= gpu.shared_bytes)
-        schedules += [Schedule(block, split) for split in (1, 2, 4) if split <= units]
+        # Adding up a split takes long beside these products, so it only fills an idle card.
+        blocks = _blocks(row_tiles, warps) * _blocks(tokens, width)
+        splits = (n for n in (2, 4) if n <= units and n * blocks <= gpu.multiprocessors)
+        schedules += [Schedule(block, split) for split in (1, *splits)]
     return min(schedules, key=lambda schedule: _cycles(gpu, schedule, row_tiles, units, tokens))
 
 
@@ -149,6 +152,8 @@ def _cycles(gpu: Gpu, schedule: Schedule, row_tiles: int, units: int, tokens: in
     clusters = _blocks(row_tiles, warps) * _blocks(tokens, width)
     waves = _blocks(clusters, max(1, usable // split))
     # Decoding a tile costs as much as 48 tokens, and more warps hide more of the waiting.
-    turn = (warps * teams + 1) * (width // 2 + 64 if schedule.block.int8 else width + 48)
+    turn = (warps * teams + 1) * (width + 48)
+    if schedule.block.int8:  # decoding is then most of a turn, and a lone warp hides none of it
+        turn = (max(warps, 7) + 1) * (width // 2 + 96)
     finish = 2000 + width * warps * teams * (1.5 if split > 1 else 0.5)
     return waves * (_blocks(units, split * teams) * turn + finish)

@@ -52,7 +52,8 @@ INLINE void add_floats(const Sums weights[BLOCK], const float *x, int tokens, Su
         for (int token = 0; token < tokens; token++) {
             UNROLL
             for (int part = 0; part < PER_TILE; part++)
-                partial[token][part] += weights[column][part] * x[token * BLOCK + column];
+                partial[token][part] = MULTIPLY_ADD(
+                    weights[column][part], splat(x[token * BLOCK + column]), partial[token][part]);
         }
     }
     UNROLL

@@ -36,8 +36,9 @@ INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, 
         UNROLL
         for (int part = first; part < stop; part++) {
             floats products = to_floats(total(partial[token][part]));
-            floats sum = sums[token][part] + products * (group->scales[part] * scale);
-            sums[token][part] = ends_group ? sum - group->offsets[part] * group_sum : sum;
+            floats sum = MULTIPLY_ADD(products, group->scales[part] * scale, sums[token][part]);
+            sums[token][part] =
+                ends_group ? MULTIPLY_ADD(-group->offsets[part], splat(group_sum), sum) : sum;
         }
     }
 }
@@ -113,6 +114,22 @@ INLINE void integer_tile(const Product *product, int64_t tile, const Segment *se
     }
 }
 
+#ifdef USES_AMX
+#include "amx.h"
+#endif
+
+INLINE void batch_tile(const Product *product, int64_t tile, const Segment *segments,
+                       int64_t tokens, Sums *sums, int bits, bool codebook) {
+#ifdef USES_AMX
+    if (tokens >= AMX_FEWEST_TOKENS) {
+        for (int64_t at = 0; at < tokens; at += AMX_TOKENS)
+            amx_tile(product, tile, segments + at, tokens, tokens - at, sums + at, bits, codebook);
+        return;
+    }
+#endif
+    integer_tile(product, tile, segments, tokens, sums, bits, codebook);
+}
+
 INLINE void refine_tile(const Product *product, int64_t tile, const Refinement *refinements,
                         int64_t count, Sums *sums, int bits, bool codebook) {
     const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
@@ -140,7 +157,7 @@ typedef struct {
         integer_tile(product, tile, segments, 1, in_registers, bits, codebook);                    \
         memcpy(sums, in_registers, count * sizeof(Sums));                                          \
     }                                                                                              \
-    TILE_LOOP(name##_many) { integer_tile(product, tile, segments, count, sums, bits, codebook); } \
+    TILE_LOOP(name##_many) { batch_tile(product, tile, segments, count, sums, bits, codebook); }   \
     TILE_LOOP(name##_refine) {                                                                     \
         refine_tile(product, tile, segments, count, sums, bits, codebook);                         \
     }                                                                                              \

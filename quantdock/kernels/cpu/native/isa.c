@@ -5,7 +5,22 @@
 #include <sys/auxv.h>
 #endif
 
-enum { PORTABLE, AVX2, AVX512, NEON };
+#ifdef HAS_AMX_PATH
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* A process must ask for AMX's registers, and an old kernel or a container may refuse. */
+static bool may_use_amx(void) {
+    enum { TILES_AND_INT8 = 3 << 24, REQUEST_STATE = 0x1023, TILE_DATA = 18 };
+    unsigned a, b, c, features;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &features) &&
+           (features & TILES_AND_INT8) == TILES_AND_INT8 &&
+           !syscall(SYS_arch_prctl, REQUEST_STATE, TILE_DATA);
+}
+#endif
+
+enum { PORTABLE, AVX2, AVX512, NEON, AMX };
 
 const Isa *isa = &isa_portable;
 
@@ -19,6 +34,10 @@ static const Isa *if_supported(int64_t wanted) {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512vnni"))
         return &isa_avx512;
+#ifdef HAS_AMX_PATH
+    if (wanted == AMX && if_supported(AVX512) && may_use_amx())
+        return &isa_amx;
+#endif
 #elif defined(__ARM_FEATURE_DOTPROD) && defined(HAS_NEON_PATH)
     if (wanted == NEON)
         return &isa_neon;

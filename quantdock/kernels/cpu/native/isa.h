@@ -7,10 +7,15 @@ typedef struct {
     Work *prepare_tokens, *multiply_tiles, *dense_rows;
     Work *write_tokens, *attend_items;
     Work *enter_layer, *rotate_heads, *enter_mlp, *gate_rows, *leave_layer;
+    int token_step; /* a chunk of a multiple of this many tokens wastes nothing */
 } Isa;
 
 extern const Isa *isa;
-extern const Isa isa_portable, isa_avx2, isa_avx512, isa_neon;
+extern const Isa isa_portable, isa_avx2, isa_avx512, isa_neon, isa_amx;
+
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAS_AMX_PATH
+#endif
 
 #if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || \
                              (defined(__linux__) && (!__clang__ || __clang_major__ >= 16)))

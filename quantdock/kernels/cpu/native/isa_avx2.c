@@ -5,6 +5,7 @@
 #define ISA isa_avx2
 #define LANES 8
 #define TARGET __attribute__((target("avx2,fma,f16c")))
+#define MULTIPLY_ADD (floats)_mm256_fmadd_ps
 #define SUMS_ARE_16_BIT true
 #include "vector.h"
 

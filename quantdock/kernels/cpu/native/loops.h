@@ -16,4 +16,9 @@ const Isa ISA = {
     .enter_mlp = enter_mlp,
     .gate_rows = gate_rows,
     .leave_layer = leave_layer,
+#ifdef USES_AMX
+    .token_step = AMX_TOKENS,
+#else
+    .token_step = TOKENS_AT_ONCE,
+#endif
 };

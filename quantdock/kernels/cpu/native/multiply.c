@@ -61,13 +61,14 @@ static Error run(Product *product, int64_t tokens) {
     if (!tokens)
         return NULL;
     int64_t segments = MIN(tokens, BATCH) * product->segments;
-    product->activations = malloc(segments * (segment_bytes(product) + sizeof(Refinement)));
+    int64_t slack = TILE * sizeof(Segment); /* AMX reads 16 tokens, however few there are */
+    product->activations = malloc(segments * (segment_bytes(product) + sizeof(Refinement)) + slack);
     REQUIRE(product->activations, "out of memory");
     product->refinements = (Refinement *)(product->activations + segments * segment_bytes(product));
     for (product->first = 0; product->first < tokens; product->first += BATCH) {
         product->tokens = MIN(tokens - product->first, BATCH);
-        int64_t chunks = ceil_div(product->tokens, CHUNK);
-        product->chunk = MIN(product->tokens, ceil_div(product->tokens, 4 * chunks) * 4);
+        int64_t chunks = ceil_div(product->tokens, CHUNK), step = isa->token_step;
+        product->chunk = MIN(product->tokens, ceil_div(product->tokens, step * chunks) * step);
         parallel_for(isa->prepare_tokens, product, product->tokens, product->segments * 8);
         if (product->out_of_memory)
             break;

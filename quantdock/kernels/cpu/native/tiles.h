@@ -27,6 +27,11 @@ INLINE void write_tile(const Product *product, int64_t tile, int64_t start, int6
 TARGET static void multiply_tiles(void *context, int64_t first, int64_t stop) {
     const Product *product = context;
     const Loops *loops = choose_loops(product);
+#ifdef USES_AMX
+    bool uses_amx = !product->exact && product->chunk >= AMX_FEWEST_TOKENS;
+    if (uses_amx)
+        configure_amx();
+#endif
     for (int64_t item = first; item < stop; item++) {
         int64_t tile = item % product->tiles, start = item / product->tiles * product->chunk;
         int64_t tokens = MIN(product->chunk, product->tokens - start);
@@ -41,4 +46,8 @@ TARGET static void multiply_tiles(void *context, int64_t first, int64_t stop) {
                               product->refinement_counts[token], sums + token - start);
         write_tile(product, tile, start, tokens, sums);
     }
+#ifdef USES_AMX
+    if (uses_amx)
+        release_amx();
+#endif
 }

@@ -7,6 +7,11 @@
 #define OUTLINE static __attribute__((noinline)) TARGET
 #define UNROLL _Pragma("GCC unroll 16")
 
+/* Named where it matters: a compiler may fuse in one loop and not in its twin for another batch. */
+#ifndef MULTIPLY_ADD
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#endif
+
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
