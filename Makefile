@@ -41,6 +41,7 @@ test-ipex: .venv-ipex/.test
 
 sweep: .venv/.test
 	$(BIN)/python -m tests.conformance.sweep
+	$(BIN)/python -m tests.conformance.quantized
 
 # PUBLISHED=tests/published/files MODELS= remakes the small folders that the tests keep.
 PUBLISHED ?= .models/published

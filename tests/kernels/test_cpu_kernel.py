@@ -175,9 +175,9 @@ def test_every_size_of_batch_gives_the_same_bits(isa, bits, group_size, rotation
 
 
 def test_the_widest_instructions_are_chosen_with_no_setting(monkeypatch):
-    monkeypatch.delenv("QUANTDOCK_CPU_ISA", raising=False)
+    monkeypatch.delenv(ISA_VARIABLE, raising=False)
     before = library().isa
-    best = next(each for each in ("amx", "avx512", "avx2", "neon", "portable") if each in LOCAL)
+    best = next(filter(library().supports, ("amx", "avx512", "avx2", "neon", "portable")))
     assert library.__wrapped__().isa == best
     library().select(before)
 

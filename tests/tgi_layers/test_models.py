@@ -19,6 +19,7 @@ from tests import awq_layouts, models
 from tests.golden_layers import GOLDEN
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.plan.gemmas import overflowing
+from tests.quantize.tiny import quantize
 from tests.tgi_layers import real
 from tests.tgi_layers.layers import (
     LAYERS,
@@ -217,6 +218,24 @@ def test_an_embedding_stays_packed_even_where_tgi_scales_it(family, config, tmp_
     model = real.load(folder)
     assert sum(isinstance(module, QuantEmbedding) for module in model.model.modules()) == 1
     assert real.run(model).error(dequantized_model(folder)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "method"),
+    [
+        ("llama", True, "omniquant"),
+        ("qwen2", False, "rotorquant"),
+        ("gemma", True, "omniquant"),
+        ("olmo2", True, "rtn"),  # on Transformers
+        ("mixtral", False, "omniquant"),
+    ],
+)
+def test_our_own_packed_tables_stay_packed(family, tied, method, tmp_path):
+    dense = save_dense(tiny_model(family, tie_word_embeddings=tied), tmp_path / "dense")
+    quantize(dense, tmp_path / "out", method=method, head_bits=4, embedding_bits=4, samples=4)
+    model = real.load(tmp_path / "out")
+    assert not [name for name, p in model.model.named_parameters() if p.shape == (256, 128)]
+    assert real.run(model).error(dequantized_model(tmp_path / "out")) < TOLERANCE
 
 
 def speculating(folder):
