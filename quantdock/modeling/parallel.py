@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import SplitExperts
+from quantdock.modeling.layers import TableSlot
 from quantdock.patching import probe
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, select_outputs
@@ -49,6 +50,16 @@ def plan_experts(model: PreTrainedModel) -> None:
                 plan |= {f"{stacked}.*.{part}": "colwise" for part in firsts}
                 plan[f"{stacked}.*.{down}"] = "rowwise"
             model._tp_plan = plan
+
+
+def plan_tables(model: PreTrainedModel) -> None:
+    """Each rank holds a packed embedding whole, and so also the head that is tied to it."""
+    tables = [module for module in model.modules() if isinstance(module, TableSlot)]
+    if probe(_STYLES) or not tables:
+        return
+    whole = [*tables, *(head for table in tables for head in table.rows.tied_heads)]
+    names = {name for name, module in model.named_modules() if module in whole}
+    model._tp_plan = {k: v for k, v in (model.tp_plan or {}).items() if k not in names}
 
 
 def ranks(model: PreTrainedModel) -> int:

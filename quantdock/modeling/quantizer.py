@@ -81,6 +81,7 @@ class QuantdockQuantizer(HfQuantizer):
         checkpoint = load.checkpoint
         load.placed = {} if load.dequantize else place_packed_layers(model, checkpoint)
         parallel.plan_experts(model)
+        parallel.plan_tables(model)
         for name in checkpoint.scaled:
             load.dense.update([dense_tensor(checkpoint, name, model.dtype)])
         # Such as routers, which models index directly.

@@ -22,7 +22,7 @@ from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize import output as written_model
 from quantdock.quantize import sensitivity
-from quantdock.quantize.budget import Budget, plan_lines
+from quantdock.quantize.budget import Budget
 from quantdock.quantize.calibration import first_release_windows
 from quantdock.quantize.journal import Journal, open_journal
 from quantdock.quantize.methods import METHODS, Method
@@ -30,7 +30,7 @@ from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.report import Report, dense_parts, provenance, unscaled_layers
+from quantdock.quantize.report import Report, dense_parts, plan_lines, provenance, unscaled_layers
 from quantdock.quantize.schemes import Allocation, allocate
 from quantdock.quantize.survey import survey
 from quantdock.quantize.text import TextSource

@@ -108,7 +108,9 @@ def _head_of(model: StreamedModel) -> str | None:
 def _anatomy(block: Block, call: Call, recipe: Recipe) -> Anatomy:
     events, output = tracing.trace(block, call)
     groups, norms = tracing.sharing_inputs(events), tracing.norm_offsets(events)
-    finder = FoldFinder(block, call, events, groups, norms) if recipe.folds_scales else None
+    # A layer that only images reach may read a norm too, and the proof would not notice.
+    can_prove = recipe.folds_scales and not tracing.has_unseen_layers(block, events)
+    finder = FoldFinder(block, call, events, groups, norms) if can_prove else None
     stages: list[Stage] = []
     for group in groups:
         plain = list(tracing.stages_of(block, group, events, output))

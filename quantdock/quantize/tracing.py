@@ -72,6 +72,12 @@ def trace(block: Block, call: Call) -> tuple[list[Event], Tensor]:
     return [event for event in events if runs[event.name] == 1], output
 
 
+def has_unseen_layers(block: Block, events: list[Event]) -> bool:
+    seen = tuple(f"{event.experts or event.name}." for event in events)
+    layers = (name for name, each in block.module.named_modules() if isinstance(each, nn.Linear))
+    return not all(f"{name}.".startswith(seen) for name in layers)
+
+
 def is_worth_packing(name: str, layer: nn.Module) -> bool:
     """Routers and tiny projections save little, and are sensitive to rounding."""
     if not isinstance(layer, nn.Linear) or _ROUTER.search(name):

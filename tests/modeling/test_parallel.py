@@ -7,8 +7,10 @@ import torch
 
 import quantdock
 from quantdock import QuantdockError
+from tests.conformance.tiny import tiny
 from tests.modeling.folders import TOKENS, packed_layers
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
+from tests.quantize.tiny import quantize
 
 BATCH = torch.tensor([TOKENS])
 
@@ -51,6 +53,24 @@ def test_each_rank_holds_half_and_the_numbers_are_the_dense_twins(folders, tmp_p
             assert 2 * found[0] == sum(slot.weight.numel() for slot in whole), path
             expected = prompt_logprobs(twin, TOKENS), embedding_gradient(twin)
             torch.testing.assert_close(found[1:], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_packed_tables_and_experts_that_cannot_be_cut(tmp_path):
+    models = {
+        "tied": tiny_model(tie_word_embeddings=True),
+        "untied": tiny_model(),
+        "biased": tiny("GptOssForCausalLM"),
+    }
+    for name, model in models.items():
+        dense = save_dense(model, tmp_path / f"{name}-dense")
+        quantize(dense, tmp_path / name, method="rtn", head_bits=4, embedding_bits=4, held_out=0)
+    paths = [tmp_path / name for name in models]
+    torch.multiprocessing.spawn(one_rank, (paths, tmp_path), nprocs=2)
+    for rank in range(2):
+        for path, found in zip(paths, torch.load(tmp_path / f"{rank}.pt"), strict=True):
+            expected = prompt_logprobs(quantdock.load_model(path, dequantize=True), TOKENS)
+            torch.testing.assert_close(found[1], expected, atol=1e-3, rtol=0)
 
 
 def test_other_kinds_of_parallelism_are_refused_by_name(folders):

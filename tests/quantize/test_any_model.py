@@ -71,6 +71,17 @@ def test_a_fold_is_kept_only_where_it_changes_nothing(tmp_path, architecture, ch
     assert [each.fold and each.fold.producer.rpartition(".")[2] for each in stages] == producers
 
 
+def test_nothing_is_folded_beside_a_layer_that_text_does_not_reach(tmp_path):
+    model = tiny("LlamaForCausalLM")
+    model.model.layers[0].for_images = torch.nn.Linear(128, 128)
+    streamed = StreamedModel(save_dense(model, tmp_path), CPU)
+    streamed.blocks["model.layers.0"].for_images = torch.nn.Linear(128, 128, device="meta")
+    streamed.open_files()
+    with torch.no_grad():
+        first, second = (block.anatomy for block in survey(streamed, Recipe()).blocks.values())
+    assert not first.folds() and len(second.folds()) == 4 and first.layers == second.layers
+
+
 def test_a_scaled_residual_is_found(tmp_path):
     _, found = surveyed(tiny("GraniteForCausalLM", residual_multiplier=0.22), tmp_path)
     writers = [stage for stage in found.blocks["model.layers.0"].anatomy.stages if stage.writes]

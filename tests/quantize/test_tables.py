@@ -77,14 +77,30 @@ def served_packed(folder, **options):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_vllm_keeps_them_packed(case, ranks):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param({"enable_lora": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_vllm_keeps_them_packed(case, options):
     _, output, widths, _ = case
     env = {"QUANTDOCK_KERNEL": "cpu-exact", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
-    run = engines.run(lambda: served_packed(output, tensor_parallel_size=ranks), env=env)
+    run = engines.run(lambda: served_packed(output, **options), env=env)
     logprobs, dense = run.value
     assert dense == (TABLE not in widths) and "kernel cpu-exact\n" in run.log
     assert (logprobs - prompt_logprobs(dequantized_model(output), TOKENS)).abs().mean() < 0.01
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_a_pipeline_serves_them(case):
+    options = {"dtype": "float32", "pipeline_parallel_size": 2}
+    served = engines.score(case[1], TOKENS, {"QUANTDOCK_KERNEL": "cpu-exact"}, **options).value
+    assert (served - prompt_logprobs(dequantized_model(case[1]), TOKENS)).abs().mean() < 0.01
 
 
 def test_the_reported_divergence_is_that_of_the_file(dense, tmp_path):
