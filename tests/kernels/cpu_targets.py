@@ -21,7 +21,11 @@ from quantdock.kernels.cpu.library import ISAS, library
 
 SOURCES = [*Path(cpu.__file__).parent.glob("native/*.c"), Path(__file__).with_name("cpu_host.c")]
 HOSTS = {  # the compiler, then what runs its program
-    "sanitized": ("cc -O1 -fsanitize=address,undefined -fno-sanitize-recover=all", "env"),
+    "sanitized": (
+        "cc -O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
+        # Under GCC 13, AVX-512 code faults in the frames that this check moves off the stack.
+        "env ASAN_OPTIONS=detect_stack_use_after_return=0",
+    ),
     "arm": ("aarch64-linux-gnu-gcc -O3", "qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1"),
 }
 LOCAL = list(filter(library().supports, ISAS))
