@@ -12,7 +12,7 @@ import torch
 
 import quantdock
 from quantdock.checkpoint.reader import Checkpoint
-from tests import awq_layouts, engines, manual
+from tests import awq_layouts, engines, exl3_files, manual
 from tests.golden_layers import GOLDEN
 from tests.models import dequantized_model, prompt_logprobs
 from tests.published.folders import FOLDERS, with_tokenizer
@@ -73,6 +73,7 @@ FORMATS = {
     "NVFP4": published("ct-nvfp4"),
     "MXFP4": published("ct-mxfp4"),
     "Floats and integers in one file": published("ct-mixed"),
+    "EXL3": exl3_files.folder,
 }
 
 

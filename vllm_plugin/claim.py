@@ -121,7 +121,7 @@ def _operator_refusal() -> str | None:
 
 
 def _scheme_refusal(settings: Mapping[str, Any]) -> str | None:
-    """For compressed-tensors, AutoRound and FP8."""
+    """For compressed-tensors, AutoRound, FP8 and EXL3."""
     spec = _readable(settings)
     return _operator_refusal() or (stock.config_refusal(spec, settings) if spec else None)
 

@@ -10,7 +10,9 @@ _CACHE_SCALES = re.compile(r"(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point)")
 _RECOMPUTED = re.compile(
     r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)"
 )
-_PACKED_FORM = re.compile(r"qweight|qzeros|scales|scaled_zeros|g_idx|B|s|codes|codebook")
+_PACKED_FORM = re.compile(
+    r"qweight|qzeros|scales|scaled_zeros|g_idx|B|s|codes|codebook|trellis|s[uv]h?|mcg|mul1"
+)
 _OF_OTHER_METHODS = re.compile(
     r".*\.(qweight|qzeros|g_idx|scaled_zeros|weight_(packed|scale(_inv|_2)?|zero_point)"
     r"|weight_(global_scale|g_idx|shape)"
@@ -63,7 +65,9 @@ def superseded(unlisted: Iterable[str], listed: Collection[str]) -> set[str]:
         if _PACKED_FORM.fullmatch(suffix) or suffix == "weight_packed":
             others: tuple[str, ...] = ("weight",)
         else:
-            others = ("qweight", "B", "codes", "weight_packed") * suffix.startswith("weight")
+            others = ("qweight", "B", "codes", "trellis", "weight_packed") * suffix.startswith(
+                "weight"
+            )
         if any(f"{layer}.{other}" in listed for other in others):
             stale.add(name)
     return stale

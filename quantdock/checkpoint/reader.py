@@ -16,7 +16,7 @@ from torch import Tensor
 
 from quantdock.checkpoint import configs, leftovers
 from quantdock.checkpoint.files import locate, read_config
-from quantdock.checkpoint.formats import FORMATS, fp8, gptq
+from quantdock.checkpoint.formats import FORMATS, exl3, fp8, gptq
 from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
 from quantdock.checkpoint.formats.zero_points import OVERRIDE_VARIABLE, ZeroPoints, find_zero_points
 from quantdock.checkpoint.names import is_embedding, is_head
@@ -35,7 +35,8 @@ from quantdock.checkpoint.spec import (
 )
 from quantdock.checkpoint.tensors import Header, TensorFiles
 from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.weight import AFFINE, FLOAT_NAMES, Weight, held_bits
+from quantdock.weight import AFFINE, FLOAT_NAMES, TRELLISES, Weight, held_bits
+from quantdock.weight.sharding import cut_inputs, cut_outputs
 
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32)
 
@@ -48,7 +49,7 @@ class LayerInfo(NamedTuple):
     nbytes: int
     tensor_names: tuple[str, ...]
     stored_bits: int
-    decoding: int  # AFFINE for any integers, or FP8, NVFP4 or MXFP4
+    decoding: int  # AFFINE for any integers, TRELLIS_3INST for any trellis, FP8, NVFP4 or MXFP4
 
 
 class _Layer(NamedTuple):
@@ -82,8 +83,8 @@ class Checkpoint:
         self.layers: dict[str, LayerInfo] = {}
         # Why an engine's own loader would misread these tensors, or fail on them.
         self.irregularities = [f"the index overrules {n}" for n in self.files.overruled[:1]]
-        # Quantized tensors that reach the model dense, each with its scale's name. Only ``tensor``
-        # gives the values of these.
+        # Quantized tensors that reach the model dense, and padded biases, each with its scale's
+        # name. Only ``tensor`` gives the values of these.
         self.scaled: dict[str, str] = {}
         self._accounted = set(filter(leftovers.is_folded, self.files.headers))
         self._has_warned = False
@@ -97,6 +98,9 @@ class Checkpoint:
         ]
         if self.spec is not None:
             self._check_dense_tensors(self.spec)
+        if self.spec is not None and self.spec.format == "exl3":
+            exl3.refuse_rescaled_experts(self.config, self.folder)
+            self._drop_padding()
 
     def weight(
         self,
@@ -121,6 +125,8 @@ class Checkpoint:
         """As stored, except that those in ``scaled`` come decoded, in float32."""
         if (scale := self.scaled.get(name)) is None:
             return self.files.load(name)
+        if (layer := name.removesuffix(".bias")) in self.layers:
+            return self.files.load(name)[: self.layers[layer].out_features]
         if (table := name.removesuffix(".weight")) in self._stored:
             return self._read(table, "cpu", {}).dequantize()
         with self._naming(scale):
@@ -171,6 +177,8 @@ class Checkpoint:
         if self.spec is None:
             return "dense"
         layers, spec = self.layers.values(), self.spec
+        if spec.format == "exl3":
+            return f"EXL3 {'/'.join(map(str, sorted({layer.bits for layer in layers})))}-bit"
         stored = sorted({layer.stored_bits for layer in layers if layer.decoding == AFFINE})
         kinds = [f"{'/'.join(map(str, stored))}-bit"] * bool(stored)
         kinds += sorted({FLOAT_NAMES[each.decoding] for each in layers if each.decoding != AFFINE})
@@ -201,7 +209,22 @@ class Checkpoint:
 
         variant = self.spec.rotation or self.zero_points.convention
         with self._naming(f"layer {name}"):
-            return layout.read(replace(stored, load=load, variant=variant), geometry).widened()
+            weight = layout.read(replace(stored, load=load, variant=variant), geometry).widened()
+        info = self.layers.get(name, geometry)
+        if info.out_features < weight.out_features:
+            weight = cut_outputs(weight, 0, info.out_features)
+        return cut_inputs(weight, 0, info.in_features)
+
+    def _drop_padding(self) -> None:
+        from quantdock.checkpoint.padding import unpadded_shapes  # imports Transformers
+
+        stored = {name: (each.out_features, each.in_features) for name, each in self.layers.items()}
+        headers = self.files.headers
+        for name, (outputs, inputs) in unpadded_shapes(self.folder, stored).items():
+            self.layers[name] = self.layers[name]._replace(out_features=outputs, in_features=inputs)
+            if outputs < stored[name][0] and (bias := f"{name}.bias") in headers:
+                self.scaled[bias] = f"{name}.trellis"
+                headers[bias] = replace(headers[bias], shape=(outputs,))
 
     @contextmanager
     def _naming(self, place: str) -> Iterator[None]:
@@ -236,7 +259,7 @@ class Checkpoint:
             # Inputs stay in the model's dtype, so they need no scale.
             self._accounted |= {scales[0], f"{name.rpartition('.')[0]}.input_scale"}
         if self.spec is None or not self.spec.schemes:
-            packed = [f"{n}.weight" for n, each in self.layers.items() if each.decoding != AFFINE]
+            packed = [f"{n}.weight" for n, i in self.layers.items() if i.decoding in FLOAT_NAMES]
             self.irregularities += [f"{name} is in FP8" for name in [*packed, *self.scaled][:1]]
         if unscaled and self.spec is not None:
             self._warn(
@@ -288,7 +311,10 @@ class Checkpoint:
         unstated = StoredLayer(
             headers, lambda s: self.files.load(prefix + s), None, None, spec.rotation or ""
         )
-        if spec.schemes or layout.decoding != AFFINE:
+        if layout.decoding in TRELLISES:
+            stored = replace(unstated, variant=spec.codebooks.get(name, spec.codebooks[""]))
+            geometry = layout.measure(stored)
+        elif spec.schemes or layout.decoding != AFFINE:
             schemes = spec.possible_schemes(name) or schemes_of_stray_fp8(spec)
             stored, geometry = measured(layout, [under_scheme(unstated, each) for each in schemes])
             if stored.scheme != schemes[0] and spec.label != "fp8" and spec.schemes:
@@ -324,8 +350,10 @@ class Checkpoint:
             self._add_table(name, names, geometry)
             return
         nbytes = sum(header.nbytes for header in headers.values())
-        held = geometry._replace(bits=held_bits(geometry.bits))
-        self.layers[name] = LayerInfo(*held, nbytes, names, geometry.bits, layout.decoding)
+        bits = geometry.bits if layout.decoding in TRELLISES else held_bits(geometry.bits)
+        self.layers[name] = LayerInfo(
+            bits, *geometry[1:], nbytes, names, geometry.bits, layout.decoding
+        )
         if self._is_idle_group_index(prefix + "g_idx", geometry):
             self._accounted.add(prefix + "g_idx")
         if (dense := self.files.headers.get(prefix + "weight")) and not dense.nbytes:

@@ -68,6 +68,10 @@ def with_layout_of_tensors(spec: Spec | None, headers: dict[str, Header]) -> Spe
             raise QuantdockError(
                 f"{header.path} holds RotorQuant layers, but no config says so: restore config.json"
             )
+        if suffix == "trellis" and {prefix + "suh", prefix + "su"} & headers.keys():
+            raise QuantdockError(
+                f"{header.path} holds EXL3 layers, but no config says so: restore config.json"
+            )
         if suffix in ("qweight", "qzeros", "scaled_zeros"):
             if prefix + "scaled_zeros" in headers:
                 return replace(spec or Spec(""), format="awq_gemv_fast")

@@ -169,5 +169,5 @@ def _refuse_foreign_method(entries: list[tuple[str, Any, Any]], origin: str) -> 
             raise UnsupportedFormat(
                 f"{origin}: quant_method {value!r:.60} is not supported; "
                 "quantdock reads gptq, omniquant, awq, marlin, rotorquant, compressed-tensors, "
-                "auto-round and fp8"
+                "auto-round, fp8 and exl3"
             )

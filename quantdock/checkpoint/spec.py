@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -95,6 +95,8 @@ class Spec:
     fp8_block: tuple[int, int] | None = None
     activations: str | None = None  # the type, such as "FP8", if it asks for quantized ones
     kv_cache: str | None = None  # likewise
+    # EXL3's, by layer. That of "" goes for the others.
+    codebooks: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @cached_property
     def schemes(self) -> tuple[Scheme, ...]:
@@ -116,7 +118,7 @@ class Spec:
     @property
     def method(self) -> str:
         """The name under which the engines serve this format."""
-        if self.schemes:
+        if self.schemes or self.codebooks:
             return "quantdock"
         if self.format == "rotorquant":
             return "rotorquant"
@@ -158,7 +160,7 @@ class Spec:
             return None if scheme is None else (scheme.bits, scheme.group_size)
         parts = name.split(".")
         if is_head(name):
-            listed = self.lm_head
+            listed = self.lm_head or bool(self.codebooks)
         elif self.packed_modules:
             listed = any(".".join(parts[i:]) in self.packed_modules for i in range(len(parts)))
         else:
@@ -173,20 +175,22 @@ class Spec:
         self, name: str, out_features: int, in_features: int, device: torch.device | str = "cpu"
     ) -> Weight | None:
         """What ``--load-format dummy`` puts in a layer."""
-        from quantdock.weight.synthetic import random_float_weight, random_weight
+        from quantdock.weight import synthetic
 
         if (settings := self.layer_settings(name)) is None:
             return None
         bits, group_size = settings
+        if self.codebooks:
+            return synthetic.random_trellis_weight(out_features, in_features, bits, device=device)
         scheme = self.stated_scheme(name)
         if scheme and scheme.is_float:
             decoding = FP8 if bits == 8 else MXFP4 if scheme.has_exponents else NVFP4
-            return random_float_weight(
+            return synthetic.random_float_weight(
                 out_features, in_features, decoding, group_size, device=device
             )
         if self.rotation:
             group_size = min(group_size, in_features & -in_features)
-        return random_weight(
+        return synthetic.random_weight(
             out_features,
             in_features,
             held_bits(bits),
@@ -211,6 +215,7 @@ def parse_spec(config: Mapping[str, Any], origin: str = "quantization_config") -
         dynamic=found.rules,
         activations=found.activations,
         kv_cache=found.kv_cache,
+        codebooks=found.codebooks,
     )
 
 

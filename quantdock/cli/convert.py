@@ -38,8 +38,8 @@ def _stacks(checkpoint: Any) -> list[Any]:
     """Only the model's class knows whether Transformers reads its dense experts one by one."""
     if not any(".experts." in name for name in checkpoint.layers):
         return []
+    from quantdock.checkpoint.skeleton import empty_model
     from quantdock.modeling.placement import dense_stacks
-    from quantdock.modeling.skeleton import empty_model
 
     try:
         return dense_stacks(empty_model(checkpoint.folder), checkpoint)

@@ -63,10 +63,10 @@ def evaluate(
 
     import torch
 
+    from quantdock.checkpoint.skeleton import empty_model
     from quantdock.cli.progress import progress_bars
     from quantdock.modeling import evaluation as scoring
     from quantdock.modeling import load_model
-    from quantdock.modeling.skeleton import empty_model
     from quantdock.quantize.scored_text import scored_windows
 
     config = empty_model(folder, trust_remote_code).config.get_text_config()

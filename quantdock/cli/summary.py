@@ -25,6 +25,7 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     layouts = (checkpoint.weight(name, device).layout for name in checkpoint.layers)
     kernels = Counter(choose_kernel(layout, device, dtype).name for layout in layouts)
+    zero_points = None if spec.rotation or spec.codebooks else checkpoint.zero_points
     return {
         "format": spec.format,
         "description": checkpoint.describe(),
@@ -37,8 +38,8 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
         "packed_bytes": sizes.packed_bytes,
         "dense_bytes": sizes.dense_bytes,
         "total_bytes": sizes.total_bytes,
-        "zero_points": None if spec.rotation else checkpoint.zero_points.convention,
-        "zero_points_evidence": None if spec.rotation else checkpoint.zero_points.evidence,
+        "zero_points": zero_points and zero_points.convention,
+        "zero_points_evidence": zero_points and zero_points.evidence,
         "device": device.type,
         "kernel": "+".join(name for name, _ in kernels.most_common()),
         "serve": shlex.join(["vllm", "serve", source, "--quantization", spec.method]),

@@ -36,6 +36,7 @@ class Kernel(ABC):
     name: str
     stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
     fuses_experts = False  # whether it has run_experts
+    decodes_trellis = False
 
     @abstractmethod
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.base import DENSE_BITS, Kernel
-from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, gather_inputs
+from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, gather_inputs, trellis
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import TAPS, hadamard
 
@@ -53,11 +53,14 @@ def to_input_basis(rows: Tensor, transform: Sequence[Tensor], layout: Layout) ->
 
 class ReferenceKernel(Kernel):
     name = "reference"
+    decodes_trellis = True
 
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
+        if isinstance(weight, trellis.TrellisWeight):
+            return [weight.codes, weight.scales, weight.picks, *pack_transform(weight)]
         if weight.zeros is not None:
             levels = weight.zeros.to(torch.uint8 if weight.bits < 8 else torch.int16)
         else:
@@ -77,6 +80,8 @@ class ReferenceKernel(Kernel):
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         words, scales, levels = packed[:3]
+        if layout.has_trellis:
+            return words, scales, None
         codes = unpack_bits(words, layout.bits)[:, : layout.columns]
         return codes, scales, None if layout.has_codebook else levels.short()
 
@@ -96,12 +101,24 @@ class ReferenceKernel(Kernel):
         if layout.bits == DENSE_BITS:
             return torch.nn.functional.linear(x, packed[0], bias)
         inputs = apply_transform(x.float(), packed[3:], layout)
-        result = inputs.new_empty(len(x), layout.out_features)
+        product = _trellis_product if layout.has_trellis else self._product
+        result = product(inputs, packed, layout)
+        return (result if bias is None else result + bias).to(x.dtype)
+
+    def _product(self, inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
+        result = inputs.new_empty(len(inputs), layout.out_features)
         step = max(1, _DECODED_AT_ONCE // layout.columns)
         for start in range(0, layout.out_features, step):
             rows = slice(start, start + step)
             result[:, rows] = inputs @ self.decode_rows(packed, layout, rows).T
-        return (result if bias is None else result + bias).to(x.dtype)
+        return result
+
+
+def _trellis_product(inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
+    streams, scales, picks = packed[:3]
+    runs = trellis.runs_of_tiles(streams)
+    rows = torch.cat([inputs @ trellis.decode_tiles(run, layout.decoding).T for run in runs], 1)
+    return trellis.to_outputs(rows, picks, scales)
 
 
 KERNEL = ReferenceKernel()

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from quantdock.checkpoint.files import locate
+from quantdock.checkpoint.skeleton import empty_model
 from quantdock.errors import QuantdockError
 from quantdock.modeling import load_model
 from quantdock.modeling.evaluation import encode, load_tokenizer, render_chat
-from quantdock.modeling.skeleton import empty_model
 
 
 class Generator:

@@ -21,13 +21,13 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from quantdock.checkpoint.files import first_line, locate, read_json
 from quantdock.checkpoint.leftovers import is_recomputed, some
 from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.renaming import Naming
+from quantdock.checkpoint.skeleton import config_of
 from quantdock.checkpoint.writer import without_quantization
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.modeling import parallel
 from quantdock.modeling.adapters import find_adapter
-from quantdock.modeling.naming import Naming
 from quantdock.modeling.quantizer import Load, LoadConfig
-from quantdock.modeling.skeleton import config_of
 
 # Transformers renamed the argument in 4.56.
 DTYPE = (

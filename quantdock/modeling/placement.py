@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from quantdock.checkpoint.convert import Stack
 from quantdock.checkpoint.names import has_token_rows, is_head, usual_name
 from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.renaming import Naming
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import SplitExperts, Stacking
 from quantdock.modeling.layers import LinearSlot, TableSlot
-from quantdock.modeling.naming import Naming
 
 
 class _Experts(NamedTuple):

@@ -64,7 +64,7 @@ class QuantdockQuantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         self._load: Load | None = quantization_config.load
         self._device_map: dict[str, Any] = {}
-        self._is_sharded = False
+        self._why_unsaved: str | None = None
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """Called with the user's device map, and again with an inferred one."""
@@ -116,10 +116,15 @@ class QuantdockQuantizer(HfQuantizer):
             schemes[layer] = scheme_of(weight)
             targets = [target for target in targets if not TARGETS[target].refusals(weight)]
         saved_as = next(iter(targets), as_it_came)
-        model.config.quantization_config = packed_config(checkpoint, saved_as, schemes)
-        self._is_sharded = parallel.ranks(model) > 1
+        if parallel.ranks(model) > 1:
+            self._why_unsaved = "once tp_plan has cut them"
+        if checkpoint.spec is not None and checkpoint.spec.format == "exl3":
+            model.config.quantization_config = {"quant_method": "exl3"}
+            self._why_unsaved = "as EXL3: copy the folder, or load it with dequantize=True"
+        else:
+            model.config.quantization_config = packed_config(checkpoint, saved_as, schemes)
         for module in load.placed.values():
-            module.saved_as = None if self._is_sharded else saved_as
+            module.saved_as = None if self._why_unsaved else saved_as
         products = (slot for layer, slot in load.placed.items() if not has_token_rows(layer))
         kernels = "+".join(sorted({slot.layer.kernel for slot in products if slot.layer}))
         logger.info("quantdock: %s, kernel %s", checkpoint.describe(), kernels)
@@ -132,9 +137,9 @@ class QuantdockQuantizer(HfQuantizer):
         return torch.device("cpu" if device == "disk" else device)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        if self._is_sharded:
-            logger.warning("quantdock: packed layers cannot be saved once tp_plan has cut them")
-        return not self._is_sharded
+        if self._why_unsaved:
+            logger.warning("quantdock: packed layers cannot be saved %s", self._why_unsaved)
+        return not self._why_unsaved
 
     @property
     def is_trainable(self) -> bool:

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from quantdock.checkpoint.files import read_config
+from quantdock.checkpoint.renaming import Naming
+from quantdock.checkpoint.skeleton import empty_model
 from quantdock.checkpoint.tensors import TensorFiles
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import Stacking
-from quantdock.modeling.naming import Naming
-from quantdock.modeling.skeleton import empty_model
 from quantdock.quantize.sources import Source, is_for_another_host, match_sources
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.renaming import Naming
 from quantdock.checkpoint.tensors import TensorFiles
 from quantdock.modeling.experts import SplitExperts, Stacking
-from quantdock.modeling.naming import Naming
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from quantdock.weight.rotation import Rotation
 NO_ROTATION, BUTTERFLY, SMALL_BLOCKS = range(3)
 # How codes decode. All but the first have a codebook; see ``Weight``.
 AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 = range(5)
+TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1 = TRELLISES = range(5, 8)  # see ``trellis``
 FLOAT_NAMES = {FP8: "FP8", NVFP4: "NVFP4", MXFP4: "MXFP4"}
 
 # Gaussian Lloyd-Max levels moved to odd integers, which int8, fp16 and bf16 all hold exactly.
@@ -47,7 +48,7 @@ class Layout(NamedTuple):
     out_features: int
     in_features: int
     columns: int  # K: more than in_features where a gather pads
-    decoding: int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4 or MXFP4
+    decoding: int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 or one of TRELLISES
     has_gather: int
     rotation: int  # NO_ROTATION, BUTTERFLY or SMALL_BLOCKS
 
@@ -58,6 +59,10 @@ class Layout(NamedTuple):
     @property
     def has_floats(self) -> bool:
         return self.decoding in FLOAT_NAMES
+
+    @property
+    def has_trellis(self) -> bool:
+        return self.decoding >= TRELLIS_3INST
 
 
 def gather_inputs(x: Tensor, gather: Tensor) -> Tensor:
@@ -159,6 +164,5 @@ class Weight:
         return self.gather.argsort()[self.columns - self.in_features :]
 
     def to(self, device: torch.device | str) -> Weight:
-        names = ("codes", "scales", "zeros", "codebook", "gather", "rotation", "divisors")
-        present = {name: part for name in names if (part := getattr(self, name)) is not None}
-        return replace(self, **{name: part.to(device) for name, part in present.items()})
+        parts = {name: part for name, part in vars(self).items() if hasattr(part, "to")}
+        return replace(self, **{name: part.to(device) for name, part in parts.items()})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantdock.weight import Weight
+from quantdock.weight.trellis import TrellisWeight
 
 COLUMN_BLOCK = 32  # the fast kernels take groups, and K, in multiples of this
 
@@ -20,6 +21,8 @@ def cut_outputs(weight: Weight, start: int, stop: int) -> Weight:
 
 
 def select_outputs(weight: Weight, rows: Tensor) -> Weight:
+    if isinstance(weight, TrellisWeight):
+        return weight.with_outputs(rows)
     return replace(weight, **{name: getattr(weight, name)[rows] for name in _by_output(weight)})
 
 
@@ -59,6 +62,8 @@ def sort_into_groups(weight: Weight, group_of_input: Tensor) -> Weight:
 
 def can_join(first: Weight, second: Weight) -> bool:
     """Whether one kernel call can serve both: they may differ only in their outputs."""
+    if first.layout.has_trellis:  # each has input scales of its own
+        return False
     if first.layout._replace(out_features=0) != second.layout._replace(out_features=0):
         return False
     if first.rotation and second.rotation and not first.rotation.equals(second.rotation):
@@ -125,8 +130,10 @@ def _cut_rotated(weight: Weight, columns: Tensor) -> Weight:
     shard = replace(
         weight,
         in_features=width,
-        codes=weight.codes[:, first * size : stop * size].clone(),
         gather=None if len(gather) == width else gather.int(),
         rotation=weight.rotation.cut(first, stop),
     )
+    if isinstance(shard, TrellisWeight):
+        return shard.with_groups(first, stop)
+    shard = replace(shard, codes=weight.codes[:, first * size : stop * size].clone())
     return _with_groups(shard, torch.arange(first, stop, device=columns.device))

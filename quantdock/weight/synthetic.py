@@ -2,8 +2,11 @@
 
 import torch
 
-from quantdock.weight import FP8, NVFP4, Weight, floats, gaussian_codebook
+from quantdock.weight import FP8, NVFP4, TRELLIS_MUL1, Weight, floats, gaussian_codebook
+from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import Rotation, RotationKind
+from quantdock.weight.sharding import cut_inputs, cut_outputs
+from quantdock.weight.trellis import MIXED, TILE, TrellisWeight
 
 
 def random_weight(
@@ -87,3 +90,23 @@ def random_float_weight(
         middle = 125 - in_features.bit_length() // 2
         scales = floats.mxfp4_scales(integers(middle - 1, middle + 2, groups))
     return Weight(bits, size, in_features, codes, scales, codebook=codebook, divisors=divisors)
+
+
+def random_trellis_weight(
+    out_features: int,
+    in_features: int,
+    bits: int = 4,
+    hashing: int = TRELLIS_MUL1,
+    *,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+) -> Weight:
+    """Trellis codes, likewise. Any bits are a valid stream."""
+    own = torch.Generator(device).manual_seed(seed + out_features)
+    rows, columns = round_up(out_features, MIXED), round_up(in_features, MIXED)
+    shape = rows // TILE, columns // TILE, 32 * bits
+    streams = torch.randint(256, shape, generator=own, dtype=torch.uint8, device=device)
+    scales = torch.randn(columns + rows, generator=own, dtype=torch.float32, device=device)
+    of_inputs, of_outputs = scales[:columns] / in_features**0.5, scales[columns:].half()
+    whole = TrellisWeight.of(streams.view(torch.int32), hashing, of_inputs, of_outputs)
+    return cut_inputs(cut_outputs(whole, 0, out_features), 0, in_features)

@@ -21,7 +21,7 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 
 from quantdock import __version__
 from quantdock.checkpoint.leftovers import is_cache_scale
-from quantdock.checkpoint.names import usual_name
+from quantdock.checkpoint.names import is_head, usual_name
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.spec import Spec
 from quantdock.checkpoint.stream import Assembler, PackedLayer
@@ -170,7 +170,9 @@ class ModelLoader:
         checkpoint = assembler.checkpoint
         numbered = any(each.layer.ckpt_gate_proj_name == "w1" for each in self._experts)
         for name, item in assembler(weights):
-            if isinstance(item, PackedLayer):
+            if isinstance(item, PackedLayer) and self._is_spare_head(name, checkpoint):
+                logger.info_once("quantdock: this model's head is its embedding, not %s", name)
+            elif isinstance(item, PackedLayer):
                 yield (
                     f"{usual_name(name, numbered)}.weight",
                     PackedView.of(item, self._model_config.dtype),
@@ -181,6 +183,13 @@ class ModelLoader:
                 continue  # the reader has warned of it
             else:
                 yield name, item
+
+    def _is_spare_head(self, layer: str, checkpoint: Checkpoint) -> bool:
+        """ExLlamaV3 packs a copy of a tied embedding, for which Gemma has no place."""
+        if not (is_head(layer) and checkpoint.spec and checkpoint.spec.format == "exl3"):
+            return False
+        has_head = any(is_head(name) for name, _ in self._model.named_modules())
+        return not has_head and checkpoint.config.get("tie_word_embeddings", True)
 
     def _is_unplaced_bias(self, name: str) -> bool:
         """vLLM would drop it unseen. The ledger also checks those of renamed packed layers."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from quantdock.checkpoint.configs import auto_round, compressed_tensors, fp8
+from quantdock.checkpoint.configs import auto_round, compressed_tensors, exl3, fp8
 from quantdock.checkpoint.configs.description import Description
 from quantdock.checkpoint.settings import as_word
 
@@ -11,6 +11,7 @@ READERS: dict[str, Callable[[Mapping[str, Any], str], Description]] = {
     "compressed_tensors": compressed_tensors.read,
     "auto_round": auto_round.read,
     "fp8": fp8.read,
+    "exl3": exl3.read,
 }
 TITLES = {"compressed_tensors": "compressed-tensors", "auto_round": "AutoRound", "fp8": "FP8"}
 _OLDER_NAMES = {"intel/auto_round": "auto_round", "autoround": "auto_round"}

@@ -1,7 +1,7 @@
 """What these configs have in common: how they are checked, and what comes of them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -18,6 +18,7 @@ class Description:
     zero_points: Literal["v1", "v2"] | None = None
     activations: str | None = None
     kv_cache: str | None = None
+    codebooks: Mapping[str, str] = field(default_factory=dict)
     unknown: tuple[str, ...] = ()
 
 

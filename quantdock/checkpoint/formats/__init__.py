@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from quantdock.checkpoint.formats import awq, compressed_tensors, floats, gptq, marlin, rotor
+from quantdock.checkpoint.formats import awq, compressed_tensors, exl3, floats, gptq, marlin, rotor
 from quantdock.checkpoint.formats.layer import Format, StoredLayer
 from quantdock.checkpoint.scheme import Scheme
 from quantdock.checkpoint.spec import ROTOR_VERSION
@@ -26,6 +26,7 @@ FORMATS: dict[str, Format] = {
     "rotorquant": rotor.FORMAT,
     "compressed_tensors": compressed_tensors.PACKED,
     "fp8": floats.FP8_FORMAT,
+    "exl3": exl3.FORMAT,
 }
 # In the order in which they are asked. Only FP8 is also found beside GPTQ and its kin.
 MIXABLE = (floats.FP8_FORMAT, floats.NVFP4_FORMAT, floats.MXFP4_FORMAT, compressed_tensors.PLAIN)

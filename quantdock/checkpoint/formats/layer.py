@@ -35,7 +35,7 @@ class StoredLayer:
     load: Callable[[str], Tensor]
     bits: int | None
     group_size: int | None
-    variant: str = ""  # GPTQ's zero-point convention, or RotorQuant's rotation
+    variant: str = ""  # GPTQ's zero-point convention, RotorQuant's rotation or EXL3's codebook
     scheme: Scheme | None = None
 
     def matrix(self, suffix: str) -> tuple[int, ...]:
@@ -105,6 +105,8 @@ def affine_refusals(weight: Weight, lowest_zero: int) -> list[str]:
     """Why a weight cannot be stored with zero points from ``lowest_zero`` to the highest code."""
     if weight.layout.has_floats:
         return ["it holds floats, which only compressed-tensors and dense can"]
+    if weight.layout.has_trellis:
+        return ["it holds trellis codes, which only dense can"]
     if weight.zeros is None or weight.rotation is not None:
         return ["rotated codebook weights have no integer zero points"]
     reasons = []

@@ -1,6 +1,7 @@
 """A weight as the single buffer that ``native/layer.h`` describes, and back."""
 
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,38 @@ def streamed_bytes(size: int) -> Tensor:
     return buffer
 
 
+class Sections(NamedTuple):
+    """The header's fields after the layout. All but the first and the last are offsets."""
+
+    scale_type: int
+    codes: int
+    scales: int
+    levels: int
+    gather: int
+    factors: int
+    rows: int
+
+    @classmethod
+    def of(cls, buffer: Tensor) -> "Sections":
+        header = buffer[:_HEADER_BYTES].view(torch.int64).tolist()
+        return cls(*header[len(Layout._fields) :][: len(cls._fields)])
+
+
+def buffer_without_codes(weight: Weight, rows: int, scales: Tensor, levels: Tensor) -> Tensor:
+    layout, absent = weight.layout, levels.new_empty(0)
+    gather = absent if weight.gather is None else weight.gather.int()
+    sections = [scales, levels, gather, _rotation_factors(weight, absent)]
+    code_bytes = rows * round_up(layout.columns, BLOCK) * layout.bits // 8
+    sizes = [_HEADER_BYTES, code_bytes, *(part.nbytes for part in sections)]
+    *offsets, total = accumulate(round_up(size, _CACHE_LINE) for size in sizes)
+    buffer = streamed_bytes(total)
+    buffer[:_HEADER_BYTES] = buffer[offsets[1] :] = 0
+    header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets, rows], device="cpu")
+    for offset, part in zip([0, *offsets[1:]], [header, *sections], strict=True):
+        buffer[offset : offset + part.nbytes].view(part.dtype).copy_(part.flatten())
+    return buffer
+
+
 def pack_layer(weight: Weight) -> Tensor:
     layout = weight.layout
     scales = weight.scales if weight.scales.dtype in FLOAT_TYPES else weight.scales.float()
@@ -33,24 +66,13 @@ def pack_layer(weight: Weight) -> Tensor:
     else:
         assert weight.codebook is not None
         levels = weight.codebook[: 0 if layout.has_floats else None].to(torch.int8)
-    absent = levels.new_empty(0)
-    gather = absent if weight.gather is None else weight.gather.int()
-    sections = [_to_tiles(scales), levels, gather, _rotation_factors(weight, absent)]
-
     rows, columns = _padded_shape(layout)
-    sizes = [_HEADER_BYTES, rows * columns * layout.bits // 8, *(part.nbytes for part in sections)]
-    *offsets, total = accumulate(round_up(size, _CACHE_LINE) for size in sizes)
-    buffer = streamed_bytes(total)
-    buffer[:_HEADER_BYTES] = buffer[offsets[1] :] = 0
-    header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets], device="cpu")
-    for offset, part in zip([0, *offsets[1:]], [header, *sections], strict=True):
-        buffer[offset : offset + part.nbytes].view(part.dtype).copy_(part.flatten())
-
+    buffer = buffer_without_codes(weight, rows, _to_tiles(scales), levels)
     codes = weight.codes.to("cpu", torch.uint8)
     if codes.shape != (rows, columns):
         codes = pad(codes, (0, columns - layout.columns, 0, rows - layout.out_features))
     codes = codes.contiguous()
-    library().call("pack", buffer.data_ptr(), total, codes.data_ptr(), *codes.shape)
+    library().call("pack", buffer.data_ptr(), len(buffer), codes.data_ptr(), *codes.shape)
     return buffer
 
 
@@ -58,16 +80,14 @@ def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor
     rows, columns = _padded_shape(layout)
     codes = buffer.new_empty(rows, columns)
     library().call("unpack", *fields.array(buffer, torch.uint8), codes.data_ptr(), rows, columns)
-    header = buffer[:_HEADER_BYTES].view(torch.int64).tolist()
-    scale_type, _, scales_at, zeros_at = header[len(layout) : len(layout) + 4]
-    groups = -(-layout.columns // layout.group_size)
+    sections, groups = Sections.of(buffer), -(-layout.columns // layout.group_size)
 
     def from_tiles(offset: int, dtype: torch.dtype) -> Tensor:
         tiles = buffer[offset:].view(dtype)[: rows * groups].view(-1, groups, TILE)
         return tiles.transpose(1, 2).reshape(rows, groups)[: layout.out_features].clone()
 
-    scales = from_tiles(scales_at, list(FLOAT_TYPES)[scale_type])
-    zeros = None if layout.has_codebook else from_tiles(zeros_at, _zero_type(layout)).short()
+    scales = from_tiles(sections.scales, list(FLOAT_TYPES)[sections.scale_type])
+    zeros = None if layout.has_codebook else from_tiles(sections.levels, _zero_type(layout)).short()
     return codes[: layout.out_features, : layout.columns], scales, zeros
 
 

@@ -11,11 +11,10 @@ INLINE void gather_row(const Layer *layer, const float *from, float *to) {
         to[column] = gather[column] < inputs ? from[gather[column]] : 0;
 }
 
-INLINE void butterfly_row(const Layer *layer, float *row) {
-    const char *factors = section(layer, layer->factors);
-    int64_t columns = layer->columns;
+/* A Walsh-Hadamard transform of each `size` values, after multiplying by any `factors`. */
+INLINE void butterfly_row(float *row, const char *factors, int64_t columns, int64_t size) {
     for (int64_t at = 0; at < columns; at += LANES) {
-        floats values = load(row, at, FLOAT32) * load(factors, at, FLOAT32);
+        floats values = load(row, at, FLOAT32) * (factors ? load(factors, at, FLOAT32) : splat(1));
         UNROLL
         for (int level = 0; level < __builtin_ctz(LANES); level++) {
             words sign = (words)lane_numbers() >> level << 31;
@@ -23,7 +22,7 @@ INLINE void butterfly_row(const Layer *layer, float *row) {
         }
         store(row, at, FLOAT32, values);
     }
-    for (int64_t distance = LANES; distance < layer->group_size; distance *= 2)
+    for (int64_t distance = LANES; distance < size; distance *= 2)
         for (int64_t at = 0; at < columns; at = (at + LANES + distance) & ~distance) {
             floats low = load(row, at, FLOAT32), high = load(row, at + distance, FLOAT32);
             store(row, at, FLOAT32, low + high);
@@ -54,7 +53,7 @@ INLINE float *transform_row(const Product *product, const char *x, float *row, f
         gather_row(layer, widened, row);
     memset(row + layer->columns, 0, MARGIN * sizeof(float));
     if (layer->rotation == BUTTERFLY)
-        butterfly_row(layer, row);
+        butterfly_row(row, section(layer, layer->factors), layer->columns, layer->group_size);
     if (layer->rotation != SMALL_BLOCKS)
         return row;
     memset(spare + layer->columns, 0, MARGIN * sizeof(float));

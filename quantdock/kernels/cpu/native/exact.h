@@ -64,6 +64,14 @@ INLINE void add_floats(const Sums weights[BLOCK], const float *x, int tokens, Su
     }
 }
 
+INLINE void add_expanded(const Sums weights[BLOCK], const float *x, int64_t tokens, Sums *sums) {
+    int64_t token = 0;
+    for (; token + 4 <= tokens; token += 4)
+        add_floats(weights, x + token * BLOCK, 4, sums + token);
+    for (; token < tokens; token++)
+        add_floats(weights, x + token * BLOCK, 1, sums + token);
+}
+
 TARGET static void exact_tile(const Product *product, int64_t tile, const void *segments,
                               int64_t tokens, Sums *sums) {
     const Layer *layer = product->layer;
@@ -76,11 +84,8 @@ TARGET static void exact_tile(const Product *product, int64_t tile, const void *
         for (int64_t block = first_block(layer, group); block < stop; block++) {
             prefetch_block(block_at(product, tile, block, bits), 4);
             expand_block(product, block_at(product, tile, block, bits), scales, zeros, weights);
-            int64_t token = 0;
-            for (; token + 4 <= tokens; token += 4, x += 4 * BLOCK)
-                add_floats(weights, x, 4, sums + token);
-            for (; token < tokens; token++, x += BLOCK)
-                add_floats(weights, x, 1, sums + token);
+            add_expanded(weights, x, tokens, sums);
+            x += tokens * BLOCK;
         }
     }
 }

@@ -9,7 +9,8 @@
 
 enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
-enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 };
+enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1 };
+enum { MIXED_ROWS = 128 }; /* of a trellis, in one Hadamard transform */
 enum { CHUNK = 32 };     /* tokens that share one decoding of the weights */
 enum { BATCH = 256 };    /* tokens prepared at once, which bounds the scratch memory */
 enum { DENSE_ROWS = 4 }; /* dense outputs that share one load of the tokens */
@@ -23,7 +24,12 @@ typedef struct {
     int64_t levels; /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or int8 levels */
     int64_t gather;  /* int32 [columns] */
     int64_t factors; /* float [columns] for the butterfly, [BANDS, columns] for small blocks */
+    /* Of codes. A trellis has its own order of them (trellis.h), and for each output one scale and,
+     * as `levels`, the int32 row that it reads. */
+    int64_t rows;
 } Layer;
+
+static inline bool is_trellis(const Layer *layer) { return layer->decoding >= TRELLIS_3INST; }
 
 typedef struct {
     const Layer *layer;
@@ -85,6 +91,7 @@ typedef struct {
     uint8_t tables[2][16];
     Rows x, y, bias;
     char *activations;
+    float *unmixed;          /* a trellis's products, [token][rows] */
     Refinement *refinements; /* [token][segments], of which refinement_counts[token] are used */
     int32_t refinement_counts[BATCH];
     int64_t first, tokens, chunk;

@@ -4,10 +4,13 @@
 #include "dense.h"
 #include "stages.h"
 #include "tiles.h"
+#include "trellis.h"
 
 const Isa ISA = {
     .prepare_tokens = prepare_tokens,
     .multiply_tiles = multiply_tiles,
+    .multiply_trellis = multiply_trellis,
+    .mix_outputs = mix_outputs,
     .dense_rows = dense_rows,
     .write_tokens = write_tokens,
     .attend_items = attend_items,

@@ -41,13 +41,14 @@ static Error describe(Product *product, const Multiply *call, const Layer *layer
     REQUIRE(!call->linear.bias.count || has_shape(&call->linear.bias, 1, layer->outputs),
             "the bias must hold one float for each output");
     product->layer = layer;
-    product->tiles = ceil_div(layer->outputs, TILE);
+    product->tiles = is_trellis(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
     product->segments = product->blocks = ceil_div(layer->columns, BLOCK);
     product->groups = ceil_div(layer->columns, layer->group_size);
     if (layer->group_size % BLOCK)
         for (int64_t group = 1; group < product->groups; group++)
             product->segments += stop_block(layer, group - 1) - first_block(layer, group);
-    product->exact = call->linear.exact || layer->decoding == FP8; /* no byte holds its levels */
+    /* No byte holds the levels of the last two. */
+    product->exact = call->linear.exact || layer->decoding == FP8 || is_trellis(layer);
     product->x = call->x;
     product->y = call->y;
     product->bias = call->linear.bias;
@@ -62,9 +63,12 @@ static Error run(Product *product, int64_t tokens) {
         return NULL;
     int64_t segments = MIN(tokens, BATCH) * product->segments;
     int64_t slack = TILE * sizeof(Segment); /* AMX reads 16 tokens, however few there are */
-    product->activations = malloc(segments * (segment_bytes(product) + sizeof(Refinement)) + slack);
+    int64_t bytes = segments * (segment_bytes(product) + sizeof(Refinement)) + slack;
+    int64_t unmixed_rows = is_trellis(product->layer) ? product->layer->rows : 0;
+    product->activations = malloc(bytes + MIN(tokens, BATCH) * unmixed_rows * sizeof(float));
     REQUIRE(product->activations, "out of memory");
     product->refinements = (Refinement *)(product->activations + segments * segment_bytes(product));
+    product->unmixed = (float *)(product->activations + bytes);
     for (product->first = 0; product->first < tokens; product->first += BATCH) {
         product->tokens = MIN(tokens - product->first, BATCH);
         int64_t chunks = ceil_div(product->tokens, CHUNK), step = isa->token_step;
@@ -73,7 +77,12 @@ static Error run(Product *product, int64_t tokens) {
         if (product->out_of_memory)
             break;
         int64_t tile_cost = product->segments * (8 + product->chunk * (product->exact ? 12 : 4));
-        parallel_for(isa->multiply_tiles, product, chunks * product->tiles, tile_cost);
+        if (unmixed_rows) {
+            parallel_for(isa->multiply_trellis, product, chunks * product->tiles, 4 * tile_cost);
+            parallel_for(isa->mix_outputs, product, product->tokens, unmixed_rows);
+        } else {
+            parallel_for(isa->multiply_tiles, product, chunks * product->tiles, tile_cost);
+        }
     }
     free(product->activations);
     return product->out_of_memory ? "out of memory" : NULL;

@@ -1,0 +1,92 @@
+"""EXL3, as ExLlamaV3 and GPTQModel write it. docs/formats.md specifies the layout."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantdock.checkpoint.formats.layer import WORDS, Format, Geometry, StoredLayer, checked_scales
+from quantdock.errors import QuantdockError
+from quantdock.weight import TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1, Weight
+from quantdock.weight.packing import unpack_bits
+from quantdock.weight.trellis import MIXED, MULTIPLIERS, TILE, TrellisWeight
+
+# A layer names its codebook by having a tensor of that name; the oldest has none.
+MARKERS = {"mcg": TRELLIS_MCG, "mul1": TRELLIS_MUL1}
+# ExLlamaV3 may divide these models' expert weights by 128, and its files do not say whether it did.
+_RESCALED_MODEL_TYPES = ("laguna", "mistral4")
+
+
+def refuse_rescaled_experts(config: Mapping[str, Any], folder: Path) -> None:
+    for level in config, config.get("text_config"):
+        if isinstance(level, Mapping) and level.get("model_type") in _RESCALED_MODEL_TYPES:
+            raise QuantdockError(
+                f"{folder}: ExLlamaV3 rescales the experts of {level['model_type']} models in a "
+                "way that the files do not record: run this one in ExLlamaV3"
+            )
+
+
+def measure(layer: StoredLayer) -> Geometry:
+    shape = layer.headers["trellis"].shape
+    if len(shape) != 3 or shape[2] not in range(TILE, 8 * TILE + 1, TILE):
+        raise QuantdockError(f"trellis has shape {list(shape)}; expected tiles of 1 to 8 bits")
+    layer.expect("trellis", shape, (torch.int16, torch.uint16))
+    inputs, outputs = shape[0] * TILE, shape[1] * TILE
+    if inputs % MIXED or outputs % MIXED or not inputs * outputs:
+        raise QuantdockError(f"trellis is {outputs} x {inputs}; expected multiples of {MIXED}")
+    for signs, scales, count in ("su", "suh", inputs), ("sv", "svh", outputs):
+        if scales in layer.headers:
+            layer.expect(scales, (count,), (torch.float16,))
+        elif signs in layer.headers:
+            layer.expect(signs, (count // 16,), (torch.int16, torch.uint16))
+        else:
+            raise QuantdockError(f"the tensor {scales} is missing")
+    return Geometry(shape[2] // TILE, MIXED, outputs, inputs)
+
+
+def check(layer: StoredLayer) -> None:
+    """Any bits decode under any codebook, so nothing else would show that a marker was lost."""
+    markers = [marker for marker in MARKERS if marker in layer.headers]
+    if len(markers) > 1:
+        raise QuantdockError("it has both mcg and mul1, which name different codebooks")
+    if not markers and layer.variant in MARKERS:
+        raise QuantdockError(
+            f"the config gives it the {layer.variant} codebook, but its tensor {layer.variant} is "
+            "missing"
+        )
+    for marker in markers:
+        layer.expect(marker, (1,) * len(layer.headers[marker].shape), WORDS)
+
+
+def _hashing(layer: StoredLayer) -> int:
+    for marker in MARKERS.keys() & layer.headers.keys():
+        stored = int(layer.load(marker).view(torch.int32)) & 0xFFFFFFFF
+        if stored != (known := MULTIPLIERS[MARKERS[marker]]):
+            raise QuantdockError(f"{marker} is {stored:#x}, but that codebook's is {known:#x}")
+        return MARKERS[marker]
+    return TRELLIS_3INST
+
+
+def _scales(layer: StoredLayer, signs: str, scales: str) -> Tensor:
+    if scales in layer.headers:
+        return checked_scales(layer.load(scales))
+    return 1 - 2 * unpack_bits(layer.load(signs), 1).half()
+
+
+def read(layer: StoredLayer, _: Geometry) -> Weight:
+    streams = layer.load("trellis").transpose(0, 1).contiguous().view(torch.int32)
+    scales = _scales(layer, "su", "suh"), _scales(layer, "sv", "svh")
+    return TrellisWeight.of(streams, _hashing(layer), *scales)
+
+
+FORMAT = Format(
+    "EXL3",
+    ("trellis",),
+    measure,
+    read,
+    optional=("suh", "svh", "su", "sv", *MARKERS),
+    decoding=TRELLIS_3INST,
+    check=check,
+)

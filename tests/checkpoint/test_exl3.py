@@ -1,0 +1,157 @@
+"""EXL3 files against GPTQModel's decoder, in Transformers and on the command line."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import quantdock
+from quantdock.checkpoint.convert import convert
+from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.spec import parse_spec
+from quantdock.cli.summary import summarize
+from quantdock.errors import QuantdockError
+from tests import exl3_files
+from tests.exl3_files import CODEBOOKS, PADDED, oracle, twin
+from tests.models import dequantized_model, prompt_logprobs
+from tests.vllm_plugin.compare import TOKENS
+
+pytestmark = pytest.mark.filterwarnings("error::quantdock.CheckpointWarning")
+
+
+def saved(folder, tensors, config=None, **settings):
+    save_file({f"layer.{name}": t for name, t in tensors.items()}, folder / "model.safetensors")
+    config = {"quantization_config": {"quant_method": "exl3", **settings}, **(config or {})}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def assert_decodes(folder, tensors):
+    found = Checkpoint(folder).weight("layer").dequantize()
+    torch.testing.assert_close(found, oracle(tensors), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("codebook", CODEBOOKS)
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_decodes_as_the_oracle_does(tmp_path, codebook, bits):
+    tensors = exl3_files.layer(384, 256, bits, codebook)
+    assert_decodes(saved(tmp_path, tensors, codebook=codebook), tensors)
+
+
+def test_the_first_files_keep_signs_as_bits(tmp_path):
+    tensors = exl3_files.layer(128, 256, 3, "3inst")
+    old = {"trellis": tensors["trellis"]}
+    for side in "su", "sv":
+        negative = tensors[f"{side}h"] < 0
+        old[side] = (negative.view(-1, 16) << torch.arange(16)).sum(1).short()
+        tensors[f"{side}h"] = torch.where(negative, -1, 1).half()
+    assert_decodes(saved(tmp_path, old), tensors)
+
+
+def test_the_config_that_gptqmodel_writes(tmp_path):
+    from gptqmodel.nn_modules.exllamav3_torch import ExllamaV3TorchLinear
+    from gptqmodel.quantization.config import EXL3Config
+
+    tensors = exl3_files.layer(128, 128, 2, "mcg")
+    module = ExllamaV3TorchLinear(in_features=128, out_features=128, name="layer", tensors=tensors)
+    config = EXL3Config(bits=2.25, tensor_storage={"layer": module.tensor_storage_entry()})
+    config.save_pretrained(tmp_path)
+    assert_decodes(saved(tmp_path, tensors, **config.to_dict()), tensors)
+
+
+def test_a_config_as_people_type_it_and_a_layer_with_a_codebook_of_its_own(tmp_path):
+    tensors = exl3_files.layer(128, 128, 2, "3inst")
+    storage = {"layer": {"stored_tensors": {"layer.trellis": {}}}}
+    settings = {"quant_method": "EXL3", "Bits": "2.5", "codebook": "MCG ", "head_bits": None}
+    assert_decodes(saved(tmp_path, tensors, **settings, tensor_storage=storage), tensors)
+
+
+LISTED = {"layer": {"stored_tensors": {"layer.trellis": {}, "layer.mcg": {}}}}
+DAMAGES = [
+    ({"svh": None}, {}, "layer layer: the tensor svh is missing"),
+    ({"mcg": None}, {"codebook": "mcg"}, "its tensor mcg is missing"),
+    ({"mcg": None}, {"tensor_storage": LISTED}, "its tensor mcg is missing"),
+    ({"mul1": torch.tensor(1).int()}, {}, "both mcg and mul1"),
+    ({"mcg": torch.tensor(5).int()}, {}, "mcg is 0x5"),
+    ({"mcg": torch.ones(2).int()}, {}, "mcg has shape [2]"),
+    ({"suh": torch.ones(64).half()}, {}, "suh has shape [64]"),
+    ({"suh": torch.full((128,), torch.nan).half()}, {}, "NaN or infinity"),
+    ({"trellis": torch.ones(8, 8, 40).short()}, {}, "tiles of 1 to 8 bits"),
+    ({"trellis": torch.ones(8, 7, 32).short()}, {}, "multiples of 128"),
+    ({"trellis": torch.ones(8, 8, 32)}, {}, "trellis is torch.float32"),
+    ({"scale": torch.ones(1)}, {}, "layer.scale (torch.float32) is no part of"),
+    ({}, {"codebook": "mul2"}, "the codebook 'mul2' is not supported"),
+    ({}, {"rotation": "hadamard"}, "rotation changes the weights"),
+    ({}, {"bits": "many"}, "bits is 'many'"),
+    ({}, {"config": {"quantization_config": None}}, "holds EXL3 layers, but no config says so"),
+    ({}, {"config": {"text_config": {"model_type": "mistral4"}}}, "rescales the experts"),
+]
+
+
+@pytest.mark.parametrize(("changes", "settings", "cause"), DAMAGES, ids=[d[2] for d in DAMAGES])
+def test_damage_is_refused_by_name(tmp_path, changes, settings, cause):
+    tensors = exl3_files.layer(128, 128, 2, "mcg") | changes
+    saved(tmp_path, {name: t for name, t in tensors.items() if t is not None}, **settings)
+    with pytest.raises(QuantdockError, match=re.escape(cause)):
+        Checkpoint(tmp_path).weight("layer")
+
+
+@pytest.mark.parametrize(
+    ("family", "codebook", "shape"),
+    [
+        ("llama", "3inst", {"num_key_value_heads": 4}),
+        ("qwen2", "mcg", PADDED),
+        ("gemma2", "mul1", PADDED),
+        ("mixtral", "mul1", PADDED),
+    ],
+)
+def test_a_model_runs_packed_and_converts(tmp_path, family, codebook, shape):
+    folder = exl3_files.folder(tmp_path, family, codebook, **shape)
+    packed = quantdock.load_model(folder, dtype=torch.float32, attn_implementation="eager")
+    matrices = [name for name, each in packed.named_parameters() if each.ndim > 1]
+    assert all(re.search(r"embed_tokens|\.gate\.", name) for name in matrices)
+    wanted = prompt_logprobs(twin(folder), TOKENS)
+    for model in packed, dequantized_model(folder):
+        torch.testing.assert_close(prompt_logprobs(model, TOKENS), wanted, atol=1e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return exl3_files.folder(tmp_path_factory.mktemp("padded"), widths=(3, 5), **PADDED)
+
+
+def test_gradients_pass_through(folder):
+    def gradient(model):
+        embedded = torch.randn(1, 5, 192, generator=torch.Generator().manual_seed(0))
+        model(inputs_embeds=embedded.requires_grad_()).logits.square().mean().backward()
+        return embedded.grad
+
+    packed = quantdock.load_model(folder, dtype=torch.float32)
+    torch.testing.assert_close(gradient(packed), gradient(twin(folder)))
+
+
+def test_inspect(folder):
+    summary = summarize(Checkpoint(folder), "model", torch.device("cpu"))
+    assert (summary["description"], summary["kernel"]) == ("EXL3 3/5-bit", "cpu")
+    assert summary["serve"].endswith("--quantization quantdock")
+
+
+@pytest.mark.parametrize("target", ["gptq", "awq", "marlin", "compressed-tensors"])
+def test_no_packed_format_can_hold_it(folder, tmp_path, target):
+    with pytest.raises(QuantdockError, match=f"cannot become {target} without changing weights"):
+        convert(Checkpoint(folder), target, tmp_path / "output")
+
+
+def test_saving_it_packed_is_refused(folder, tmp_path, caplog):
+    with pytest.raises(ValueError, match="not serializable"):
+        quantdock.load_model(folder).save_pretrained(tmp_path)
+    assert "cannot be saved as EXL3" in caplog.text
+
+
+def test_dummy_weights_follow_the_config():
+    spec = parse_spec({"quant_method": "exl3", "bits": 3.1, "head_bits": 6})
+    layouts = [spec.random_weight(name, 100, 128).layout for name in ("mlp.up_proj", "lm_head")]
+    assert [(each.bits, each.has_trellis) for each in layouts] == [(3, True), (6, True)]
+    assert parse_spec({"quant_method": "exl3"}).random_weight("lm_head", 128, 128) is None
