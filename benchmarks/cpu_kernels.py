@@ -22,11 +22,11 @@ from torch import Tensor
 
 from quantdock.kernels.cpu.library import library
 from quantdock.layers.linear import QuantLinear
-from quantdock.weight import Weight
+from quantdock.weight import TRELLIS_MCG, TRELLIS_MUL1, Weight
 from quantdock.weight.packing import pack_bits
 from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.sharding import select_outputs
-from quantdock.weight.synthetic import random_weight
+from quantdock.weight.synthetic import random_trellis_weight, random_weight
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 GROUP_SIZE = 128
@@ -99,7 +99,7 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
     found = {}
 
     def enter(name: str, weight: Weight, make: Callable[[], Layer], bits: float) -> None:
-        nbytes = int(weight.codes.numel() * bits / 8)
+        nbytes = int(weight.out_features * weight.columns * bits / 8)
         copies = [make() for _ in range(-(-arguments.megabytes * 2**20 // nbytes))]
         rows = select_outputs(weight, torch.arange(CHECKED_OUTPUTS)).dequantize()
         found[name] = Contender(cycle(copies), nbytes, rows)
@@ -119,6 +119,13 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
             enter(DENSE, weight, partial(dense, weight.dequantize()), 32)
         rotated = random_weight(*shape, bits, GROUP_SIZE, rotation=arguments.rotation)
         enter(f"{bits}-bit RotorQuant", rotated, partial(ours, rotated, "cpu"), stored)
+    for bits, name, hashing in (
+        (4, "mul1", TRELLIS_MUL1),
+        (4, "mcg", TRELLIS_MCG),
+        (2, "mul1", TRELLIS_MUL1),
+    ):
+        trellis = random_trellis_weight(*shape, bits, hashing)
+        enter(f"{bits}-bit EXL3, {name}", trellis, partial(ours, trellis, "cpu"), bits)
     return found
 
 
