@@ -22,6 +22,8 @@ import torch
 from benchmarks import server as client
 from benchmarks.server import ENVIRONMENT, TIMEOUT, free_port
 
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
 _newest = []  # keeps an engine from shutting down, which takes longer than starting it
 
 
@@ -57,7 +59,7 @@ def run(function, *arguments, env=None):
 def _started(function, arguments, env):
     method = "spawn" if torch.cuda.is_available() else "forkserver"
     multiprocessing.set_forkserver_preload(["tests.engine_preload"])
-    workers = {"VLLM_WORKER_MULTIPROC_METHOD": method.removesuffix("server")}
+    workers = {START_METHOD: method.removesuffix("server")}
     environment = {**os.environ, **ENVIRONMENT, **workers, **env}
     with tempfile.TemporaryDirectory() as scratch:
         log, answer = Path(scratch, "log"), Path(scratch, "answer")
@@ -84,6 +86,8 @@ def _child(call, environment, log, answer):
     set_by_imports = {key: value for key, value in os.environ.items() if "TORCH" in key}
     os.environ.clear()
     os.environ.update(set_by_imports | environment)
+    if threads := environment.get("OMP_NUM_THREADS"):  # torch read it before the fork
+        torch.set_num_threads(int(threads))
     try:
         function, arguments = cloudpickle.loads(call)
         outcome = None, function(*arguments)
@@ -143,7 +147,7 @@ def serve(model, *flags, env=None, fresh=False):
     """
     port = free_port()
     command = ["serve", str(model), "--host", "127.0.0.1", "--port", str(port), *map(str, flags)]
-    workers = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if fresh else {}
+    workers = {START_METHOD: ""} if fresh else {}
     with _started(_vllm, (command, fresh), workers | (env or {})) as (process, log, _):
         server = Server(f"http://127.0.0.1:{port}", str(model), process.pid, log)
         deadline = time.monotonic() + TIMEOUT
@@ -156,6 +160,8 @@ def serve(model, *flags, env=None, fresh=False):
 
 def _vllm(command, fresh):
     if fresh:
+        if not os.environ[START_METHOD]:
+            del os.environ[START_METHOD]
         os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *command])
     from vllm.entrypoints.cli.main import main
 

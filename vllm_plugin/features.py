@@ -20,6 +20,7 @@ CPU_DELTA_RULE = "linear attention on the CPU"
 CPU_UNGATED_EXPERTS = "experts without a gate on the CPU"
 CPU_DENSE_EXPERTS = "unquantized experts on the CPU"
 CPU_SAMPLING = "fast sampling on the CPU"
+CPU_QUICK_CACHE = "a KV cache on the CPU that takes memory only as it fills"
 
 FEATURES = Features("vLLM", "0.34 and 0.35")
 require = FEATURES.require

@@ -166,6 +166,13 @@ def _keep_likeliest(original: Original, *args: Any, **kwargs: Any) -> Any:
     return keep_likeliest(*args, **kwargs)
 
 
+def _allocate_cache(original: Original, raw_size: int, device: Any) -> Any:
+    from vllm_plugin.cpu.start_up import untouched_zeros
+
+    is_ours = raw_size and device.type == "cpu"
+    return untouched_zeros(raw_size) if is_ours else original(raw_size, device)
+
+
 def _register_delta_rule(original: Original) -> None:
     from vllm_plugin.cpu.recurrent import gated_delta_rule
 
@@ -266,6 +273,13 @@ CPU_TOP_P = Patch(
 )
 ON_OUR_CPU_PLATFORM = (
     CPU_TOP_P,
+    Patch(
+        "vllm.v1.worker.utils:_allocate_kv_cache_buffer",
+        _allocate_cache,
+        (features.CPU_QUICK_CACHE,),
+        "vLLM writes zeros to the whole cache, which takes seconds and all of its memory.",
+        ("raw_size", "device"),
+    ),
     Patch(
         "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops",
         _register_delta_rule,

@@ -1,5 +1,7 @@
 """The CPU platform's native paths inside real vLLM, and its sampler."""
 
+import os
+
 import pytest
 import torch
 
@@ -38,6 +40,21 @@ def test_fused_layers_and_the_narrowed_head_match_transformers(tmp_path, family)
     for tokens, logprobs in results:
         wanted = prompt_logprobs(reference, tokens)[-len(logprobs) :]
         torch.testing.assert_close(logprobs, wanted, rtol=0, atol=1e-3)
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_threads_follow_a_containers_quota(tmp_path):
+    def threads_under_a_quota():
+        from vllm.utils import torch_utils
+
+        torch_utils._cgroup_cpu_limit = lambda: 1.5
+        torch.set_num_threads(2)
+        os.environ.pop("OMP_NUM_THREADS", None)
+        return engines.load(folder).apply_model(lambda _: torch.get_num_threads())
+
+    folder = save_dense(tiny_model(), tmp_path)
+    assert engines.run(threads_under_a_quota).value == [1]
 
 
 def filter_both_ways():

@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 import torch
 
@@ -48,6 +49,32 @@ def server(folder, adapted):
     flags += ["--lora-modules", f"adapter={folder.parent / 'adapter'}"]
     with engines.serve(folder, *flags, env=EXACT, fresh=True) as started:
         yield started
+
+
+def engine_of(server):
+    children = psutil.Process(server.pid).children()
+    return next(child for child in children if "Engine" in child.cmdline()[0])
+
+
+def is_forked(server):
+    """A new process would have torch at another address."""
+    both = psutil.Process(server.pid), engine_of(server)
+    maps = (each.memory_maps(grouped=False) for each in both)
+    return len({next(m.addr for m in each if "libtorch_cpu" in m.path) for each in maps}) == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on our CPU platform")
+def test_the_engine_imports_nothing_twice_and_keeps_its_threads(server):
+    assert is_forked(server)
+    assert f" {torch.get_num_threads()} threads" in server.log
+
+
+@pytest.mark.slow
+def test_a_chosen_start_method_stands_and_an_empty_cache_takes_no_memory(folder):
+    flags = "--kv-cache-memory-bytes", 4 << 30
+    with engines.serve(folder, *flags, env={engines.START_METHOD: "spawn"}, fresh=True) as server:
+        assert not is_forked(server)
+        assert torch.cuda.is_available() or engine_of(server).memory_info().rss < 3 << 30
 
 
 def test_lora_matches_peft_and_leaves_the_base_alone(server, folder, adapted):

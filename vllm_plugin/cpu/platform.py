@@ -10,11 +10,10 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from quantdock.errors import QuantdockError
+from vllm_plugin.cpu.start_up import START_METHOD, start_method
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 # vLLM takes an empty value for a GPU that is yet to be assigned, and then expects Triton to work.
 if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
@@ -71,11 +70,11 @@ class WheelCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_plugin.cpu.worker.WheelCpuWorker"
         executor = parallel.distributed_executor_backend
-        start_method = os.environ.get(_START_METHOD, "spawn")
+        method = start_method(vllm_config)
         super().check_and_update_config(vllm_config)
         # vLLM adds a worker process only to bind its threads, which our worker does not do.
         parallel.distributed_executor_backend = executor
-        os.environ[_START_METHOD] = start_method
+        os.environ[START_METHOD] = method
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
 

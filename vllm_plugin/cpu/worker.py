@@ -7,6 +7,7 @@ import torch
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.utils.cpu_resource_utils import get_memory_node_info
+from vllm.utils.torch_utils import available_cpu_count
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from quantdock.kernels.cpu.library import library
@@ -30,7 +31,7 @@ def supply_layers() -> None:
 class WheelCpuWorker(CPUWorker):
     def init_device(self) -> None:
         if "OMP_NUM_THREADS" not in os.environ:
-            cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+            cores = min(torch.get_num_threads(), available_cpu_count())
             torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
         if self.compilation_config.mode == CompilationMode.NONE:
             torch.compiler.set_stance("force_eager")  # the sampler's helpers take seconds to trace
