@@ -27,7 +27,7 @@ INLINE void expand_block(const Product *product, const char *block, const floats
                 steps[step] |= high[step] << 4;
         }
         floats zero = zeros[part] + (float)product->center, scale = scales[part];
-        if (product->layer->decoding == FP8) {
+        if (bits == 8 && product->layer->decoding == FP8) {
             UNROLL
             for (int column = 0; column < BLOCK; column++)
                 weights[column][part] = widen_e4m3(steps[column / 4] >> column % 4 * 8) * scale;

@@ -38,7 +38,7 @@ INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, 
             floats products = to_floats(total(partial[token][part]));
             floats sum = MULTIPLY_ADD(products, group->scales[part] * scale, sums[token][part]);
             sums[token][part] =
-                ends_group ? MULTIPLY_ADD(-group->offsets[part], splat(group_sum), sum) : sum;
+                ends_group ? SUBTRACT_PRODUCT(group->offsets[part], splat(group_sum), sum) : sum;
         }
     }
 }

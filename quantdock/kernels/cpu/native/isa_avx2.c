@@ -6,6 +6,7 @@
 #define LANES 8
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define MULTIPLY_ADD (floats)_mm256_fmadd_ps
+#define SUBTRACT_PRODUCT (floats)_mm256_fnmadd_ps /* negating first costs a batch 4% */
 #define SUMS_ARE_16_BIT true
 #include "vector.h"
 

@@ -11,6 +11,9 @@
 #ifndef MULTIPLY_ADD
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 #endif
+#ifndef SUBTRACT_PRODUCT
+#define SUBTRACT_PRODUCT(a, b, c) MULTIPLY_ADD(-(a), b, c)
+#endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
