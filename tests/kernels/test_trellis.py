@@ -57,6 +57,13 @@ def test_any_cut_keeps_its_numbers(isa, bits, rows, cut, tokens, dtype):
         assert torch.equal(unpacked.dequantize(), shard.dequantize())
 
 
+def test_a_token_does_not_depend_on_its_batch(isa):
+    weight, x = random_trellis_weight(128, 256, 3), inputs(6, 256)
+    packed = FAST.pack(weight, x.dtype)
+    alone = [FAST.multiply(token[None], packed, weight.layout, None) for token in x]
+    assert torch.equal(FAST.multiply(x, packed, weight.layout, None), torch.cat(alone))
+
+
 def test_a_shard_holds_only_the_blocks_that_it_reads():
     whole = random_trellis_weight(512, 512, 3)
     shard = cut_inputs(select_outputs(whole, torch.arange(120, 256)), 384, 500)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 import os
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ def start_method(config: VllmConfig) -> str:
     """The command line's one engine is forked. A program of the user's may not be safe to fork."""
     if _IS_CHOSEN or START_METHOD not in os.environ or not _can_fork(config):
         return os.environ.get(START_METHOD, "spawn")
+    gc.freeze()  # or the engine searches all that it inherits for garbage, several times
     return "fork"
 
 

@@ -59,6 +59,21 @@ INLINE void expand_trellis(const char *block, int64_t decoding, TrellisBlock wei
     }
 EXPAND(1) EXPAND(2) EXPAND(3) EXPAND(4) EXPAND(5) EXPAND(6) EXPAND(7) EXPAND(8)
 
+/* add_floats for one token, on both halves at once: one alone waits for each addition. */
+INLINE void add_halves(const TrellisBlock weights, const float *x, floats *first, floats *second) {
+    Sums partial[2] = {0};
+    UNROLL
+    for (int column = 0; column < BLOCK; column++) {
+        UNROLL
+        for (int at = 0; at < 2 * PER_TILE; at++) {
+            floats *sum = &partial[at / PER_TILE][at % PER_TILE];
+            *sum = MULTIPLY_ADD(weights[at / PER_TILE][column][at % PER_TILE], splat(x[column]), *sum);
+        }
+    }
+    for (int part = 0; part < PER_TILE; part++)
+        first[part] += partial[0][part], second[part] += partial[1][part];
+}
+
 TARGET static void multiply_trellis(void *context, int64_t first, int64_t stop) {
     static Expand *const expands[] = {NULL,    expand1, expand2, expand3, expand4,
                                       expand5, expand6, expand7, expand8};
@@ -75,8 +90,11 @@ TARGET static void multiply_trellis(void *context, int64_t first, int64_t stop) 
             TrellisBlock weights;
             const char *from = block_at(product, pair, block, 2 * layer->bits);
             expands[layer->bits](from, layer->decoding, weights);
+            int64_t in_fours = tokens & -4;
             for (int half = 0; half < 2; half++)
-                add_expanded(weights[half], x, tokens, sums[half]);
+                add_expanded(weights[half], x, in_fours, sums[half]);
+            for (int64_t token = in_fours; token < tokens; token++)
+                add_halves(weights, x + token * BLOCK, sums[0][token], sums[1][token]);
         }
         for (int64_t token = 0; token < tokens; token++)
             for (int half = 0; half < 2; half++)
