@@ -1,5 +1,6 @@
 """EXL3 files against GPTQModel's decoder, in Transformers and on the command line."""
 
+import io
 import json
 import re
 
@@ -15,7 +16,7 @@ from quantdock.cli.summary import summarize
 from quantdock.errors import QuantdockError
 from tests import exl3_files
 from tests.exl3_files import CODEBOOKS, PADDED, oracle, twin
-from tests.models import dequantized_model, prompt_logprobs
+from tests.models import dequantized_model, prompt_logprobs, save_tokenizer
 from tests.vllm_plugin.compare import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("error::quantdock.CheckpointWarning")
@@ -136,6 +137,16 @@ def test_inspect(folder):
     summary = summarize(Checkpoint(folder), "model", torch.device("cpu"))
     assert (summary["description"], summary["kernel"]) == ("EXL3 3/5-bit", "cpu")
     assert summary["serve"].endswith("--quantization quantdock")
+
+
+def test_eval_and_chat(folder, cli, tmp_path, monkeypatch):
+    twin(folder).save_pretrained(dense := save_tokenizer(tmp_path / "dense", 288))
+    (text := tmp_path / "text.txt").write_text("A sentence to score. " * 40)
+    code, out, error = cli("eval", folder, "--baseline", dense, "--text", text, "--json")
+    assert code == 0 and abs(json.loads(out)["kl_divergence"]) < 1e-5, error
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    code, out, error = cli("chat", folder, "--max-new-tokens", 4)
+    assert code == 0 and out.endswith("\n"), error
 
 
 @pytest.mark.parametrize("target", ["gptq", "awq", "marlin", "compressed-tensors"])
