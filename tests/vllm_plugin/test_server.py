@@ -1,6 +1,7 @@
 """One server, started as a user starts it, doing what users do every day."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -52,8 +53,7 @@ def server(folder, adapted):
 
 
 def engine_of(server):
-    children = psutil.Process(server.pid).children()
-    return next(child for child in children if "Engine" in child.cmdline()[0])
+    return psutil.Process(int(re.search(r"EngineCore\w* pid=(\d+)", server.log)[1]))
 
 
 def is_forked(server):
