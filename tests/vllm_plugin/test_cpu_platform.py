@@ -1,5 +1,6 @@
 """The CPU platform's native paths inside real vLLM, and its sampler."""
 
+import importlib
 import os
 
 import pytest
@@ -55,6 +56,25 @@ def test_threads_follow_a_containers_quota(tmp_path):
 
     folder = save_dense(tiny_model(), tmp_path)
     assert engines.run(threads_under_a_quota).value == [1]
+
+
+@pytest.mark.engine
+def test_a_users_own_program_is_never_forked(tmp_path):
+    def after_each_config():
+        from vllm import EngineArgs
+
+        from vllm_plugin.cpu import start_up
+
+        del os.environ[engines.START_METHOD]
+        importlib.reload(start_up)  # as if the program had started without it
+        methods = []
+        for _ in range(2):
+            EngineArgs(str(folder), max_model_len=64).create_engine_config()
+            methods.append(os.environ[engines.START_METHOD])
+        return methods
+
+    folder = save_dense(tiny_model(), tmp_path)
+    assert engines.run(after_each_config).value == ["spawn", "spawn"]
 
 
 def filter_both_ways():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import mmap
 import os
+import sys
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,11 +20,12 @@ START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 # vLLM's command line sets it after loading the platform, so a value by now is the user's.
 _IS_CHOSEN = START_METHOD in os.environ
+_IS_VLLM_SERVE = "vllm.entrypoints.cli" in sys.modules and sys.argv[1:2] == ["serve"]
 
 
 def start_method(config: VllmConfig) -> str:
     """The command line's one engine is forked. A program of the user's may not be safe to fork."""
-    if _IS_CHOSEN or START_METHOD not in os.environ or not _can_fork(config):
+    if _IS_CHOSEN or not _IS_VLLM_SERVE or not _can_fork(config):
         return os.environ.get(START_METHOD, "spawn")
     gc.freeze()  # or the engine searches all that it inherits for garbage, several times
     return "fork"
