@@ -13,6 +13,7 @@ _RECOMPUTED = re.compile(
 _PACKED_FORM = re.compile(
     r"qweight|qzeros|scales|scaled_zeros|g_idx|B|s|codes|codebook|trellis|s[uv]h?|mcg|mul1"
 )
+_CODES = ("qweight", "B", "codes", "trellis", "weight_packed")
 _OF_OTHER_METHODS = re.compile(
     r".*\.(qweight|qzeros|g_idx|scaled_zeros|weight_(packed|scale(_inv|_2)?|zero_point)"
     r"|weight_(global_scale|g_idx|shape)"
@@ -65,9 +66,7 @@ def superseded(unlisted: Iterable[str], listed: Collection[str]) -> set[str]:
         if _PACKED_FORM.fullmatch(suffix) or suffix == "weight_packed":
             others: tuple[str, ...] = ("weight",)
         else:
-            others = ("qweight", "B", "codes", "trellis", "weight_packed") * suffix.startswith(
-                "weight"
-            )
+            others = _CODES if suffix.startswith("weight") else ()
         if any(f"{layer}.{other}" in listed for other in others):
             stale.add(name)
     return stale

@@ -118,7 +118,7 @@ class Spec:
     @property
     def method(self) -> str:
         """The name under which the engines serve this format."""
-        if self.schemes or self.codebooks:
+        if self.schemes or self.format == "exl3":
             return "quantdock"
         if self.format == "rotorquant":
             return "rotorquant"
@@ -160,7 +160,7 @@ class Spec:
             return None if scheme is None else (scheme.bits, scheme.group_size)
         parts = name.split(".")
         if is_head(name):
-            listed = self.lm_head or bool(self.codebooks)
+            listed = self.lm_head or self.format == "exl3"
         elif self.packed_modules:
             listed = any(".".join(parts[i:]) in self.packed_modules for i in range(len(parts)))
         else:
@@ -180,7 +180,7 @@ class Spec:
         if (settings := self.layer_settings(name)) is None:
             return None
         bits, group_size = settings
-        if self.codebooks:
+        if self.format == "exl3":
             return synthetic.random_trellis_weight(out_features, in_features, bits, device=device)
         scheme = self.stated_scheme(name)
         if scheme and scheme.is_float:

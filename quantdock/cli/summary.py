@@ -25,7 +25,7 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     layouts = (checkpoint.weight(name, device).layout for name in checkpoint.layers)
     kernels = Counter(choose_kernel(layout, device, dtype).name for layout in layouts)
-    zero_points = None if spec.rotation or spec.codebooks else checkpoint.zero_points
+    zero_points = None if spec.rotation or spec.format == "exl3" else checkpoint.zero_points
     return {
         "format": spec.format,
         "description": checkpoint.describe(),
