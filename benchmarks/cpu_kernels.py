@@ -22,11 +22,11 @@ from torch import Tensor
 
 from quantdock.kernels.cpu.library import library
 from quantdock.layers.linear import QuantLinear
-from quantdock.weight import TRELLIS_MCG, TRELLIS_MUL1, Weight
+from quantdock.weight import EXL3_MCG, EXL3_MUL1, Weight
 from quantdock.weight.packing import pack_bits
 from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.sharding import select_outputs
-from quantdock.weight.synthetic import random_trellis_weight, random_weight
+from quantdock.weight.synthetic import random_exl3_weight, random_weight, with_trellis
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 GROUP_SIZE = 128
@@ -119,12 +119,14 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
             enter(DENSE, weight, partial(dense, weight.dequantize()), 32)
         rotated = random_weight(*shape, bits, GROUP_SIZE, rotation=arguments.rotation)
         enter(f"{bits}-bit RotorQuant", rotated, partial(ours, rotated, "cpu"), stored)
+        streams = with_trellis(rotated)
+        enter(f"{bits}-bit trellis", streams, partial(ours, streams, "cpu"), bits)
     for bits, name, hashing in (
-        (4, "mul1", TRELLIS_MUL1),
-        (4, "mcg", TRELLIS_MCG),
-        (2, "mul1", TRELLIS_MUL1),
+        (4, "mul1", EXL3_MUL1),
+        (4, "mcg", EXL3_MCG),
+        (2, "mul1", EXL3_MUL1),
     ):
-        trellis = random_trellis_weight(*shape, bits, hashing)
+        trellis = random_exl3_weight(*shape, bits, hashing)
         enter(f"{bits}-bit EXL3, {name}", trellis, partial(ours, trellis, "cpu"), bits)
     return found
 
@@ -191,7 +193,9 @@ def report(
         ("4-bit", "3-bit"),
         ("4-bit", "2-bit"),
     ]
-    for slow, fast in pairs + [(f"{bits}-bit RotorQuant", f"{bits}-bit") for bits in (4, 3, 2)]:
+    pairs += [(f"{bits}-bit RotorQuant", f"{bits}-bit") for bits in (4, 3, 2)]
+    pairs += [(f"{bits}-bit trellis", f"{bits}-bit RotorQuant") for bits in (4, 3, 2)]
+    for slow, fast in pairs:
         cells = (f"{seconds[slow][n] / seconds[fast][n]:8.2f}" for n in counts)
         print(f"{slow + ' / ' + fast:34}", *cells)
 

@@ -29,7 +29,11 @@ MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
 RUNS = [
-    *(f"{method}-{bits}" for method in ("omniquant", "rotorquant", "rtn") for bits in (4, 3, 2)),
+    *(
+        f"{method}-{bits}"
+        for method in ("trellis", "rotorquant", "omniquant", "rtn")
+        for bits in (4, 3, 2)
+    ),
     *(f"{method}-{bits}" for method in ("paper", "at_load") for bits in (4, 3)),
     "awq-4",
     "quick-4",
@@ -38,6 +42,7 @@ RUNS = [
 ]
 LABELS = {
     "omniquant": "OmniQuant",
+    "trellis": "RotorQuant, trellis",
     "rotorquant": "RotorQuant",
     "awq": "AWQ",
     "paper": "OmniQuant, paper only",
@@ -47,6 +52,7 @@ LABELS = {
     "gptqmodel": "GPTQModel",
     "llmcompressor": "llm-compressor",
     "autoround": "AutoRound",
+    "exl3": "EXL3",
 }
 
 
@@ -55,6 +61,8 @@ def settings_of(run: str) -> dict:
     if method == "mix":
         return {"size": value}
     settings = {"bits": int(value), "group_size": int(group[0]) if group else GROUP_SIZE}
+    if method == "trellis":
+        return settings | {"method": "rotorquant", "codebook": "trellis"}
     if method == "whole":
         return settings | {"embedding_bits": int(value)}
     is_recipe = method in ("paper", "quick")

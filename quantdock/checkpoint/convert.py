@@ -18,7 +18,7 @@ from quantdock.checkpoint.leftovers import may_sit_on_a_packed_layer
 from quantdock.checkpoint.names import has_token_rows, usual_name
 from quantdock.checkpoint.reader import Checkpoint, LayerInfo
 from quantdock.checkpoint.scheme import Scheme
-from quantdock.checkpoint.spec import Spec, is_embedding, quantization_configs
+from quantdock.checkpoint.spec import TRELLIS_VERSION, Spec, is_embedding, quantization_configs
 from quantdock.checkpoint.writer import SHARD_BYTES, CheckpointWriter
 from quantdock.errors import CheckpointWarning, QuantdockError
 
@@ -227,6 +227,8 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
         extra["dynamic"] = dynamic
     if target == "rotorquant":
         extra |= {"rotation": spec.rotation, "model_id": spec.model_id}
+        if spec.has_trellis:
+            extra["version"] = TRELLIS_VERSION
     if (meta := _meta(source)) is not None:
         extra["meta"] = meta
     size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size

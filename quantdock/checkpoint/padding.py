@@ -10,8 +10,8 @@ from quantdock.checkpoint.names import usual_name
 from quantdock.checkpoint.renaming import Naming
 from quantdock.checkpoint.skeleton import empty_model
 from quantdock.errors import QuantdockError
+from quantdock.weight.exl3 import MIXED
 from quantdock.weight.packing import round_up
-from quantdock.weight.trellis import MIXED
 
 Shape = tuple[int, int]  # outputs, inputs
 

@@ -35,7 +35,7 @@ from quantdock.checkpoint.spec import (
 )
 from quantdock.checkpoint.tensors import Header, TensorFiles
 from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.weight import AFFINE, FLOAT_NAMES, TRELLISES, Weight, held_bits
+from quantdock.weight import AFFINE, EXL3_HASHES, FLOAT_NAMES, Weight, held_bits
 from quantdock.weight.sharding import cut_inputs, cut_outputs
 
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32)
@@ -49,7 +49,7 @@ class LayerInfo(NamedTuple):
     nbytes: int
     tensor_names: tuple[str, ...]
     stored_bits: int
-    decoding: int  # AFFINE for any integers, TRELLIS_3INST for any trellis, FP8, NVFP4 or MXFP4
+    decoding: int  # AFFINE for any integers, EXL3_3INST for any EXL3, FP8, NVFP4 or MXFP4
 
 
 class _Layer(NamedTuple):
@@ -311,7 +311,7 @@ class Checkpoint:
         unstated = StoredLayer(
             headers, lambda s: self.files.load(prefix + s), None, None, spec.rotation or ""
         )
-        if layout.decoding in TRELLISES:
+        if layout.decoding in EXL3_HASHES:
             stored = replace(unstated, variant=spec.codebooks.get(name, spec.codebooks[""]))
             geometry = layout.measure(stored)
         elif spec.schemes or layout.decoding != AFFINE:
@@ -350,7 +350,7 @@ class Checkpoint:
             self._add_table(name, names, geometry)
             return
         nbytes = sum(header.nbytes for header in headers.values())
-        bits = geometry.bits if layout.decoding in TRELLISES else held_bits(geometry.bits)
+        bits = geometry.bits if layout.decoding in EXL3_HASHES else held_bits(geometry.bits)
         self.layers[name] = LayerInfo(
             bits, *geometry[1:], nbytes, names, geometry.bits, layout.decoding
         )

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     import torch
 
     from quantdock.weight.rotation import RotationKind
+from quantdock.weight.trellis import STREAM
 
 __all__ = [
     "MisreadFormat",
@@ -43,7 +44,7 @@ __all__ = [
     "read_spec",
 ]
 
-ROTOR_VERSION = 1
+ROTOR_VERSION, TRELLIS_VERSION = 1, 2  # only files with a trellis need the second
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 _FORMATS: dict[str, dict[str | None, str]] = {
@@ -91,6 +92,7 @@ class Spec:
     dense_modules: frozenset[str] = frozenset()
     packed_modules: frozenset[str] = frozenset()
     rotation: RotationKind | None = None
+    has_trellis: bool = False  # whether RotorQuant's layers may
     model_id: str | None = None
     fp8_block: tuple[int, int] | None = None
     activations: str | None = None  # the type, such as "FP8", if it asks for quantized ones
@@ -181,7 +183,7 @@ class Spec:
             return None
         bits, group_size = settings
         if self.format == "exl3":
-            return synthetic.random_trellis_weight(out_features, in_features, bits, device=device)
+            return synthetic.random_exl3_weight(out_features, in_features, bits, device=device)
         scheme = self.stated_scheme(name)
         if scheme and scheme.is_float:
             decoding = FP8 if bits == 8 else MXFP4 if scheme.has_exponents else NVFP4
@@ -190,7 +192,7 @@ class Spec:
             )
         if self.rotation:
             group_size = min(group_size, in_features & -in_features)
-        return synthetic.random_weight(
+        weight = synthetic.random_weight(
             out_features,
             in_features,
             held_bits(bits),
@@ -200,6 +202,8 @@ class Spec:
             rotation=self.rotation,
             device=device,
         )
+        is_trellis = self.has_trellis and group_size >= STREAM
+        return synthetic.with_trellis(weight) if is_trellis else weight
 
 
 def parse_spec(config: Mapping[str, Any], origin: str = "quantization_config") -> Spec:
@@ -353,6 +357,7 @@ def _resolve(settings: Settings, origin: str) -> Spec:
         dense_modules=frozenset(settings.modules_to_not_convert or ()),
         packed_modules=frozenset(settings.modules_in_block_to_quantize or ()),
         rotation=settings.rotation,  # type: ignore[arg-type]
+        has_trellis=method == "rotorquant" and settings.version == str(TRELLIS_VERSION),
         model_id=settings.model_id,
         fp8_block=settings.weight_block_size,
     )
@@ -370,10 +375,10 @@ def _check_rotor(settings: Settings, origin: str) -> None:
             f"{origin}: this rotorquant package has no format version, so quantdock did not write "
             "it; make one with `quantdock quantize --method rotorquant`"
         )
-    if int(version) > ROTOR_VERSION:
+    if int(version) > TRELLIS_VERSION:
         raise QuantdockError(
             f"{origin}: rotorquant format version {version} is newer than the version "
-            f"{ROTOR_VERSION} that this release reads: upgrade quantdock"
+            f"{TRELLIS_VERSION} that this release reads: upgrade quantdock"
         )
     if settings.rotation not in _ROTATIONS:
         raise QuantdockError(

@@ -70,6 +70,14 @@ def quantize(
             metavar="NAME",
         ),
     ] = None,
+    codebook: Annotated[
+        str | None,
+        typer.Option(
+            help="RotorQuant's: lloyd-max (the default), or trellis, which takes longer to make "
+            "and is smaller and better.",
+            metavar="NAME",
+        ),
+    ] = None,
     calibration: Annotated[
         list[str] | None,
         typer.Option(
@@ -144,6 +152,7 @@ def quantize(
         group_size=group_size,
         symmetric=symmetric or None,
         rotation=rotation and rotation.lower(),
+        codebook=codebook and codebook.lower(),
         samples=samples,
     )
     for text in texts:

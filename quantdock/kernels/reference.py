@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.base import DENSE_BITS, Kernel
-from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, gather_inputs, trellis
+from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, exl3, gather_inputs
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import TAPS, hadamard
 
@@ -59,7 +59,7 @@ class ReferenceKernel(Kernel):
         return None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        if isinstance(weight, trellis.TrellisWeight):
+        if isinstance(weight, exl3.Exl3Weight):
             return [weight.codes, weight.scales, weight.picks, *pack_transform(weight)]
         if weight.zeros is not None:
             levels = weight.zeros.to(torch.uint8 if weight.bits < 8 else torch.int16)
@@ -80,7 +80,7 @@ class ReferenceKernel(Kernel):
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         words, scales, levels = packed[:3]
-        if layout.has_trellis:
+        if layout.is_exl3:
             return words, scales, None
         codes = unpack_bits(words, layout.bits)[:, : layout.columns]
         return codes, scales, None if layout.has_codebook else levels.short()
@@ -101,7 +101,7 @@ class ReferenceKernel(Kernel):
         if layout.bits == DENSE_BITS:
             return torch.nn.functional.linear(x, packed[0], bias)
         inputs = apply_transform(x.float(), packed[3:], layout)
-        product = _trellis_product if layout.has_trellis else self._product
+        product = _exl3_product if layout.is_exl3 else self._product
         result = product(inputs, packed, layout)
         return (result if bias is None else result + bias).to(x.dtype)
 
@@ -114,11 +114,11 @@ class ReferenceKernel(Kernel):
         return result
 
 
-def _trellis_product(inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
+def _exl3_product(inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
     streams, scales, picks = packed[:3]
-    runs = trellis.runs_of_tiles(streams)
-    rows = torch.cat([inputs @ trellis.decode_tiles(run, layout.decoding).T for run in runs], 1)
-    return trellis.to_outputs(rows, picks, scales)
+    runs = exl3.runs_of_tiles(streams)
+    rows = torch.cat([inputs @ exl3.decode_tiles(run, layout.decoding).T for run in runs], 1)
+    return exl3.to_outputs(rows, picks, scales)
 
 
 KERNEL = ReferenceKernel()

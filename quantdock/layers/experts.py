@@ -92,7 +92,7 @@ def _pack(expert: Expert, dtype: torch.dtype) -> tuple[bool, list[_Packed]]:
     parts = [_Projection.of(matrix, bias, dtype) for matrix, bias in products]
     inner, kernel = _layout(expert.up).out_features, parts[0].kernel
     fused = len(parts) == 2 and parts[1].kernel is kernel and kernel.fuses_experts
-    fused = fused and inner % GATE_ROWS == 0
+    fused = fused and inner % GATE_ROWS == 0 and not any(_layout(m).is_exl3 for m, _ in products)
     if fused and expert.gate is not None:
         rows = torch.arange(2 * inner, device="cpu").view(2, -1, GATE_ROWS)
         parts[0] = parts[0].select(rows.transpose(0, 1).flatten())

@@ -25,7 +25,7 @@ def fitting_float16(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str
 
 def check_packed_fits_float16(name: str, weight: Weight) -> None:
     """Decodes the weight only if its scales leave room for doubt."""
-    levels = 1 << weight.bits if weight.codebook is None else int(weight.codebook[-1])
+    levels = 1 << weight.bits if weight.codebook is None else float(weight.codebook.amax(-1).sum())
     if _peak(weight.scales) * levels > FLOAT16_MAX:
         _check(name, weight.decode())
 

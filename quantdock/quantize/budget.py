@@ -16,7 +16,7 @@ from quantdock.errors import QuantdockError
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.schemes import Allocation, Matrix, Setting
 from quantdock.quantize.task import Scheme
-from quantdock.weight.synthetic import random_weight
+from quantdock.weight.synthetic import random_weight, with_trellis
 
 Costs = Mapping[str, Sequence[float]]  # by a matrix's path, for each of its choices
 
@@ -60,7 +60,13 @@ class Budget:
             return 0
         recipe, source = self._allocation.recipe, self._model.sources[f"{matrix.path}.weight"]
         scheme = self._allocation.scheme(matrix, setting)
-        size, tensors = _packed_size(matrix.shape, scheme, recipe.method, recipe.rotation)
+        size, tensors = _packed_size(
+            matrix.shape,
+            scheme,
+            recipe.method,
+            recipe.rotation,
+            recipe.has_trellis(scheme.group_size),
+        )
         dense = math.prod(matrix.shape) * self._model.files.headers[source.stored].dtype.itemsize
         return size + tensors * (len(matrix.name) + _HEADER_BYTES) - dense
 
@@ -102,16 +108,17 @@ class Budget:
 
 @functools.cache
 def _packed_size(
-    shape: tuple[int, int], scheme: Scheme, method: str, rotation: str
+    shape: tuple[int, int], scheme: Scheme, method: str, rotation: str, has_trellis: bool
 ) -> tuple[int, int]:
     """Bytes and tensors, as the format itself writes them. They grow in step with the rows."""
     kind = {"rotation": rotation} if method == "rotorquant" else {}
     write = TARGETS[method if method in TARGETS else "gptq"].write
     with torch.random.fork_rng(devices=[]):
-        one, two = (
-            write(random_weight(rows, shape[1], *scheme, **kind)).values()  # type: ignore[arg-type]
+        weights = [
+            random_weight(rows, shape[1], *scheme, **kind)  # type: ignore[arg-type]
             for rows in (32, 64)
-        )
+        ]
+    one, two = (write(with_trellis(each) if has_trellis else each).values() for each in weights)
     first, second = (sum(tensor.nbytes for tensor in each) for each in (one, two))
     return first + (second - first) * (-(-shape[0] // 32) - 1), len(one)
 

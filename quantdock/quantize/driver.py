@@ -30,7 +30,14 @@ from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.report import Report, dense_parts, plan_lines, provenance, unscaled_layers
+from quantdock.quantize.report import (
+    Report,
+    dense_parts,
+    plan_lines,
+    provenance,
+    rotor_version,
+    unscaled_layers,
+)
 from quantdock.quantize.schemes import Allocation, allocate
 from quantdock.quantize.survey import survey
 from quantdock.quantize.text import TextSource
@@ -128,6 +135,7 @@ class Run:
             unscaled_layers(self._survey, plan) if self._trains else [],
             refusals,
             left_out(model.folder, model.weight_files),
+            rotor_version(self._recipe),
         )
 
     def _open(self) -> Method:

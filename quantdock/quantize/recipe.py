@@ -22,6 +22,7 @@ from pydantic import (
 
 from quantdock.checkpoint.files import read_text
 from quantdock.errors import QuantdockError
+from quantdock.weight.trellis import STREAM
 
 NATIVE_WIDTHS = (2, 3, 4, 8)
 _PATTERN_SECONDS = 1.0
@@ -100,6 +101,7 @@ class Recipe(_Strict):
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
 
     rotation: Literal["butterfly", "rotor", "quaternion", "planar"] = "butterfly"
+    codebook: Literal["lloyd-max", "trellis"] | None = None  # by default the first
 
     initialization: Literal["searched", "paper"] = "searched"
     let: bool = True
@@ -125,6 +127,14 @@ class Recipe(_Strict):
     def folds_scales(self) -> bool:
         return self.method == "awq" or (self.method == "omniquant" and self.let)
 
+    @property
+    def asks_for_trellis(self) -> bool:
+        return self.method == "rotorquant" and self.codebook == "trellis"
+
+    def has_trellis(self, group_size: int) -> bool:
+        """For a layer's fitted group size. One too small for a stream keeps the plain codebook."""
+        return self.asks_for_trellis and group_size >= STREAM
+
     def rule_for(self, name: str) -> Rule:
         return next((rule for rule in self.layers if rule.matches(name)), Rule(match=""))
 
@@ -139,11 +149,12 @@ class Recipe(_Strict):
 
 _TRAINING = {"initialization", "let", "epochs", "lwc_lr", "let_lr", "augmented_loss"}
 _FITTING = {"error_feedback", "tuning_epochs"}
+_ROTATED = {"rotation", "codebook"}
 _UNUSED = {
-    "omniquant": {"rotation"},
+    "omniquant": _ROTATED,
     "rotorquant": _TRAINING | {"error_feedback", "symmetric"},
-    "awq": _TRAINING | _FITTING | {"rotation", "symmetric"},
-    "rtn": _TRAINING | _FITTING | {"rotation", "samples"},
+    "awq": _TRAINING | _FITTING | _ROTATED | {"symmetric"},
+    "rtn": _TRAINING | _FITTING | _ROTATED | {"samples"},
 }
 
 

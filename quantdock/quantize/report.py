@@ -13,6 +13,7 @@ from typing import Any
 from quantdock import __version__
 from quantdock.checkpoint.names import TOKEN_ROWS
 from quantdock.checkpoint.overview import size_text
+from quantdock.checkpoint.spec import ROTOR_VERSION, TRELLIS_VERSION
 from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.recipe import Recipe
@@ -23,7 +24,7 @@ _LAYOUTS = {
     "gptq": "GPTQ (v1 zero points)",
     "gptq_v2": "GPTQ (v2 zero points)",
     "awq": "AWQ GEMM",
-    "rotorquant": "RotorQuant version 1",
+    "rotorquant": "RotorQuant version {}",
 }
 _REPLAYED = ("method", "bits", "group_size", "symmetric", "layers", "head_bits", "embedding_bits")
 _KINDS_SHOWN = 8
@@ -41,6 +42,7 @@ class Report:
     unscaled_layers: list[str]  # for which no fold was proven
     stock_refusals: dict[str, str | None]
     left_out: list[str]
+    version: int = ROTOR_VERSION
 
     @property
     def kl_divergence(self) -> float | None:
@@ -51,7 +53,7 @@ class Report:
 
     def lines(self) -> list[str]:
         lines = [
-            f"Format: {_LAYOUTS[self.target]}",
+            f"Format: {_LAYOUTS[self.target].format(self.version)}",
             f"Size: {size_text(self.source_bytes)} before, {size_text(self.size_bytes)} after, "
             f"{self.bits_per_weight:.2f} bits per weight in the quantized layers",
         ]
@@ -130,6 +132,10 @@ def unscaled_layers(survey: Survey, plan: Allocation) -> list[str]:
     return [m.name for m in plan.packed() if m.path in unfolded and plan.recipe.folds_scales]
 
 
+def rotor_version(recipe: Recipe) -> int:
+    return TRELLIS_VERSION if recipe.asks_for_trellis else ROTOR_VERSION
+
+
 def provenance(
     source: str | Path,
     recipe: Recipe,
@@ -154,6 +160,7 @@ def provenance(
     if recipe.method == "rotorquant":
         path = Path(source).expanduser()
         model_id = str(path.resolve() if path.exists() else source)
-        return {"rotation": recipe.rotation, "model_id": model_id, "meta": meta}
+        version = rotor_version(recipe)
+        return {"version": version, "rotation": recipe.rotation, "model_id": model_id, "meta": meta}
     # Upstream's symmetric zero point is one less than the one that GPTQ's `sym` promises.
     return {"sym": recipe.symmetric and not replayed, "meta": meta}

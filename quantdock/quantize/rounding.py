@@ -24,8 +24,11 @@ from quantdock.quantize.grid import (
 from quantdock.quantize.observe import SecondMoment
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.task import Scheme
+from quantdock.quantize.transform import balanced_scale, levelled
+from quantdock.quantize.trellis import round_streams
 from quantdock.weight import Weight
 from quantdock.weight.rotation import Rotation
+from quantdock.weight.sharding import cut_outputs
 
 Key = TypeVar("Key")
 
@@ -42,16 +45,23 @@ class Rounding:
     scheme: Scheme
     choose_grid: Callable[[Tensor, Tensor], Grid]  # from the weight and each column's importance
     rotation: Rotation | None = None
+    has_trellis: bool = False  # which needs no grid
 
 
 def affine_rounding(scheme: Scheme, recipe: Recipe) -> Rounding:
     return Rounding(scheme, partial(search_affine, **scheme._asdict(), symmetric=recipe.symmetric))
 
 
-def rotated_rounding(scheme: Scheme, recipe: Recipe, scale: Tensor) -> Rounding:
-    """``scale`` multiplies the weight's columns."""
-    rotation = draw_rotation(recipe.rotation, scheme.group_size, 1 / scale, recipe.seed)
-    return Rounding(scheme, partial(search_codebook, **scheme._asdict()), rotation)
+def rotated_rounding(
+    scheme: Scheme, recipe: Recipe, matrices: list[Tensor], energies: Tensor
+) -> Rounding:
+    """For all of ``matrices``, which read one input with these ``energies``."""
+    size, has_trellis = scheme.group_size, recipe.has_trellis(scheme.group_size)
+    scale = balanced_scale(matrices, energies, size, 2)
+    if has_trellis:
+        scale = levelled(scale, matrices, size)
+    rotation = draw_rotation(recipe.rotation, size, 1 / scale, recipe.seed)
+    return Rounding(scheme, partial(search_codebook, **scheme._asdict()), rotation, has_trellis)
 
 
 def round_to_nearest(matrix: Tensor, scheme: Scheme, symmetric: bool) -> Weight:
@@ -86,14 +96,20 @@ def solve(
         if rotation := roundings[layers[0]].rotation:
             own = rotation.apply(rotation.apply(hessian).T)
             matrices = [rotation.to_rotated_basis(matrix) for matrix in matrices]
-        rounder = Rounder(own)
-        grids = [
-            roundings[layer].choose_grid(matrix, rounder.importance)
-            for layer, matrix in zip(layers, matrices, strict=True)
-        ]
-        grid, levels = rounder.round(torch.cat(matrices), Grid.stack(grids), sweeps)
+        if roundings[layers[0]].has_trellis:
+            assert rotation is not None
+            joined = round_streams(
+                torch.cat(matrices), own, roundings[layers[0]].scheme.bits, rotation
+            )
+        else:
+            rounder = Rounder(own)
+            grids = [
+                roundings[layer].choose_grid(matrix, rounder.importance)
+                for layer, matrix in zip(layers, matrices, strict=True)
+            ]
+            grid, levels = rounder.round(torch.cat(matrices), Grid.stack(grids), sweeps)
+            joined = grid.to_weight(levels, rotation)
         start = 0
         for layer, matrix in zip(layers, matrices, strict=True):
-            rows = slice(start, start := start + len(matrix))
-            weights[layer] = grid.rows(rows).to_weight(levels[rows], rotation)
+            weights[layer] = cut_outputs(joined, start, start := start + len(matrix))
     return weights

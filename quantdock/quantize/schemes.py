@@ -20,6 +20,7 @@ from quantdock.quantize.model import StreamedModel
 from quantdock.quantize.recipe import NATIVE_WIDTHS, Bits, Recipe
 from quantdock.quantize.survey import Survey
 from quantdock.quantize.task import Scheme
+from quantdock.weight.trellis import STREAM
 
 _WORD = 32  # GPTQ and AWQ readers want both sides of a layer to be a multiple of this
 _GROUP_SIZES = {2: (128, 64), 3: (128, 64), 4: (128, 64, 32), 8: (128,)}
@@ -246,6 +247,10 @@ def _check_widths(recipe: Recipe, matrices: list[Matrix]) -> None:
             )
         if recipe.method == "rotorquant" and bits not in WIDTHS:
             raise QuantdockError(f"RotorQuant has no {bits}-bit codebook for {name}: use 2, 3 or 4")
+        if recipe.asks_for_trellis and 0 < size < STREAM:
+            raise QuantdockError(
+                f"a trellis needs groups of {STREAM} or more, but {name} would get {size}"
+            )
 
 
 def _awq_group_size(asked: int, inputs: list[int]) -> int:

@@ -83,6 +83,8 @@ class Sensitivity:
         self._of_tied_head: Tensor | None = None
         self._head_cost: Tensor | float = 0.0
         self._tokens = 1
+        # A trellis lowers every width's error alike, and its search would take most of the time.
+        self._trial_recipe = allocation.recipe.model_copy(update={"codebook": None})
 
     def measure(self, windows: Tensor, scratch: Path | None) -> None:
         model, recipe = self._model, self._allocation.recipe
@@ -166,8 +168,7 @@ class Sensitivity:
         return costs * scale**2 + (self._head_cost if is_tied else 0)
 
     def _rounded_rows(self, hessian: Tensor | None, rows: Tensor, scheme: Scheme) -> Tensor:
-        recipe = self._allocation.recipe
-        return tables.round_rows(rows, scheme, recipe, hessian, sweeps=0).dequantize()
+        return tables.round_rows(rows, scheme, self._trial_recipe, hessian, sweeps=0).dequantize()
 
     def _stands_back(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> bool:
         """Whether enough of the experts beside this layer have been tried."""
@@ -191,11 +192,10 @@ class Sensitivity:
     def _rounded(
         self, stage: Stage, hessian: Tensor, energies: Tensor, weight: Tensor, scheme: Scheme
     ) -> Tensor:
-        recipe = self._allocation.recipe
+        recipe = self._trial_recipe
         rounding, scale = affine_rounding(scheme, recipe), torch.ones_like(weight[0])
         if recipe.method == "rotorquant":
-            stored = balanced_scale([weight], energies, scheme.group_size, 2)
-            rounding = rotated_rounding(scheme, recipe, stored)
+            rounding = rotated_rounding(scheme, recipe, [weight], energies)
         elif stage.fold:
             power = CLIPPING_POWER[scheme.bits]
             scale = balanced_scale([weight], energies, scheme.group_size, power, stage.fold)

@@ -19,7 +19,6 @@ from quantdock.quantize.rounding import (
     solve,
 )
 from quantdock.quantize.task import Scheme
-from quantdock.quantize.transform import balanced_scale
 from quantdock.weight import Weight
 
 _ELEMENTS_AT_ONCE = 1 << 25
@@ -36,8 +35,7 @@ def round_rows(
         hessian = torch.eye(matrix.shape[1], device=matrix.device)
     rounding = affine_rounding(scheme, recipe)
     if recipe.method == "rotorquant":
-        scale = balanced_scale([matrix], hessian.diagonal(), scheme.group_size, 2)
-        rounding = rotated_rounding(scheme, recipe, scale)
+        rounding = rotated_rounding(scheme, recipe, [matrix], hessian.diagonal())
     return _joined([solve(hessian, {0: rows}, {0: rounding}, sweeps)[0] for rows in chunks])
 
 

@@ -91,7 +91,10 @@ def tune(task: Task, weights: dict[str, Weight], targets: list[list[Tensor]]) ->
     block, offsets = task.block, task.block.anatomy.norms
     if not task.recipe.tuning_epochs:
         return weights
-    decoded = {layer: split_groups(w.decode(), w.group_size) for layer, w in weights.items()}
+    decoded = {
+        layer: split_groups(w.decode(), w.columns if w.layout.has_trellis else w.group_size)
+        for layer, w in weights.items()
+    }
     ranges = {layer: torch.zeros_like(groups[..., :1]) for layer, groups in decoded.items()}
     norms = {name: block.weight(name) + offset for name, offset in offsets.items()}
     gains = {name: torch.zeros_like(norm) for name, norm in norms.items()}

@@ -47,6 +47,19 @@ def centred(scale: Tensor) -> Tensor:
     return (scale / usable.median()).nan_to_num(1.0).clamp(1 / WIDEST_RATIO, WIDEST_RATIO)
 
 
+def _unit_rows(weights: list[Tensor]) -> Tensor:
+    stride = -(-sum(map(len, weights)) // _MOST_ROWS)
+    rows = torch.cat([weight[::stride] for weight in weights])
+    return rows / rows.square().mean(1, keepdim=True).sqrt().clamp(min=1e-20)
+
+
+def levelled(scale: Tensor, weights: list[Tensor], group_size: int) -> Tensor:
+    """The same within each group, but with all groups of one size, for rows that have one step."""
+    rows = _unit_rows([_unit_rows(weights) * scale])
+    sizes = split_groups(rows.square().mean(0), group_size).mean(1).sqrt()
+    return scale / centred(sizes).repeat_interleave(group_size)
+
+
 def balanced_scale(
     weights: list[Tensor], energies: Tensor, group_size: int, power: float, fold: Fold | None = None
 ) -> Tensor:
@@ -55,9 +68,7 @@ def balanced_scale(
     A group's step grows with the ``power``-norm of ``w a``: 2 for a rotated group, more where the
     largest values set the range. The noise that it causes is amplified by ``sum(x^2 / a^2)``.
     """
-    stride = -(-sum(map(len, weights)) // _MOST_ROWS)
-    rows = torch.cat([weight[::stride] for weight in weights])
-    rows = rows / rows.square().mean(1, keepdim=True).sqrt().clamp(min=1e-20)
+    rows = _unit_rows(weights)
     powers, columns = split_groups(rows.abs() ** power, group_size), rows.shape[1]
     energies = split_groups((energies / energies.mean().clamp(min=1e-20)) ** _EXPOSURE, group_size)
     scale = rows.new_ones(columns if fold is None else fold.channels)

@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 
 from quantdock.weight.rotation import Rotation
+from quantdock.weight.trellis import decode_streams
 
 NO_ROTATION, BUTTERFLY, SMALL_BLOCKS = range(3)
 # How codes decode. All but the first have a codebook; see ``Weight``.
 AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 = range(5)
-TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1 = TRELLISES = range(5, 8)  # see ``trellis``
+EXL3_3INST, EXL3_MCG, EXL3_MUL1 = EXL3_HASHES = range(5, 8)  # see ``exl3``
+TRELLIS = 8  # RotorQuant's; see ``trellis``
 FLOAT_NAMES = {FP8: "FP8", NVFP4: "NVFP4", MXFP4: "MXFP4"}
 
 # Gaussian Lloyd-Max levels moved to odd integers, which int8, fp16 and bf16 all hold exactly.
@@ -48,7 +50,7 @@ class Layout(NamedTuple):
     out_features: int
     in_features: int
     columns: int  # K: more than in_features where a gather pads
-    decoding: int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 or one of TRELLISES
+    decoding: int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, TRELLIS or one of EXL3_HASHES
     has_gather: int
     rotation: int  # NO_ROTATION, BUTTERFLY or SMALL_BLOCKS
 
@@ -61,8 +63,13 @@ class Layout(NamedTuple):
         return self.decoding in FLOAT_NAMES
 
     @property
+    def is_exl3(self) -> bool:
+        return self.decoding in EXL3_HASHES
+
+    @property
     def has_trellis(self) -> bool:
-        return self.decoding >= TRELLIS_3INST
+        """Of either kind. Such a weight has one scale for each output, whatever its groups."""
+        return self.decoding == TRELLIS or self.is_exl3
 
 
 def gather_inputs(x: Tensor, gather: Tensor) -> Tensor:
@@ -76,7 +83,8 @@ class Weight:
 
     A codebook of int8 is ascending, symmetric, odd and within MAX_LEVEL. One of float32 is
     ``floats.float_codebook``. Four-bit floats have scales that a kernel can hold in a byte each:
-    NVFP4's are E4M3 numbers over ``divisors``, and MXFP4's are powers of two.
+    NVFP4's are E4M3 numbers over ``divisors``, and MXFP4's are powers of two. One with two
+    rows makes the codes a trellis: then ``scales`` is [N, 1], and groups are only the rotation's.
     """
 
     bits: int
@@ -85,7 +93,7 @@ class Weight:
     codes: Tensor  # uint8 [N, K]
     scales: Tensor  # [N, G]; float16 unless the file's values need bfloat16 or float32
     zeros: Tensor | None = None  # int16 [N, G]: true zero points, 0 to 2**bits inclusive
-    codebook: Tensor | None = None  # int8 or float32 [2**bits]
+    codebook: Tensor | None = None  # int8 or float32 [2**bits], or int8 [2, 16]
     gather: Tensor | None = None  # int32 [K]: the input that each column reads; -1 reads zero
     rotation: Rotation | None = None  # shares group_size
     divisors: Tensor | None = None  # float32 [N], for NVFP4; ``scales`` are divided already
@@ -103,7 +111,7 @@ class Weight:
         if self.codebook is None:
             return AFFINE
         if not self.codebook.is_floating_point():
-            return INTEGER_LEVELS
+            return TRELLIS if self.codebook.ndim == 2 else INTEGER_LEVELS
         if self.bits == 8:
             return FP8
         return MXFP4 if self.divisors is None else NVFP4
@@ -138,6 +146,8 @@ class Weight:
     def decode(self) -> Tensor:
         """The float32 [N, K] matrix that multiplies the transformed input."""
         codes = self.codes
+        if self.codebook is not None and self.decoding == TRELLIS:
+            return decode_streams(codes, self.codebook, self.bits).mul_(self.scales)
         if short := -self.columns % self.group_size:
             codes = torch.nn.functional.pad(codes, (0, short))
         codes = codes.unflatten(1, (-1, self.group_size))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.weight import Weight
-from quantdock.weight.trellis import TrellisWeight
+from quantdock.weight import TRELLIS, Weight
+from quantdock.weight.exl3 import Exl3Weight
 
 COLUMN_BLOCK = 32  # the fast kernels take groups, and K, in multiples of this
 
@@ -21,7 +21,7 @@ def cut_outputs(weight: Weight, start: int, stop: int) -> Weight:
 
 
 def select_outputs(weight: Weight, rows: Tensor) -> Weight:
-    if isinstance(weight, TrellisWeight):
+    if isinstance(weight, Exl3Weight):
         return weight.with_outputs(rows)
     return replace(weight, **{name: getattr(weight, name)[rows] for name in _by_output(weight)})
 
@@ -62,7 +62,7 @@ def sort_into_groups(weight: Weight, group_of_input: Tensor) -> Weight:
 
 def can_join(first: Weight, second: Weight) -> bool:
     """Whether one kernel call can serve both: they may differ only in their outputs."""
-    if first.layout.has_trellis:  # each has input scales of its own
+    if first.layout.is_exl3:  # each has input scales of its own
         return False
     if first.layout._replace(out_features=0) != second.layout._replace(out_features=0):
         return False
@@ -133,7 +133,9 @@ def _cut_rotated(weight: Weight, columns: Tensor) -> Weight:
         gather=None if len(gather) == width else gather.int(),
         rotation=weight.rotation.cut(first, stop),
     )
-    if isinstance(shard, TrellisWeight):
+    if isinstance(shard, Exl3Weight):
         return shard.with_groups(first, stop)
     shard = replace(shard, codes=weight.codes[:, first * size : stop * size].clone())
+    if shard.decoding == TRELLIS:
+        return shard
     return _with_groups(shard, torch.arange(first, stop, device=columns.device))

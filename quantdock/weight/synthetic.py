@@ -1,12 +1,15 @@
 """Random weights, for ``--load-format dummy``, benchmarks and tests."""
 
+from dataclasses import replace
+
 import torch
 
-from quantdock.weight import FP8, NVFP4, TRELLIS_MUL1, Weight, floats, gaussian_codebook
+from quantdock.weight import EXL3_MUL1, FP8, NVFP4, Weight, floats, gaussian_codebook
+from quantdock.weight.exl3 import MIXED, TILE, Exl3Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import Rotation, RotationKind
 from quantdock.weight.sharding import cut_inputs, cut_outputs
-from quantdock.weight.trellis import MIXED, TILE, TrellisWeight
+from quantdock.weight.trellis import trellis_codebook
 
 
 def random_weight(
@@ -59,6 +62,14 @@ def random_weight(
     )
 
 
+def with_trellis(weight: Weight) -> Weight:
+    """A rotated ``random_weight``'s codes as a trellis, in which any codes are valid."""
+    codebook = trellis_codebook(weight.bits).to(weight.codes.device)
+    scales = torch.full_like(weight.scales[:, :1], 0.04 / weight.in_features**0.5)
+    variety = weight.scales[:, :1] / weight.scales.max()
+    return replace(weight, codebook=codebook, scales=scales * variety)
+
+
 def random_float_weight(
     out_features: int,
     in_features: int,
@@ -92,21 +103,21 @@ def random_float_weight(
     return Weight(bits, size, in_features, codes, scales, codebook=codebook, divisors=divisors)
 
 
-def random_trellis_weight(
+def random_exl3_weight(
     out_features: int,
     in_features: int,
     bits: int = 4,
-    hashing: int = TRELLIS_MUL1,
+    hashing: int = EXL3_MUL1,
     *,
     seed: int = 0,
     device: torch.device | str = "cpu",
 ) -> Weight:
-    """Trellis codes, likewise. Any bits are a valid stream."""
+    """EXL3, likewise. Any bits are a valid stream."""
     own = torch.Generator(device).manual_seed(seed + out_features)
     rows, columns = round_up(out_features, MIXED), round_up(in_features, MIXED)
     shape = rows // TILE, columns // TILE, 32 * bits
     streams = torch.randint(256, shape, generator=own, dtype=torch.uint8, device=device)
     scales = torch.randn(columns + rows, generator=own, dtype=torch.float32, device=device)
     of_inputs, of_outputs = scales[:columns] / in_features**0.5, scales[columns:].half()
-    whole = TrellisWeight.of(streams.view(torch.int32), hashing, of_inputs, of_outputs)
+    whole = Exl3Weight.of(streams.view(torch.int32), hashing, of_inputs, of_outputs)
     return cut_inputs(cut_outputs(whole, 0, out_features), 0, in_features)

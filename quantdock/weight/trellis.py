@@ -1,114 +1,69 @@
-"""Trellis codes, as EXL3 has them: a window slides along a stream of bits, and its hash is a value.
+"""RotorQuant's trellis: a weight's level depends on its own code and on the few before it.
 
-Each tile of 16 x 16 weights is one circular stream, so a weight has no code of its own. Inputs and
-outputs are both mixed by Hadamard transforms of 128. docs/formats.md specifies the layout.
+Each 64 columns of a row are one circular stream. Two selectors, each an XOR of nearby codes, pick
+from two small tables, and the picks add up. docs/rotorquant.md specifies it.
 """
 
-from __future__ import annotations
-
-import math
-from dataclasses import dataclass, replace
-from functools import cache
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from quantdock.weight import TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1, Weight
-from quantdock.weight.rotation import Rotation, hadamard
+STREAM = 64
+RUN = 8  # a stream takes every eighth column, so that kernels find earlier codes in other words
+WINDOW_BITS = 12
+CODEBOOK_SHAPE = (2, 16)
 
-TILE = 16
-MIXED = 128  # inputs, or outputs, that one Hadamard transform mixes
-MULTIPLIERS = {TRELLIS_3INST: 89226354, TRELLIS_MCG: 0xCBAC1FED, TRELLIS_MUL1: 0x83DCD12D}
-_WINDOW_BITS = 16
-_DECODED_AT_ONCE = 1 << 21  # weights; each takes some 30 bytes of scratch
-
-
-@cache
-def _values_of_windows(decoding: int, device: torch.device) -> Tensor:
-    hashed = torch.arange(1 << _WINDOW_BITS, device=device) * MULTIPLIERS[decoding]
-    if decoding == TRELLIS_MUL1:
-        byte_sum = torch.stack([hashed >> shift & 255 for shift in (0, 8, 16, 24)]).sum(0)
-        return (byte_sum + 1024).float() * 0.00676727294921875 - 10.3828125
-    if decoding == TRELLIS_3INST:
-        hashed += 64248484
-    halves = ((hashed & 0x8FFF8FFF) ^ 0x3B603B60).int().view(torch.float16)
-    return halves.view(-1, 2).float().sum(1)
-
-
-def decode_tiles(streams: Tensor, decoding: int) -> Tensor:
-    """From int32 [rows / 16, K / 16, 8 * bits] to float32 [rows, K], before any transform."""
-    bits, axis = streams.shape[2] // 8, torch.arange(TILE, device=streams.device)
-    row, column = axis[:, None], axis  # a stream runs in the order of a tensor core's fragments
-    place = row % 8 * 32 + column % 8 // 2 * 8 + row // 8 * 4 + column // 8 * 2 + column % 2
-    end = (place + 1) * bits
-    words = streams.long()
-    pairs = words.roll(1, 2) << 32 | words & 0xFFFFFFFF
-    windows = pairs[..., (end - 1) // 32] >> (-end % 32) & (1 << _WINDOW_BITS) - 1
-    values = _values_of_windows(decoding, streams.device)[windows]
-    return values.transpose(1, 2).flatten(2).flatten(0, 1)
+# For each selector, the delays of the codes that enter as they are, then of those that are shifted.
+TAPS = {
+    2: (((0,), (2, 5)), ((3, 4), (1,))),
+    3: (((0, 3), (2,)), ((1,), ())),
+    4: (((0, 2), (2,)), ((1,), (1,))),
+}
+# Taps and tables were chosen together, by a search for the least error on a Gaussian.
+_TABLES = {
+    2: ((17, -35, -3, 11, -11, 3, 35, -17), (10, 12, -4, -24, 24, 4, -12, -10)),
+    3: ((-3, -17, 9, -33, 33, -9, 17, 3), (12, 2, -6, -22, -2, -12, 22, 6)),
+    4: (
+        (1, -11, 5, 21, 27, 7, 43, -15, 15, -43, -7, -27, -21, -5, 11, -1),
+        (16, 8, 4, 2, -2, -4, -8, -16),
+    ),
+}
+LEVELS_PER_DEVIATION = {2: 23.4, 3: 20.3, 4: 18.8}
 
 
-def runs_of_tiles(streams: Tensor) -> tuple[Tensor, ...]:
-    """Few enough rows at a time to decode."""
-    return streams.split(max(1, _DECODED_AT_ONCE // (streams.shape[1] * TILE * TILE)))
+def trellis_codebook(bits: int) -> Tensor:
+    """A table of eight fills its row twice."""
+    rows = [table * (CODEBOOK_SHAPE[1] // len(table)) for table in _TABLES[bits]]
+    return torch.tensor(rows, dtype=torch.int8, device="cpu")
 
 
-def to_outputs(rows: Tensor, picks: Tensor, scales: Tensor) -> Tensor:
-    """Mix, pick and scale along the last axis."""
-    mixed = rows.unflatten(-1, (-1, MIXED)) @ hadamard(MIXED, rows.device)
-    return mixed.flatten(-2)[..., picks] * (scales.float() / math.sqrt(MIXED))
+def swap_order(values: Tensor) -> Tensor:
+    """Between the order of the columns and that of the streams, either way, along the last axis."""
+    return values.unflatten(-1, (-1, RUN, RUN)).transpose(-1, -2).flatten(-3)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TrellisWeight(Weight):
-    """``codes`` stay packed, as ``decode_tiles`` takes them, and ``scales`` is float16 [N].
+def _levels(delayed: list[Tensor], codebook: Tensor, bits: int) -> Tensor:
+    """``delayed[d]`` holds the codes that stand d places before each weight in its stream."""
 
-    Output n is row ``picks[n]`` of the mixed rows. That is how a layer is cut between any two
-    outputs: each shard keeps the whole blocks of 128 that it reads from.
-    """
+    def selector(plain: tuple[int, ...], shifted: tuple[int, ...]) -> Tensor:
+        moved = [delayed[d] << 1 if bits == 2 else delayed[d] >> 1 for d in shifted]
+        return reduce(torch.bitwise_xor, [delayed[d] for d in plain] + moved)
 
-    hashing: int  # TRELLIS_3INST, TRELLIS_MCG or TRELLIS_MUL1
-    picks: Tensor  # int32 [N]
+    first, second = (selector(*taps) for taps in TAPS[bits])
+    sums = (codebook[0, :, None] + codebook[1, :8]).flatten().float()
+    return sums[(first << 3 | second & 7).int()]
 
-    @classmethod
-    def of(
-        cls, streams: Tensor, hashing: int, input_scales: Tensor, output_scales: Tensor
-    ) -> TrellisWeight:
-        signs = streams.new_ones(len(input_scales) // MIXED, MIXED, dtype=torch.int8)
-        return cls(
-            streams.shape[2] // 8,
-            MIXED,
-            len(input_scales),
-            streams,
-            output_scales,
-            rotation=Rotation("butterfly", MIXED, input_scales.float(), signs),
-            hashing=hashing,
-            picks=torch.arange(len(output_scales), dtype=torch.int32, device=streams.device),
-        )
 
-    @property
-    def out_features(self) -> int:
-        return len(self.picks)
+def levels_of_windows(codebook: Tensor, bits: int) -> Tensor:
+    """Float32 [4096]. A window has the weight's own code in its top bits, and the oldest last."""
+    windows = torch.arange(1 << WINDOW_BITS, device=codebook.device)
+    places = range(WINDOW_BITS - bits, -1, -bits)
+    return _levels([windows >> at & (1 << bits) - 1 for at in places], codebook, bits)
 
-    @property
-    def columns(self) -> int:
-        return self.codes.shape[1] * TILE
 
-    @property
-    def decoding(self) -> int:
-        return self.hashing
-
-    def decode(self) -> Tensor:
-        rows = torch.cat([decode_tiles(run, self.hashing) for run in runs_of_tiles(self.codes)])
-        return to_outputs(rows.T, self.picks, self.scales).T
-
-    def with_outputs(self, outputs: Tensor) -> TrellisWeight:
-        picks = self.picks[outputs]
-        blocks, places = (picks // MIXED).unique(return_inverse=True)
-        codes = self.codes.unflatten(0, (-1, MIXED // TILE))[blocks].flatten(0, 1)
-        picks = (places * MIXED + picks % MIXED).int()
-        return replace(self, codes=codes, scales=self.scales[outputs], picks=picks)
-
-    def with_groups(self, first: int, stop: int) -> TrellisWeight:
-        tiles = MIXED // TILE
-        return replace(self, codes=self.codes[:, first * tiles : stop * tiles].clone())
+def decode_streams(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
+    """From uint8 codes to float32 levels, both in the order of the columns."""
+    streams = swap_order(codes).unflatten(-1, (-1, STREAM))
+    delayed = [streams.roll(delay, -1) for delay in range(WINDOW_BITS // bits)]
+    return swap_order(_levels(delayed, codebook, bits).flatten(-2))

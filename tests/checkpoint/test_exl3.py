@@ -164,5 +164,5 @@ def test_saving_it_packed_is_refused(folder, tmp_path, caplog):
 def test_dummy_weights_follow_the_config():
     spec = parse_spec({"quant_method": "exl3", "bits": 3.1, "head_bits": 6})
     layouts = [spec.random_weight(name, 100, 128).layout for name in ("mlp.up_proj", "lm_head")]
-    assert [(each.bits, each.has_trellis) for each in layouts] == [(3, True), (6, True)]
+    assert [(each.bits, each.is_exl3) for each in layouts] == [(3, True), (6, True)]
     assert parse_spec({"quant_method": "exl3"}).random_weight("lm_head", 128, 128) is None

@@ -106,7 +106,7 @@ def test_rotated_outliers_fit_float16_whatever_the_input_scales(kind, size):
     x[:, 4:8] = 65000
     rotated = apply_transform(x, (layer.gather, layer.factors, layer.first), weight.layout)
     assert 5000 < rotated.abs().max() < 65504
-    gain = layer.constants[16:].view(torch.float32)
+    gain = layer.constants[24:28].view(torch.float32)
     torch.testing.assert_close(
         rotated * gain, weight.rotation.apply(x), rtol=1e-3, atol=0.05 * size
     )

@@ -1,4 +1,4 @@
-"""Trellis codes on each kernel and instruction set, whole and cut, against the decoded matrix."""
+"""RotorQuant's trellis: its specification, each kernel and instruction set, and the search."""
 
 import pytest
 import torch
@@ -6,91 +6,141 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels import choose_kernel, reference
-from quantdock.kernels.cpu import FAST
-from quantdock.kernels.cpu.tiling import Sections
-from quantdock.layers.linear import KernelWeight
-from quantdock.weight import TRELLISES, Layout
-from quantdock.weight.sharding import cut_inputs, select_outputs
-from quantdock.weight.synthetic import random_trellis_weight
+from quantdock.kernels import reference
+from quantdock.kernels.cpu import EXACT, FAST
+from quantdock.kernels.cuda import KERNEL as CUDA
+from quantdock.kernels.search import search
+from quantdock.layers.embedding import RowEmbedding
+from quantdock.weight.rotation import ROTATION_KINDS
+from quantdock.weight.sharding import cut_inputs, join_outputs, select_outputs
+from quantdock.weight.synthetic import random_weight, with_trellis
+from quantdock.weight.trellis import (
+    LEVELS_PER_DEVIATION,
+    decode_streams,
+    levels_of_windows,
+    swap_order,
+    trellis_codebook,
+)
 from tests.kernels import cpu_targets
 
 isa = cpu_targets.isa
+WIDTHS = (2, 3, 4)
+LLOYD_MAX_ERROR = {2: 0.1175, 3: 0.0345, 4: 0.0095}
+
+
+def trellis_weight(outputs, columns, bits=4, group_size=64, rotation="butterfly", **more):
+    return with_trellis(
+        random_weight(outputs, columns, bits, group_size, rotation=rotation, **more)
+    )
 
 
 def inputs(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def assert_multiplies(kernel, weight, dense, x, bias=None):
-    y = kernel.multiply(x, kernel.pack(weight, x.dtype), weight.layout, bias)
-    wanted = x.double() @ dense.double().T + (0 if bias is None else bias.double())
-    assert y.dtype == x.dtype
-    torch.testing.assert_close(y.double(), wanted, atol=5e-5, rtol=torch.finfo(x.dtype).eps)
+def level_by_the_manual(row, k, tables, bits):
+    """docs/rotorquant.md, word for word."""
+    start, place = k // 64 * 64, k % 8 * 8 + k % 64 // 8
+
+    def s(delay):
+        t = (place - delay) % 64
+        return row[start + t % 8 * 8 + t // 8]
+
+    a, b = {
+        2: (s(0) ^ s(2) << 1 ^ s(5) << 1, s(3) ^ s(4) ^ s(1) << 1),
+        3: (s(0) ^ s(3) ^ s(2) >> 1, s(1)),
+        4: (s(0) ^ s(2) ^ s(2) >> 1, (s(1) ^ s(1) >> 1) & 7),
+    }[bits]
+    return tables[0][a] + tables[1][b]
 
 
-@pytest.mark.parametrize("hashing", TRELLISES)
-def test_every_width(isa, hashing):
-    for bits in range(1, 9):
-        weight = random_trellis_weight(256, 384, bits, hashing)
-        for kernel in FAST, reference.KERNEL:
-            assert_multiplies(kernel, weight, weight.dequantize(), inputs(6, 384))
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_the_manual_is_enough_to_decode(bits):
+    weight = trellis_weight(3, 192, bits)
+    tables = weight.codebook.tolist()
+    rows = weight.codes.tolist()
+    levels = [[level_by_the_manual(row, k, tables, bits) for k in range(192)] for row in rows]
+    assert torch.equal(weight.decode(), torch.tensor(levels) * weight.scales.float())
+
+
+def assert_multiplies(weight, dense, x):
+    wanted = x.double() @ dense.double().T
+    for kernel, limit in (FAST, 2e-2), (EXACT, 1e-5), (reference.KERNEL, 1e-5):
+        y = kernel.multiply(x, kernel.pack(weight, x.dtype), weight.layout, None)
+        assert ((y - wanted).norm(dim=1) <= limit * wanted.norm(dim=1)).all(), kernel.name
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("columns", [64, 320])
+def test_every_width_and_batch(isa, bits, columns):
+    weight = trellis_weight(70, columns, bits)
+    for tokens in 1, 3, 6, 40:
+        assert_multiplies(weight, weight.dequantize(), inputs(tokens, columns))
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("column", [200, 250])
+def test_an_outlier_in_either_half_of_a_stream(isa, bits, column):
+    weight, x = trellis_weight(48, 512, bits, rotation="planar"), inputs(2, 512)
+    x[:, column] = 300
+    assert_multiplies(weight, weight.dequantize(), x)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(
-    bits=st.integers(1, 8),
-    rows=st.lists(st.integers(0, 399), min_size=1, max_size=40),
-    cut=st.lists(st.integers(0, 300), min_size=2, max_size=2, unique=True).map(sorted),
-    tokens=st.sampled_from([0, 1, 5, 70, 260]),
-    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    bits=st.sampled_from(WIDTHS),
+    group_size=st.sampled_from([64, 128]),
+    rotation=st.sampled_from(ROTATION_KINDS),
+    rows=st.lists(st.integers(0, 99), min_size=20, max_size=40, unique=True),
+    start=st.integers(0, 300),
+    width=st.integers(30, 84),
 )
-def test_any_cut_keeps_its_numbers(isa, bits, rows, cut, tokens, dtype):
-    whole = random_trellis_weight(400, 300, bits)
-    shard = cut_inputs(select_outputs(whole, torch.tensor(rows)), *cut)
-    dense = whole.dequantize()[rows, slice(*cut)]
-    torch.testing.assert_close(shard.dequantize(), dense)
-    x, bias = inputs(tokens, shard.in_features).to(dtype), inputs(len(rows), seed=1).to(dtype)
-    for kernel in FAST, reference.KERNEL:
-        assert_multiplies(kernel, shard, dense, x, bias)
-        unpacked = KernelWeight(shard, dtype, kernel.name).unpack()
-        assert torch.equal(unpacked.dequantize(), shard.dequantize())
+def test_any_cut_keeps_its_numbers(bits, group_size, rotation, rows, start, width):
+    whole = trellis_weight(100, 384, bits, group_size, rotation)
+    shard = cut_inputs(select_outputs(whole, torch.tensor(rows)), start, start + width)
+    assert_multiplies(shard, whole.dequantize()[rows, start : start + width], inputs(2, width))
+    for kernel in FAST, CUDA, reference.KERNEL:
+        codes, scales, _ = kernel.unpack(kernel.pack(shard, torch.float16), shard.layout)
+        assert torch.equal(codes, shard.codes) and torch.equal(scales, shard.scales)
 
 
-def test_a_token_does_not_depend_on_its_batch(isa):
-    weight, x = random_trellis_weight(128, 256, 3), inputs(6, 256)
-    packed = FAST.pack(weight, x.dtype)
-    alone = [FAST.multiply(token[None], packed, weight.layout, None) for token in x]
-    assert torch.equal(FAST.multiply(x, packed, weight.layout, None), torch.cat(alone))
+def test_only_alike_layers_join():
+    plain = random_weight(16, 128, 4, 64, rotation="butterfly")
+    joined, apart = join_outputs([trellis_weight(16, 128), trellis_weight(24, 128), plain])
+    assert joined.out_features == 40 and apart is plain
 
 
-def test_a_shard_holds_only_the_blocks_that_it_reads():
-    whole = random_trellis_weight(512, 512, 3)
-    shard = cut_inputs(select_outputs(whole, torch.arange(120, 256)), 384, 500)
-    assert shard.codes.nbytes == 256 * 128 * 3 // 8
+def test_an_embedding_decodes_single_rows():
+    weight, tokens = trellis_weight(50, 128, 3), torch.tensor([[7, 0, 49]])
+    table = RowEmbedding(weight, dtype=torch.float32)
+    torch.testing.assert_close(table(tokens), weight.dequantize()[tokens])
 
 
-def test_routed(isa):
-    weights = [random_trellis_weight(150, 128, 2, seed=seed) for seed in range(3)]
-    stacked = [torch.stack([FAST.pack(weight, torch.float32)[0] for weight in weights])]
-    x, experts = inputs(3, 128), torch.tensor([[2, 0], [-1, 2], [0, 1]])
-    dense = torch.stack([*(weight.dequantize() for weight in weights), torch.zeros(150, 128)])
-    wanted = torch.einsum("mk,mtnk->mtn", x, dense[experts])
-    torch.testing.assert_close(FAST.multiply_routed(x, experts, stacked, weights[0].layout), wanted)
+def test_tables_that_a_byte_cannot_hold_are_refused():
+    weight = trellis_weight(16, 64)
+    weight.codebook[1, 0] = 40
+    with pytest.raises(QuantdockError, match="within 63"):
+        FAST.multiply(inputs(1, 64), FAST.pack(weight, torch.float32), weight.layout, None)
 
 
-@pytest.mark.parametrize(("rows", "cause"), [(96, "whole Hadamard"), (1024, "shorter than")])
-def test_a_damaged_header_is_refused(isa, rows, cause):
-    weight = random_trellis_weight(128, 128)
-    (packed,) = FAST.pack(weight, torch.float32)
-    packed.view(torch.int64)[len(Layout._fields) + Sections._fields.index("rows")] = rows
-    with pytest.raises(QuantdockError, match=cause):
-        FAST.multiply(inputs(1, 128), [packed], weight.layout, None)
+def searched_error(bits, coupling, told_of, device="cpu"):
+    """The mean square of what a unit Gaussian's targets are missed by, under ``coupling``."""
+    unit, codebook = LEVELS_PER_DEVIATION[bits], trellis_codebook(bits)
+    targets = inputs(96, 64) * unit
+    given = targets, told_of, torch.ones(64), levels_of_windows(codebook, bits)
+    codes = search(*(each.to(device) for each in given), bits).cpu()
+    errors = targets - swap_order(decode_streams(swap_order(codes), codebook, bits))
+    return float((errors @ (torch.eye(64) - coupling).inverse() / unit).square().mean())
 
 
-def test_no_kernel_for_plain_codes_gets_one():
-    layout, gpu = random_trellis_weight(128, 128).layout, torch.device("cuda")
-    assert choose_kernel(layout, torch.device("cpu"), torch.float32) is FAST
-    assert choose_kernel(layout, gpu, torch.float16) is reference.KERNEL
-    with pytest.raises(QuantdockError, match="'cuda' cannot decode trellis codes"):
-        choose_kernel(layout, gpu, torch.float16, "cuda")
+def check_search(bits, device):
+    none, coupling = torch.zeros(64, 64), 0.1 * inputs(64, 64, seed=1).triu(1)
+    alone = searched_error(bits, none, none, device)
+    assert 4.0**-bits < alone < 0.67 * LLOYD_MAX_ERROR[bits]
+    assert searched_error(bits, coupling, coupling, device) < 1.2 * alone
+    assert searched_error(bits, coupling, none, device) > 1.25 * alone
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_the_search_beats_any_scalar_codebook_and_feeds_errors_back(isa, bits):
+    check_search(bits, "cpu")

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from quantdock.checkpoint.formats.layer import WORDS, Format, Geometry, StoredLayer, checked_scales
 from quantdock.errors import QuantdockError
-from quantdock.weight import TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1, Weight
+from quantdock.weight import EXL3_3INST, EXL3_MCG, EXL3_MUL1, Weight
+from quantdock.weight.exl3 import MIXED, MULTIPLIERS, TILE, Exl3Weight
 from quantdock.weight.packing import unpack_bits
-from quantdock.weight.trellis import MIXED, MULTIPLIERS, TILE, TrellisWeight
 
 # A layer names its codebook by having a tensor of that name; the oldest has none.
-MARKERS = {"mcg": TRELLIS_MCG, "mul1": TRELLIS_MUL1}
+MARKERS = {"mcg": EXL3_MCG, "mul1": EXL3_MUL1}
 # ExLlamaV3 may divide these models' expert weights by 128, and its files do not say whether it did.
 _RESCALED_MODEL_TYPES = ("laguna", "mistral4")
 
@@ -66,7 +66,7 @@ def _hashing(layer: StoredLayer) -> int:
         if stored != (known := MULTIPLIERS[MARKERS[marker]]):
             raise QuantdockError(f"{marker} is {stored:#x}, but that codebook's is {known:#x}")
         return MARKERS[marker]
-    return TRELLIS_3INST
+    return EXL3_3INST
 
 
 def _scales(layer: StoredLayer, signs: str, scales: str) -> Tensor:
@@ -78,7 +78,7 @@ def _scales(layer: StoredLayer, signs: str, scales: str) -> Tensor:
 def read(layer: StoredLayer, _: Geometry) -> Weight:
     streams = layer.load("trellis").transpose(0, 1).contiguous().view(torch.int32)
     scales = _scales(layer, "su", "suh"), _scales(layer, "sv", "svh")
-    return TrellisWeight.of(streams, _hashing(layer), *scales)
+    return Exl3Weight.of(streams, _hashing(layer), *scales)
 
 
 FORMAT = Format(
@@ -87,6 +87,6 @@ FORMAT = Format(
     measure,
     read,
     optional=("suh", "svh", "su", "sv", *MARKERS),
-    decoding=TRELLIS_3INST,
+    decoding=EXL3_3INST,
     check=check,
 )

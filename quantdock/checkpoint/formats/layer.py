@@ -105,8 +105,8 @@ def affine_refusals(weight: Weight, lowest_zero: int) -> list[str]:
     """Why a weight cannot be stored with zero points from ``lowest_zero`` to the highest code."""
     if weight.layout.has_floats:
         return ["it holds floats, which only compressed-tensors and dense can"]
-    if weight.layout.has_trellis:
-        return ["it holds trellis codes, which only dense can"]
+    if weight.layout.is_exl3:
+        return ["it holds EXL3's trellis codes, which only dense can"]
     if weight.zeros is None or weight.rotation is not None:
         return ["rotated codebook weights have no integer zero points"]
     reasons = []

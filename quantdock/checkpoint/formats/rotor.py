@@ -1,5 +1,6 @@
-"""RotorQuant, format version 1, as specified in docs/rotorquant.md."""
+"""RotorQuant, format versions 1 and 2, as specified in docs/rotorquant.md."""
 
+import math
 from typing import cast
 
 import torch
@@ -10,6 +11,7 @@ from quantdock.errors import QuantdockError
 from quantdock.weight import MAX_LEVEL, Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import Rotation, RotationKind, parameter_shape
+from quantdock.weight.trellis import CODEBOOK_SHAPE, STREAM
 
 SMALLEST_GROUP, LARGEST_GROUP = 32, 1024
 _WIDTHS: dict[tuple[int, ...], int] = {(4,): 2, (8,): 3, (16,): 4}  # by the codebook's shape
@@ -19,11 +21,11 @@ def _is_group_size(size: int) -> bool:
     return SMALLEST_GROUP <= size <= LARGEST_GROUP and size & (size - 1) == 0
 
 
-def measure(layer: StoredLayer) -> Geometry:
+def _codebook_geometry(layer: StoredLayer) -> Geometry:
     if (bits := _WIDTHS.get(layer.headers["codebook"].shape)) is None:
         raise QuantdockError(
             f"codebook has shape {list(layer.headers['codebook'].shape)}; expected 4, 8 or 16 "
-            "levels"
+            "levels, or a trellis's two tables of 16"
         )
     outputs, groups = layer.matrix("scales")
     size = layer.matrix("codes")[1] * 32 // bits // groups
@@ -32,14 +34,35 @@ def measure(layer: StoredLayer) -> Geometry:
             f"codes and scales make groups of {size}; expected a power of two from "
             f"{SMALLEST_GROUP} to {LARGEST_GROUP}"
         )
-    inputs, kind = groups * size, cast(RotationKind, layer.variant)
+    return Geometry(bits, size, outputs, groups * size)
+
+
+def _trellis_geometry(layer: StoredLayer) -> Geometry:
+    outputs, words = layer.matrix("codes")
+    inputs = math.prod(layer.headers["input_scales"].shape) or 1
+    size = inputs // max((1, *layer.headers["rotation"].shape[:1]))
+    if size < STREAM or not _is_group_size(size) or inputs % size:
+        raise QuantdockError(
+            f"input_scales and rotation make groups of {size}; a trellis needs a power of two from "
+            f"{STREAM} to {LARGEST_GROUP}"
+        )
+    if (bits := 32 * words / inputs) not in _WIDTHS.values():
+        raise QuantdockError(f"codes and input_scales make {bits:g} bits; expected 2, 3 or 4")
+    return Geometry(int(bits), size, outputs, inputs)
+
+
+def measure(layer: StoredLayer) -> Geometry:
+    is_trellis = layer.headers["codebook"].shape == CODEBOOK_SHAPE
+    geometry = _trellis_geometry(layer) if is_trellis else _codebook_geometry(layer)
+    bits, size, outputs, inputs = geometry
+    groups, kind = geometry.groups, cast(RotationKind, layer.variant)
     layer.expect("codes", (outputs, inputs * bits // 32), WORDS)
-    layer.expect("scales", (outputs, groups), (torch.float16,))
-    layer.expect("codebook", (1 << bits,), (torch.int8,))
+    layer.expect("scales", (outputs, 1 if is_trellis else groups), (torch.float16,))
+    layer.expect("codebook", CODEBOOK_SHAPE if is_trellis else (1 << bits,), (torch.int8,))
     layer.expect("input_scales", (inputs,), (torch.float32,))
     stored = torch.int8 if kind == "butterfly" else torch.float32
     layer.expect("rotation", (groups, *parameter_shape(kind, size)), (stored,))
-    return Geometry(bits, size, outputs, inputs)
+    return geometry
 
 
 def _check_codebook(codebook: Tensor) -> None:
@@ -48,6 +71,19 @@ def _check_codebook(codebook: Tensor) -> None:
     if not odd or levels != sorted({-level for level in levels}):
         raise QuantdockError(
             f"codebook {levels} is not ascending, symmetric, odd and within {MAX_LEVEL}"
+        )
+
+
+def _check_tables(codebook: Tensor) -> None:
+    odd, even = codebook.tolist()
+    if (
+        any(level % 2 == 0 for level in odd)
+        or any(level % 2 for level in even)
+        or max(map(abs, odd)) + max(map(abs, even)) > MAX_LEVEL
+    ):
+        raise QuantdockError(
+            f"codebook {codebook.tolist()} is not a table of odd levels and one of even levels "
+            f"whose sums are within {MAX_LEVEL}"
         )
 
 
@@ -71,7 +107,7 @@ def read(layer: StoredLayer, geometry: Geometry) -> Weight:
     bits, size, _, inputs = geometry
     kind, codebook = cast(RotationKind, layer.variant), layer.load("codebook")
     rotation = Rotation(kind, size, layer.load("input_scales"), layer.load("rotation"))
-    _check_codebook(codebook)
+    (_check_tables if codebook.ndim == 2 else _check_codebook)(codebook)
     _check_rotation(rotation)
     codes, scales = unpack_bits(layer.load("codes"), bits), checked_scales(layer.load("scales"))
     return Weight(bits, size, inputs, codes, scales, codebook=codebook, rotation=rotation)

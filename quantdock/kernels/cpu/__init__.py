@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.base import Kernel
+from quantdock.kernels.cpu.exl3 import pack_exl3, unpack_exl3
 from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields, array, rows
 from quantdock.kernels.cpu.library import library
 from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer
-from quantdock.kernels.cpu.trellis import pack_trellis, unpack_trellis
-from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, Layout, Weight
-from quantdock.weight.trellis import TrellisWeight
+from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, TRELLIS, Layout, Weight
+from quantdock.weight.exl3 import Exl3Weight
 
 
 class CpuKernel(Kernel):
@@ -23,8 +23,8 @@ class CpuKernel(Kernel):
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in FLOAT_TYPES:
             return f"it takes float32, float16 or bfloat16 activations, not {dtype}"
-        widths = (2, 3, 4) if layout.decoding == INTEGER_LEVELS else (2, 3, 4, 8)
-        if layout.bits not in widths and not layout.has_trellis:
+        widths = (2, 3, 4) if layout.decoding in (INTEGER_LEVELS, TRELLIS) else (2, 3, 4, 8)
+        if layout.bits not in widths and not layout.is_exl3:
             return f"it has no {layout.bits}-bit decoder for this format"
         if layout.rotation == BUTTERFLY and layout.group_size < BLOCK:
             return f"its butterfly needs groups of {BLOCK} or more, not {layout.group_size}"
@@ -35,12 +35,12 @@ class CpuKernel(Kernel):
         return None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        return [pack_trellis(weight) if isinstance(weight, TrellisWeight) else pack_layer(weight)]
+        return [pack_exl3(weight) if isinstance(weight, Exl3Weight) else pack_layer(weight)]
 
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        return (unpack_trellis if layout.has_trellis else unpack_layer)(packed[0], layout)
+        return (unpack_exl3 if layout.is_exl3 else unpack_layer)(packed[0], layout)
 
     def linear_fields(self, layer: Tensor, bias: Tensor | None) -> Fields:
         bias_row = None if bias is None else bias[None]

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from quantdock.kernels.cpu import fields
 from quantdock.kernels.cpu.fields import FLOAT_TYPES
 from quantdock.kernels.cpu.library import library
-from quantdock.weight import Layout, Weight
+from quantdock.weight import TRELLIS, Layout, Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import TAPS
 
@@ -71,7 +71,7 @@ def pack_layer(weight: Weight) -> Tensor:
     codes = weight.codes.to("cpu", torch.uint8)
     if codes.shape != (rows, columns):
         codes = pad(codes, (0, columns - layout.columns, 0, rows - layout.out_features))
-    codes = codes.contiguous()
+    codes = _in_nibbles(codes, layout).contiguous()
     library().call("pack", buffer.data_ptr(), len(buffer), codes.data_ptr(), *codes.shape)
     return buffer
 
@@ -80,7 +80,8 @@ def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor
     rows, columns = _padded_shape(layout)
     codes = buffer.new_empty(rows, columns)
     library().call("unpack", *fields.array(buffer, torch.uint8), codes.data_ptr(), rows, columns)
-    sections, groups = Sections.of(buffer), -(-layout.columns // layout.group_size)
+    codes, sections = _in_nibbles(codes, layout), Sections.of(buffer)
+    groups = 1 if layout.has_trellis else -(-layout.columns // layout.group_size)
 
     def from_tiles(offset: int, dtype: torch.dtype) -> Tensor:
         tiles = buffer[offset:].view(dtype)[: rows * groups].view(-1, groups, TILE)
@@ -89,6 +90,13 @@ def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor
     scales = from_tiles(sections.scales, list(FLOAT_TYPES)[sections.scale_type])
     zeros = None if layout.has_codebook else from_tiles(sections.levels, _zero_type(layout)).short()
     return codes[: layout.out_features, : layout.columns], scales, zeros
+
+
+def _in_nibbles(codes: Tensor, layout: Layout) -> Tensor:
+    """And back. A trellis needs eight neighbours in a word's eight nibbles, at two bits too."""
+    if (layout.decoding, layout.bits) != (TRELLIS, 2):
+        return codes
+    return codes.unflatten(1, (-1, 2, 2, 4)).transpose(2, 3).flatten(1)
 
 
 def _padded_shape(layout: Layout) -> tuple[int, int]:

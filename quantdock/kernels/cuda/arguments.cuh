@@ -11,7 +11,7 @@ struct Arguments {
   const u8* codes;
   const u8* groups;
   const Constants* constants;
-  const float* divisors;  // FP4 and INT8: one for each row of the tiles
+  const float* divisors;  // ROW_FACTORS and INT8: one for each row of the tiles
   const u16* bias;
   u16* y;
   const int* order;      // ROUTED: see source_row

@@ -9,14 +9,15 @@ from quantdock.errors import QuantdockError
 from quantdock.kernels.base import DENSE_BITS
 from quantdock.kernels.cuda import driver, tiles
 from quantdock.kernels.cuda.driver import Gpu
+from quantdock.kernels.cuda.exl3 import product_layout
 from quantdock.kernels.cuda.launches import Packed
 from quantdock.kernels.cuda.tiles import Encoding
 from quantdock.kernels.cuda.transform import MAX_SPAN, padded_columns
-from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, SMALL_BLOCKS, Layout
+from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, SMALL_BLOCKS, TRELLIS, Layout
 from quantdock.weight.rotation import TAPS
 
 OLDEST_CAPABILITY = 75
-CONSTANT_BYTES = 20
+CONSTANT_BYTES = 32
 
 
 def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
@@ -31,8 +32,8 @@ def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
 def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 or bfloat16 activations, not {dtype}"
-    widths = (2, 3, 4) if layout.decoding == INTEGER_LEVELS else (2, 3, 4, 8, DENSE_BITS)
-    if layout.bits not in widths:
+    widths = (2, 3, 4) if layout.decoding in (INTEGER_LEVELS, TRELLIS) else (2, 3, 4, 8, DENSE_BITS)
+    if layout.bits not in widths and not layout.is_exl3:
         return f"it has no {layout.bits}-bit decoder"
     if tiles.stored_group(layout) < tiles.STEP_COLUMNS:
         return f"group size {layout.group_size} is not a multiple of {tiles.STEP_COLUMNS}"
@@ -59,7 +60,9 @@ def _expected(
         "constants": ((CONSTANT_BYTES,), torch.uint8),
     }
     columns = padded_columns(layout)
-    if encoding.is_fp4:
+    if layout.is_exl3:
+        expected["places"] = (layout.out_features,), torch.int32
+    if encoding.is_fp4 or layout.has_trellis:
         expected["divisors"] = (counts[0], tiles.TILE_ROWS), torch.float32
     if layout.has_gather:
         expected["gather"] = (columns,), torch.int32
@@ -83,7 +86,9 @@ def check_layer(
             f"the cuda kernel got inputs on {x.device}: move them to the layer's GPU"
         )
     gpu = driver.gpu_at(x.get_device())
-    encoding, expected = _expected(layout, x.dtype, layer.scale_marker.dtype, stack, gpu)
+    encoding, expected = _expected(
+        product_layout(layer, layout), x.dtype, layer.scale_marker.dtype, stack, gpu
+    )
     for place, shape, dtype in expected:
         check_tensor(Packed._fields[place], layer[place], shape, dtype, gpu.ordinal)
         if layer[place].data_ptr() % 16 and layer[place] is not layer.constants:

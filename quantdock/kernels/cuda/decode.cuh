@@ -3,11 +3,14 @@
 #pragma once
 #include "numbers.cuh"
 
-enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 };
+enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, EXL3_3INST, EXL3_MCG, EXL3_MUL1, TRELLIS };
 enum { FP16_SCALES, BF16_SCALES, FP32_SCALES };
 
 // Four-bit floats have scales of one byte, relative to a divisor for each row.
 constexpr bool FP4 = DECODING == NVFP4 || DECODING == MXFP4;
+// A trellis has no groups. Ours has a scale for each row, and mix.cu applies EXL3's.
+constexpr bool UNGROUPED = DECODING >= EXL3_3INST;
+constexpr bool ROW_FACTORS = FP4 || DECODING == TRELLIS;
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128;
 constexpr int STEPS = TILE_COLUMNS / 16;  // tensor-core instructions along a tile
@@ -16,15 +19,25 @@ constexpr int WORDS = 2 * BITS;  // of one lane in one tile
 constexpr int CODE_BYTES = WORDS * 32 * 4;
 constexpr int SCALE_BYTES = TILE_ROWS * (FP4 ? 1 : SCALE_TYPE == FP32_SCALES ? 4 : 2);
 constexpr int ZERO_BYTES = TILE_ROWS * (DECODING != AFFINE ? 0 : BITS == 8 ? 2 : 1);
-constexpr int GROUP_BYTES = GROUPS * (SCALE_BYTES + ZERO_BYTES);
+constexpr int GROUP_BYTES = UNGROUPED ? 0 : GROUPS * (SCALE_BYTES + ZERO_BYTES);
 
 // One for each layer.
 struct Constants {
-  u32 levels[4];  // the codebook plus 64, a byte each
-  float gain;     // undoes the power of two that keeps rotated inputs in range
+  u32 levels[6];      // the codebook plus 64, a byte each; a trellis's second table is the last 8
+  float gain;         // undoes the power of two that keeps rotated inputs in range
+  float output_gain;  // EXL3: the part of that which waits until the outputs are mixed
 };
 
-struct Codes {
+// What a row's sums are still to be multiplied by, given its entry in `divisors`.
+INLINE float row_gain(float entry, float gain) { return FP4 ? reciprocal(entry) : entry * gain; }
+
+// The order in which steps are best taken: a trellis hashes two streams' codes at once.
+INLINE constexpr int step_at(int turn) {
+  return DECODING == TRELLIS ? turn & 1 | (turn & 2) << 1 | (turn & 4) >> 1 : turn;
+}
+
+// A lane's part of a tile.
+struct Fields {
   u32 words[WORDS];
 
   INLINE void read(const u8* tile, u32 lane) {
@@ -58,7 +71,7 @@ struct Group {
 
   INLINE void read(const u8* tile_groups, int index, u32 lane) {
     if constexpr (FP4) read_bytes(tile_groups, index, lane);
-    else read_floats(tile_groups, index, lane);
+    else if constexpr (!UNGROUPED) read_floats(tile_groups, index, lane);
   }
 
   // These scales are as much too large as small_float's values are too small.
@@ -147,6 +160,20 @@ INLINE u32 look_up(const Constants& constants, u32 selectors, u32 flipped) {
   return BITS == 4 ? low + permute(levels[2], levels[3], flipped) : low;
 }
 
+// Two bytes of look_up's as numbers.
+INLINE u32 level_pair(u32 levels, u32 selectors) {
+  // Only byte 1 is used. The rest varies, or the compiler would reload a constant for each use.
+  const u32 fill = power_pair(MANTISSA) + (threadIdx.x << 16);
+  return subtract_pairs(permute(levels, fill, selectors), power_pair(MANTISSA) | 64 * 0x10001u);
+}
+
+#if DECODING == 8  // TRELLIS
+#include "trellis.cuh"
+#elif DECODING >= 5  // EXL3
+#include "exl3.cuh"
+#else
+using Codes = Fields;
+
 // One step's A fragment, exactly: code - zero, the codebook's level, or a float over a power of two.
 INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group& group,
                    const Constants& constants) {
@@ -165,13 +192,10 @@ INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group& group
   } else if constexpr (DECODING == INTEGER_LEVELS) {
     const u32 selectors = word >> Codes::offset(step) & ((1 << BITS) - 1) * 0x11111111u;
     const u32 flipped = selectors ^ 0x88888888u;
-    // Only byte 1 is used. The rest varies, or the compiler would reload a constant for each use.
-    const u32 fill = power_pair(MANTISSA) + (threadIdx.x << 16);
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 levels = i < 2 ? look_up(constants, selectors, flipped)
                                : look_up(constants, upper_half(selectors), upper_half(flipped));
-      const u32 raised = permute(levels, fill, i % 2 ? 0x5352 : 0x5150);
-      a[i] = subtract_pairs(raised, power_pair(MANTISSA) | 64 * 0x10001u);
+      a[i] = level_pair(levels, i % 2 ? 0x5352 : 0x5150);
     }
   } else if constexpr (BITS == 8) {  // by nibbles, since bf16's mantissa cannot hold a byte
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -183,7 +207,9 @@ INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group& group
       a[i] = Field(word, 4 * i + Codes::offset(step)).minus(group.zero_pair[i % 2]);
   }
 }
+#endif
 
 INLINE void apply_scales(u32 (&a)[4], const Group& group) {
+  if constexpr (UNGROUPED) return;
   UNROLL for (int i = 0; i < 4; ++i) a[i] = multiply_pairs(a[i], group.scale_pair[i % 2]);
 }

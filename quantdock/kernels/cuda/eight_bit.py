@@ -76,7 +76,10 @@ class EightBitKernel(CudaKernel):
 
 
 def _can_round(layout: Layout) -> bool:
-    return not layout.has_floats and tiles.tile_counts(layout)[1] <= _MOST_UNITS
+    return (
+        not (layout.has_floats or layout.has_trellis)
+        and tiles.tile_counts(layout)[1] <= _MOST_UNITS
+    )
 
 
 @cache

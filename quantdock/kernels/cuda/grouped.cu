@@ -22,7 +22,7 @@ struct Arguments {
   TensorMap code_map, group_map;
   const u16* x;
   const Constants* constants;
-  const float* divisors;  // FP4: one for each row of the tiles
+  const float* divisors;  // ROW_FACTORS: one for each row of the tiles
   const u16* bias;
   u16* y;
   const int* order;
@@ -80,7 +80,8 @@ INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
       const u32 target = shared + WEIGHTS_AT + cursor.slot * WEIGHT_BYTES;
       expect_bytes(cursor.full(), BLOCK_TILES * (CODE_BYTES + GROUP_BYTES));
       start_box(target, &args.code_map, unit * (CODE_BYTES / 8), row, cursor.full());
-      start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, cursor.full());
+      if constexpr (!UNGROUPED)
+        start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, cursor.full());
     }
   });
 }
@@ -127,7 +128,7 @@ INLINE void write_outputs(const Arguments& args, float (&sums)[TILES][COUNT][4],
   UNROLL for (int i = 0; i < 2 * TILES; ++i) {
     const int row = min(tile * TILE_ROWS + 8 * i + int(lane / 4), args.outputs - 1);
     const u64 rows_before = u64(batch.expert) * row_tiles(args) * TILE_ROWS;
-    gains[i / 2][i % 2] = FP4 ? reciprocal(args.divisors[rows_before + row]) : gain;
+    gains[i / 2][i % 2] = ROW_FACTORS ? row_gain(args.divisors[rows_before + row], gain) : gain;
   }
   if (args.bias) {
     UNROLL for (int i = 0; i < 2 * TILES; ++i) {

@@ -9,7 +9,7 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.base import GATE_ROWS, Kernel, Stack
-from quantdock.kernels.cuda import byte_scales, driver, launches, tiles
+from quantdock.kernels.cuda import driver, exl3, launches, packing, tiles
 from quantdock.kernels.cuda.checks import check_layer, check_tensor, gpu_refusal, layout_refusal
 from quantdock.kernels.cuda.compiler import known_capabilities
 from quantdock.kernels.cuda.driver import Gpu
@@ -17,9 +17,7 @@ from quantdock.kernels.cuda.experts import Product, run
 from quantdock.kernels.cuda.launches import PLAIN, Epilogue, Packed, is_aligned
 from quantdock.kernels.cuda.schedule import choose_schedule, expands, rounded_tokens
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
-from quantdock.kernels.cuda.transform import pad_table
-from quantdock.kernels.reference import pack_transform
-from quantdock.weight import BUTTERFLY, MAX_LEVEL, NO_ROTATION, Layout, Weight
+from quantdock.weight import Layout, Weight
 
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
 _MAX_ROWS = 1 << 18  # in one launch; a grid is at most 65,535 batches deep
@@ -29,6 +27,7 @@ _EXPANDED_AT_ONCE = 1 << 26  # weights; bounds the dense scratch
 class CudaKernel(Kernel):
     name = "cuda"
     fuses_experts = True
+    decodes_trellis = True
 
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if torch.version.hip:
@@ -43,37 +42,18 @@ class CudaKernel(Kernel):
         return None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        gather, factors, first = pack_transform(weight)
-        gain = _gain(factors, weight.layout.rotation)
-        tables = pad_table(gather, -1), pad_table(factors / gain, 0), pad_table(first, 0)
-        levels = weight.codes.new_zeros(16)
-        if weight.codebook is not None and not weight.layout.has_floats:
-            levels[: len(weight.codebook)] = weight.codebook + (MAX_LEVEL + 1)
-        constants = torch.cat([levels, gain.view(torch.uint8)])
-        codes, divisors = tiles.pack_codes(weight), gain.new_empty(0)
-        if Encoding.of(weight.layout, weight.scales.dtype).is_fp4:
-            groups, divisors = byte_scales.pack(weight)
-        else:
-            groups = tiles.pack_groups(weight)
-        marker = weight.scales.new_empty(0)
-        if codes.is_cuda:  # a launch starts on its weights without waiting for earlier kernels
-            torch.cuda.current_stream(codes.device).synchronize()
-        return list(Packed(codes, groups, constants, divisors, marker, *tables))
+        layer = packing.pack(weight)
+        if layer.codes.is_cuda:  # a launch reads its weights without waiting for earlier kernels
+            torch.cuda.current_stream(layer.codes.device).synchronize()
+        return list(layer)
 
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
-        codes, groups = tiles.pack_dense(matrix)
-        gain, absent = matrix.new_ones(1, dtype=torch.float32), codes.new_empty(0)
-        constants = torch.cat([codes.new_zeros(16), gain.view(torch.uint8)])
-        return list(Packed(codes, groups, constants, absent, absent.half(), absent, absent, absent))
+        return list(packing.pack_dense(matrix))
 
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        layer = Packed(*packed)
-        codes, scale_type = tiles.unpack_codes(layer.codes, layout), layer.scale_marker.dtype
-        if Encoding.of(layout, scale_type).is_fp4:
-            return codes, byte_scales.unpack(layer.groups, layer.divisors, layout), None
-        return codes, *tiles.unpack_groups(layer.groups, layout, scale_type)
+        return packing.unpack(Packed(*packed), layout)
 
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
@@ -93,6 +73,9 @@ class CudaKernel(Kernel):
             )
         if layout.has_gather or layout.rotation or not is_aligned(x):
             x = launches.transform(gpu, x, layer, layout)
+        if layout.is_exl3:
+            rows = self._product(gpu, x, layer, exl3.product_layout(layer, layout), encoding, None)
+            return exl3.mix(gpu, rows, layer, layout, encoding, bias)
         return self._product(gpu, x, layer, layout, encoding, bias)
 
     def _product(
@@ -116,6 +99,8 @@ class CudaKernel(Kernel):
         """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
         gpu, product = _product(x, Stack(list(stacked), layout))
         rows = _run_routed(gpu, x, experts, None, [product])
+        if layout.is_exl3:
+            rows = exl3.mix(gpu, rows, product.packed, layout, product.encoding, experts=experts)
         return rows.view(*experts.shape, layout.out_features)
 
     def run_experts(
@@ -133,6 +118,10 @@ class CudaKernel(Kernel):
             raise QuantdockError(
                 f"the cuda kernel cannot fuse experts with {up.layout.out_features} inner outputs "
                 f"and {inner} inner inputs"
+            )
+        if up.layout.is_exl3 or down.layout.is_exl3:
+            raise QuantdockError(
+                "the cuda kernel cannot fuse EXL3 experts, whose outputs are mixed"
             )
         gpu, first = _product(x, up, Epilogue(activation, gated))
         _, second = _product(x, down, after=first)
@@ -157,7 +146,7 @@ def _product(
         raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
     if stack.bias is not None:
         check_tensor("bias", stack.bias, (count, layout.out_features), x.dtype, gpu.ordinal)
-    return gpu, Product(layer, layout, encoding, stack.bias, epilogue)
+    return gpu, Product(layer, exl3.product_layout(layer, layout), encoding, stack.bias, epilogue)
 
 
 def _run_routed(
@@ -173,17 +162,6 @@ def _run_routed(
     shares = (None, None) if weights is None else weights.chunk(2)
     halves = zip(x.chunk(2), experts.chunk(2), shares, strict=True)
     return torch.cat([_run_routed(gpu, *half, products) for half in halves])
-
-
-def _gain(factors: Tensor, rotation: int) -> Tensor:
-    """The power of two to take out of a rotation, so that its results fit float16 as x does.
-
-    A butterfly then has room for four inputs at the very limit of float16 in one group.
-    """
-    if rotation == NO_ROTATION:
-        return factors.new_ones(1)
-    growth = 4 * factors.abs() if rotation == BUTTERFLY else factors.abs().sum(-1)
-    return growth.max().clamp(min=2.0**-60).log2().ceil().exp2().view(1)
 
 
 def _multiply_expanded(

@@ -17,7 +17,7 @@ from quantdock.kernels.cuda.transform import (
     choose_transform,
     padded_columns,
 )
-from quantdock.weight import INTEGER_LEVELS, Layout
+from quantdock.weight import INTEGER_LEVELS, TRELLIS, Layout
 
 Macros = dict[str, object]
 
@@ -28,11 +28,12 @@ class Packed(NamedTuple):
     codes: Tensor
     groups: Tensor
     constants: Tensor  # decode.cuh's Constants
-    divisors: Tensor  # of the rows, for four-bit floats
+    divisors: Tensor  # of the rows, for four-bit floats; a trellis has its scales here
     scale_marker: Tensor  # empty, of the scales' dtype
     gather: Tensor
     factors: Tensor
     first: Tensor
+    places: Tensor  # of the rows among the outputs, for EXL3
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -89,7 +90,7 @@ def multiply_macros(
     """Only experts have an ``epilogue``."""
     macros = decode_macros(encoding, dtype)
     macros |= {name.upper(): value for name, value in block._asdict().items()}
-    macros["CONSTANTS"] = int(rotated or encoding.decoding == INTEGER_LEVELS)
+    macros["CONSTANTS"] = int(rotated or encoding.decoding in (INTEGER_LEVELS, TRELLIS))
     activation, gated = epilogue or PLAIN
     name, limit, alpha, beta = activation or Activation("identity")
     macros |= {"ROUTED": int(epilogue is not None), "GATED": int(gated)}
@@ -137,6 +138,8 @@ def weight_maps(packed: Packed, encoding: Encoding, tiles: int) -> bytes:
     rows, units = packed.codes.shape[:-2].numel(), packed.codes.shape[-2]
     maps = b""
     for tensor, size in (packed.codes, encoding.code_bytes), (packed.groups, encoding.group_bytes):
+        if not size:
+            return 2 * maps  # never used, but it holds the place
         shape, box = (rows, units * size // 8), (tiles, size // 8)
         maps += tensor_map(tensor.get_device(), tensor.data_ptr(), shape, box, swizzled=False)
     return maps

@@ -36,9 +36,10 @@ INLINE float4 total(const float* partial, int split) {
 
 // What four neighbouring rows' sums are still to be multiplied by.
 INLINE float4 row_gains(const Arguments& args, int expert, int output, float gain) {
-  if constexpr (!FP4 && !INT8) return {gain, gain, gain, gain};
+  if constexpr (!ROW_FACTORS && !INT8) return {gain, gain, gain, gain};
   const int rows = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
   const float4 d = __ldg((const float4*)(args.divisors + u64(expert) * rows + output));
+  if constexpr (DECODING == TRELLIS) return {d.x * gain, d.y * gain, d.z * gain, d.w * gain};
   const float g = INT8 ? gain : 1;
   return {g * reciprocal(d.x), g * reciprocal(d.y), g * reciprocal(d.z), g * reciprocal(d.w)};
 }
@@ -120,7 +121,7 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
     if (early && slot < turns) ring.fill_weights(slot);
   Constants constants = {{}, 1.0f};
   if constexpr (CONSTANTS) constants = args.constants[expert];
-  if (FP4 && threadIdx.x < TEAM_TILES)
+  if (ROW_FACTORS && threadIdx.x < TEAM_TILES)
     prefetch(args.divisors + u64(min(work.first_tile + int(threadIdx.x), work.last_tile)) * TILE_ROWS);
 #if INT8
   const int own_row = min(work.first_tile + int(team_warp), work.last_tile) * TILE_ROWS + lane / 4;

@@ -72,7 +72,8 @@ struct Ring : Slots {
     expect_bytes(full(slot), INPUT_BYTES + TEAM_TILES * (CODE_BYTES + GROUP_BYTES));
     const int row = work.first_tile;
     start_box(target, &args.code_map, unit * (CODE_BYTES / 8), row, full(slot));
-    start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, full(slot));
+    if constexpr (!UNGROUPED)
+      start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, full(slot));
   }
 
   INLINE void start_inputs(int slot, int turn) const {
@@ -107,7 +108,7 @@ struct Ring : Slots {
 
   // What this thread copies for the lap's first turn. `ahead` counts turns from there.
   const u8* codes[TILES];
-  const u8* groups[GROUP_PASSES];
+  const u8* groups[GROUP_PASSES + UNGROUPED];
   const u16* x[PASSES];
   int columns_left;
   int team, first_token, tokens;
@@ -123,7 +124,8 @@ struct Ring : Slots {
       codes[t] = opaque(args.codes + place(t) * CODE_BYTES + lane * 16);
     UNROLL for (int p = 0; p < GROUP_PASSES; ++p) {
       const u32 chunk = 32 * p + lane;
-      groups[p] = opaque(args.groups + place(chunk / CHUNKS) * GROUP_BYTES + chunk % CHUNKS * 16);
+      constexpr u32 EACH = CHUNKS + UNGROUPED;
+      groups[p] = opaque(args.groups + place(chunk / EACH) * GROUP_BYTES + chunk % EACH * 16);
     }
     const int column = work.first_unit * TILE_COLUMNS + lane % 16 * 8;
     columns_left = args.columns - column;

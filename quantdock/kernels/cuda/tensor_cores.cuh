@@ -56,7 +56,7 @@ INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constant
   UNROLL for (int first = 0; first < STEPS; first += BATCH) {
     u32 a[BATCH][TILES][4];
     UNROLL for (int s = 0; s < BATCH; ++s) {
-      const int step = first + s;
+      const int step = step_at(first + s);
       UNROLL for (int t = 0; t < TILES; ++t) {
         if (step % GROUP_STEPS == 0)
           groups[t].read(stage.groups + t * GROUP_BYTES, step / GROUP_STEPS, lane);
@@ -67,7 +67,7 @@ INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constant
     }
     asm volatile("wgmma.fence.sync.aligned;");
     UNROLL for (int s = 0; s < BATCH; ++s) {
-      const int step = first + s;
+      const int step = step_at(first + s);
       UNROLL for (int t = 0; t < TILES; ++t)
         wgmma(sums[t], a[s][t], start + (step / 4 * HALF_BYTES + step % 4 * 32) / 16);
     }
@@ -120,7 +120,7 @@ template <int COUNT, typename Release, typename Refill>
 INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constants, u32 lane,
                        Release release_previous, Refill refill_previous) {
   // With few tokens, scaling a group's sums takes fewer instructions than scaling its weights.
-  constexpr bool SCALE_SUMS = !FP4 && OCTETS <= 2 && OCTETS <= GROUP_STEPS;
+  constexpr bool SCALE_SUMS = !FP4 && !UNGROUPED && OCTETS <= 2 && OCTETS <= GROUP_STEPS;
   release_previous();
   refill_previous();
   Codes codes[TILES];
@@ -131,7 +131,8 @@ INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constant
     Sums<COUNT> unscaled = {};
     UNROLL for (int t = 0; t < TILES; ++t)
       groups[t].read(stage.groups + t * GROUP_BYTES, g, lane);
-    UNROLL for (int step = g * GROUP_STEPS; step < (g + 1) * GROUP_STEPS; ++step) {
+    UNROLL for (int turn = g * GROUP_STEPS; turn < (g + 1) * GROUP_STEPS; ++turn) {
+      const int step = step_at(turn);
       if (step % 2 == 0) {
         const u8* half = stage.inputs + step / 4 * HALF_BYTES;
         const int at = input_offset(lane % 8 % TOKENS, step % 4 * 2 + lane / 8);

@@ -8,7 +8,8 @@ the eight codes of its tensor-core A fragment, and keeps them in the eight nibbl
 - 3 bits: three steps take a word each, and a fourth takes the top bit of each of their nibbles.
 
 Scales and zero points lie apart: for each group of each tile, 16 scales, then 16 zero points.
-Four-bit floats have theirs in another form, which byte_scales.py describes.
+Four-bit floats have theirs in another form, which byte_scales.py describes. A trellis has
+none, and its own order of codes: see trellis.cuh and exl3.cuh.
 """
 
 import math
@@ -18,7 +19,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantdock.weight import AFFINE, INTEGER_LEVELS, MXFP4, NVFP4, Layout, Weight
+from quantdock.weight import (
+    AFFINE,
+    EXL3_HASHES,
+    INTEGER_LEVELS,
+    MXFP4,
+    NVFP4,
+    TRELLIS,
+    Layout,
+    Weight,
+)
 from quantdock.weight.floats import MXFP4_GROUP
 
 TILE_ROWS, TILE_COLUMNS, STEP_COLUMNS = 16, 128, 16
@@ -43,6 +53,10 @@ class Encoding(NamedTuple):
         return self.decoding in (NVFP4, MXFP4)
 
     @property
+    def has_groups(self) -> bool:
+        return self.decoding != TRELLIS and self.decoding not in EXL3_HASHES
+
+    @property
     def zero_type(self) -> torch.dtype:
         return torch.int16 if self.bits == 8 else torch.uint8
 
@@ -52,6 +66,8 @@ class Encoding(NamedTuple):
 
     @property
     def group_bytes(self) -> int:
+        if not self.has_groups:
+            return 0
         scale_bytes = 1 if self.is_fp4 else self.scale_type.itemsize
         zero_bytes = self.zero_type.itemsize if self.decoding == AFFINE else 0
         return TILE_COLUMNS // self.group * TILE_ROWS * (scale_bytes + zero_bytes)
@@ -60,7 +76,8 @@ class Encoding(NamedTuple):
 def stored_group(layout: Layout) -> int:
     """Groups that do not lie within one tile are stored as repeated narrower ones."""
     widest = MXFP4_GROUP if layout.decoding in (NVFP4, MXFP4) else TILE_COLUMNS
-    return widest if layout.group_size >= layout.columns else math.gcd(layout.group_size, widest)
+    is_whole = layout.has_trellis or layout.group_size >= layout.columns
+    return widest if is_whole else math.gcd(layout.group_size, widest)
 
 
 def stored_sources(layout: Layout, device: torch.device) -> Tensor:
@@ -79,12 +96,26 @@ def _fragment_order(layout: Layout) -> tuple[int, ...]:
 
     To (tile row, tile column, lane / 4, lane % 4, step, nibble). Masks take pairs from a
     word's two halves, and the byte permutes of integer levels take them from neighbouring nibbles.
+    A trellis's columns are (stream, place, lane % 4, odd), and its words are its places.
     """
+    if layout.decoding == TRELLIS:
+        return 0, 3, 2, 6, 5, 4, 7, 1
     return (0, 3, 2, 6, 4, *((5, 1, 7) if layout.decoding == INTEGER_LEVELS else (7, 5, 1)))
 
 
-def _words_per_load(bits: int) -> int:
-    return 2 if bits == 3 else 4
+def _tile_axes(layout: Layout) -> tuple[int, ...]:
+    within = (2, 8) if layout.decoding == TRELLIS else (8, 2)
+    return -1, 2, 8, tile_counts(layout)[1], *within, 4, 2
+
+
+def in_loads(lanes: Tensor, bits: int) -> Tensor:
+    """From [tiles, 32 lanes, bytes], so that a warp's widest loads are contiguous."""
+    return lanes.unflatten(-1, (-1, 8 if bits % 2 else 16)).transpose(1, 2)
+
+
+def from_loads(packed: Tensor, bits: int) -> Tensor:
+    loads = packed.view(packed.shape[:2].numel(), -1, 32, 8 if bits % 2 else 16)
+    return loads.transpose(1, 2).flatten(2)
 
 
 def _fold(steps: Tensor, bits: int) -> Tensor:
@@ -116,12 +147,11 @@ def pack_codes(weight: Weight) -> Tensor:
     step = max(1, _CODES_AT_ONCE // (units * TILE_COLUMNS * TILE_ROWS))
     for target, codes in zip(packed.split(step), weight.codes.split(step * TILE_ROWS), strict=True):
         codes = pad(codes, (0, -layout.columns % TILE_COLUMNS, 0, -len(codes) % TILE_ROWS))
-        parts = codes.reshape(-1, 2, 8, units, 8, 2, 4, 2)
+        parts = codes.reshape(_tile_axes(layout))
         steps = parts.permute(_fragment_order(layout)).reshape(-1, 32, 8, 8)
         nibbles = _fold(steps, bits)
         lanes = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(-2)
-        loads = lanes.unflatten(-1, (-1, 4 * _words_per_load(bits))).transpose(1, 2)
-        target.copy_(loads.reshape(target.shape))
+        target.copy_(in_loads(lanes, bits).reshape(target.shape))
     return packed
 
 
@@ -137,11 +167,10 @@ def pack_dense(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
     rows, units = tile_counts(layout)
-    loads = packed.view(rows * units, -1, 32, 4 * _words_per_load(layout.bits))
-    lanes = loads.transpose(1, 2).reshape(rows * units, 32, -1, 4)
+    lanes = from_loads(packed, layout.bits).unflatten(-1, (-1, 4))
     steps = _unfold(torch.stack([lanes & 15, lanes >> 4], -1).flatten(-2), layout.bits)
-    order = _fragment_order(layout)
-    parts = steps.reshape(rows, units, 8, 4, 8, 2, 2, 2).permute([order.index(i) for i in range(8)])
+    order, axes = _fragment_order(layout), _tile_axes(layout)
+    parts = steps.reshape([axes[i] for i in order]).permute([order.index(i) for i in range(8)])
     codes = parts.reshape(rows * TILE_ROWS, units * TILE_COLUMNS)
     return codes[: layout.out_features, : layout.columns].contiguous()
 

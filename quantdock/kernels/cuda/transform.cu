@@ -2,6 +2,7 @@
 // once. The kernel admits the next one at once, so weights stream in meanwhile.
 // Needs GATHER, ROTATION, SPAN (the butterfly's size), READ, THREADS (the most in a block) and
 // AT_ONCE (the rows whose loads are in flight together).
+#include "butterfly.cuh"
 #include "routing.cuh"
 
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
@@ -123,31 +124,6 @@ INLINE const u16* stage_row(const u16* x, int inputs, bool again) {
   await_copies<0>();
   __syncthreads();
   return (const u16*)staged;
-}
-
-INLINE void butterfly(float (&v)[8]) {
-  UNROLL for (int distance = 1; distance < 8 && distance < SPAN; distance *= 2)
-    UNROLL for (int i = 0; i < 8; ++i)
-      if (!(i & distance)) {
-        const float low = v[i], high = v[i | distance];
-        v[i] = low + high, v[i | distance] = low - high;
-      }
-  UNROLL for (int distance = 1; distance < SPAN / 8; distance *= 2) {
-    const float sign = threadIdx.x & distance ? -1.0f : 1.0f;
-    UNROLL for (int i = 0; i < 8; ++i) {
-      float other;
-      if (distance < 32) {
-        other = __shfl_xor_sync(~0u, v[i], distance);
-      } else {
-        __shared__ float exchange[THREADS];
-        exchange[threadIdx.x] = v[i];
-        __syncthreads();
-        other = exchange[threadIdx.x ^ distance];
-        __syncthreads();
-      }
-      v[i] = other + sign * v[i];
-    }
-  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantdock_transform(const Arguments args) {

@@ -5,7 +5,6 @@ from quantdock.quantize.rounding import Rounding, rotated_rounding
 from quantdock.quantize.sequential import fit_block
 from quantdock.quantize.task import Task
 from quantdock.quantize.training import tune
-from quantdock.quantize.transform import balanced_scale
 from quantdock.weight import Weight
 
 
@@ -18,8 +17,11 @@ def quantize_block(task: Task) -> dict[str, Weight]:
         if layers := task.layers_of(stage):
             # These scales are stored with the layer, so they need no fold.
             matrices = [block.weight(layer) for layer in stage.layers]
-            size = task.schemes[layers[0]].group_size
-            scale = balanced_scale(matrices, reference.energies[stage], size, 2)
-            roundings |= {n: rotated_rounding(task.schemes[n], task.recipe, scale) for n in layers}
+            schemes = {task.schemes[layer] for layer in layers}
+            alike = {
+                each: rotated_rounding(each, task.recipe, matrices, reference.energies[stage])
+                for each in schemes
+            }
+            roundings |= {layer: alike[task.schemes[layer]] for layer in layers}
     weights = fit_block(block, task.quantized, reference, roundings)
     return tune(task, weights, [reference.outputs])

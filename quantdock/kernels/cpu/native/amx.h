@@ -67,7 +67,7 @@ INLINE void follow_up(Turn ring[RING], uint64_t now, uint64_t count, bool codebo
 
 /* Rows past `tokens` read other segments, or the slack after the last, and are dropped. */
 INLINE void amx_tile(const Product *product, int64_t tile, const Segment *segments, int64_t stride,
-                     int64_t tokens, Sums *result, int bits, bool codebook) {
+                     int64_t tokens, Sums *result, int bits, Codebook codebook) {
     const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
     Turn ring[RING];
     floats sums[AMX_TOKENS] = {0};
@@ -80,7 +80,8 @@ INLINE void amx_tile(const Product *product, int64_t tile, const Segment *segmen
             prefetch_block(block, bits);
             for (int high = bits == 8; high >= 0; high--, now++) { /* 8 bits are two planes of 4 */
                 Turn *turn = ring + now % RING;
-                decode(block + high * 4 * TILE * 4, MIN(bits, 4), codebook, tables, turn->codes);
+                decode(block + high * 4 * TILE * 4, MIN(bits, 4), codebook_at(codebook, now),
+                       tables, turn->codes);
                 turn->group = group;
                 turn->group.scales[0] *= high ? 16.0f : 1.0f;
                 turn->segments = segments, turn->ends_group = block == last && !high;

@@ -8,8 +8,27 @@ INLINE const char *block_at(const Product *product, int64_t tile, int64_t block,
            (tile * product->blocks + block) * bits * TILE * 4;
 }
 
+/* How a block's codes become levels. A stream of a trellis is two blocks. */
+typedef enum { NO_CODEBOOK, ONE_TABLE, STREAM_START, STREAM_END } Codebook;
+
+INLINE Codebook codebook_at(Codebook codebook, int64_t block) {
+    return codebook < STREAM_START ? codebook : block & 1 ? STREAM_END : STREAM_START;
+}
+
+INLINE words spare_bits(const words packed[3]) {
+    return (packed[0] >> 3 & 0x11111111) | (packed[1] >> 2 & 0x22222222) |
+           (packed[2] >> 1 & 0x44444444);
+}
+
+#include "trellis.h"
+
 /* The inverse of join_steps, for 2, 3 or 4 bits. */
-INLINE void decode(const char *from, int bits, bool codebook, const words tables[2], words *steps) {
+INLINE void decode(const char *from, int bits, Codebook codebook, const words tables[2],
+                   words *steps) {
+    if (codebook == STREAM_START)
+        return decode_half_stream(from, 0, bits, tables, steps);
+    if (codebook == STREAM_END)
+        return decode_half_stream(from - bits * TILE * 4, 1, bits, tables, steps);
     words packed[4];
     UNROLL
     for (int i = 0; i < bits; i++)
@@ -24,8 +43,7 @@ INLINE void decode(const char *from, int bits, bool codebook, const words tables
         return;
     }
     if (bits == 3)
-        packed[3] = (packed[0] >> 3 & 0x11111111) | (packed[1] >> 2 & 0x22222222) |
-                    (packed[2] >> 1 & 0x44444444);
+        packed[3] = spare_bits(packed);
     UNROLL
     for (int step = 0; step < STEPS; step++) {
         words codes = packed[step / 2] >> step % 2 * 4 & (bits == 3 ? 0x07070707 : 0x0f0f0f0f);

@@ -7,11 +7,10 @@ INLINE floats widen_e4m3(words codes) {
     return (floats)((words)value | (codes & 0x80) << 24);
 }
 
-INLINE void expand_block(const Product *product, const char *block, const floats *scales,
-                         const floats *zeros, Sums weights[BLOCK]) {
+INLINE void expand_block(const Product *product, const char *block, Codebook codebook,
+                         const floats *scales, const floats *zeros, Sums weights[BLOCK]) {
     const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
     int bits = product->layer->bits;
-    bool codebook = product->center;
     for (int part = 0; part < PER_TILE; part++, block += sizeof(words)) {
         words steps[STEPS], high[STEPS];
         if (bits == 2)
@@ -77,13 +76,15 @@ TARGET static void exact_tile(const Product *product, int64_t tile, const void *
     const Layer *layer = product->layer;
     const float *x = segments;
     int bits = layer->bits;
+    Codebook codebook = layer->decoding == TRELLIS ? STREAM_START : product->center != 0;
     for (int64_t group = 0; group < product->groups; group++) {
         Sums scales, zeros, weights[BLOCK];
         load_group(product, tile * product->groups + group, bits, layer->decoding, scales, zeros);
         int64_t stop = stop_block(layer, group);
         for (int64_t block = first_block(layer, group); block < stop; block++) {
             prefetch_block(block_at(product, tile, block, bits), 4);
-            expand_block(product, block_at(product, tile, block, bits), scales, zeros, weights);
+            expand_block(product, block_at(product, tile, block, bits),
+                         codebook_at(codebook, block), scales, zeros, weights);
             add_expanded(weights, x, tokens, sums);
             x += tokens * BLOCK;
         }

@@ -9,7 +9,7 @@ typedef struct {
 } Group;
 
 /* Parts `first` to `stop` of the tile. The counts are constants, so the sums stay in registers. */
-INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, bool codebook,
+INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, Codebook codebook,
                        const Group *group, bool ends_group, const Segment *segments, int tokens,
                        Sums *sums) {
     ints partial[TOKENS_AT_ONCE][PER_TILE];
@@ -43,7 +43,7 @@ INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, 
     }
 }
 
-INLINE void add_block(const char *block, int bits, bool codebook, const words tables[2],
+INLINE void add_block(const char *block, int bits, Codebook codebook, const words tables[2],
                       const Group *group, bool ends_group, const Segment *segments, int64_t tokens,
                       Sums *sums) {
     if (tokens >= TOKENS_AT_ONCE) {
@@ -74,7 +74,7 @@ INLINE void add_block(const char *block, int bits, bool codebook, const words ta
 }
 
 /* 8 bits are two planes of 4. */
-INLINE void add_planes(const char *block, int bits, bool codebook, const words tables[2],
+INLINE void add_planes(const char *block, int bits, Codebook codebook, const words tables[2],
                        const Group *group, bool ends_group, const Segment *segments, int64_t tokens,
                        Sums *sums) {
     if (bits == 8) {
@@ -82,13 +82,13 @@ INLINE void add_planes(const char *block, int bits, bool codebook, const words t
         UNROLL
         for (int part = 0; part < PER_TILE; part++)
             high.scales[part] = group->scales[part] * 16;
-        add_block(block + 4 * TILE * 4, 4, false, tables, &high, false, segments, tokens, sums);
+        add_block(block + 4 * TILE * 4, 4, NO_CODEBOOK, tables, &high, false, segments, tokens, sums);
     }
     add_block(block, MIN(bits, 4), codebook, tables, group, ends_group, segments, tokens, sums);
 }
 
 INLINE Group group_at(const Product *product, int64_t tile, int64_t index, int bits,
-                      bool codebook) {
+                      Codebook codebook) {
     Group group;
     load_group(product, tile * product->groups + index, bits, codebook, group.scales,
                group.offsets);
@@ -99,7 +99,7 @@ INLINE Group group_at(const Product *product, int64_t tile, int64_t index, int b
 }
 
 INLINE void integer_tile(const Product *product, int64_t tile, const Segment *segments,
-                         int64_t tokens, Sums *sums, int bits, bool codebook) {
+                         int64_t tokens, Sums *sums, int bits, Codebook codebook) {
     const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
     for (int64_t index = 0; index < product->groups; index++, segments += tokens) {
         Group group = group_at(product, tile, index, bits, codebook);
@@ -108,9 +108,15 @@ INLINE void integer_tile(const Product *product, int64_t tile, const Segment *se
         for (; block < last; block += bits * TILE * 4, segments += tokens) {
             prefetch_block(block, bits);
             add_planes(block, bits, codebook, tables, &group, false, segments, tokens, sums);
+            if (codebook == STREAM_START && block + bits * TILE * 4 < last) {
+                block += bits * TILE * 4, segments += tokens;
+                prefetch_block(block, bits);
+                add_planes(block, bits, STREAM_END, tables, &group, false, segments, tokens, sums);
+            }
         }
         prefetch_block(block, bits);
-        add_planes(block, bits, codebook, tables, &group, true, segments, tokens, sums);
+        add_planes(block, bits, codebook_at(codebook, 1), tables, &group, true, segments, tokens,
+                   sums);
     }
 }
 
@@ -119,7 +125,7 @@ INLINE void integer_tile(const Product *product, int64_t tile, const Segment *se
 #endif
 
 INLINE void batch_tile(const Product *product, int64_t tile, const Segment *segments,
-                       int64_t tokens, Sums *sums, int bits, bool codebook) {
+                       int64_t tokens, Sums *sums, int bits, Codebook codebook) {
 #ifdef USES_AMX
     if (tokens >= AMX_FEWEST_TOKENS) {
         for (int64_t at = 0; at < tokens; at += AMX_TOKENS)
@@ -131,12 +137,13 @@ INLINE void batch_tile(const Product *product, int64_t tile, const Segment *segm
 }
 
 INLINE void refine_tile(const Product *product, int64_t tile, const Refinement *refinements,
-                        int64_t count, Sums *sums, int bits, bool codebook) {
+                        int64_t count, Sums *sums, int bits, Codebook codebook) {
     const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
     for (const Refinement *next = refinements; next < refinements + count; next++) {
         Group group = group_at(product, tile, next->group, bits, codebook);
         const char *block = block_at(product, tile, next->block, bits);
-        add_planes(block, bits, codebook, tables, &group, true, &next->remainder, 1, sums);
+        add_planes(block, bits, codebook_at(codebook, next->block), tables, &group, true,
+                   &next->remainder, 1, sums);
     }
 }
 
@@ -163,10 +170,13 @@ typedef struct {
     }                                                                                              \
     static const Loops name = {name##_one, name##_many, name##_refine};
 
-INTEGER_LOOPS(affine2, 2, false)
-INTEGER_LOOPS(affine3, 3, false)
-INTEGER_LOOPS(affine4, 4, false)
-INTEGER_LOOPS(affine8, 8, false)
-INTEGER_LOOPS(codebook2, 2, true)
-INTEGER_LOOPS(codebook3, 3, true)
-INTEGER_LOOPS(codebook4, 4, true)
+INTEGER_LOOPS(affine2, 2, NO_CODEBOOK)
+INTEGER_LOOPS(affine3, 3, NO_CODEBOOK)
+INTEGER_LOOPS(affine4, 4, NO_CODEBOOK)
+INTEGER_LOOPS(affine8, 8, NO_CODEBOOK)
+INTEGER_LOOPS(codebook2, 2, ONE_TABLE)
+INTEGER_LOOPS(codebook3, 3, ONE_TABLE)
+INTEGER_LOOPS(codebook4, 4, ONE_TABLE)
+INTEGER_LOOPS(trellis2, 2, STREAM_START)
+INTEGER_LOOPS(trellis3, 3, STREAM_START)
+INTEGER_LOOPS(trellis4, 4, STREAM_START)

@@ -4,8 +4,8 @@
 #include "common.h"
 
 typedef struct {
-    Work *prepare_tokens, *multiply_tiles, *multiply_trellis, *mix_outputs, *dense_rows;
-    Work *write_tokens, *attend_items;
+    Work *prepare_tokens, *multiply_tiles, *multiply_exl3, *mix_outputs, *dense_rows;
+    Work *search_streams, *write_tokens, *attend_items;
     Work *enter_layer, *rotate_heads, *enter_mlp, *gate_rows, *leave_layer;
     int token_step; /* a chunk of a multiple of this many tokens wastes nothing */
 } Isa;

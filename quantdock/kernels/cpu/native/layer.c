@@ -12,18 +12,18 @@ static bool fits(int64_t offset, int64_t size, int64_t bytes) {
 
 static bool has_decoder(const Layer *layer) {
     int64_t bits = layer->bits, decoding = layer->decoding;
-    if (is_trellis(layer))
+    if (is_exl3(layer))
         return bits >= 1 && bits <= 8;
     if (bits == 8)
         return decoding == AFFINE || decoding == FP8;
-    return bits >= (decoding > FP8 ? 4 : 2) && bits <= 4 && decoding != FP8;
+    return bits >= (decoding == NVFP4 || decoding == MXFP4 ? 4 : 2) && bits <= 4 && decoding != FP8;
 }
 
 Error check_layer(const Layer *layer, int64_t bytes) {
     REQUIRE(layer && (uintptr_t)layer % 8 == 0 && bytes >= (int64_t)sizeof(Layer),
             "the packed layer has no header");
     int64_t bits = layer->bits, size = layer->group_size, columns = layer->columns;
-    REQUIRE(layer->decoding >= AFFINE && layer->decoding <= TRELLIS_MUL1, "unknown decoding");
+    REQUIRE(layer->decoding >= AFFINE && layer->decoding <= TRELLIS, "unknown decoding");
     REQUIRE(has_decoder(layer), "unsupported bits");
     REQUIRE(is_size(size) && is_size(columns) && is_size(layer->outputs) && is_size(layer->inputs),
             "a size of the layer is out of range");
@@ -34,16 +34,21 @@ Error check_layer(const Layer *layer, int64_t bytes) {
                 (size >= BLOCK && (size & (size - 1)) == 0 && columns % size == 0),
             "the butterfly needs whole groups of a power of two, 32 or more");
 
-    int64_t rows = ceil_div(layer->outputs, TILE) * TILE, scales = rows * ceil_div(columns, size);
+    int64_t rows = ceil_div(layer->outputs, TILE) * TILE;
+    int64_t scales = rows * ceil_div(columns, scale_span(layer));
     int64_t levels = layer->decoding == AFFINE ? scales * zero_width(bits)
                                                : (layer->decoding == INTEGER_LEVELS) << bits;
-    if (is_trellis(layer)) {
+    if (layer->decoding == TRELLIS) {
+        levels = 2 * 16;
+        REQUIRE(columns % STREAM == 0, "a trellis needs whole streams of 64 columns");
+    }
+    if (is_exl3(layer)) {
         rows = layer->rows, scales = layer->outputs, levels = 4 * layer->outputs;
         REQUIRE(is_size(rows) && rows % MIXED_ROWS == 0 && layer->rotation == BUTTERFLY,
-                "a trellis needs whole Hadamard transforms on both sides");
+                "EXL3 needs whole Hadamard transforms on both sides");
     }
     int64_t factors = layer->rotation == SMALL_BLOCKS ? BANDS : layer->rotation == BUTTERFLY;
-    int64_t overread = is_trellis(layer) ? 7 * 4 : 0; /* by lanes that wrap round */
+    int64_t overread = is_exl3(layer) ? 7 * 4 : 0; /* by lanes that wrap round */
     REQUIRE(fits(layer->codes, rows * ceil_div(columns, BLOCK) * bits * 4 + overread, bytes) &&
                 fits(layer->scales, scales * width_of(layer->scale_type), bytes) &&
                 fits(layer->levels, levels, bytes) &&
@@ -135,7 +140,7 @@ static void unpack_tiles(void *context, int64_t first, int64_t stop) {
 
 static Error move_codes(Codes *call, Work *work) {
     TRY(check_layer(call->layer, call->layer_bytes));
-    REQUIRE(!is_trellis(call->layer), "a trellis has no code for each weight");
+    REQUIRE(!is_exl3(call->layer), "EXL3 has no code for each weight");
     REQUIRE(call->codes && call->rows == ceil_div(call->layer->outputs, TILE) * TILE &&
                 call->columns == ceil_div(call->layer->columns, BLOCK) * BLOCK,
             "the codes do not have the layer's shape");

@@ -9,8 +9,9 @@
 
 enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
-enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1 };
-enum { MIXED_ROWS = 128 }; /* of a trellis, in one Hadamard transform */
+enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, EXL3_3INST, EXL3_MCG, EXL3_MUL1, TRELLIS };
+enum { STREAM = 64 };      /* codes in one circle of RotorQuant's trellis */
+enum { MIXED_ROWS = 128 }; /* of EXL3, in one Hadamard transform */
 enum { CHUNK = 32 };     /* tokens that share one decoding of the weights */
 enum { BATCH = 256 };    /* tokens prepared at once, which bounds the scratch memory */
 enum { DENSE_ROWS = 4 }; /* dense outputs that share one load of the tokens */
@@ -24,12 +25,19 @@ typedef struct {
     int64_t levels; /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or int8 levels */
     int64_t gather;  /* int32 [columns] */
     int64_t factors; /* float [columns] for the butterfly, [BANDS, columns] for small blocks */
-    /* Of codes. A trellis has its own order of them (trellis.h), and for each output one scale and,
+    /* Of codes. EXL3 has its own order of them (exl3.h), and for each output one scale and,
      * as `levels`, the int32 row that it reads. */
     int64_t rows;
 } Layer;
 
-static inline bool is_trellis(const Layer *layer) { return layer->decoding >= TRELLIS_3INST; }
+static inline bool is_exl3(const Layer *layer) {
+    return layer->decoding >= EXL3_3INST && layer->decoding <= EXL3_MUL1;
+}
+
+/* The columns under one scale. A trellis has groups only for its rotation. */
+static inline int64_t scale_span(const Layer *layer) {
+    return layer->decoding == TRELLIS ? layer->columns : layer->group_size;
+}
 
 typedef struct {
     const Layer *layer;
@@ -46,6 +54,21 @@ typedef struct {
     Rows weight, x, y;
 } Dense;
 
+/* Each array is followed by its length. */
+typedef struct {
+    const float *weights; /* [streams][STREAM] */
+    int64_t weight_count;
+    const float *coupling; /* [STREAM][STREAM]: what a unit error adds to each later target */
+    int64_t coupling_count;
+    const float *emphasis; /* [STREAM]: multiplies an error before it is squared */
+    int64_t emphasis_count;
+    const float *levels; /* of each window */
+    int64_t level_count;
+    uint8_t *codes;
+    int64_t code_count, bits;
+    _Atomic bool *out_of_memory;
+} Search;
+
 Error check_layer(const Layer *layer, int64_t bytes);
 Error qd_multiply(const Multiply *call);
 
@@ -58,11 +81,11 @@ static inline int64_t zero_width(int64_t bits) { return bits == 8 ? 2 : 1; }
 /* A segment is the part of a block that lies in one group. A block that groups share is visited
  * once for each, with the other activations zeroed, so that any group size works. */
 static inline int64_t first_block(const Layer *layer, int64_t group) {
-    return (uint64_t)(group * layer->group_size) / BLOCK;
+    return (uint64_t)(group * scale_span(layer)) / BLOCK;
 }
 
 static inline int64_t stop_block(const Layer *layer, int64_t group) {
-    return (uint64_t)(MIN((group + 1) * layer->group_size, layer->columns) + BLOCK - 1) / BLOCK;
+    return (uint64_t)(MIN((group + 1) * scale_span(layer), layer->columns) + BLOCK - 1) / BLOCK;
 }
 
 /* One token's activations in one segment. The exact mode keeps float[BLOCK] instead. */
@@ -85,13 +108,14 @@ typedef struct {
     int64_t tiles, blocks, groups, segments;
     bool exact;
     /* A codebook's levels are (table[code] - center - zero) * unit. At 2 bits a nibble holds two
-     * codes, and the second table decodes the upper one. FP8 needs no table. */
+     * codes, and the second table decodes the upper one. A trellis adds a pick from each table.
+     * FP8 needs none. */
     int center;
     float zero, unit;
     uint8_t tables[2][16];
     Rows x, y, bias;
     char *activations;
-    float *unmixed;          /* a trellis's products, [token][rows] */
+    float *unmixed;          /* EXL3's products, [token][rows] */
     Refinement *refinements; /* [token][segments], of which refinement_counts[token] are used */
     int32_t refinement_counts[BATCH];
     int64_t first, tokens, chunk;

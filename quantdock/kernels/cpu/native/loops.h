@@ -2,15 +2,17 @@
 #include "activations.h"
 #include "attention.h"
 #include "dense.h"
+#include "search.h"
 #include "stages.h"
 #include "tiles.h"
-#include "trellis.h"
+#include "exl3.h"
 
 const Isa ISA = {
     .prepare_tokens = prepare_tokens,
     .multiply_tiles = multiply_tiles,
-    .multiply_trellis = multiply_trellis,
+    .multiply_exl3 = multiply_exl3,
     .mix_outputs = mix_outputs,
+    .search_streams = search_streams,
     .dense_rows = dense_rows,
     .write_tokens = write_tokens,
     .attend_items = attend_items,

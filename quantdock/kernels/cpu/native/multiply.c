@@ -24,6 +24,27 @@ static Error read_codebook(Product *product) {
     return NULL;
 }
 
+static Error read_trellis_tables(Product *product) {
+    const Layer *layer = product->layer;
+    const int8_t *levels = (const int8_t *)section(layer, layer->levels);
+    int top = 0;
+    for (int table = 0; table < 2; table++, levels += 16) {
+        int count = table == 0 && layer->bits == 4 ? 16 : 8, peak = 0;
+        for (int at = 0; at < count; at++) {
+            REQUIRE((levels[at] & 1) != table, "a trellis has a table of odd levels, then of even");
+            peak = MAX(peak, abs(levels[at]));
+        }
+        for (int nibble = 0; nibble < 16; nibble++) {
+            int at = table && layer->bits == 4 ? nibble ^ nibble >> 1 : nibble; /* see trellis.h */
+            product->tables[table][nibble] = (levels[at % count] + peak) / 2;
+        }
+        top += peak;
+    }
+    REQUIRE(top <= MAX_LEVEL, "a trellis's levels must be within 63");
+    product->center = (top + 1) / 2, product->zero = -0.5f, product->unit = 2;
+    return NULL;
+}
+
 static void use_four_bit_floats(Product *product) {
     static const uint8_t halves[8] = {0, 1, 2, 3, 4, 6, 8, 12};
     product->center = halves[7], product->unit = 0.5f;
@@ -41,20 +62,22 @@ static Error describe(Product *product, const Multiply *call, const Layer *layer
     REQUIRE(!call->linear.bias.count || has_shape(&call->linear.bias, 1, layer->outputs),
             "the bias must hold one float for each output");
     product->layer = layer;
-    product->tiles = is_trellis(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
+    product->tiles = is_exl3(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
     product->segments = product->blocks = ceil_div(layer->columns, BLOCK);
-    product->groups = ceil_div(layer->columns, layer->group_size);
-    if (layer->group_size % BLOCK)
+    product->groups = ceil_div(layer->columns, scale_span(layer));
+    if (scale_span(layer) % BLOCK)
         for (int64_t group = 1; group < product->groups; group++)
             product->segments += stop_block(layer, group - 1) - first_block(layer, group);
     /* No byte holds the levels of the last two. */
-    product->exact = call->linear.exact || layer->decoding == FP8 || is_trellis(layer);
+    product->exact = call->linear.exact || layer->decoding == FP8 || is_exl3(layer);
     product->x = call->x;
     product->y = call->y;
     product->bias = call->linear.bias;
     product->unit = 1;
     if (layer->decoding == NVFP4 || layer->decoding == MXFP4)
         use_four_bit_floats(product);
+    if (layer->decoding == TRELLIS)
+        return read_trellis_tables(product);
     return layer->decoding == INTEGER_LEVELS ? read_codebook(product) : NULL;
 }
 
@@ -64,7 +87,7 @@ static Error run(Product *product, int64_t tokens) {
     int64_t segments = MIN(tokens, BATCH) * product->segments;
     int64_t slack = TILE * sizeof(Segment); /* AMX reads 16 tokens, however few there are */
     int64_t bytes = segments * (segment_bytes(product) + sizeof(Refinement)) + slack;
-    int64_t unmixed_rows = is_trellis(product->layer) ? product->layer->rows : 0;
+    int64_t unmixed_rows = is_exl3(product->layer) ? product->layer->rows : 0;
     product->activations = malloc(bytes + MIN(tokens, BATCH) * unmixed_rows * sizeof(float));
     REQUIRE(product->activations, "out of memory");
     product->refinements = (Refinement *)(product->activations + segments * segment_bytes(product));
@@ -78,7 +101,7 @@ static Error run(Product *product, int64_t tokens) {
             break;
         int64_t tile_cost = product->segments * (8 + product->chunk * (product->exact ? 12 : 4));
         if (unmixed_rows) {
-            parallel_for(isa->multiply_trellis, product, chunks * product->tiles, 4 * tile_cost);
+            parallel_for(isa->multiply_exl3, product, chunks * product->tiles, 4 * tile_cost);
             parallel_for(isa->mix_outputs, product, product->tokens, unmixed_rows);
         } else {
             parallel_for(isa->multiply_tiles, product, chunks * product->tiles, tile_cost);

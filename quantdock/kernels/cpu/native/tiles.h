@@ -6,6 +6,9 @@ INLINE const Loops *choose_loops(const Product *product) {
     static const Loops exact = {exact_tile, exact_tile, NULL};
     static const Loops *const affine[] = {[2] = &affine2, &affine3, &affine4, [8] = &affine8};
     static const Loops *const codebook[] = {[2] = &codebook2, &codebook3, &codebook4};
+    static const Loops *const trellis[] = {[2] = &trellis2, &trellis3, &trellis4};
+    if (!product->exact && product->layer->decoding == TRELLIS)
+        return trellis[product->layer->bits];
     return product->exact ? &exact : (product->center ? codebook : affine)[product->layer->bits];
 }
 

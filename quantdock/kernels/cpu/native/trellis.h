@@ -1,127 +1,45 @@
-/* Trellis codes. A work item is 32 rows, two tiles, times one chunk of tokens.
- *
- * Sixteen columns of it are uint32[bits][16]. Each of the 16 lanes is an eighth of a tile's stream:
- * 32 windows, at the same bits in every lane, that belong to two rows. */
+/* RotorQuant's trellis, as weight/trellis.py defines it. A stream is two blocks. Each eight columns
+ * are the nibbles of one word, and the codes before theirs are the same nibbles of earlier words. */
+#pragma once
 
-typedef Sums TrellisBlock[2][BLOCK]; /* each lane's first row, then its second */
-typedef void Expand(const char *block, int64_t decoding, TrellisBlock weights);
+enum { PLACES = 8, LONGEST_DELAY = 5 };
 
-/* The product's bits, masked, are two float16 numbers from 1/8 to 2, and the value is their sum. */
-INLINE floats sum_of_halves(words product) {
-    const uint32_t kept = 0x81ffe000, flipped = (0x3b60u << 13) + ((127 - 15) << 23);
-    words upper = (words)((ints)product >> 3), lower = (words)((ints)(product << 16) >> 3);
-    return (floats)((upper & kept) ^ flipped) + (floats)((lower & kept) ^ flipped);
-}
+/* The stream goes on from a column's last code to the next column's first. */
+INLINE words next_columns(words word) { return word << 8 | word >> 28 | (word >> 20 & 0xf0); }
 
-INLINE floats sum_of_bytes(words product) {
-    const float step = 0.00676727294921875f, start = (1024 + 4 * 128) * step - 10.3828125f;
-    ints sum = total(add_products((ints){0}, (words){0} + 0x01010101, (ints)(product ^ 0x80808080)));
-    return MULTIPLY_ADD(to_floats(sum), splat(step), splat(start));
-}
-
-INLINE void expand_trellis(const char *block, int64_t decoding, TrellisBlock weights, int bits,
-                           bool adds_bytes) {
-    uint32_t multiplier = adds_bytes ? 0x83dcd12d : decoding == TRELLIS_MCG ? 0xcbac1fed : 89226354;
-    uint32_t addend = !adds_bytes && decoding == TRELLIS_3INST ? 64248484 : 0;
-    prefetch_block(block, 2 * bits);
-    _Pragma("GCC unroll 1")
-    for (int at = 0; at < 2 * PER_TILE; at++) {
-        int part = at % PER_TILE, first_column = at / PER_TILE * TILE;
-        const char *from = block + (first_column * bits + part * LANES) * 4;
-        const char *last = from + (bits - 1) * TILE * 4;
-        /* A lane's first windows begin in the lane before it, and a tile's first in its last. */
-        ints wraps = ((lane_numbers() + part * LANES) & 7) == 0;
-        words stream[9];
-        stream[0] = (words)blend(wraps, (ints)load_words(last + 28), (ints)load_words(last - 4));
-        UNROLL
-        for (int i = 0; i < bits; i++)
-            stream[i + 1] = load_words(from + i * TILE * 4);
-        _Pragma("GCC unroll 32")
-        for (int place = 0; place < 32; place++) {
-            int end = (place + 1) * bits, word = (end + 31) / 32, shift = 32 * word - end;
-            words window = stream[word] >> shift;
-            if (shift > 16)
-                window |= stream[word - 1] << (32 - shift);
-            words product = (window & 0xffff) * multiplier + addend;
-            int column = first_column + place / 8 * 2 + place % 2 + (place & 2) * 4;
-            weights[place / 4 % 2][column][part] =
-                adds_bytes ? sum_of_bytes(product) : sum_of_halves(product);
-        }
-    }
-}
-
-#define EXPAND(bits)                                                                          \
-    TARGET static void expand##bits(const char *block, int64_t decoding, TrellisBlock into) { \
-        if (decoding == TRELLIS_MUL1)                                                         \
-            expand_trellis(block, decoding, into, bits, true);                                \
-        else                                                                                  \
-            expand_trellis(block, decoding, into, bits, false);                               \
-    }
-EXPAND(1) EXPAND(2) EXPAND(3) EXPAND(4) EXPAND(5) EXPAND(6) EXPAND(7) EXPAND(8)
-
-/* add_floats for one token, on both halves at once: one alone waits for each addition. */
-INLINE void add_halves(const TrellisBlock weights, const float *x, floats *first, floats *second) {
-    Sums partial[2] = {0};
+/* At 3 bits, the nibbles' top bits are left as they are. Tables of eight ignore them. */
+INLINE words codes_at(const char *stream, int place, int bits) {
+    int own = place & (PLACES - 1);
+    words packed[4];
     UNROLL
-    for (int column = 0; column < BLOCK; column++) {
+    for (int i = 0; i < bits; i++) {
+        packed[i] = load_words(stream + (own / 4 * bits + i) * TILE * 4);
+        packed[i] = place < 0 ? next_columns(packed[i]) : packed[i];
+    }
+    if (bits == 2)
+        return packed[own % 4 / 2] >> own % 2 * 2 & 0x33333333;
+    return bits == 3 && own % 4 == 3 ? spare_bits(packed) : packed[own % 4];
+}
+
+INLINE void decode_half_stream(const char *stream, int half, int bits, const words tables[2],
+                               words *steps) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        words code[LONGEST_DELAY + 1], first, second;
         UNROLL
-        for (int at = 0; at < 2 * PER_TILE; at++) {
-            floats *sum = &partial[at / PER_TILE][at % PER_TILE];
-            *sum = MULTIPLY_ADD(weights[at / PER_TILE][column][at % PER_TILE], splat(x[column]), *sum);
+        for (int delay = 0; delay < 12 / bits; delay++)
+            code[delay] = codes_at(stream, 4 * half + i - delay, bits);
+        if (bits == 2) {
+            first = code[0] ^ (code[2] ^ code[5]) << 1;
+            second = code[3] ^ code[4] ^ code[1] << 1;
+        } else { /* at 4 bits the second table has its own shift and XOR built in */
+            first = code[0] ^ code[bits == 3 ? 3 : 2] ^
+                    (code[2] >> 1 & (bits == 3 ? 0x33333333 : 0x77777777));
+            second = code[1];
         }
-    }
-    for (int part = 0; part < PER_TILE; part++)
-        first[part] += partial[0][part], second[part] += partial[1][part];
-}
-
-TARGET static void multiply_trellis(void *context, int64_t first, int64_t stop) {
-    static Expand *const expands[] = {NULL,    expand1, expand2, expand3, expand4,
-                                      expand5, expand6, expand7, expand8};
-    const Product *product = context;
-    const Layer *layer = product->layer;
-    for (int64_t item = first; item < stop; item++) {
-        int64_t pair = item % product->tiles, start = item / product->tiles * product->chunk;
-        int64_t tokens = MIN(product->chunk, product->tokens - start);
-        const float *x = (const float *)product->activations + start * layer->columns;
-        Sums sums[2][CHUNK];
-        for (int half = 0; half < 2; half++)
-            memset(sums[half], 0, tokens * sizeof(Sums));
-        for (int64_t block = 0; block < product->blocks; block++, x += tokens * BLOCK) {
-            TrellisBlock weights;
-            const char *from = block_at(product, pair, block, 2 * layer->bits);
-            expands[layer->bits](from, layer->decoding, weights);
-            int64_t in_fours = tokens & -4;
-            for (int half = 0; half < 2; half++)
-                add_expanded(weights[half], x, in_fours, sums[half]);
-            for (int64_t token = in_fours; token < tokens; token++)
-                add_halves(weights, x + token * BLOCK, sums[0][token], sums[1][token]);
-        }
-        for (int64_t token = 0; token < tokens; token++)
-            for (int half = 0; half < 2; half++)
-                memcpy(product->unmixed + (start + token) * layer->rows + (2 * pair + half) * TILE,
-                       sums[half][token], sizeof(Sums));
-    }
-}
-
-/* The rows are in the lanes' order, which swaps two bits of their numbers. A Hadamard transform
- * commutes with that, so only the picks need to know. */
-TARGET static void mix_outputs(void *context, int64_t first, int64_t stop) {
-    const Product *product = context;
-    const Layer *layer = product->layer;
-    const uint32_t *picks = (const uint32_t *)section(layer, layer->levels);
-    const char *scales = section(layer, layer->scales);
-    for (int64_t token = first; token < stop; token++) {
-        float *row = product->unmixed + token * layer->rows;
-        butterfly_row(row, NULL, layer->rows, MIXED_ROWS);
-        char *y = element(&product->y, output_row(product, token), 0);
-        for (int64_t at = 0, outputs = layer->outputs; at < outputs; at += LANES) {
-            floats values = {0};
-            for (int lane = 0; lane < MIN(LANES, outputs - at); lane++)
-                values[lane] = picks[at + lane] < layer->rows ? row[picks[at + lane]] : 0;
-            values *= load_within(scales, at, outputs, layer->scale_type) * 0.08838834764831845f;
-            if (product->bias.count)
-                values += load_within(product->bias.data, at, outputs, product->bias.type);
-            store_within(y, at, outputs, product->y.type, values);
-        }
+        UNROLL
+        for (int high = 0; high < 2; high++)
+            steps[2 * i + high] = look_up(tables[0], first >> 4 * high & 0x0f0f0f0f) +
+                                  look_up(tables[1], second >> 4 * high & 0x0f0f0f0f);
     }
 }

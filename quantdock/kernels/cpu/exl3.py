@@ -1,14 +1,14 @@
-"""A trellis weight in the lanes that ``native/trellis.h`` describes, and back."""
+"""An EXL3 weight in the lanes that ``native/exl3.h`` describes, and back."""
 
 import torch
 from torch import Tensor
 
 from quantdock.kernels.cpu.tiling import Sections, buffer_without_codes
 from quantdock.weight import Layout
-from quantdock.weight.trellis import TILE, TrellisWeight
+from quantdock.weight.exl3 import TILE, Exl3Weight
 
 
-def pack_trellis(weight: TrellisWeight) -> Tensor:
+def pack_exl3(weight: Exl3Weight) -> Tensor:
     picks = weight.picks
     in_lanes = picks & ~24 | (picks & 8) << 1 | (picks & 16) >> 1
     buffer = buffer_without_codes(weight, len(weight.codes) * TILE, weight.scales, in_lanes)
@@ -17,7 +17,7 @@ def pack_trellis(weight: TrellisWeight) -> Tensor:
     return buffer
 
 
-def unpack_trellis(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, None]:
+def unpack_exl3(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, None]:
     scales = buffer[Sections.of(buffer).scales :].view(torch.float16)[: layout.out_features]
     streams = _streams(buffer, layout).clone(memory_format=torch.contiguous_format)
     return streams.flatten(3).flatten(0, 1), scales.clone(), None

@@ -1,0 +1,27 @@
+"""The launch of search.cu."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.cuda.driver import Function, Gpu, gpu_at
+
+
+@cache
+def _function(gpu: Gpu, bits: int) -> Function:
+    return Function("search", {"BF16": 0, "BITS": bits}, gpu, most_shared_memory=True)
+
+
+def search_on_gpu(
+    targets: Tensor, coupling: Tensor, emphasis: Tensor, levels: Tensor, bits: int
+) -> Tensor:
+    codes = torch.empty_like(targets, dtype=torch.uint8)
+    _function(gpu_at(targets.get_device()), bits).launch(
+        (len(targets), 1, 1),
+        len(levels) >> bits,
+        (targets, coupling.half(), emphasis, levels, codes),
+        (),
+        overlap=False,
+    )
+    return codes
