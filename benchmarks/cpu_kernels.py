@@ -1,6 +1,6 @@
 """The CPU kernel beside ONNX Runtime and torch, on Llama-3-8B's layer shapes.
 
-    python benchmarks/cpu_kernels.py
+    python benchmarks/cpu_kernels.py [--llama-cpp BUILD/bin]
 
 Contenders take turns on the same threads, each cycling through more weights than the cache holds.
 A time is the sum over a block's four layers of the median call; an error is the worst of the four.
@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 
 import onnx
 import onnxruntime
 import torch
+from ggml_peer import Ggml
 from torch import Tensor
 
 from quantdock.kernels.cpu.library import library
@@ -106,6 +108,9 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
 
     for bits in 4, 3, 2:
         weight = random_weight(*shape, bits, GROUP_SIZE, symmetric=True)
+        if bits == 4 and arguments.llama_cpp:
+            ggml = Ggml(arguments.llama_cpp, arguments.threads)
+            enter(f"llama.cpp Q4_0, {ggml.layout}", weight, partial(ggml.layer, weight), 4.5)
         assert weight.zeros is not None
         weight.zeros.sub_(weight.codes[:, ::GROUP_SIZE] % 2)  # near the middle, as real ones are
         stored = bits + 24 / GROUP_SIZE
@@ -152,6 +157,7 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rotation", choices=ROTATION_KINDS, default="butterfly")
     parser.add_argument("--megabytes", type=int, default=192, help="weights to cycle through")
+    parser.add_argument("--llama-cpp", type=Path, help="a folder with its shared libraries")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
@@ -193,6 +199,7 @@ def report(
         ("4-bit", "3-bit"),
         ("4-bit", "2-bit"),
     ]
+    pairs += [(name, "4-bit") for name in seconds if name.startswith("llama.cpp")]
     pairs += [(f"{bits}-bit RotorQuant", f"{bits}-bit") for bits in (4, 3, 2)]
     pairs += [(f"{bits}-bit trellis", f"{bits}-bit RotorQuant") for bits in (4, 3, 2)]
     for slow, fast in pairs:

@@ -25,10 +25,10 @@ from gpu_timing import graph_microseconds, past_the_cache, relative_error, separ
 from torch import Tensor
 
 from quantdock.kernels.cuda import KERNEL
-from quantdock.weight import Weight
+from quantdock.weight import EXL3_HASHES, EXL3_MUL1, TRELLIS, Weight
 from quantdock.weight.packing import pack_bits
 from quantdock.weight.rotation import RotationKind
-from quantdock.weight.synthetic import random_weight
+from quantdock.weight.synthetic import random_exl3_weight, random_weight, with_trellis
 from vllm_plugin.host_kernels import MACHETE, MARLIN, Humming
 
 MODELS = {  # (outputs, inputs) of qkv, o, gate and up, down
@@ -55,6 +55,7 @@ class Contender:
     group_size: int = 128
     act_order: bool = False
     rotation: RotationKind | None = None
+    trellis: int | None = None  # its decoding
 
 
 PEERS = [
@@ -93,11 +94,27 @@ def exllama(weight: Weight) -> tuple[Run, list[Tensor]]:
     return lambda x, tensors: ops.gptq_gemm(x, *tensors, True, True, bits), tensors
 
 
+def exllama_v3(weight: Weight) -> tuple[Run, list[Tensor]]:
+    from gptqmodel.exllamav3.ext import exllamav3_ext
+
+    assert weight.rotation is not None and weight.decoding == EXL3_MUL1
+    streams = weight.codes.transpose(0, 1).contiguous().view(torch.int16)
+
+    def run(x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        y, scratch = x.new_empty(len(x), weight.out_features), torch.empty_like(x)
+        exllamav3_ext.BC_LinearEXL3(*tensors, weight.bits, None, False, True, scratch).run(x, y)
+        return y
+
+    return run, [streams, weight.rotation.input_scales.half(), weight.scales]
+
+
 def prepare(contender: Contender, weight: Weight) -> tuple[Run, list[Tensor]]:
     if contender.kernel == "cuBLAS":
         return lambda x, tensors: x @ tensors[0].T, [weight.dequantize(contender.dtype)]
     if contender.kernel == "Exllama":
         return exllama(weight)
+    if contender.kernel == "ExLlamaV3":
+        return exllama_v3(weight)
     kernels = {
         OURS: KERNEL,
         "Marlin": MARLIN,
@@ -110,6 +127,11 @@ def prepare(contender: Contender, weight: Weight) -> tuple[Run, list[Tensor]]:
 
 
 def weight_for(contender: Contender, shape: tuple[int, int]) -> Weight:
+    if contender.trellis in EXL3_HASHES:
+        return random_exl3_weight(*shape, contender.bits, contender.trellis, device="cuda")
+    if contender.trellis == TRELLIS:
+        plain = random_weight(*shape, contender.bits, rotation="butterfly", device="cuda")
+        return with_trellis(plain)
     return random_weight(
         *shape,
         min(contender.bits, 4),

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from exl3_peer import exl3
 
 MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
 
@@ -54,7 +55,7 @@ def autoround(model: str, bits: int, windows: torch.Tensor, output: Path) -> Non
 
 
 def main() -> None:
-    peers = {each.__name__: each for each in (gptqmodel, llmcompressor, autoround)}
+    peers = {each.__name__: each for each in (gptqmodel, llmcompressor, autoround, exl3)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("run", metavar="PEER-BITS", help=f"the peers are {', '.join(peers)}")

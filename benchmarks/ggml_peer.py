@@ -1,0 +1,72 @@
+"""llama.cpp's Q4_0 product, through the shared libraries of a build of it."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantdock.weight import Weight
+
+FLOAT32, Q4_0 = 0, 2
+Address = ctypes.c_void_p
+
+
+class _ContextSettings(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_size_t), ("memory", Address), ("no_alloc", ctypes.c_bool))
+
+
+class Ggml:
+    def __init__(self, folder: Path, threads: int) -> None:
+        names = "libggml-base.so", "libggml-cpu.so"
+        self._libraries = [ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL) for name in names]
+        self.backend = self.backend_cpu_init()
+        self.backend_cpu_set_n_threads(self.backend, threads)
+        registry, name = self.backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
+        extras = ctypes.CFUNCTYPE(ctypes.POINTER(Address), Address)(
+            self.backend_reg_get_proc_address(registry, name)
+        )
+        # As llama.cpp chooses for weights: AMX's layout if it has one, or else its repacked one.
+        self.buffer_type = extras(self.backend_reg_dev_get(registry, 0))[0]
+        self.layout = ctypes.string_at(self.backend_buft_name(self.buffer_type)).decode()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(self._libraries[-1], f"ggml_{name}")
+        function.restype = Address
+        return lambda *given: function(*(Address(a) if isinstance(a, int) else a for a in given))
+
+    def context(self) -> int:
+        return self.init(_ContextSettings(1 << 18, None, True))
+
+    def layer(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        """``weight`` is symmetric, so Q4_0 holds it exactly."""
+        (outputs, inputs), codes = weight.codes.shape, weight.codes.view(-1, 2, 16)
+        scales = weight.scales.repeat_interleave(weight.group_size // 32).view(-1, 1)
+        blocks = torch.cat([scales.view(torch.uint8), codes[:, 0] | codes[:, 1] << 4], 1)
+        matrix = self.new_tensor_2d(own := self.context(), Q4_0, inputs, outputs)
+        self.backend_alloc_ctx_tensors_from_buft(own, self.buffer_type)
+        self.backend_tensor_set(matrix, blocks.data_ptr(), 0, blocks.nbytes)
+
+        @cache
+        def graph_for(tokens: int) -> tuple[int, Tensor, Tensor]:
+            context = self.context()
+            x = self.new_tensor_2d(context, FLOAT32, inputs, tokens)
+            y, graph = self.mul_mat(context, matrix, x), self.new_graph(context)
+            self.build_forward_expand(graph, y)
+            self.backend_alloc_ctx_tensors(context, self.backend)
+            return graph, self._view(x, tokens, inputs), self._view(y, tokens, outputs)
+
+        def multiply(x: Tensor) -> Tensor:
+            graph, own_x, y = graph_for(len(x))
+            own_x.copy_(x)
+            self.backend_graph_compute(self.backend, graph)
+            return y
+
+        return multiply
+
+    def _view(self, tensor: int, rows: int, columns: int) -> Tensor:
+        values = (ctypes.c_float * (rows * columns)).from_address(self.get_data(tensor))
+        return torch.frombuffer(values, dtype=torch.float32).view(rows, columns)
