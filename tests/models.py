@@ -11,8 +11,10 @@ from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.formats import quantization_config
 from quantdock.checkpoint.reader import Checkpoint
 from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.quantize.trellis import round_streams
 from quantdock.weight import Weight, gaussian_codebook
 from quantdock.weight.rotation import Rotation
+from quantdock.weight.trellis import STREAM
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHAPE = {
@@ -113,7 +115,7 @@ def round_affine(dense, bits, group_size, *, sym=False, order=None):
     )
 
 
-def round_rotated(dense, bits, group_size, kind, generator):
+def round_rotated(dense, bits, group_size, kind, generator, trellis=False):
     inputs = dense.shape[1]
     size = min(group_size, inputs & -inputs)
     input_scales = 0.75 + 0.5 * torch.rand(inputs, generator=generator)
@@ -121,6 +123,8 @@ def round_rotated(dense, bits, group_size, kind, generator):
         Rotation.random(kind, size, input_scales, generator),
         gaussian_codebook(bits),
     )
+    if trellis and size >= STREAM:
+        return round_streams(rotation.to_rotated_basis(dense), torch.eye(inputs), bits, rotation)
     groups = rotation.to_rotated_basis(dense).unflatten(1, (-1, size))
     scales = (groups.abs().amax(2) / codebook[-1]).clamp(min=1e-6).half()
     codes = torch.bucketize(groups / scales[..., None], (codebook[1:].float() + codebook[:-1]) / 2)
@@ -147,6 +151,7 @@ def quantize_folder(
     per_layer=None,
     lm_head=False,
     embeddings=False,
+    trellis=False,
 ):
     """Round the blocks' matrices, routers excepted.
 
@@ -179,7 +184,7 @@ def quantize_folder(
                 dynamic[f"+:{re.escape(name)}$"] = {"bits": width, "group_size": size}
             tensor, generator = tensor.T if is_embedding else tensor, _shared_generator(name)
             if target == "rotorquant":
-                weight = round_rotated(tensor, width, size, rotation, generator)
+                weight = round_rotated(tensor, width, size, rotation, generator, trellis)
             else:
                 shuffled = own.get("act_order", act_order)
                 order = torch.randperm(tensor.shape[1], generator=generator) if shuffled else None
@@ -189,7 +194,7 @@ def quantize_folder(
         extra = {"modules_to_not_convert": skipped} if target == "awq" else {"dynamic": dynamic}
         extra = {key: value for key, value in (extra | {"lm_head": lm_head}).items() if value}
         if target == "rotorquant":
-            extra |= {"rotation": rotation, "model_id": str(dense_folder)}
+            extra |= {"rotation": rotation, "model_id": str(dense_folder), "version": 1 + trellis}
         config = quantization_config(target, bits, group_size, sym=sym, desc_act=act_order, **extra)
         writer.write_config(source.config, config)
     return Path(output)

@@ -64,6 +64,7 @@ FORMATS = {
     "AWQ GEMV": lambda root: awq_layouts.model_and_twin(root, "gemv")[0],
     "Marlin": packed(target="marlin"),
     "RotorQuant": packed(target="rotorquant"),
+    "RotorQuant, trellis": packed(target="rotorquant", trellis=True),
     "compressed-tensors, 4-bit": published("ct-w4"),
     "compressed-tensors, 2 to 8 bits": published("ct-widths"),
     "compressed-tensors, `actorder: group`": published("ct-old-actorder"),

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests import engines
+from tests import engines, exl3_files
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.vllm_plugin.compare import rounded_at_load, scores_of
 from tests.vllm_plugin.expert_adapters import errors_in_one_batch
@@ -24,6 +24,10 @@ CASES = {  # how the folder is packed, then the engine's options
     "rotorquant_at_load": (None, {"quantization": "rotorquant"}),
     "mixtral_gptq_w3": ({"bits": 3, "group_size": 128, "act_order": True}, {}),
     "mixtral_rotorquant": ({"target": "rotorquant", "group_size": 128}, {}),
+    "trellis": ({"target": "rotorquant", "group_size": 128, "trellis": True, "lm_head": True}, {}),
+    "mixtral_trellis": ({"target": "rotorquant", "group_size": 64, "trellis": True}, {}),
+    "lora_on_exl3": ("exl3", {"enable_lora": True, "max_lora_rank": 8}),
+    "mixtral_exl3": ("exl3", {}),
     "lora_on_gptq_w2": ({"bits": 2, "group_size": 64}, {"enable_lora": True, "max_lora_rank": 8}),
 }
 
@@ -45,11 +49,15 @@ def serve(folder, options, adapter):
 def prepare(root, name, device):
     """The arguments of ``serve``, and the model that it should match."""
     packing, options = CASES[name]
-    model = tiny_model("mixtral" if "mixtral" in name else "llama", **SHAPE).half()
-    folder = save_dense(model, root / f"{name}-dense")
+    family, root = "mixtral" if "mixtral" in name else "llama", root / name
+    model = tiny_model(family, **SHAPE).half()
+    folder = save_dense(model, root / "dense")
     if packing is None:
         return (folder, options, None), rounded_at_load(model.float(), device=device)
-    folder = quantize_folder(folder, root / name, **packing)
+    if packing == "exl3":
+        folder = exl3_files.folder(root, family, widths=(2, 5, 4), **SHAPE | {"vocab_size": 288})
+    else:
+        folder = quantize_folder(folder, root / name, **packing)
     reference = dequantized_model(folder)
     adapter = add_adapter(reference, root / "adapter") if "lora" in name else None
     return (folder, options, adapter), reference
