@@ -44,14 +44,14 @@ def test_layers_decode_as_the_oracle_does_and_near_their_originals(name):
 def test_transformers(tmp_path, name):
     model = quantdock.load_model(with_tokenizer(ROOT / name, tmp_path / name), dtype=torch.float32)
     ours, theirs = (prompt_logprobs(each, list(range(3, SIZE))) for each in (model, twin(name)))
-    assert (ours - theirs).abs().mean() < 1e-3
+    assert (ours - theirs).abs().mean() < 2e-3  # the oracle rounds to float16
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
     [
-        pytest.param("float32", 1e-3, marks=pytest.mark.engine, id="cpu"),
+        pytest.param("float32", 2e-3, marks=pytest.mark.engine, id="cpu"),
         pytest.param("float16", 1e-2, marks=pytest.mark.gpu, id="gpu"),
     ],
 )
