@@ -51,9 +51,9 @@ QWEN3_30B = LLAMA3_8B | {  # cut to a third of its layers
     "vocab_size": 151936,
 }
 MODELS = {"llama-3-8b": LLAMA3_8B, "qwen3-30b": QWEN3_30B}
-PEERS, PACKED_HEAD, CONTROL = ("Humming", "Marlin"), "overlapped-head", "control"
-OVERLAPPED = "overlapped"  # torch.compile's own kernels start while ours drain
-BACK_ENDS = ("quantdock", PACKED_HEAD, OVERLAPPED, *PEERS, CONTROL)
+PEERS, PACKED_HEAD, CONTROL = ("Humming", "Marlin"), "packed-head", "control"
+SERIAL = "serial"  # torch.compile's own kernels do not start while ours drain
+BACK_ENDS = ("quantdock", PACKED_HEAD, SERIAL, *PEERS, CONTROL)
 PROMPT, LONG_PROMPT, SHORT, LONG = 128, 2048, 16, 144
 FIRST_USES = [*((1, n, 2) for n in (5, 40, 90, 200, 500, 1300, 2048)), (3, 9, 3), (21, 9, 3)]
 ROUNDS = 5
@@ -78,7 +78,6 @@ def engine(key: Key, connection: Connection) -> None:
         os.environ["VLLM_PLUGINS"] = ",".join(other_plugins())
     from vllm import LLM, SamplingParams
 
-    overlaps = back_end in (OVERLAPPED, PACKED_HEAD)
     quantization = {
         "quant_method": "gptq",
         "bits": bits,
@@ -106,7 +105,7 @@ def engine(key: Key, connection: Connection) -> None:
         kv_cache_memory_bytes=config["num_hidden_layers"] * config["num_key_value_heads"] * 5 << 20,
         compilation_config={
             "cudagraph_capture_sizes": [1, 16, 32],
-            "inductor_compile_config": {"triton.enable_pdl": True} if overlaps else {},
+            "inductor_compile_config": {"triton.enable_pdl": False} if back_end == SERIAL else {},
         },
         **selection(back_end, bits),
     )

@@ -135,6 +135,9 @@ def _read_config(original: Original, json_file: str | Path) -> Any:
 def _create_model(
     original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    if model_config.quantization in claim.QUANTIZATION_NAMES:
+        with failing_safe(features.OVERLAP):
+            _overlap_launches(vllm_config)
     model = original(loader, vllm_config, model_config, *args, **kwargs)
     if model_config.quantization in claim.QUANTIZATION_NAMES:
         with failing_safe(features.PACKED):
@@ -145,6 +148,26 @@ def _create_model(
         if loader.load_config.load_format == "dummy":
             ours.load_random_weights()
     return model
+
+
+def _overlap_launches(vllm_config: Any) -> None:
+    """From Hopper on, Inductor's norms and activations can start while our products drain."""
+    if vllm_config.device_config.device_type == "cuda" and not torch.version.hip:
+        install(INDUCTOR_WAITS)
+        if features.has(features.OVERLAP):
+            options = vllm_config.compilation_config.inductor_compile_config
+            options.setdefault("triton.enable_pdl", True)
+
+
+def _always_wait(original: Original, kernel: Any, *args: Any, **kwargs: Any) -> None:
+    from torch._inductor.virtualized import V
+
+    scheduler = V.graph.scheduler or SimpleNamespace(previous_node=None)
+    previous, scheduler.previous_node = scheduler.previous_node, None  # unknown, so it must wait
+    try:
+        original(kernel, *args, **kwargs)
+    finally:
+        scheduler.previous_node = previous
 
 
 def _get_all_weights(original: Original, loader: Any, model_config: Any, model: Any) -> Any:
@@ -264,6 +287,13 @@ TRITON_TILES = Patch(
     "Above head size 256, Triton's attention asks for more than Turing's 64 KiB.",
     ("head_size",),
 )
+INDUCTOR_WAITS = Patch(
+    "torch._inductor.codegen.triton:TritonKernel._handle_pdl_before_access",
+    _always_wait,
+    (features.OVERLAP,),
+    "Inductor waits only for the kernel just before, but older ones may be running too.",
+    ("wait_buffer",),
+)
 CPU_TOP_P = Patch(
     "vllm.v1.worker.cpu.sampler:apply_top_k_top_p",
     _keep_likeliest,
@@ -299,4 +329,4 @@ GPTQMODEL = Patch(
     (features.OLDER_CALLS,),
     "GPTQModel refuses the call that its own examples for vLLM once made.",
 )
-PATCHES = (*EVERYWHERE, TRITON_TILES, *ON_OUR_CPU_PLATFORM)
+PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, *ON_OUR_CPU_PLATFORM)

@@ -50,6 +50,10 @@ class Kernel(ABC):
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
         """Repack once, on the weight's device, gather and rotation included."""
 
+    def pack_several(self, weights: Sequence[Weight], dtype: torch.dtype) -> list[list[Tensor]]:
+        """``pack`` for each of some weights of one layout. The results may share memory."""
+        return [self.pack(weight, dtype) for weight in weights]
+
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
         """Like ``pack``, for a ``dense_layout``. The matrix has the activations' dtype."""
         raise NotImplementedError

@@ -1,7 +1,8 @@
 """A mixture-of-experts block whose experts stay packed, and of which only the routed ones run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from quantdock.weight import Layout, Weight
 from quantdock.weight.sharding import join_outputs, select_outputs
 
 Matrix = Weight | Tensor  # packed, or dense [N, K]
+_PACKED_AT_ONCE = 1 << 26  # weights, which take a byte each until then
 
 
 class Expert(NamedTuple):
@@ -46,12 +48,6 @@ class _Projection(NamedTuple):
         matrix, bias, kernel = self
         matrix = select_outputs(matrix, rows) if isinstance(matrix, Weight) else matrix[rows]
         return _Projection(matrix, None if bias is None else bias[rows], kernel)
-
-    def pack(self, dtype: torch.dtype) -> "_Packed":
-        matrix, bias, kernel = self
-        if isinstance(matrix, Weight):
-            return _Packed(kernel.name, matrix.layout, kernel.pack(matrix, dtype), bias)
-        return _Packed(kernel.name, _layout(matrix), kernel.pack_dense(matrix.to(dtype)), bias)
 
 
 class _Packed(NamedTuple):
@@ -86,7 +82,7 @@ def _first_products(expert: Expert) -> list[tuple[Matrix, Tensor | None]]:
     return [(gate, gate_bias), (up, up_bias)]
 
 
-def _pack(expert: Expert, dtype: torch.dtype) -> tuple[bool, list[_Packed]]:
+def _projections(expert: Expert, dtype: torch.dtype) -> tuple[bool, list[_Projection]]:
     """Whether one kernel call can run the whole expert, and its products in order."""
     products = [*_first_products(expert), (expert.down, expert.down_bias)]
     parts = [_Projection.of(matrix, bias, dtype) for matrix, bias in products]
@@ -96,7 +92,35 @@ def _pack(expert: Expert, dtype: torch.dtype) -> tuple[bool, list[_Packed]]:
     if fused and expert.gate is not None:
         rows = torch.arange(2 * inner, device="cpu").view(2, -1, GATE_ROWS)
         parts[0] = parts[0].select(rows.transpose(0, 1).flatten())
-    return fused, [part.pack(dtype) for part in parts]
+    return fused, parts
+
+
+def _pack(alike: Sequence[_Projection], dtype: torch.dtype) -> list[_Packed]:
+    """Of one layout and kernel."""
+    (first, _, kernel), matrices = alike[0], [each.matrix for each in alike]
+    weights = [matrix for matrix in matrices if isinstance(matrix, Weight)]
+    dense = [kernel.pack_dense(m.to(dtype)) for m in matrices if isinstance(m, Tensor)]
+    packed = zip(dense or kernel.pack_several(weights, dtype), alike, strict=True)
+    return [_Packed(kernel.name, _layout(first), tensors, each.bias) for tensors, each in packed]
+
+
+def _packed_in_turn(
+    experts: Iterable[Expert], dtype: torch.dtype
+) -> Iterator[tuple[bool, bool, tuple[_Packed, ...]]]:
+    """For each expert, whether it is fused, whether it has a gate, and its products."""
+
+    def kind(expert: tuple[bool, bool, list[_Projection]]) -> tuple[bool, bool, list[Layout]]:
+        return expert[0], expert[1], [_layout(part.matrix) for part in expert[2]]
+
+    prepared = ((expert.gate is not None, *_projections(expert, dtype)) for expert in experts)
+    for (gated, fused, layouts), run in groupby(prepared, kind):
+        at_once = max(
+            1, _PACKED_AT_ONCE // sum(each.out_features * each.columns for each in layouts)
+        )
+        while batch := [parts for *_, parts in islice(run, at_once)]:
+            products = [_pack(alike, dtype) for alike in zip(*batch, strict=True)]
+            batch.clear()
+            yield from ((fused, gated, parts) for parts in zip(*products, strict=True))
 
 
 class StackedWeight(nn.Module):
@@ -181,7 +205,7 @@ class _AlikeExperts(nn.Module):
 
 
 class QuantExperts(nn.Module):
-    """Each expert is packed as it arrives, so a generator keeps one unpacked at a time.
+    """Experts are packed as they arrive, so a generator keeps only a few unpacked at a time.
 
     With ``weights_on_inputs``, as in Llama 4, a routing weight scales what an expert reads instead
     of what it gives. ``top_k`` and ``in_steps`` only tell ``compile_kernels`` what calls to expect.
@@ -209,10 +233,9 @@ class QuantExperts(nn.Module):
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
         self.top_k, self.in_steps = top_k, in_steps
         alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_Packed]]] = {}
-        for number, expert in enumerate(experts):
-            fused, parts = _pack(expert, dtype)
-            kind = fused, expert.gate is not None, tuple(part.signature for part in parts)
-            alike.setdefault(kind, {})[number] = parts
+        for number, (fused, gated, parts) in enumerate(_packed_in_turn(experts, dtype)):
+            kind = fused, gated, tuple(part.signature for part in parts)
+            alike.setdefault(kind, {})[number] = list(parts)
         # Each expert's place in each group. The extra column takes the negative ids.
         shape = len(alike), sum(map(len, alike.values())) + 1
         slots = torch.full(shape, -1, dtype=torch.int32, device="cpu")

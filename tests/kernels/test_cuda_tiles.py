@@ -12,7 +12,8 @@ from quantdock.kernels.cuda.launches import Packed
 from quantdock.kernels.reference import apply_transform
 from quantdock.weight import FP8, MXFP4, NVFP4, floats
 from quantdock.weight.rotation import ROTATION_KINDS
-from quantdock.weight.synthetic import random_float_weight, random_weight
+from quantdock.weight.sharding import select_outputs
+from quantdock.weight.synthetic import random_exl3_weight, random_float_weight, random_weight
 
 
 @given(
@@ -110,3 +111,30 @@ def test_rotated_outliers_fit_float16_whatever_the_input_scales(kind, size):
     torch.testing.assert_close(
         rotated * gain, weight.rotation.apply(x), rtol=1e-3, atol=0.05 * size
     )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: replace(
+            random_weight(32, 200, 3), codes=random_weight(32, 200, 3, seed=seed).codes
+        ),
+        lambda seed: random_weight(24, 128, seed=seed),
+        lambda seed: random_weight(32, 128, rotation="butterfly", seed=seed),
+        lambda seed: random_float_weight(32, 128, NVFP4, seed=seed),
+        lambda seed: random_float_weight(32, 128, MXFP4, seed=seed),
+        lambda seed: random_exl3_weight(128, 128, seed=seed),
+    ],
+    ids=["plain", "ragged", "rotated", "NVFP4", "MXFP4", "EXL3"],
+)
+def test_packing_together_gives_what_packing_alone_does(make):
+    weights = [make(seed) for seed in range(3)]
+    alone = [KERNEL.pack(weight, torch.float16) for weight in weights]
+    torch.testing.assert_close(KERNEL.pack_several(weights, torch.float16), alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_exl3_comes_back_whole(bits):
+    weight = select_outputs(random_exl3_weight(384, 256, bits), torch.tensor([300, 5, 7, 299]))
+    codes, scales, _ = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
+    assert torch.equal(codes, weight.codes) and torch.equal(scales.half(), weight.scales)

@@ -18,6 +18,7 @@ from quantdock.kernels.cuda.launches import PLAIN, Epilogue, Packed, is_aligned
 from quantdock.kernels.cuda.schedule import choose_schedule, expands, rounded_tokens
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 from quantdock.weight import Layout, Weight
+from quantdock.weight.sharding import can_join, join_outputs
 
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
 _MAX_ROWS = 1 << 18  # in one launch; a grid is at most 65,535 batches deep
@@ -46,6 +47,19 @@ class CudaKernel(Kernel):
         if layer.codes.is_cuda:  # a launch reads its weights without waiting for earlier kernels
             torch.cuda.current_stream(layer.codes.device).synchronize()
         return list(layer)
+
+    def pack_several(self, weights: Sequence[Weight], dtype: torch.dtype) -> list[list[Tensor]]:
+        """As one tall matrix if they can be, since small ones take longer to launch than to do."""
+        first, count = weights[0], len(weights)
+        is_alike = (can_join(first, w) and w.scales.dtype == first.scales.dtype for w in weights)
+        if first.out_features % TILE_ROWS or not all(is_alike):
+            return super().pack_several(weights, dtype)
+        tall = Packed(*self.pack(join_outputs(weights)[0], dtype))
+        by_row = (tensor.tensor_split(count) for tensor in (tall.codes, tall.groups, tall.divisors))
+        return [
+            list(tall._replace(codes=codes, groups=groups, divisors=divisors))
+            for codes, groups, divisors in zip(*by_row, strict=True)
+        ]
 
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
         return list(packing.pack_dense(matrix))
