@@ -291,7 +291,7 @@ INDUCTOR_WAITS = Patch(
     "torch._inductor.codegen.triton:TritonKernel._handle_pdl_before_access",
     _always_wait,
     (features.OVERLAP,),
-    "Inductor waits only for the kernel just before, but older ones may be running too.",
+    "Inductor skips the wait where it sees no need, but older kernels may still be running.",
     ("wait_buffer",),
 )
 CPU_TOP_P = Patch(

@@ -19,7 +19,7 @@ def search(
     if targets.is_cuda and not torch.version.hip:
         from quantdock.kernels.cuda.search import search_on_gpu
 
-        return search_on_gpu(*inputs, bits)
+        return search_on_gpu(bits, *inputs)
     inputs = [each.cpu() for each in inputs]
     codes = inputs[0].new_empty(targets.shape, dtype=torch.uint8)
     fields = (field for each in inputs for field in array(each, torch.float32))

@@ -114,9 +114,8 @@ def _packed_in_turn(
 
     prepared = ((expert.gate is not None, *_projections(expert, dtype)) for expert in experts)
     for (gated, fused, layouts), run in groupby(prepared, kind):
-        at_once = max(
-            1, _PACKED_AT_ONCE // sum(each.out_features * each.columns for each in layouts)
-        )
+        size = sum(layout.out_features * layout.columns for layout in layouts)
+        at_once = max(1, _PACKED_AT_ONCE // size)
         while batch := [parts for *_, parts in islice(run, at_once)]:
             products = [_pack(alike, dtype) for alike in zip(*batch, strict=True)]
             batch.clear()

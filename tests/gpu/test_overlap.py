@@ -8,22 +8,20 @@ import torch
 pytestmark = pytest.mark.gpu
 
 
-def block(x, residual, weight, matrix):
-    """The residual is older than the product, which is all that Inductor itself waits for."""
-    total = residual + x @ matrix
-    gate, up = (torch.rms_norm(total, total.shape[1:], weight) @ matrix).chunk(2, 1)
-    return total, residual[:, : up.shape[1]] * gate.sigmoid() * up
+def two_kernels(x, other):
+    """The second reads ``other``, which the first does not write, so Inductor would not wait."""
+    return other * x.sum(0)
 
 
 def accesses_before_the_wait(columns):
     from torch._inductor.utils import run_and_get_code
 
     torch.compiler.reset()
-    shapes = (4, columns), (4, columns), (columns,), (columns, columns)
-    arguments = [torch.randn(shape, device="cuda") for shape in shapes]
-    options = {"triton.enable_pdl": True, "fx_graph_cache": False}
-    results, (source,) = run_and_get_code(torch.compile(block, options=options), *arguments)
-    torch.testing.assert_close(results, block(*arguments), atol=1e-2, rtol=1e-2)
+    arguments = [torch.randn(200, columns, device="cuda") for _ in range(2)]
+    compiled = torch.compile(two_kernels, options={"triton.enable_pdl": True})
+    with torch._inductor.config.patch(force_disable_caches=True):
+        result, (source,) = run_and_get_code(compiled, *arguments)
+    torch.testing.assert_close(result, two_kernels(*arguments), atol=1e-3, rtol=1e-3)
     kernels = source.split("@triton.jit")[1:]
     assert len(kernels) >= 2 and all("gdc_wait" in kernel for kernel in kernels)
     return sum(len(re.findall(r"tl\.(load|store)", k.partition("gdc_wait")[0])) for k in kernels)
@@ -37,6 +35,6 @@ def test_every_kernel_waits_first(monkeypatch):
         pytest.skip("launches overlap from Hopper on")
     owner, name = locate(INDUCTOR_WAITS.target)
     monkeypatch.setattr(owner, name, getattr(owner, name))  # to be put back
-    print(f"accesses before the wait, unpatched: {accesses_before_the_wait(256)}")
+    assert accesses_before_the_wait(256) > 0
     INDUCTOR_WAITS.apply()
     assert [accesses_before_the_wait(columns) for columns in (256, 8192)] == [0, 0]

@@ -14,7 +14,7 @@ def _function(gpu: Gpu, bits: int) -> Function:
 
 
 def search_on_gpu(
-    targets: Tensor, coupling: Tensor, emphasis: Tensor, levels: Tensor, bits: int
+    bits: int, targets: Tensor, coupling: Tensor, emphasis: Tensor, levels: Tensor
 ) -> Tensor:
     codes = torch.empty_like(targets, dtype=torch.uint8)
     _function(gpu_at(targets.get_device()), bits).launch(

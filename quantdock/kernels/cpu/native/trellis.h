@@ -7,7 +7,6 @@ enum { PLACES = 8, LONGEST_DELAY = 5 };
 /* The stream goes on from a column's last code to the next column's first. */
 INLINE words next_columns(words word) { return word << 8 | word >> 28 | (word >> 20 & 0xf0); }
 
-/* At 3 bits, the nibbles' top bits are left as they are. Tables of eight ignore them. */
 INLINE words codes_at(const char *stream, int place, int bits) {
     int own = place & (PLACES - 1);
     words packed[4];
@@ -18,7 +17,18 @@ INLINE words codes_at(const char *stream, int place, int bits) {
     }
     if (bits == 2)
         return packed[own % 4 / 2] >> own % 2 * 2 & 0x33333333;
-    return bits == 3 && own % 4 == 3 ? spare_bits(packed) : packed[own % 4];
+    if (bits == 3)
+        return own % 4 == 3 ? spare_bits(packed) : packed[own % 4] & 0x77777777;
+    return packed[own % 4];
+}
+
+/* x86 looks at no more of a byte than its low nibble and its top bit, which small nibbles clear. */
+INLINE words pick(words table, words nibbles, int high, bool are_small) {
+#if defined(__x86_64__) && LANES >= 8
+    if (are_small)
+        return look_up(table, nibbles >> 4 * high);
+#endif
+    return look_up(table, nibbles >> 4 * high & 0x0f0f0f0f);
 }
 
 INLINE void decode_half_stream(const char *stream, int half, int bits, const words tables[2],
@@ -39,7 +49,7 @@ INLINE void decode_half_stream(const char *stream, int half, int bits, const wor
         }
         UNROLL
         for (int high = 0; high < 2; high++)
-            steps[2 * i + high] = look_up(tables[0], first >> 4 * high & 0x0f0f0f0f) +
-                                  look_up(tables[1], second >> 4 * high & 0x0f0f0f0f);
+            steps[2 * i + high] = pick(tables[0], first, high, bits < 4) +
+                                  pick(tables[1], second, high, bits < 4);
     }
 }
