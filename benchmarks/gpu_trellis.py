@@ -37,13 +37,16 @@ def main() -> None:
     peers = [Contender("cuBLAS", 16), *(Contender("Humming", bits) for bits in WIDTHS)]
     peers += [Contender(OURS, bits) for bits in WIDTHS]
     peers += [Contender(OURS, bits, "RotorQuant", rotation="butterfly") for bits in WIDTHS]
+    print(torch.cuda.get_device_name())
     compile_in_parallel(peers + ours, SHAPES)
-    peers += [Contender("ExLlamaV3", bits, "mul1", trellis=EXL3_MUL1) for bits in WIDTHS * exllama]
     rows = []
     for batches, contender in product((DECODE, (LONG,)), peers + ours):
-        if contender.kernel != "ExLlamaV3" or batches == DECODE:  # beyond, it expands for cuBLAS
-            rows += [row for shape in SHAPES for row in measure(contender, shape, batches)]
-    print(torch.cuda.get_device_name())
+        rows += [row for shape in SHAPES for row in measure(contender, shape, batches)]
+    try:  # for long prompts it expands the weights for cuBLAS
+        for bits, shape in product(WIDTHS * exllama, SHAPES):
+            rows += measure(Contender("ExLlamaV3", bits, "mul1", trellis=EXL3_MUL1), shape, DECODE)
+    except Exception as error:
+        print(f"ExLlamaV3 failed: {error!r}")
     for mode in "back to back", "separated":
         report(rows, mode)
         sums = totals(rows, mode)
