@@ -159,15 +159,10 @@ def _overlap_launches(vllm_config: Any) -> None:
             options.setdefault("triton.enable_pdl", True)
 
 
-def _always_wait(original: Original, kernel: Any, *args: Any, **kwargs: Any) -> None:
-    from torch._inductor.virtualized import V
-
-    scheduler = V.graph.scheduler or SimpleNamespace(previous_node=None)
-    previous, scheduler.previous_node = scheduler.previous_node, None  # unknown, so it must wait
-    try:
-        original(kernel, *args, **kwargs)
-    finally:
-        scheduler.previous_node = previous
+def _wait_first(original: Original, kernel: Any, code: Any) -> None:
+    original(kernel, code)
+    if kernel._enable_pdl_codegen():  # the next product can then fetch its weights meanwhile
+        code._lines[:0] = kernel.GDC_WAIT, kernel.GDC_LAUNCH
 
 
 def _get_all_weights(original: Original, loader: Any, model_config: Any, model: Any) -> Any:
@@ -288,11 +283,11 @@ TRITON_TILES = Patch(
     ("head_size",),
 )
 INDUCTOR_WAITS = Patch(
-    "torch._inductor.codegen.triton:TritonKernel._handle_pdl_before_access",
-    _always_wait,
+    "torch._inductor.codegen.triton:TritonKernel._filter_pdl",
+    _wait_first,
     (features.OVERLAP,),
     "Inductor skips the wait where it sees no need, but older kernels may still be running.",
-    ("wait_buffer",),
+    ("code",),
 )
 CPU_TOP_P = Patch(
     "vllm.v1.worker.cpu.sampler:apply_top_k_top_p",

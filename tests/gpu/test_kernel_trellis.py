@@ -54,14 +54,16 @@ def test_exl3_in_bfloat16(hashing):
 def test_both_sides_of_every_switch_and_any_cut(gpu, make):
     weight = make(333, 2176, 3)
     check(weight, AROUND_EVERY_SWITCH, biased=True)
-    rows = torch.randperm(333, generator=torch.Generator().manual_seed(0))[:72].cuda()
+    rows = torch.arange(72, device="cuda").square() % 333  # some of them twice
     check(cut_inputs(select_outputs(weight, rows), 100, 1000), (1, 50), biased=True)
     check(cut_outputs(weight, 136, 264), (1, 50))
 
 
 @pytest.mark.parametrize("make", [ours, exl3])
 def test_large_layers_and_batches(make):
-    check(make(20096, 256, 4), (1, 16, 300))
+    check(make(20096, 256, 4), (1, 16, 301, 1100), biased=True)
+    check(make(28672, 256, 3), (3, 16), biased=True)
+    check(make(4096, 4096, 4), (17, 65, 255), biased=True)
     check(make(128, 14336, 2), (1, 16, 9000))
 
 

@@ -135,6 +135,6 @@ def test_packing_together_gives_what_packing_alone_does(make):
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_exl3_comes_back_whole(bits):
-    weight = select_outputs(random_exl3_weight(384, 256, bits), torch.tensor([300, 5, 7, 299]))
+    weight = select_outputs(random_exl3_weight(384, 256, bits), torch.tensor([300, 5, 7, 5]))
     codes, scales, _ = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
     assert torch.equal(codes, weight.codes) and torch.equal(scales.half(), weight.scales)

@@ -30,7 +30,7 @@ TARGETS = {
     f"{LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader.get_all_weights": None,
     f"{LOADERS}.reload.lifecycle:initialize_layerwise_reload": None,
     "vllm.v1.attention.ops.triton_unified_attention:_get_tile_size": None,
-    "torch._inductor.codegen.triton:TritonKernel._handle_pdl_before_access": None,
+    "torch._inductor.codegen.triton:TritonKernel._filter_pdl": None,
     "vllm.v1.worker.cpu.sampler:apply_top_k_top_p": None,
     "vllm.v1.worker.utils:_allocate_kv_cache_buffer": None,
     "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops": None,

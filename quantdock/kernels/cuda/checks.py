@@ -60,8 +60,6 @@ def _expected(
         "constants": ((CONSTANT_BYTES,), torch.uint8),
     }
     columns = padded_columns(layout)
-    if layout.is_exl3:
-        expected["places"] = (layout.out_features,), torch.int32
     if encoding.is_fp4 or layout.has_trellis:
         expected["divisors"] = (counts[0], tiles.TILE_ROWS), torch.float32
     if layout.has_gather:
@@ -89,6 +87,8 @@ def check_layer(
     encoding, expected = _expected(
         product_layout(layer, layout), x.dtype, layer.scale_marker.dtype, stack, gpu
     )
+    if layer.picks.numel():
+        check_tensor("picks", layer.picks, (*stack, layout.out_features), torch.int64, gpu.ordinal)
     for place, shape, dtype in expected:
         check_tensor(Packed._fields[place], layer[place], shape, dtype, gpu.ordinal)
         if layer[place].data_ptr() % 16 and layer[place] is not layer.constants:

@@ -8,8 +8,8 @@ enum { FP16_SCALES, BF16_SCALES, FP32_SCALES };
 
 // Four-bit floats have scales of one byte, relative to a divisor for each row.
 constexpr bool FP4 = DECODING == NVFP4 || DECODING == MXFP4;
-// A trellis has no groups. Ours has a scale for each row, and mix.cu applies EXL3's.
-constexpr bool UNGROUPED = DECODING >= EXL3_3INST;
+// A trellis has no groups, only a scale for each row. EXL3's applies once the rows are mixed.
+constexpr bool UNGROUPED = DECODING >= EXL3_3INST, EXL3 = UNGROUPED && DECODING != TRELLIS;
 constexpr bool ROW_FACTORS = FP4 || DECODING == TRELLIS;
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128;

@@ -5,7 +5,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantdock.errors import QuantdockError
 from quantdock.kernels.cuda.driver import Function, Gpu
 from quantdock.kernels.cuda.launches import Packed, decode_macros
 from quantdock.kernels.cuda.tiles import Encoding, from_loads, in_loads
@@ -26,27 +25,26 @@ def pack_streams(weight: Exl3Weight) -> Tensor:
 
 
 def pack_outputs(weight: Exl3Weight) -> tuple[Tensor, Tensor]:
-    """For each row of the product, its scale and its place among the outputs."""
+    """Each row's scale, and the picks: none if the outputs are just the rows."""
     picks, rows = weight.picks.long(), len(weight.codes) * TILE
-    if len(picks.unique()) != len(picks):
-        raise QuantdockError("the cuda kernel cannot give one row of an EXL3 layer as two outputs")
-    scales, places = picks.new_zeros(rows, dtype=torch.float32), weight.picks.new_full((rows,), -1)
+    scales = picks.new_zeros(rows, dtype=torch.float32)
     scales[picks] = weight.scales.float()
-    places[picks] = torch.arange(len(picks), dtype=places.dtype, device=places.device)
-    return scales.view(-1, TILE), places
+    is_whole = torch.equal(picks, torch.arange(rows, device=picks.device))
+    return scales.view(-1, TILE), picks.new_empty(0) if is_whole else picks
 
 
 def unpack(layer: Packed, layout: Layout) -> tuple[Tensor, Tensor, None]:
-    bits = layout.bits
+    bits, scales = layout.bits, layer.divisors.flatten()
     in_order = from_loads(layer.codes, bits).view(-1, 32, 8, bits).transpose(1, 2).flip(3)
-    words = in_order.reshape(-1, 4).flip(1).view(torch.int32)
-    scales = layer.divisors.flatten()[layer.places.argsort()[-layout.out_features :]]
-    return words.view(len(layer.codes), -1, 8 * bits), scales, None
+    words = in_order.reshape(-1, 4).flip(1).view(torch.int32).view(len(layer.codes), -1, 8 * bits)
+    return words, scales[layer.picks] if layer.picks.numel() else scales, None
 
 
 def product_layout(layer: Packed, layout: Layout) -> Layout:
-    """A shard multiplies all of the rows that its outputs are mixed from."""
-    return layout._replace(out_features=layer.places.shape[-1]) if layout.is_exl3 else layout
+    """A shard or a padded layer works out all of the rows that its outputs are mixed with."""
+    if not layer.picks.numel():
+        return layout
+    return layout._replace(out_features=layer.codes.shape[-3] * TILE)
 
 
 @cache
@@ -58,20 +56,19 @@ def mix(
     gpu: Gpu,
     products: Tensor,
     layer: Packed,
-    layout: Layout,
     encoding: Encoding,
     bias: Tensor | None = None,
     experts: Tensor | None = None,
 ) -> Tensor:
-    """``experts`` has an entry for each row of ``products``."""
+    """In place. ``experts`` has an entry for each row of ``products``."""
     tokens, chunks = len(products), products.shape[1] // CHUNK
-    y, parts = products.new_empty(tokens, layout.out_features), -(-chunks // _THREADS)
+    parts = -(-chunks // _THREADS)
     busy = -(-_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors // parts)
     if tokens:
-        _function(gpu, encoding, y.dtype).launch(
+        _function(gpu, encoding, products.dtype).launch(
             (min(tokens, busy) if experts is None else tokens, parts, 1),
             _THREADS,
-            (products, layer.places, layer.divisors, layer.constants, bias, experts, y),
-            (tokens, chunks, layout.out_features, len(layer.codes)),
+            (products, layer.divisors, layer.constants, bias, experts),
+            (tokens, chunks, len(layer.codes)),
         )
-    return y
+    return products

@@ -18,6 +18,7 @@ from quantdock.kernels.cuda.launches import PLAIN, Epilogue, Packed, is_aligned
 from quantdock.kernels.cuda.schedule import choose_schedule, expands, rounded_tokens
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 from quantdock.weight import Layout, Weight
+from quantdock.weight.exl3 import MIXED as MIXED_OUTPUTS
 from quantdock.weight.sharding import can_join, join_outputs
 
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
@@ -87,10 +88,11 @@ class CudaKernel(Kernel):
             )
         if layout.has_gather or layout.rotation or not is_aligned(x):
             x = launches.transform(gpu, x, layer, layout)
-        if layout.is_exl3:
-            rows = self._product(gpu, x, layer, exl3.product_layout(layer, layout), encoding, None)
-            return exl3.mix(gpu, rows, layer, layout, encoding, bias)
-        return self._product(gpu, x, layer, layout, encoding, bias)
+        if not layer.picks.numel():
+            return self._product(gpu, x, layer, layout, encoding, bias)
+        rows = self._product(gpu, x, layer, exl3.product_layout(layer, layout), encoding, None)
+        y = rows.index_select(1, layer.picks)
+        return y if bias is None else y.add_(bias.detach())
 
     def _product(
         self,
@@ -103,9 +105,14 @@ class CudaKernel(Kernel):
     ) -> Tensor:
         """``x`` is checked and transformed."""
         if expands(gpu, tokens := len(x)):
-            return _multiply_expanded(gpu, x, layer, layout, encoding, bias)
-        schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens)
-        return launches.multiply(gpu, x, layer, layout, encoding, schedule, bias)
+            mixes_after = layout.is_exl3
+            y = _multiply_expanded(gpu, x, layer, layout, encoding, None if mixes_after else bias)
+        else:
+            schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens)
+            mixes_after = layout.is_exl3 and schedule.block.rows % MIXED_OUTPUTS != 0
+            own_bias = None if mixes_after else bias
+            y = launches.multiply(gpu, x, layer, layout, encoding, schedule, own_bias)
+        return exl3.mix(gpu, y, layer, encoding, bias) if mixes_after else y
 
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
@@ -114,7 +121,9 @@ class CudaKernel(Kernel):
         gpu, product = _product(x, Stack(list(stacked), layout))
         rows = _run_routed(gpu, x, experts, None, [product])
         if layout.is_exl3:
-            rows = exl3.mix(gpu, rows, product.packed, layout, product.encoding, experts=experts)
+            rows = exl3.mix(gpu, rows, product.packed, product.encoding, experts=experts)
+        if (picks := product.packed.picks).numel():
+            rows = rows.gather(1, picks[experts.flatten().clamp(0, len(picks) - 1)])
         return rows.view(*experts.shape, layout.out_features)
 
     def run_experts(

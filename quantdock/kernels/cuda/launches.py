@@ -33,7 +33,7 @@ class Packed(NamedTuple):
     gather: Tensor
     factors: Tensor
     first: Tensor
-    places: Tensor  # of the rows among the outputs, for EXL3
+    picks: Tensor  # EXL3: the row of each output, unless they are just the rows
 
     @property
     def weights(self) -> tuple[Tensor, ...]:

@@ -1,5 +1,5 @@
-// EXL3's transform of the outputs: mix each 128 rows, then pick, scale and add the bias.
-// A thread owns eight rows of some tokens, and reads its tables once.
+// EXL3's transform of the outputs, in place: mix each 128, scale them and add the bias. It follows
+// a product whose blocks do not hold whole transforms. A thread owns eight outputs of some tokens.
 constexpr int SPAN = 128, THREADS = 128;
 
 #include "butterfly.cuh"
@@ -7,14 +7,12 @@ constexpr int SPAN = 128, THREADS = 128;
 #include "memory.cuh"
 
 struct Arguments {
-  const uint4* products;
-  const int* places;  // of each row among the outputs, or -1
-  const float* scales;
+  uint4* y;
+  const float4* scales;
   const Constants* constants;
   const u16* bias;
   const int* experts;  // if given, a block has one token, and this is its expert
-  u16* y;
-  int tokens, chunks, outputs, expert_count;
+  int tokens, chunks, expert_count;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantdock_mix(const Arguments args) {
@@ -25,34 +23,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantdock_mix(const Argume
     await_previous_kernel();
     expert = min(max(args.experts[blockIdx.x], 0), args.expert_count - 1);
   }
-  alignas(16) int places[8];
   alignas(16) float scales[8];
-  UNROLL for (int i = 0; i < 2; ++i) {
-    const u64 at = 2 * (u64(expert) * args.chunks + chunk) + i;
-    ((uint4*)places)[i] = ((const uint4*)args.places)[at];
-    ((uint4*)scales)[i] = ((const uint4*)args.scales)[at];
-  }
+  UNROLL for (int i = 0; i < 2; ++i)
+    ((float4*)scales)[i] = args.scales[2 * (u64(expert) * args.chunks + chunk) + i];
   const float gain = args.constants[expert].output_gain;
-  bool in_a_row = places[0] % 8 == 0 && args.outputs % 8 == 0;
-  UNROLL for (int i = 1; i < 8; ++i) in_a_row &= places[i] == places[0] + i;
 
   await_previous_kernel();
   float bias[8];
-  UNROLL for (int i = 0; i < 8; ++i) bias[i] = args.bias ? widen(args.bias[max(places[i], 0)]) : 0;
-  UNROLL_BY(2) for (int token = blockIdx.x; token < args.tokens; token += gridDim.x) {
-    const uint4 loaded = args.products[u64(token) * args.chunks + chunk];
+  UNROLL for (int i = 0; i < 8; ++i) bias[i] = args.bias ? widen(args.bias[8 * chunk + i]) : 0;
+  UNROLL_BY(1) for (int token = blockIdx.x; token < args.tokens; token += gridDim.x) {
+    uint4* const y = args.y + u64(token) * args.chunks + chunk;
+    const uint4 loaded = own < args.chunks ? *y : uint4{};
     const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
     float v[8];
     UNROLL for (int i = 0; i < 8; ++i) v[i] = widen(pairs[i / 2] >> i % 2 * 16) * gain;
     butterfly(v);
     UNROLL for (int i = 0; i < 8; ++i) v[i] = v[i] * scales[i] + bias[i];
-    u16* const y = args.y + u64(token) * args.outputs;
-    if (own < args.chunks && in_a_row) {
-      *(uint4*)(y + places[0]) = make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]),
-                                            make_pair(v[4], v[5]), make_pair(v[6], v[7]));
-    } else if (own < args.chunks) {
-      UNROLL for (int i = 0; i < 8; ++i)
-        if (places[i] >= 0) y[places[i]] = make_pair(v[i], 0);
-    }
+    if (own < args.chunks)
+      *y = make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]),
+                      make_pair(v[6], v[7]));
   }
 }

@@ -88,6 +88,35 @@ INLINE void write_outputs(const Arguments& args, Batch batch, const float* parti
   }
 }
 
+// EXL3's outputs, where this block holds whole transforms of them. Otherwise mix.cu follows.
+constexpr bool MIXES = EXL3 && !ROUTED && ROWS % 128 == 0;
+constexpr int SPAN = 128;
+#include "butterfly.cuh"
+
+// Eight threads share a transform, and take its fours in turn.
+INLINE void write_mixed(const Arguments& args, Batch batch, const float* partials, float gain) {
+  constexpr u32 SHARERS = 8, PER_TOKEN = (ROWS + SPAN - 1) / SPAN * SHARERS;
+  const u32 split = gridDim.x, count = batch.count * PER_TOKEN, whole_warps = (count + 31) / 32 * 32;
+  UNROLL_BY(1) for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < whole_warps; i += split * THREADS) {
+    const int token = min(i, count - 1) / PER_TOKEN;
+    const int row = i % PER_TOKEN / SHARERS * SPAN + i % SHARERS * 4, first = blockIdx.y * ROWS + row;
+    alignas(16) float v[SPAN / SHARERS];
+    UNROLL for (int j = 0; j < 4; ++j)
+      ((float4*)v)[j] = total(partials + token * PITCH + row + 32 * j, split);
+    butterfly(v);
+    if (i >= count || first >= args.outputs) continue;
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const int output = first + 32 * j;
+      const float4 s = __ldg((const float4*)(args.divisors + output));
+      float y[4] = {s.x, s.y, s.z, s.w};
+      UNROLL for (int k = 0; k < 4; ++k)
+        y[k] = y[k] * gain * v[4 * j + k] + (args.bias ? widen(args.bias[output + k]) : 0);
+      *(uint2*)(args.y + u64(batch.first + token) * args.outputs + output) =
+          make_uint2(make_pair(y[0], y[1]), make_pair(y[2], y[3]));
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 quantdock_multiply(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) u8 shared[];
@@ -178,7 +207,8 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   else
 #endif
     __syncthreads();
-  write_outputs(args, batch, partials, constants.gain);
+  if constexpr (MIXES) write_mixed(args, batch, partials, constants.gain * constants.output_gain);
+  else write_outputs(args, batch, partials, constants.gain);
 #if __CUDA_ARCH__ >= 900
   if (gridDim.x > 1) meet_cluster();  // a block's shared memory goes when it exits
 #endif

@@ -21,13 +21,13 @@ def pack(weight: Weight) -> Packed:
     gather, factors, first = pack_transform(weight)
     gain = _gain(factors, weight.layout.rotation)
     tables = pad_table(gather, -1), pad_table(factors / gain, 0), pad_table(first, 0)
-    gains, divisors, places = torch.cat([gain, gain]), gain.new_empty(0), gather.new_empty(0)
+    gains, divisors, picks = torch.cat([gain, gain]), gain.new_empty(0), gather.new_empty(0)
     codes = (
         exl3.pack_streams(weight) if isinstance(weight, Exl3Weight) else tiles.pack_codes(weight)
     )
     groups = codes.new_empty(*codes.shape[:2], 0)
     if isinstance(weight, Exl3Weight):
-        divisors, places = exl3.pack_outputs(weight)
+        divisors, picks = exl3.pack_outputs(weight)
         # Until they are mixed, the products pass through 16 bits at about the size of the inputs.
         shrink = 0.25 / math.sqrt(weight.columns)
         gains = torch.cat([torch.full_like(gain, shrink), gain / (shrink * math.sqrt(MIXED))])
@@ -39,7 +39,7 @@ def pack(weight: Weight) -> Packed:
     else:
         groups = tiles.pack_groups(weight)
     constants = torch.cat([_levels(weight), gains.view(torch.uint8)])
-    return Packed(codes, groups, constants, divisors, weight.scales.new_empty(0), *tables, places)
+    return Packed(codes, groups, constants, divisors, weight.scales.new_empty(0), *tables, picks)
 
 
 def pack_dense(matrix: Tensor) -> Packed:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
+from quantdock.weight import EXL3_HASHES
 
 HOPPER = 90
 MIXED = 8  # see mixing.cuh
@@ -64,9 +65,14 @@ def choose_schedule(
 ) -> Schedule:
     """For ``tokens`` rows of inputs to a matrix of so many tiles."""
     if gpu.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS and encoding.bits <= 8:
+        # A block that does not hold EXL3's whole transforms leaves a pass over the outputs to do.
+        pass_cycles = row_tiles * tokens // 24 * (encoding.decoding in EXL3_HASHES)
         return min(
             _wgmma_schedules(gpu, encoding, units),
-            key=lambda schedule: _cycles(gpu, schedule, row_tiles, units, tokens),
+            key=lambda schedule: (
+                _cycles(gpu, schedule, row_tiles, units, tokens)
+                + pass_cycles * (schedule.block.rows % 128 != 0)
+            ),
         )
     block = streaming_block(gpu, row_tiles, units, tokens, routed=encoding.bits > 8)
     return Schedule(fitted(block, gpu, encoding))

@@ -13,17 +13,20 @@ typedef struct {
     bool ends_group;
 } Turn;
 
+typedef struct {
+    uint8_t palette, reserved[15];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+} Shapes;
+
 /* Registers 0 and 1 hold sums, 2 and 3 tokens, and 4 and 5 codes. Turns alternate between them. */
-INLINE void configure_amx(void) {
-    static const struct {
-        uint8_t palette, reserved[15];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } shapes = {1, {0}, {64, 64, BLOCK, BLOCK, 64, 64}, {16, 16, 16, 16, STEPS, STEPS}};
-    __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
+INLINE void configure_amx(Shapes *before) {
+    static const Shapes ours = {1, {0}, {64, 64, BLOCK, BLOCK, 64, 64}, {16, 16, 16, 16, STEPS, STEPS}};
+    __asm__ volatile("sttilecfg %0; ldtilecfg %1" : "=m"(*before) : "m"(ours));
 }
 
-INLINE void release_amx(void) { __asm__ volatile("tilerelease"); }
+/* Other libraries, such as ggml, set a thread's shapes only once. Empty ones release the tiles. */
+INLINE void restore_amx(const Shapes *before) { __asm__ volatile("ldtilecfg %0" ::"m"(*before)); }
 
 #define AMX_MULTIPLY(sums, tokens, weights, turn)                                            \
     __asm__ volatile("tilezero %%" sums "; tileloadd (%0,%1), %%" tokens                     \

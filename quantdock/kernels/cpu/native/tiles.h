@@ -32,8 +32,9 @@ TARGET static void multiply_tiles(void *context, int64_t first, int64_t stop) {
     const Loops *loops = choose_loops(product);
 #ifdef USES_AMX
     bool uses_amx = !product->exact && product->chunk >= AMX_FEWEST_TOKENS;
+    Shapes before;
     if (uses_amx)
-        configure_amx();
+        configure_amx(&before);
 #endif
     for (int64_t item = first; item < stop; item++) {
         int64_t tile = item % product->tiles, start = item / product->tiles * product->chunk;
@@ -51,6 +52,6 @@ TARGET static void multiply_tiles(void *context, int64_t first, int64_t stop) {
     }
 #ifdef USES_AMX
     if (uses_amx)
-        release_amx();
+        restore_amx(&before);
 #endif
 }
