@@ -1,6 +1,6 @@
 """EXL3 folders laid out as ExLlamaV3 saves them, and their dense twins by GPTQModel's decoder.
 
-The real quantizers need a GPU. Any bits are a valid trellis, so these are random.
+Any bits are a valid trellis, so these are random. tests/published/exl3 has real ones.
 """
 
 import itertools

@@ -189,7 +189,7 @@ class Checkpoint:
             f"{bits}-bit held as {held_bits(bits)}-bit" for bits in stored if held_bits(bits) > bits
         ]
         if self.spec.rotation:
-            facts.append(f"{self.spec.rotation} rotation")
+            facts += [f"{self.spec.rotation} rotation", *["trellis codes"] * spec.has_trellis]
         else:
             facts += ["act-order"] * self.has_act_order
         if not spec.rotation and spec.format not in ("compressed_tensors", "fp8"):

@@ -86,7 +86,7 @@ def test_other_peoples_formats_are_told_from_bad_configs(config):
         ({"dynamic": {"+:(": {}}}, "pattern '.:.' is invalid"),
         ({"dynamic": {"((a{999}){999}){999}": {}}}, "repeat counts"),
         ({"dynamic": {".*": 4}}, "expected an object"),
-        ({"quant_method": "rotorquant", "version": 2}, "version 2 is newer.*upgrade"),
+        ({"quant_method": "rotorquant", "version": 3}, "version 3 is newer.*upgrade"),
         ({"quant_method": "rotorquant"}, "quantdock did not write it"),
     ],
 )

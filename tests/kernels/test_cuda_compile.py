@@ -16,7 +16,17 @@ from quantdock.kernels.cuda.expert_schedule import GroupedBlock, plan_experts
 from quantdock.kernels.cuda.schedule import MIXED, choose_integer_schedule, choose_schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
 from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, choose_transform
-from quantdock.weight import BUTTERFLY, FP8, MXFP4, NO_ROTATION, NVFP4, SMALL_BLOCKS, Layout
+from quantdock.weight import (
+    BUTTERFLY,
+    EXL3_MUL1,
+    FP8,
+    MXFP4,
+    NO_ROTATION,
+    NVFP4,
+    SMALL_BLOCKS,
+    TRELLIS,
+    Layout,
+)
 from quantdock.weight.synthetic import random_weight
 
 GPUS = {
@@ -134,6 +144,9 @@ def turing_transform(gather, rotation, group, aligned=True):
         ("sm_75", Encoding(4, MXFP4, 32, torch.bfloat16), HALF, 8, False),
         ("sm_90a", Encoding(4, NVFP4, 16, torch.float32), torch.bfloat16, 64, False),
         ("sm_90a", Encoding(8, FP8, 128, torch.float32), torch.bfloat16, 1, False),
+        ("sm_75", Encoding(3, TRELLIS, 128, HALF), HALF, 16, False),
+        ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 64, True),
+        ("sm_90a", Encoding(5, EXL3_MUL1, 128, HALF), torch.bfloat16, 2048, False),
         ("sm_120", Encoding(4, 0, 128, HALF), HALF, 16, False),
     ],
 )
@@ -170,6 +183,8 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
         ("transform.cu", turing_transform(0, SMALL_BLOCKS, 128)),
         ("transform.cu", turing_transform(1, SMALL_BLOCKS, 128)),
         ("expand.cu", launches.decode_macros(Encoding(3, 0, 64, HALF), HALF)),
+        ("mix.cu", launches.decode_macros(Encoding(4, EXL3_MUL1, 128, HALF), HALF)),
+        ("search.cu", {"BF16": 0, "BITS": 2}),
         ("route.cu", {"BF16": 0}),
         ("combine.cu", {"BF16": 0, "WIDTH": 8}),
     ],

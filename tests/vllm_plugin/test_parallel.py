@@ -27,6 +27,7 @@ MARLIN = {"hidden_size": 256, "intermediate_size": 1792, "num_key_value_heads": 
 CHECKPOINTS = {
     "gptq": ("llama", AWKWARD, {"per_layer": MIXED_LAYERS, "lm_head": True, "embeddings": True}),
     "rotorquant": ("qwen2", AWKWARD, {"target": "rotorquant", "bits": 3}),
+    "trellis": ("mixtral", AWKWARD, {"target": "rotorquant", "trellis": True, "lm_head": True}),
     "mixtral": ("mixtral", AWKWARD, {"bits": 3, "act_order": True}),
     "gptq_w3": ("opt", {"ffn_dim": 896}, {"bits": 3}),
     "gptq_v2_act_order": ("qwen2", AWKWARD, {"target": "gptq_v2", "bits": 2, "act_order": True}),

@@ -266,6 +266,7 @@ def _check_packed_alike(loaded: Checkpoint | None, new: Checkpoint) -> None:
             return "dense"
         order = ", act-order" * checkpoint.has_act_order
         rotation = f", {checkpoint.spec.rotation} rotation" * bool(checkpoint.spec.rotation)
+        rotation += ", trellis codes" * checkpoint.spec.has_trellis
         size = f"{layer.out_features} x {layer.in_features}"
         return f"{size}, {layer.bits}-bit in groups of {layer.group_size}{order}{rotation}"
 
