@@ -40,20 +40,6 @@ RUNS = [
     *(f"mix-{size}MB" for size in (45, 57, 75)),
     *(f"whole-{setting}" for setting in ("2-32", "3-64", "4-64")),
 ]
-LABELS = {
-    "omniquant": "OmniQuant",
-    "trellis": "RotorQuant, trellis",
-    "rotorquant": "RotorQuant",
-    "awq": "AWQ",
-    "paper": "OmniQuant, paper only",
-    "quick": "OmniQuant, quick",
-    "at_load": "RotorQuant at load",
-    "rtn": "Round to nearest",
-    "gptqmodel": "GPTQModel",
-    "llmcompressor": "llm-compressor",
-    "autoround": "AutoRound",
-    "exl3": "EXL3",
-}
 
 
 def settings_of(run: str) -> dict:
@@ -98,24 +84,6 @@ def model_quantized_at_load(dense: str, bits: int) -> tuple[torch.nn.Module, flo
     return model, 8 * size / weights
 
 
-def plot(results: dict, path: Path) -> None:
-    import matplotlib.pyplot as plt
-    from matplotlib.ticker import NullFormatter, ScalarFormatter
-
-    figure, axes = plt.subplots(figsize=(7, 4.5), layout="constrained")
-    for method, label in LABELS.items():
-        runs = [run for name, run in results.items() if name.startswith(f"{method}-")]
-        if points := sorted((run["bits_per_weight"], run["perplexity"]) for run in runs):
-            axes.plot(*zip(*points, strict=True), "o-", label=label, markersize=4)
-    axes.axhline(results["omniquant-4"]["baseline_perplexity"], color="grey", ls=":", label="Dense")
-    axes.set(xlabel="Bits per weight", ylabel="Perplexity", yscale="log", ylim=(21, 200))
-    axes.set_yticks([22, 25, 30, 40, 60, 100, 200])
-    axes.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
-    axes.legend()
-    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quality"}):
-        figure.savefig(path, metadata={"Date": None})
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -124,7 +92,6 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--runs", nargs="*", default=RUNS, metavar="RUN")
     parser.add_argument("--model", default=MODEL, help="a copy of it, if offline")
-    parser.add_argument("--plot", type=Path, help="an SVG file to draw")
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
     tokenizer = evaluation.load_tokenizer(locate(options.model))
@@ -155,8 +122,6 @@ def main() -> None:
         )
         record.write_text(json.dumps(figures | {"bits_per_weight": size} | vars(quality)))
         print(name, record.read_text(), flush=True)
-    if options.plot:
-        plot({p.stem: json.loads(p.read_text()) for p in options.work.glob("*.json")}, options.plot)
 
 
 if __name__ == "__main__":
