@@ -14,6 +14,7 @@ from quantdock.checkpoint.formats import TARGETS
 from quantdock.checkpoint.overview import size_text
 from quantdock.errors import QuantdockError
 from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.rounding import gets_trellis
 from quantdock.quantize.schemes import Allocation, Matrix, Setting
 from quantdock.quantize.task import Scheme
 from quantdock.weight.synthetic import random_weight, with_trellis
@@ -65,7 +66,7 @@ class Budget:
             scheme,
             recipe.method,
             recipe.rotation,
-            recipe.has_trellis(scheme.group_size),
+            gets_trellis(scheme, recipe),
         )
         dense = math.prod(matrix.shape) * self._model.files.headers[source.stored].dtype.itemsize
         return size + tensors * (len(matrix.name) + _HEADER_BYTES) - dense

@@ -22,7 +22,6 @@ from pydantic import (
 
 from quantdock.checkpoint.files import read_text
 from quantdock.errors import QuantdockError
-from quantdock.weight.trellis import STREAM
 
 NATIVE_WIDTHS = (2, 3, 4, 8)
 _PATTERN_SECONDS = 1.0
@@ -130,10 +129,6 @@ class Recipe(_Strict):
     @property
     def asks_for_trellis(self) -> bool:
         return self.method == "rotorquant" and self.codebook == "trellis"
-
-    def has_trellis(self, group_size: int) -> bool:
-        """For a layer's fitted group size. One too small for a stream keeps the plain codebook."""
-        return self.asks_for_trellis and group_size >= STREAM
 
     def rule_for(self, name: str) -> Rule:
         return next((rule for rule in self.layers if rule.matches(name)), Rule(match=""))

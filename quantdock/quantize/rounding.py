@@ -29,6 +29,7 @@ from quantdock.quantize.trellis import round_streams
 from quantdock.weight import Weight
 from quantdock.weight.rotation import Rotation
 from quantdock.weight.sharding import cut_outputs
+from quantdock.weight.trellis import STREAM
 
 Key = TypeVar("Key")
 
@@ -52,11 +53,16 @@ def affine_rounding(scheme: Scheme, recipe: Recipe) -> Rounding:
     return Rounding(scheme, partial(search_affine, **scheme._asdict(), symmetric=recipe.symmetric))
 
 
+def gets_trellis(scheme: Scheme, recipe: Recipe) -> bool:
+    """A layer whose groups are too small for a stream keeps the plain codebook."""
+    return recipe.asks_for_trellis and scheme.group_size >= STREAM
+
+
 def rotated_rounding(
     scheme: Scheme, recipe: Recipe, matrices: list[Tensor], energies: Tensor
 ) -> Rounding:
     """For all of ``matrices``, which read one input with these ``energies``."""
-    size, has_trellis = scheme.group_size, recipe.has_trellis(scheme.group_size)
+    size, has_trellis = scheme.group_size, gets_trellis(scheme, recipe)
     scale = balanced_scale(matrices, energies, size, 2)
     if has_trellis:
         scale = levelled(scale, matrices, size)

@@ -71,12 +71,10 @@ INLINE void add_expanded(const Sums weights[BLOCK], const float *x, int64_t toke
         add_floats(weights, x + token * BLOCK, 1, sums + token);
 }
 
-TARGET static void exact_tile(const Product *product, int64_t tile, const void *segments,
-                              int64_t tokens, Sums *sums) {
+INLINE void add_tile(const Product *product, int64_t tile, const float *x, int64_t tokens,
+                     Sums *sums, Codebook codebook) {
     const Layer *layer = product->layer;
-    const float *x = segments;
     int bits = layer->bits;
-    Codebook codebook = layer->decoding == TRELLIS ? STREAM_START : product->center != 0;
     for (int64_t group = 0; group < product->groups; group++) {
         Sums scales, zeros, weights[BLOCK];
         load_group(product, tile * product->groups + group, bits, layer->decoding, scales, zeros);
@@ -89,4 +87,15 @@ TARGET static void exact_tile(const Product *product, int64_t tile, const void *
             x += tokens * BLOCK;
         }
     }
+}
+
+OUTLINE void exact_tile(const Product *product, int64_t tile, const void *x, int64_t tokens,
+                        Sums *sums) {
+    add_tile(product, tile, x, tokens, sums, product->center != 0);
+}
+
+/* Apart, because its decoder among the others slows them by 3%. */
+OUTLINE void exact_trellis_tile(const Product *product, int64_t tile, const void *x, int64_t tokens,
+                                Sums *sums) {
+    add_tile(product, tile, x, tokens, sums, STREAM_START);
 }

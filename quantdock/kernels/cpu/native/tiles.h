@@ -7,8 +7,9 @@ INLINE const Loops *choose_loops(const Product *product) {
     static const Loops *const affine[] = {[2] = &affine2, &affine3, &affine4, [8] = &affine8};
     static const Loops *const codebook[] = {[2] = &codebook2, &codebook3, &codebook4};
     static const Loops *const trellis[] = {[2] = &trellis2, &trellis3, &trellis4};
-    if (!product->exact && product->layer->decoding == TRELLIS)
-        return trellis[product->layer->bits];
+    static const Loops exact_trellis = {exact_trellis_tile, exact_trellis_tile, NULL};
+    if (product->layer->decoding == TRELLIS)
+        return product->exact ? &exact_trellis : trellis[product->layer->bits];
     return product->exact ? &exact : (product->center ? codebook : affine)[product->layer->bits];
 }
 
