@@ -27,7 +27,7 @@ def streamed_bytes(size: int) -> Tensor:
 
 
 class Sections(NamedTuple):
-    """The header's fields after the layout. All but the first and the last are offsets."""
+    """The header's fields after the layout. From the second to the sixth are offsets."""
 
     scale_type: int
     codes: int
@@ -36,6 +36,7 @@ class Sections(NamedTuple):
     gather: int
     factors: int
     rows: int
+    scale_span: int
 
     @classmethod
     def of(cls, buffer: Tensor) -> "Sections":
@@ -52,7 +53,8 @@ def buffer_without_codes(weight: Weight, rows: int, scales: Tensor, levels: Tens
     *offsets, total = accumulate(round_up(size, _CACHE_LINE) for size in sizes)
     buffer = streamed_bytes(total)
     buffer[:_HEADER_BYTES] = buffer[offsets[1] :] = 0
-    header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets, rows], device="cpu")
+    span = layout.columns if layout.decoding == TRELLIS else layout.group_size
+    header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets, rows, span], device="cpu")
     for offset, part in zip([0, *offsets[1:]], [header, *sections], strict=True):
         buffer[offset : offset + part.nbytes].view(part.dtype).copy_(part.flatten())
     return buffer

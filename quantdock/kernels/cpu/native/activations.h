@@ -118,7 +118,7 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
 
 INLINE void load_segment(const Layer *layer, const float *row, int64_t group, int64_t block,
                          floats values[PER_BLOCK]) {
-    int64_t size = scale_span(layer);
+    int64_t size = layer->scale_span;
     UNROLL
     for (int i = 0; i < PER_BLOCK; i++) {
         int64_t at = block * BLOCK + i * LANES;

@@ -27,6 +27,8 @@ Error check_layer(const Layer *layer, int64_t bytes) {
     REQUIRE(has_decoder(layer), "unsupported bits");
     REQUIRE(is_size(size) && is_size(columns) && is_size(layer->outputs) && is_size(layer->inputs),
             "a size of the layer is out of range");
+    REQUIRE(layer->scale_span == (layer->decoding == TRELLIS ? columns : size),
+            "the scales do not follow the groups");
     REQUIRE(layer->has_gather || layer->inputs == columns, "inputs and columns differ");
     REQUIRE(is_float_type(layer->scale_type), "unsupported type of scales");
     REQUIRE(layer->rotation >= NO_ROTATION && layer->rotation <= SMALL_BLOCKS, "unknown rotation");
@@ -35,7 +37,7 @@ Error check_layer(const Layer *layer, int64_t bytes) {
             "the butterfly needs whole groups of a power of two, 32 or more");
 
     int64_t rows = ceil_div(layer->outputs, TILE) * TILE;
-    int64_t scales = rows * ceil_div(columns, scale_span(layer));
+    int64_t scales = rows * ceil_div(columns, layer->scale_span);
     int64_t levels = layer->decoding == AFFINE ? scales * zero_width(bits)
                                                : (layer->decoding == INTEGER_LEVELS) << bits;
     if (layer->decoding == TRELLIS) {

@@ -28,15 +28,11 @@ typedef struct {
     /* Of codes. EXL3 has its own order of them (exl3.h), and for each output one scale and,
      * as `levels`, the int32 row that it reads. */
     int64_t rows;
+    int64_t scale_span; /* columns under one scale: a group, or the whole row of a trellis */
 } Layer;
 
 static inline bool is_exl3(const Layer *layer) {
     return layer->decoding >= EXL3_3INST && layer->decoding <= EXL3_MUL1;
-}
-
-/* The columns under one scale. A trellis has groups only for its rotation. */
-static inline int64_t scale_span(const Layer *layer) {
-    return layer->decoding == TRELLIS ? layer->columns : layer->group_size;
 }
 
 typedef struct {
@@ -81,11 +77,11 @@ static inline int64_t zero_width(int64_t bits) { return bits == 8 ? 2 : 1; }
 /* A segment is the part of a block that lies in one group. A block that groups share is visited
  * once for each, with the other activations zeroed, so that any group size works. */
 static inline int64_t first_block(const Layer *layer, int64_t group) {
-    return (uint64_t)(group * scale_span(layer)) / BLOCK;
+    return (uint64_t)(group * layer->scale_span) / BLOCK;
 }
 
 static inline int64_t stop_block(const Layer *layer, int64_t group) {
-    return (uint64_t)(MIN((group + 1) * scale_span(layer), layer->columns) + BLOCK - 1) / BLOCK;
+    return (uint64_t)(MIN((group + 1) * layer->scale_span, layer->columns) + BLOCK - 1) / BLOCK;
 }
 
 /* One token's activations in one segment. The exact mode keeps float[BLOCK] instead. */

@@ -64,8 +64,8 @@ static Error describe(Product *product, const Multiply *call, const Layer *layer
     product->layer = layer;
     product->tiles = is_exl3(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
     product->segments = product->blocks = ceil_div(layer->columns, BLOCK);
-    product->groups = ceil_div(layer->columns, scale_span(layer));
-    if (scale_span(layer) % BLOCK)
+    product->groups = ceil_div(layer->columns, layer->scale_span);
+    if (layer->scale_span % BLOCK)
         for (int64_t group = 1; group < product->groups; group++)
             product->segments += stop_block(layer, group - 1) - first_block(layer, group);
     /* No byte holds the levels of the last two. */
