@@ -16,7 +16,7 @@ from quantdock.weight.rotation import Rotation
 from quantdock.weight.trellis import (
     LEVELS_PER_DEVIATION,
     STREAM,
-    decode_streams,
+    levels_of_streams,
     levels_of_windows,
     swap_order,
     trellis_codebook,
@@ -42,8 +42,7 @@ def round_streams(weight: Tensor, hessian: Tensor, bits: int, rotation: Rotation
         targets = wanted[:, span] + errors[:, :start] @ feedback[:start, span] @ inverse
         emphasis = factor.diagonal()[span] / factor.diagonal()[span].max()
         codes[:, span] = search(targets, identity - inverse, emphasis, levels, bits)
-        chosen = swap_order(decode_streams(swap_order(codes[:, span]), codebook, bits))
-        errors[:, span] = wanted[:, span] - chosen
+        errors[:, span] = wanted[:, span] - levels_of_streams(codes[:, span], codebook, bits)
     columns = order.argsort()
     scales = _refitted(weight, (wanted - errors)[:, columns], hessian, scales).half()
     shape = bits, rotation.group_size, len(order)

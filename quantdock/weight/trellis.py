@@ -62,8 +62,13 @@ def levels_of_windows(codebook: Tensor, bits: int) -> Tensor:
     return _levels([windows >> at & (1 << bits) - 1 for at in places], codebook, bits)
 
 
-def decode_streams(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
-    """From uint8 codes to float32 levels, both in the order of the columns."""
-    streams = swap_order(codes).unflatten(-1, (-1, STREAM))
+def levels_of_streams(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
+    """From uint8 codes to float32 levels, both in the order of the streams."""
+    streams = codes.unflatten(-1, (-1, STREAM))
     delayed = [streams.roll(delay, -1) for delay in range(WINDOW_BITS // bits)]
-    return swap_order(_levels(delayed, codebook, bits).flatten(-2))
+    return _levels(delayed, codebook, bits).flatten(-2)
+
+
+def decode_streams(codes: Tensor, codebook: Tensor, bits: int) -> Tensor:
+    """The same, in the order of the columns."""
+    return swap_order(levels_of_streams(swap_order(codes), codebook, bits))

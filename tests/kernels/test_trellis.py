@@ -16,9 +16,8 @@ from quantdock.weight.sharding import cut_inputs, join_outputs, select_outputs
 from quantdock.weight.synthetic import random_weight, with_trellis
 from quantdock.weight.trellis import (
     LEVELS_PER_DEVIATION,
-    decode_streams,
+    levels_of_streams,
     levels_of_windows,
-    swap_order,
     trellis_codebook,
 )
 from tests.kernels import cpu_targets
@@ -129,7 +128,7 @@ def searched_error(bits, coupling, told_of, device="cpu"):
     targets = inputs(96, 64) * unit
     given = targets, told_of, torch.ones(64), levels_of_windows(codebook, bits)
     codes = search(*(each.to(device) for each in given), bits).cpu()
-    errors = targets - swap_order(decode_streams(swap_order(codes), codebook, bits))
+    errors = targets - levels_of_streams(codes, codebook, bits)
     return float((errors @ (torch.eye(64) - coupling).inverse() / unit).square().mean())
 
 

@@ -18,7 +18,6 @@ from quantdock.kernels.cuda.launches import PLAIN, Epilogue, Packed, is_aligned
 from quantdock.kernels.cuda.schedule import choose_schedule, expands, rounded_tokens
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 from quantdock.weight import Layout, Weight
-from quantdock.weight.exl3 import MIXED as MIXED_OUTPUTS
 from quantdock.weight.sharding import can_join, join_outputs
 
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
@@ -109,7 +108,7 @@ class CudaKernel(Kernel):
             y = _multiply_expanded(gpu, x, layer, layout, encoding, None if mixes_after else bias)
         else:
             schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens)
-            mixes_after = layout.is_exl3 and schedule.block.rows % MIXED_OUTPUTS != 0
+            mixes_after = layout.is_exl3 and not schedule.block.mixes_exl3
             own_bias = None if mixes_after else bias
             y = launches.multiply(gpu, x, layer, layout, encoding, schedule, own_bias)
         return exl3.mix(gpu, y, layer, encoding, bias) if mixes_after else y

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
-from quantdock.weight import EXL3_HASHES
+from quantdock.weight import EXL3_HASHES, exl3
 
 HOPPER = 90
 MIXED = 8  # see mixing.cuh
@@ -33,6 +33,11 @@ class ThreadBlock(NamedTuple):
     @property
     def threads(self) -> int:
         return 32 * self.warps * self.teams
+
+    @property
+    def mixes_exl3(self) -> bool:
+        """Whether it holds whole transforms of EXL3's outputs. Otherwise mix.cu must follow."""
+        return self.rows % exl3.MIXED == 0
 
     def shared_bytes(self, encoding: Encoding) -> int:
         """As ring.cuh lays them out."""
@@ -65,13 +70,13 @@ def choose_schedule(
 ) -> Schedule:
     """For ``tokens`` rows of inputs to a matrix of so many tiles."""
     if gpu.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS and encoding.bits <= 8:
-        # A block that does not hold EXL3's whole transforms leaves a pass over the outputs to do.
+        # Of mix.cu's pass over the outputs.
         pass_cycles = row_tiles * tokens // 24 * (encoding.decoding in EXL3_HASHES)
         return min(
             _wgmma_schedules(gpu, encoding, units),
             key=lambda schedule: (
                 _cycles(gpu, schedule, row_tiles, units, tokens)
-                + pass_cycles * (schedule.block.rows % 128 != 0)
+                + pass_cycles * (not schedule.block.mixes_exl3)
             ),
         )
     block = streaming_block(gpu, row_tiles, units, tokens, routed=encoding.bits > 8)
