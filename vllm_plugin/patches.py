@@ -138,6 +138,7 @@ def _create_model(
     if model_config.quantization in claim.QUANTIZATION_NAMES:
         with failing_safe(features.OVERLAP):
             _overlap_launches(vllm_config)
+        install(FUSE_GATES)
     model = original(loader, vllm_config, model_config, *args, **kwargs)
     if model_config.quantization in claim.QUANTIZATION_NAMES:
         with failing_safe(features.PACKED):
@@ -163,6 +164,15 @@ def _wait_first(original: Original, kernel: Any, code: Any) -> None:
     original(kernel, code)
     if kernel._enable_pdl_codegen():  # the next product can then fetch its weights meanwhile
         code._lines[:0] = kernel.GDC_WAIT, kernel.GDC_LAUNCH
+
+
+def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    with failing_safe(features.FUSED_GATES):
+        from quantdock.layers.fusion import fuse_gates
+
+        if count := fuse_gates(graph, backend.vllm_config.scheduler_config.max_num_batched_tokens):
+            features.logger.info("quantdock: fused the activations of %d MLPs", count)
+    return original(backend, graph, *args, **kwargs)
 
 
 def _get_all_weights(original: Original, loader: Any, model_config: Any, model: Any) -> Any:
@@ -289,6 +299,13 @@ INDUCTOR_WAITS = Patch(
     "Inductor skips the wait where it sees no need, but older kernels may still be running.",
     ("code",),
 )
+FUSE_GATES = Patch(
+    "vllm.compilation.backends:VllmBackend.__call__",
+    _compile_graph,
+    (features.FUSED_GATES,),
+    "vLLM keeps Inductor's early hook for itself, and the later ones see an activation in pieces.",
+    ("graph",),
+)
 CPU_TOP_P = Patch(
     "vllm.v1.worker.cpu.sampler:apply_top_k_top_p",
     _keep_likeliest,
@@ -324,4 +341,4 @@ GPTQMODEL = Patch(
     (features.OLDER_CALLS,),
     "GPTQModel refuses the call that its own examples for vLLM once made.",
 )
-PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, *ON_OUR_CPU_PLATFORM)
+PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE_GATES, *ON_OUR_CPU_PLATFORM)

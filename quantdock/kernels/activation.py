@@ -1,4 +1,4 @@
-"""What an expert does between its two products. Fused kernels are tested against this."""
+"""What an MLP does between its two products. Fused kernels are tested against this."""
 
 from typing import NamedTuple
 

@@ -70,6 +70,21 @@ class Kernel(ABC):
     ) -> Tensor:
         """Contiguous [M, in_features] to a new [M, N] of the same dtype. M may be zero."""
 
+    def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
+        """Whether such a layer can use ``multiply_gated``."""
+        return False
+
+    def multiply_gated(
+        self,
+        x: Tensor,
+        packed: Sequence[Tensor],
+        layout: Layout,
+        bias: Tensor | None,
+        activation: Activation,
+    ) -> Tensor:
+        """``activation`` of the two halves of ``multiply``'s outputs, the gate's being first."""
+        return activation.apply(*self.multiply(x, packed, layout, bias).chunk(2, 1))
+
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
     ) -> Tensor:

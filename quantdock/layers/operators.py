@@ -10,6 +10,8 @@ from quantdock.kernels.activation import Activation
 from quantdock.kernels.base import Stack
 from quantdock.weight import Layout
 
+_rehearsed: set[object] = set()
+
 
 def _linear(
     x: Tensor, packed: list[Tensor], bias: Tensor | None, kernel: str, layout: list[int]
@@ -21,6 +23,33 @@ def _linear_shape(
     x: Tensor, packed: list[Tensor], bias: Tensor | None, kernel: str, layout: list[int]
 ) -> Tensor:
     return x.new_empty(x.shape[0], Layout(*layout).out_features)
+
+
+def _gated(
+    x: Tensor,
+    packed: list[Tensor],
+    bias: Tensor | None,
+    kernel: str,
+    layout: list[int],
+    activation: str,
+    max_tokens: int,
+) -> Tensor:
+    """Only a compiled graph knows which layers are gated, so its first run readies them."""
+    chosen = kernel_named(kernel)
+    arguments = packed, Layout(*layout), bias, Activation(activation)
+    kind = kernel, x.dtype, x.device, *layout, *(t.dtype for t in packed), activation, max_tokens
+    if kind not in _rehearsed:
+        _rehearsed.add(kind)
+        sizes = chosen.batch_sizes(max_tokens)
+        inputs = x.new_empty(sizes[-1], x.shape[1])
+        with chosen.rehearsal():
+            for tokens in sizes:
+                chosen.multiply_gated(inputs[:tokens], *arguments)
+    return chosen.multiply_gated(x.contiguous(), *arguments)
+
+
+def _gated_shape(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape[0], Layout(*others[3]).out_features // 2)
 
 
 def _routed(
@@ -67,6 +96,10 @@ _library.define(
     "linear(Tensor x, Tensor[] packed, Tensor? bias, str kernel, int[] layout) -> Tensor"
 )
 _library.define(
+    "gated(Tensor x, Tensor[] packed, Tensor? bias, str kernel, int[] layout, str activation, "
+    "int max_tokens) -> Tensor"
+)
+_library.define(
     "routed(Tensor x, Tensor experts, Tensor[] stacked, str kernel, int[] layout) -> Tensor"
 )
 _library.define(
@@ -75,13 +108,16 @@ _library.define(
     "float? limit, float alpha, float beta, str kernel) -> Tensor"
 )
 _library.impl("experts", _experts, "CompositeExplicitAutograd")
+_library.impl("gated", _gated, "CompositeExplicitAutograd")
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
 _library.impl("routed", _routed, "CompositeExplicitAutograd")
 torch.library.register_fake("quantdock::linear", _linear_shape, lib=_library)
+torch.library.register_fake("quantdock::gated", _gated_shape, lib=_library)
 torch.library.register_fake("quantdock::routed", _routed_shape, lib=_library)
 torch.library.register_fake("quantdock::experts", _experts_shape, lib=_library)
 
 linear = torch.ops.quantdock.linear.default
+gated = torch.ops.quantdock.gated.default
 routed = torch.ops.quantdock.routed.default
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from quantdock.kernels.cuda import KERNEL as SIXTEEN
+from quantdock.kernels.cuda import integers
 from quantdock.kernels.cuda.eight_bit import FEWEST_TOKENS, KERNEL
 from quantdock.weight import NVFP4
 from quantdock.weight.synthetic import random_float_weight, random_weight
@@ -36,13 +37,13 @@ def errors(weight, x, bias=None):
     [
         ((512, 1024, 4, 128), {}, torch.float16, 512),
         ((4096, 4096, 4, 128), {}, torch.bfloat16, 2048),
-        ((1000, 576, 3, 64), {}, torch.bfloat16, 257),
+        ((1000, 576, 3, 64), {}, torch.bfloat16, FEWEST_TOKENS),
         ((13000, 256, 4, 128), {}, torch.float16, 2600),
-        ((77, 100, 2, 32), {}, torch.float16, 300),
+        ((72, 100, 2, 32), {}, torch.float16, 520),
         ((256, 17408, 8, -1), {}, torch.float16, 700),
         ((320, 1536, 4, 16), {"act_order": True}, torch.float16, 1025),
-        ((320, 1536, 3, 128), {"rotation": "butterfly"}, torch.float16, 384),
-        ((320, 1536, 4, 64), {"rotation": "rotor"}, torch.bfloat16, 384),
+        ((320, 1536, 3, 128), {"rotation": "butterfly"}, torch.float16, 640),
+        ((320, 1536, 4, 64), {"rotation": "rotor"}, torch.bfloat16, 640),
     ],
 )
 def test_every_kind_of_layer_and_ragged_shapes(shape, settings, dtype, tokens):
@@ -52,19 +53,30 @@ def test_every_kind_of_layer_and_ragged_shapes(shape, settings, dtype, tokens):
     assert 2e-3 < by_token.mean() < 0.02 and by_token.max() < 0.04 and by_output.max() < 0.04
 
 
-def test_decoding_and_floats_keep_16_bit_inputs():
-    integers = random_weight(256, 512, device="cuda")
+@pytest.mark.parametrize("block", integers.BLOCKS, ids=str)
+def test_blocks_and_slices_of_the_weights_give_the_same_bits(block, monkeypatch):
+    weight, x = random_weight(6008, 1100, 4, 64, device="cuda"), inputs(2100, 1100)
+    arguments = x, KERNEL.pack(weight, x.dtype), weight.layout, inputs(1, 6008)[0]
+    expected = KERNEL.multiply(*arguments)
+    monkeypatch.setattr(integers, "choose_block", lambda *_: block)
+    monkeypatch.setattr(integers, "_ROUNDED_AT_ONCE", 4 << 20)
+    assert torch.equal(KERNEL.multiply(*arguments), expected)
+
+
+def test_decoding_floats_and_ragged_rows_keep_16_bit_inputs():
+    plain = random_weight(256, 512, device="cuda")
     floats = random_float_weight(256, 512, NVFP4, device="cuda")
-    for weight, tokens in (integers, 1), (integers, FEWEST_TOKENS - 1), (floats, 512):
+    ragged = random_weight(77, 512, device="cuda")
+    for weight, tokens in (plain, 1), (plain, FEWEST_TOKENS - 1), (floats, 512), (ragged, 512):
         x = inputs(tokens, 512)
-        own, plain = (
+        own, exact = (
             k.multiply(x, k.pack(weight, x.dtype), weight.layout, None) for k in (KERNEL, SIXTEEN)
         )
-        assert torch.equal(own, plain)
+        assert torch.equal(own, exact)
 
 
 def test_a_bad_token_spoils_only_its_own_row():
-    weight, x = random_weight(256, 512, device="cuda"), inputs(300, 512)
+    weight, x = random_weight(256, 512, device="cuda"), inputs(600, 512)
     weight.codes[3] = weight.zeros[3].repeat_interleave(128).to(torch.uint8)  # a row of zeros
     packed = KERNEL.pack(weight, x.dtype)
     clean = KERNEL.multiply(x, packed, weight.layout, None)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from tests import engines, exl3_files
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
@@ -72,7 +73,8 @@ def runs(tmp_path_factory):
     with ThreadPoolExecutor(len(CASES)) as pool:
         for name in CASES:
             arguments, reference = prepare(root, name, "cuda")
-            started[name] = pool.submit(engines.run, serve, *arguments), reference
+            cache = {"VLLM_CACHE_ROOT": str(root / name / "cache")}
+            started[name] = pool.submit(engines.run, serve, *arguments, env=cache), reference
         yield started
 
 
@@ -88,6 +90,9 @@ def test_matches_transformers(runs, name):
     assert "reference" not in line
     assert re.search(r"torch\.compile .*took", result.log)
     assert "Graph capturing finished" in result.log
+    if torch.cuda.get_device_capability() == (9, 0):
+        is_plain_mlp = not re.search("mixtral|lora|mixed", name)
+        assert not is_plain_mlp or "fused the activations of 2 MLPs" in result.log
 
 
 def test_lora_on_experts(tmp_path):

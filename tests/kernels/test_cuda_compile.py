@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.cuda import KERNEL, compiler, launches
+from quantdock.kernels.cuda import KERNEL, compiler, integers, launches
 from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.expert_schedule import GroupedBlock, plan_experts
-from quantdock.kernels.cuda.schedule import MIXED, choose_integer_schedule, choose_schedule
+from quantdock.kernels.cuda.schedule import choose_schedule
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
 from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, choose_transform
 from quantdock.weight import (
@@ -80,6 +80,10 @@ def test_every_schedule_fits_its_card(gpu, bits, group, scale_type, row_tiles, u
         assert gpu.capability == 90 or (split, block.tma, block.wgmma) == (1, 0, 0)
         assert not block.tma or block.tokens % 8 == 0
         assert not block.wgmma or (block.tma and block.warps % 4 == 0)
+        if gpu.capability == 90:
+            gated, _ = choose_schedule(gpu, encoding, 2 * row_tiles, units, tokens, gated=True)
+            assert gated.warps * gated.tiles % 2 == 0 and gated.threads <= 512
+            assert gated.shared_bytes(encoding) <= gpu.shared_bytes
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 64, 256])
@@ -229,9 +233,21 @@ def test_refusals_give_their_reason(monkeypatch, capability, dtype, group_size, 
 
 @needs_nvrtc
 def test_the_8_bit_product_keeps_its_instructions_in_flight(disassemble):
-    gpu, encoding = GPUS["sm_90a"], Encoding(4, 0, 128, HALF)
-    block, _ = choose_integer_schedule(gpu, encoding, 320, 40, 2048)
-    macros = launches.multiply_macros(encoding, torch.bfloat16, block, False, None)
-    code = disassemble("multiply.cu", macros, "sm_90a")
-    assert "IGMMA" in code and "STACK:0" in code and code.count("gsb0, 0x0") == 1
-    assert "STACK:0" in disassemble("round.cu", {"BF16": 1, "MIXED": MIXED}, "sm_90a")
+    for block in integers.BLOCKS[0], integers.BLOCKS[-1]:
+        code = disassemble("integers.cu", block.macros(GPUS["sm_90a"], torch.bfloat16), "sm_90a")
+        assert "IGMMA" in code and "STACK:0" in code and code.count("gsb0, 0x0") == 1
+    macros = launches.decode_macros(Encoding(3, 0, 32, HALF), HALF) | {"MIXED": integers.MIXED}
+    for source in "round_inputs.cu", "round_weights.cu":
+        assert "STACK:0" in disassemble(source, macros, "sm_90a")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("tokens", [1, 2048])
+def test_a_gated_product_does_not_spill(disassemble, tokens):
+    encoding, epilogue = (
+        Encoding(4, 0, 128, HALF),
+        launches.Epilogue(Activation("gelu"), True, False),
+    )
+    block, _ = choose_schedule(GPUS["sm_90a"], encoding, 1792, 32, tokens, gated=True)
+    macros = launches.multiply_macros(encoding, HALF, block, False, epilogue)
+    assert "STACK:0 " in disassemble("multiply.cu", macros, "sm_90a")

@@ -5,7 +5,7 @@ import torch
 
 from quantdock.kernels import kernel_named
 from quantdock.kernels.cuda import driver, launches
-from quantdock.layers import experts, linear
+from quantdock.layers import experts, linear, operators
 from quantdock.layers.warmup import compile_kernels
 from quantdock.weight.synthetic import random_weight
 
@@ -40,4 +40,16 @@ def test_no_batch_compiles_anything_after_the_warm_up(compiled):
     for tokens in range(1, 1101):
         rotated(x[:tokens])
         mixture(x[:tokens, :128], ids[:tokens], ids[:tokens].float())
+    assert compiled == ready
+
+
+@pytest.mark.parametrize("compiled", ["hopper"], indirect=True)
+def test_a_gated_layer_compiles_only_in_its_first_call(compiled):
+    layer = linear.KernelWeight(random_weight(1024, 256), torch.float16)
+    x, settings = torch.zeros(700, 256).half(), ("cuda", list(layer.layout), "silu", 700)
+    operators.gated(x[:1], layer.packed, None, *settings)
+    ready = list(compiled)
+    assert len(ready) > 3 and all(function.macros["GATED"] for function in ready)
+    for tokens in range(1, 701):
+        assert operators.gated(x[:tokens], layer.packed, None, *settings).shape == (tokens, 512)
     assert compiled == ready

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from quantdock.kernels import kernel_named
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
 from tests.vllm_plugin.compare import (
@@ -16,6 +17,7 @@ from tests.vllm_plugin.compare import (
     assert_serves,
     measure,
     rounded_at_load,
+    scores_of,
     stored_bytes,
 )
 from tests.vllm_plugin.expert_adapters import errors_in_one_batch
@@ -279,3 +281,28 @@ def test_the_compile_cache_tells_kernels_and_layouts_apart(tmp_path):
 def test_compiled_with_inductor(tmp_path):
     folder = quantized(tmp_path, per_layer=MIXED_LAYERS, lm_head=True, embeddings=True)
     assert_serves(folder, compilation_config={"mode": 3})
+
+
+@slow
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_every_mlp_gets_its_activation_fused(tmp_path, family):
+    """In the graph that vLLM compiles for a GPU. This kernel only does the two steps in turn."""
+
+    def serve(folder):
+        from vllm.platforms import current_platform
+
+        def keep_vllms_own_compiler(config, check=current_platform.check_and_update_config):
+            check(config)
+            compilation = config.compilation_config
+            compilation.mode, compilation.backend, compilation.compile_sizes = 3, "eager", []
+
+        current_platform.check_and_update_config = keep_vllms_own_compiler
+        kernel_named("cpu-exact").fuses_gate = lambda *_: True
+        settings = {"compilation_config": {"mode": 3}, "max_model_len": 64}
+        return scores_of(engines.load(folder, dtype="float32", **settings))
+
+    folder = quantized(tmp_path, family)
+    result = engines.run(serve, folder, env=EXACT | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")})
+    reference = dequantized_model(folder)
+    assert f"fused the activations of {reference.config.num_hidden_layers} MLPs" in result.log
+    assert result.value.error(reference) < FLOAT32_ERROR

@@ -31,6 +31,7 @@ TARGETS = {
     f"{LOADERS}.reload.lifecycle:initialize_layerwise_reload": None,
     "vllm.v1.attention.ops.triton_unified_attention:_get_tile_size": None,
     "torch._inductor.codegen.triton:TritonKernel._filter_pdl": None,
+    "vllm.compilation.backends:VllmBackend.__call__": None,
     "vllm.v1.worker.cpu.sampler:apply_top_k_top_p": None,
     "vllm.v1.worker.utils:_allocate_kv_cache_buffer": None,
     "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops": None,

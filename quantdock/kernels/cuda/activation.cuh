@@ -1,6 +1,6 @@
-// What an expert does between its products; kernels/activation.py is the reference.
-// Needs ACTIVATION, GATED, LIMIT (zero for none), ALPHA and BETA. With a gate, the upper eight rows
-// of each tile of weights are the gate's, and the lower eight are those that they multiply.
+// What an MLP does between its products; kernels/activation.py is the reference.
+// Needs ACTIVATION, GATED, LIMIT (zero for none), ALPHA and BETA. In an expert with a gate, the
+// upper eight rows of each tile are the gate's, and the lower eight are those that they multiply.
 #pragma once
 #include "numbers.cuh"
 

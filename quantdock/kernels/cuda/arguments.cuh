@@ -11,15 +11,12 @@ struct Arguments {
   const u8* codes;
   const u8* groups;
   const Constants* constants;
-  const float* divisors;  // ROW_FACTORS and INT8: one for each row of the tiles
+  const float* divisors;  // ROW_FACTORS: one for each row of the tiles
   const u16* bias;
   u16* y;
   const int* order;      // ROUTED: see source_row
   const Batch* batches;  // ROUTED: one for each block along z
   const int* experts;    // ROUTED without batches: each pair is a batch, and has its expert here
-#if INT8
-  const float* steps;  // of each token's integers
-#endif
   int tokens, outputs;
   int columns;  // of x, a multiple of 8
   int share;    // tiles along a row for each block of a cluster

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -75,20 +77,23 @@ def target_of(gpu: Gpu) -> str:
 
 @lru_cache(maxsize=4096)
 def tensor_map(
-    index: int, address: int, shape: tuple[int, int], box: tuple[int, int], swizzled: bool
+    index: int, address: int, shape: tuple[int, ...], box: tuple[int, ...], swizzled: bool
 ) -> bytes:
-    """Describe a row-major matrix to the copy engine: 16-bit and swizzled, or else 64-bit."""
+    """Describe a contiguous tensor to the copy engine: 16-bit and swizzled, or else 64-bit."""
     types, swizzles = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
     description = _call_on(
         index,
         cu.cuTensorMapEncodeTiled,
         types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if swizzled else types.CU_TENSOR_MAP_DATA_TYPE_UINT64,
-        2,
+        len(shape),
         address,
         [cu.cuuint64_t(size) for size in reversed(shape)],
-        [cu.cuuint64_t(shape[1] * (2 if swizzled else 8))],
+        [
+            cu.cuuint64_t(stride * (2 if swizzled else 8))
+            for stride in accumulate(shape[:0:-1], mul)
+        ],
         [cu.cuuint32_t(size) for size in reversed(box)],
-        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        [cu.cuuint32_t(1)] * len(shape),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         swizzles.CU_TENSOR_MAP_SWIZZLE_128B if swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

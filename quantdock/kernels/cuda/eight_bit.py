@@ -1,22 +1,20 @@
 """``cuda-8bit``: long prompts on Hopper's int8 tensor cores, from the tiles that ``cuda`` packs."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantdock.kernels.cuda import launches, schedule, tiles
+from quantdock.kernels.cuda import integers, schedule, tiles
 from quantdock.kernels.cuda.checks import check_tensor
-from quantdock.kernels.cuda.driver import Function, Gpu, tensor_map
+from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.kernel import CudaKernel
 from quantdock.kernels.cuda.launches import Packed
 from quantdock.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.weight import Layout, Weight
 from quantdock.weight.rotation import hadamard
 
-FEWEST_TOKENS = 257  # a batch up to here may be all decoding, and would gain little
-_MOST_UNITS = 256  # round.cu holds a row in one block's registers
+FEWEST_TOKENS = 448  # for fewer, rounding the weights costs more than it saves
+_MOST_UNITS = 256  # round_inputs.cu holds a row in one block's registers
 _LARGEST_LEVEL = 126  # leaves room for float16's errors
 _WEIGHTS_AT_ONCE = 1 << 24
 
@@ -32,6 +30,9 @@ class EightBitKernel(CudaKernel):
             return reason
         is_hopper = torch.cuda.get_device_capability(device) == divmod(schedule.HOPPER, 10)
         return None if is_hopper else "it needs a Hopper card, such as an H100: use cuda"
+
+    def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
+        return False  # long prompts would stay in 16 bits
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
         layer = Packed(*super().pack(weight, dtype))
@@ -50,48 +51,22 @@ class EightBitKernel(CudaKernel):
     ) -> Tensor:
         if len(x) < FEWEST_TOKENS or not _can_round(layout):
             return super()._product(gpu, x, layer, layout, encoding, bias)
-        (row_tiles, units), (tokens, columns) = tiles.tile_counts(layout), x.shape
-        check_tensor("divisors", layer.divisors, (row_tiles, TILE_ROWS), torch.float32, gpu.ordinal)
-        rounded = x.new_empty(tokens, units * TILE_COLUMNS, dtype=torch.int8)
-        steps = x.new_empty(tokens, dtype=torch.float32)
-        _round(gpu, x.dtype).launch(
-            (tokens, 1, 1), 32 * -(-units // 8), (x, rounded, steps), (columns, units)
-        )
-        block, split = schedule.choose_integer_schedule(gpu, encoding, row_tiles, units, tokens)
-        function, shared_bytes = launches.multiply_function(
-            gpu, encoding, x.dtype, block, bool(layout.rotation), None
-        )
-        y, as_pairs = x.new_empty(tokens, layout.out_features), (tokens, rounded.shape[1] // 2)
-        maps = tensor_map(gpu.ordinal, rounded.data_ptr(), as_pairs, (block.tokens, 64), True)
-        function.launch(
-            (split, -(-layout.out_features // block.rows), -(-tokens // block.tokens)),
-            block.threads,
-            (rounded, *layer.weights, bias, y, None, None, None, steps),
-            (tokens, layout.out_features, columns, -(-units // split)),
-            shared_bytes=shared_bytes,
-            cluster=split,
-            maps=maps + launches.weight_maps(layer, encoding, block.warps),
-        )
-        return y
+        shape = tiles.tile_counts(layout)[0], TILE_ROWS
+        check_tensor("divisors", layer.divisors, shape, torch.float32, gpu.ordinal)
+        return integers.multiply(gpu, x, layer, layout.out_features, encoding, bias)
 
 
 def _can_round(layout: Layout) -> bool:
     return (
-        not (layout.has_floats or layout.has_trellis)
+        not (layout.has_floats or layout.has_trellis or layout.out_features % integers.STORED)
         and tiles.tile_counts(layout)[1] <= _MOST_UNITS
     )
 
 
-@cache
-def _round(gpu: Gpu, dtype: torch.dtype) -> Function:
-    macros = {"BF16": int(dtype == torch.bfloat16), "MIXED": schedule.MIXED}
-    return Function("round", macros, gpu, most_shared_memory=True)
-
-
 def mixed(rows: Tensor) -> Tensor:
     """As mixing.cuh does it."""
-    parts = rows.unflatten(-1, (-1, schedule.MIXED, 8))
-    return (hadamard(schedule.MIXED, rows.device) @ parts).flatten(-3)
+    parts = rows.unflatten(-1, (-1, integers.MIXED, 8))
+    return (hadamard(integers.MIXED, rows.device) @ parts).flatten(-3)
 
 
 def row_divisors(weight: Weight) -> Tensor:

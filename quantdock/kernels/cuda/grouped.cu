@@ -6,6 +6,7 @@
 // more sets the copy engine to fetch weights, and FEEDERS warps gather the inputs. An item costs
 // only as much as its own tokens, in steps of STEP, so uneven routing wastes little.
 #include "activation.cuh"
+#include "cursor.cuh"
 #include "routing.cuh"
 #include "tensor_cores.cuh"
 
@@ -31,15 +32,6 @@ struct Arguments {
   int columns;           // of x, a multiple of 8
   int top_k, capacity;
   int routing_is_old;  // it was complete before the previous kernel started
-};
-
-// Where a warp is in the ring. A slot has one barrier that says it is full, and one for free.
-struct Cursor {
-  u32 barriers, slot = 0, lap = 0;
-
-  INLINE u32 full() const { return barriers + 16 * slot; }
-  INLINE u32 free() const { return barriers + 16 * slot + 8; }
-  INLINE void advance() { if (++slot == STAGES) slot = 0, lap ^= 1; }
 };
 
 INLINE int row_tiles(const Arguments& args) { return u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS; }
@@ -72,6 +64,7 @@ INLINE void for_each_item(const Arguments& args, Body body) {
 }
 
 INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
+  const u64 policy = cache_policy(BAND == 1);
   for_each_item(args, [&](Batch batch, int tile) {
     const int row = batch.expert * row_tiles(args) + tile;
     UNROLL_BY(1) for (int unit = 0; unit < units(args); ++unit, cursor.advance()) {
@@ -79,9 +72,11 @@ INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
       if (!elect_one()) continue;
       const u32 target = shared + WEIGHTS_AT + cursor.slot * WEIGHT_BYTES;
       expect_bytes(cursor.full(), BLOCK_TILES * (CODE_BYTES + GROUP_BYTES));
-      start_box(target, &args.code_map, unit * (CODE_BYTES / 8), row, cursor.full());
-      if constexpr (!UNGROUPED)
-        start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, cursor.full());
+      const auto start = [&](u32 to, const TensorMap* map, int bytes) {
+        start_box(to, map, unit * (bytes / 8), row, cursor.full(), policy);
+      };
+      start(target, &args.code_map, CODE_BYTES);
+      if constexpr (!UNGROUPED) start(target + GROUPS_AT, &args.group_map, GROUP_BYTES);
     }
   });
 }
@@ -191,11 +186,7 @@ quantdock_grouped(const __grid_constant__ Arguments args) {
   Cursor cursor = {shared_address(shared) + BARRIERS_AT};
   if (threadIdx.x == 0) {
     prefetch_map(&args.code_map), prefetch_map(&args.group_map);
-    UNROLL for (u32 slot = 0; slot < STAGES; ++slot) {
-      const Cursor each = {cursor.barriers, slot};
-      init_barrier(each.full(), 1 + 32 * FEEDERS), init_barrier(each.free(), WARPS);
-    }
-    publish_barriers();
+    cursor.init_barriers(1 + 32 * FEEDERS, WARPS);
   }
   __syncthreads();
   // With old routing only the feeders wait. Nothing is written before their inputs have arrived.

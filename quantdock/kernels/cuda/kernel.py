@@ -15,7 +15,7 @@ from quantdock.kernels.cuda.compiler import known_capabilities
 from quantdock.kernels.cuda.driver import Gpu
 from quantdock.kernels.cuda.experts import Product, run
 from quantdock.kernels.cuda.launches import PLAIN, Epilogue, Packed, is_aligned
-from quantdock.kernels.cuda.schedule import choose_schedule, expands, rounded_tokens
+from quantdock.kernels.cuda.schedule import HOPPER, choose_schedule, expands, rounded_tokens
 from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 from quantdock.weight import Layout, Weight
 from quantdock.weight.sharding import can_join, join_outputs
@@ -69,8 +69,35 @@ class CudaKernel(Kernel):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         return packing.unpack(Packed(*packed), layout)
 
+    def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
+        if layout.is_exl3 or layout.out_features % (2 * TILE_ROWS):
+            return False
+        return driver.gpu_at(device.index).capability == HOPPER  # others leave prompts to cuBLAS
+
+    def multiply_gated(
+        self,
+        x: Tensor,
+        packed: Sequence[Tensor],
+        layout: Layout,
+        bias: Tensor | None,
+        activation: Activation,
+    ) -> Tensor:
+        if not self.fuses_gate(layout, x.device):
+            raise QuantdockError(f"the {self.name} kernel cannot fuse this layer's gate here")
+        return self._multiply(x, packed, layout, bias, activation)
+
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
+    ) -> Tensor:
+        return self._multiply(x, packed, layout, bias, None)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        packed: Sequence[Tensor],
+        layout: Layout,
+        bias: Tensor | None,
+        gate: Activation | None,
     ) -> Tensor:
         layer = Packed(*packed)
         gpu, encoding = check_layer(x, layer, layout, ())
@@ -80,13 +107,16 @@ class CudaKernel(Kernel):
             check_tensor("bias", bias, (layout.out_features,), x.dtype, gpu.ordinal)
         tokens = x.shape[0]
         if tokens == 0:
-            return x.new_empty(0, layout.out_features)
+            return x.new_empty(0, layout.out_features // (2 if gate else 1))
         if tokens > _MAX_ROWS:
             return torch.cat(
-                [self.multiply(part, packed, layout, bias) for part in x.split(_MAX_ROWS)]
+                [self._multiply(part, packed, layout, bias, gate) for part in x.split(_MAX_ROWS)]
             )
         if layout.has_gather or layout.rotation or not is_aligned(x):
             x = launches.transform(gpu, x, layer, layout)
+        if gate:
+            schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens, True)
+            return launches.multiply(gpu, x, layer, layout, encoding, schedule, bias, gate)
         if not layer.picks.numel():
             return self._product(gpu, x, layer, layout, encoding, bias)
         rows = self._product(gpu, x, layer, exl3.product_layout(layer, layout), encoding, None)

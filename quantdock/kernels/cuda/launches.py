@@ -9,7 +9,7 @@ from torch import Tensor
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda.driver import Function, Gpu, tensor_map
 from quantdock.kernels.cuda.expert_schedule import GroupedBlock
-from quantdock.kernels.cuda.schedule import MIXED, Schedule, ThreadBlock
+from quantdock.kernels.cuda.schedule import Schedule, ThreadBlock
 from quantdock.kernels.cuda.tiles import SCALE_TYPES, TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.kernels.cuda.transform import (
     CHUNK,
@@ -42,10 +42,11 @@ class Packed(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What an expert's product does to its sums. See activation.cuh."""
+    """What a product does to its sums. See activation.cuh."""
 
     activation: Activation | None = None
     gated: bool = False
+    routed: bool = True
 
 
 PLAIN = Epilogue()
@@ -65,18 +66,25 @@ def decode_macros(encoding: Encoding, dtype: torch.dtype) -> Macros:
     }
 
 
-def _wgmma_instruction(tokens: int, int8: bool) -> str:
-    """The asm statement names every accumulator, which a C++ template cannot spell."""
-    count = tokens // 2
+def wgmma_instruction(width: int, int8: bool = False) -> str:
+    """The asm statement names every accumulator, which a C++ template cannot spell.
+
+    Its first matrix is in registers, or for ``int8`` in shared memory as the second is.
+    """
+    count = width // 2
     sums = ",".join(f"%{i}" for i in range(count))
-    fragment = ",".join(f"%{count + i}" for i in range(4))
     outputs = ",".join(f'"+{"r" if int8 else "f"}"(d[{i // 4}][{i % 4}])' for i in range(count))
-    types, signs = ('k32.s32.s8.s8"', "") if int8 else ('k16.f32." TYPE "." TYPE', ", 1, 1, 0")
+    if int8:
+        head = f"int (&d)[{width // 8}][4], u64 a"
+        text, inputs = f"k32.s32.s8.s8 {{{sums}}}, %{count}, %{count + 1}, 1", '"l"(a)'
+    else:
+        head = f"float (&d)[{width // 8}][4], const u32 (&a)[4]"
+        a = ",".join(f"%{count + i}" for i in range(4))
+        text = f'k16.f32." TYPE "." TYPE " {{{sums}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 0'
+        inputs = ",".join(f'"r"(a[{i}])' for i in range(4))
     return (
-        f"INLINE void wgmma_instruction(Sum (&d)[{tokens // 8}][4], const u32 (&a)[4], u64 b) {{"
-        f'asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}{types} '
-        f'" {{{sums}}}, {{{fragment}}}, %{count + 4}, 1{signs};" : {outputs} '
-        ': "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));}'
+        f"INLINE void wgmma_instruction({head}, u64 b) {{ asm volatile("
+        f'"wgmma.mma_async.sync.aligned.m64n{width}{text};" : {outputs} : {inputs}, "l"(b));}}'
     )
 
 
@@ -87,21 +95,17 @@ def multiply_macros(
     rotated: bool,
     epilogue: Epilogue | None,
 ) -> Macros:
-    """Only experts have an ``epilogue``."""
     macros = decode_macros(encoding, dtype)
     macros |= {name.upper(): value for name, value in block._asdict().items()}
     macros["CONSTANTS"] = int(rotated or encoding.decoding in (INTEGER_LEVELS, TRELLIS))
-    activation, gated = epilogue or PLAIN
+    activation, gated, routed = epilogue or Epilogue(routed=False)
     name, limit, alpha, beta = activation or Activation("identity")
-    macros |= {"ROUTED": int(epilogue is not None), "GATED": int(gated)}
+    macros |= {"ROUTED": int(routed), "GATED": int(gated)}
     macros |= {"ACTIVATION": name.upper(), "LIMIT": limit or 0, "ALPHA": alpha, "BETA": beta}
     if block.wgmma:
         step = block.step if isinstance(block, GroupedBlock) else block.tokens
         widths = range(step, block.tokens + 1, step)
-        int8 = bool(macros.get("INT8"))
-        macros["WGMMA_INSTRUCTIONS"] = " ".join(_wgmma_instruction(n, int8) for n in widths)
-    if macros.get("INT8"):  # its weights pass through float16, whatever the outputs are
-        macros |= {"BF16": 0, "BF16_OUTPUTS": macros["BF16"], "MIXED": MIXED}
+        macros["WGMMA_INSTRUCTIONS"] = " ".join(map(wgmma_instruction, widths))
     return macros
 
 
@@ -133,14 +137,18 @@ def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
     return Function("expand", decode_macros(encoding, dtype), gpu)
 
 
-def weight_maps(packed: Packed, encoding: Encoding, tiles: int) -> bytes:
+def weight_maps(packed: Packed, encoding: Encoding, tiles: int, halves: bool = False) -> bytes:
     """How the copy engine cuts a column of so many tiles from the codes and the groups."""
     rows, units = packed.codes.shape[:-2].numel(), packed.codes.shape[-2]
     maps = b""
+
+    def outer(count: int) -> tuple[int, ...]:
+        return (2, count // 2) if halves else (count,)
+
     for tensor, size in (packed.codes, encoding.code_bytes), (packed.groups, encoding.group_bytes):
         if not size:
             return 2 * maps  # never used, but it holds the place
-        shape, box = (rows, units * size // 8), (tiles, size // 8)
+        shape, box = (*outer(rows), units * size // 8), (*outer(tiles), size // 8)
         maps += tensor_map(tensor.get_device(), tensor.data_ptr(), shape, box, swizzled=False)
     return maps
 
@@ -153,17 +161,18 @@ def multiply(
     encoding: Encoding,
     schedule: Schedule,
     bias: Tensor | None = None,
+    gate: Activation | None = None,
 ) -> Tensor:
     """``x`` is already transformed, and its rows are aligned to 16 bytes."""
     block, split = schedule
     (tokens, columns), outputs = x.shape, layout.out_features
     function, shared_bytes = multiply_function(
-        gpu, encoding, x.dtype, block, bool(layout.rotation), None
+        gpu, encoding, x.dtype, block, bool(layout.rotation), gate and Epilogue(gate, True, False)
     )
-    y, maps = x.new_empty(tokens, outputs), b""
+    y, maps = x.new_empty(tokens, outputs // 2 if gate else outputs), b""
     if block.tma:
         maps = tensor_map(gpu.ordinal, x.data_ptr(), (tokens, columns), (block.tokens, 64), True)
-        maps += weight_maps(packed, encoding, block.warps * block.tiles)
+        maps += weight_maps(packed, encoding, block.warps * block.tiles, bool(gate))
     function.launch(
         (split, -(-outputs // block.rows), -(-tokens // block.tokens)),
         block.threads,

@@ -101,6 +101,14 @@ INLINE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// At the same barrier in a block of the cluster.
+INLINE void arrive_in_block(u32 barrier, u32 rank) {
+  asm volatile(
+      "{.reg .u32 at; mapa.shared::cluster.u32 at, %0, %1;"
+      "mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(barrier), "r"(rank)
+      : "memory");
+}
+
 // One of the barrier's arrivals, made once this thread's copies so far have landed.
 INLINE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -131,14 +139,45 @@ INLINE void await_barrier(u32 barrier, int lap) {
 
 INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
+// Weights that are read once should leave L2 first, before activations and other kernels' code.
+// Only for the copy engine: ptxas 13.0 to 13.3 miscompiles a cp.async that has a policy.
+INLINE u64 cache_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
 // Start copying a box of a matrix. Whatever lies outside the matrix arrives as zeros.
-INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier) {
+INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier,
+                      u64 policy = cache_policy(false)) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3}], [%4];" ::"r"(target),
-      "l"(map), "r"(column), "r"(row), "r"(barrier)
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
       : "memory");
 }
+
+// The same box of each of a stack of matrices.
+INLINE void start_boxes(u32 target, const void* map, int column, int row, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %6}], [%4], %5;" ::"r"(target),
+      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy), "r"(0)
+      : "memory");
+}
+
+// A box into both blocks of a cluster, each of which counts it at its own barrier.
+INLINE void start_box_for_pair(u32 target, const void* map, int column, int row, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(map), "r"(column), "r"(row), "r"(barrier), "h"(u16(3))
+      : "memory");
+}
+
+// For wgmma, rows of 128 swizzled bytes. `start` counts in 16 bytes of shared memory.
+INLINE u64 swizzled_matrix(u32 start) { return 1ull << 62 | 64ull << 32 | 1 << 16 | start; }
 
 // Read what `local` points to in another block of the cluster.
 INLINE float4 read_from_block(const float* local, int rank) {

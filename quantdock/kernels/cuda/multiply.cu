@@ -1,4 +1,4 @@
-// y = x @ decode(codes).T + bias, for TOKENS tokens and ROWS outputs in each block.
+// y = x @ decode(codes).T + bias, and any activation, for TOKENS tokens and ROWS rows in a block.
 //
 // A block has TEAMS teams, which take its columns in turn, 128 at a time. A team has WARPS warps,
 // which share the inputs and own TILES tiles of 16 outputs each. Each team streams through its own
@@ -36,54 +36,40 @@ INLINE float4 total(const float* partial, int split) {
 
 // What four neighbouring rows' sums are still to be multiplied by.
 INLINE float4 row_gains(const Arguments& args, int expert, int output, float gain) {
-  if constexpr (!ROW_FACTORS && !INT8) return {gain, gain, gain, gain};
+  if constexpr (!ROW_FACTORS) return {gain, gain, gain, gain};
   const int rows = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
   const float4 d = __ldg((const float4*)(args.divisors + u64(expert) * rows + output));
-  if constexpr (DECODING == TRELLIS) return {d.x * gain, d.y * gain, d.z * gain, d.w * gain};
-  const float g = INT8 ? gain : 1;
-  return {g * reciprocal(d.x), g * reciprocal(d.y), g * reciprocal(d.z), g * reciprocal(d.w)};
+  return {row_gain(d.x, gain), row_gain(d.y, gain), row_gain(d.z, gain), row_gain(d.w, gain)};
 }
 
-#if INT8 && BF16_OUTPUTS
-INLINE float widen_output(u16 bits) { return from_bf16(bits); }
-INLINE u32 output_pair(float low, float high) { return make_bf16_pair(low, high); }
-#else
-INLINE float widen_output(u16 bits) { return widen(bits); }
-INLINE u32 output_pair(float low, float high) { return make_pair(low, high); }
-#endif
-
 INLINE void write_outputs(const Arguments& args, Batch batch, const float* partials, float gain) {
-  const int split = gridDim.x, quads = batch.count * (ROWS / 4);
+  constexpr u32 WIDTH = GATED ? ROWS / 2 : ROWS;  // of this block's part of y
+  constexpr u32 RUN = GATED && ROUTED ? 8 : WIDTH;  // so many rows of the gate and `up` take turns
+  const int split = gridDim.x, quads = batch.count * (WIDTH / 4), width = args.outputs >> GATED;
+  const u16* bias = args.bias + u64(batch.expert) * args.outputs;
   UNROLL_BY(2) for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < quads; i += split * THREADS) {
-    const int token = i / (ROWS / 4), row = i % (ROWS / 4) * 4, output = blockIdx.y * ROWS + row;
-    if (output >= args.outputs || (GATED && row % TILE_ROWS >= 8)) continue;
-#if INT8
-    const float4 g = row_gains(args, 0, output, gain * args.steps[batch.first + token]);
-#else
-    const float4 g = row_gains(args, batch.expert, output, gain);
-#endif
-    const float4 sum = total(partials + token * PITCH + row, split);
-    float v[4] = {sum.x * g.x, sum.y * g.y, sum.z * g.z, sum.w * g.w};
-    u16* y = args.y + u64(batch.first + token) * args.outputs + output;
-    const u16* bias = args.bias + u64(batch.expert) * args.outputs;
-    if (args.bias) {
-      UNROLL for (int j = 0; j < 4; ++j) v[j] += widen_output(bias[min(output + j, args.outputs - 1)]);
-    }
-    if constexpr (GATED) {
-      const float4 lower = total(partials + token * PITCH + row + 8, split);
-      const float4 h = row_gains(args, batch.expert, output + 8, gain);
-      const float up[4] = {lower.x * h.x, lower.y * h.y, lower.z * h.z, lower.w * h.w};
-      UNROLL for (int j = 0; j < 4; ++j)
-        v[j] = activate(v[j], up[j] + (args.bias ? widen(bias[output + 8 + j]) : 0));
-      y = args.y + (u64(batch.first + token) * args.outputs + output + output % 8) / 2;
-    } else {
-      UNROLL for (int j = 0; j < 4; ++j) v[j] = activate(v[j]);
-    }
-    if (args.outputs % 4 == 0) {
-      *(uint2*)y = make_uint2(output_pair(v[0], v[1]), output_pair(v[2], v[3]));
+    const u32 token = i / (WIDTH / 4), place = i % (WIDTH / 4) * 4, row = place + place / RUN * RUN;
+    const int column = blockIdx.y * WIDTH + place;
+    if (column >= width) continue;
+    const auto read = [&](float (&v)[4], int row, int output) {
+      const float4 g = row_gains(args, batch.expert, output, gain);
+      const float4 sum = total(partials + token * PITCH + row, split);
+      v[0] = sum.x * g.x, v[1] = sum.y * g.y, v[2] = sum.z * g.z, v[3] = sum.w * g.w;
+      if (args.bias) {
+        UNROLL for (int j = 0; j < 4; ++j) v[j] += widen(bias[min(output + j, args.outputs - 1)]);
+      }
+    };
+    const int output = GATE_APART ? column : blockIdx.y * ROWS + row;
+    float v[4], up[4];
+    read(v, row, output);
+    if constexpr (GATED) read(up, row + RUN, output + (GATE_APART ? width : RUN));
+    UNROLL for (int j = 0; j < 4; ++j) v[j] = GATED ? activate(v[j], up[j]) : activate(v[j]);
+    u16* y = args.y + u64(batch.first + token) * width + column;
+    if (width % 4 == 0) {
+      *(uint2*)y = make_uint2(make_pair(v[0], v[1]), make_pair(v[2], v[3]));
     } else {
       UNROLL for (int j = 0; j < 4; ++j)
-        if (output + j < args.outputs) y[j] = output_pair(v[j], 0);
+        if (column + j < width) y[j] = make_pair(v[j], 0);
     }
   }
 }
@@ -136,8 +122,8 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   const int begin = blockIdx.x * args.share;
   const int count = max(0, min(units - begin, args.share));
   const int turns = (count + TEAMS - 1 - team) / TEAMS;
-  const Work work = {expert * row_tiles + int(blockIdx.y) * TEAM_TILES,
-                     (expert + 1) * row_tiles - 1,
+  const Work work = {expert * row_tiles + int(blockIdx.y) * TILE_RUN,
+                     GATE_APART ? row_tiles / 2 - 1 : (expert + 1) * row_tiles - 1,
                      begin + int(team),
                      units,
                      batch.first,
@@ -151,11 +137,7 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
   Constants constants = {{}, 1.0f};
   if constexpr (CONSTANTS) constants = args.constants[expert];
   if (ROW_FACTORS && threadIdx.x < TEAM_TILES)
-    prefetch(args.divisors + u64(min(work.first_tile + int(threadIdx.x), work.last_tile)) * TILE_ROWS);
-#if INT8
-  const int own_row = min(work.first_tile + int(team_warp), work.last_tile) * TILE_ROWS + lane / 4;
-  const float divisors[2] = {args.divisors[own_row], args.divisors[own_row + 8]};
-#endif
+    prefetch(args.divisors + u64(work.tile(threadIdx.x)) * TILE_ROWS);
   await_previous_kernel();
   admit_next_kernel();
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
@@ -180,11 +162,7 @@ quantdock_multiply(const __grid_constant__ Arguments args) {
         if (turn + STAGES - 1 < turns) ring.refill_behind(slot, lap);
         ring.commit();
       };
-#if INT8
-      accumulate(sums, ring.stage(slot), constants, divisors, lane, release, refill);
-#else
       accumulate(sums, ring.stage(slot), constants, lane, release, refill);
-#endif
     }
     ring.next_lap();
   }

@@ -17,10 +17,6 @@ typedef unsigned long long u64;
 #define TYPE "f16"
 #endif
 
-#ifndef INT8
-#define INT8 0
-#endif
-
 constexpr int MANTISSA = BF16 ? 7 : 10;
 
 // A pair of 2^exponent.

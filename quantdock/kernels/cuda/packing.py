@@ -14,7 +14,7 @@ from quantdock.kernels.reference import pack_transform
 from quantdock.weight import BUTTERFLY, MAX_LEVEL, NO_ROTATION, TRELLIS, Layout, Weight
 from quantdock.weight.exl3 import MIXED, Exl3Weight
 
-_LEVEL_BYTES = 24
+LEVEL_BYTES = 24  # in decode.cuh's Constants, before the gains
 
 
 def pack(weight: Weight) -> Packed:
@@ -45,7 +45,7 @@ def pack(weight: Weight) -> Packed:
 def pack_dense(matrix: Tensor) -> Packed:
     codes, groups = tiles.pack_dense(matrix)
     gains, absent = matrix.new_ones(2, dtype=torch.float32), codes.new_empty(0)
-    constants = torch.cat([codes.new_zeros(_LEVEL_BYTES), gains.view(torch.uint8)])
+    constants = torch.cat([codes.new_zeros(LEVEL_BYTES), gains.view(torch.uint8)])
     return Packed(codes, groups, constants, absent, absent.half(), absent, absent, absent, absent)
 
 
@@ -62,7 +62,7 @@ def unpack(layer: Packed, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None
 
 def _levels(weight: Weight) -> Tensor:
     """Raised by 64 in all, so that every byte's sign bit is clear."""
-    levels, codebook = weight.codes.new_zeros(_LEVEL_BYTES, dtype=torch.uint8), weight.codebook
+    levels, codebook = weight.codes.new_zeros(LEVEL_BYTES, dtype=torch.uint8), weight.codebook
     if codebook is not None and weight.decoding == TRELLIS:
         share = codebook[0].abs().max()
         levels[:16], levels[16:] = codebook[0] + share, codebook[1, :8] + (MAX_LEVEL + 1 - share)

@@ -5,7 +5,7 @@
 #include "tensor_cores.cuh"
 
 constexpr int TEAM_THREADS = 32 * WARPS, TEAM_TILES = WARPS * TILES;
-constexpr int INPUT_BYTES = (INT8 ? 1 : 2) * HALF_BYTES;
+constexpr int INPUT_BYTES = 2 * HALF_BYTES;
 constexpr int GROUPS_AT = TEAM_TILES * CODE_BYTES;
 constexpr int WEIGHT_BYTES = (GROUPS_AT + TEAM_TILES * GROUP_BYTES + 127) / 128 * 128;
 
@@ -14,11 +14,22 @@ constexpr int ROWS = TEAM_TILES * TILE_ROWS, PITCH = ROWS + 4;  // the pitch avo
 constexpr int RING_BYTES = STAGES * (INPUT_BYTES + WEIGHT_BYTES), SUM_BYTES = 4 * TOKENS * PITCH;
 constexpr int BARRIERS_AT = TEAMS * (RING_BYTES > SUM_BYTES ? RING_BYTES : SUM_BYTES);
 
+// A dense layer has all of its gate's rows before those of `up`. A block takes as many of each.
+constexpr bool GATE_APART = GATED && !ROUTED;
+constexpr int TILE_RUN = GATE_APART ? TEAM_TILES / 2 : TEAM_TILES;
+static_assert(!GATE_APART || TEAM_TILES % 2 == 0);
+
 // A team's part of the product. A unit is one tile's width of columns.
 struct Work {
   int first_tile, last_tile;  // tiles past the last are not stored, whatever they hold
   int first_unit, units;      // it takes every TEAMS-th; `units` counts those of a whole row
   int first_token, tokens;
+
+  // Where the team's tile of this number lies.
+  INLINE int tile(u32 own) const {
+    if constexpr (!GATE_APART) return min(first_tile + int(own), last_tile);
+    return min(first_tile + int(own % TILE_RUN), last_tile) + own / TILE_RUN * (last_tile + 1);
+  }
 };
 
 INLINE constexpr int slot_before(int slot) { return (slot + STAGES - 1) % STAGES; }
@@ -70,17 +81,20 @@ struct Ring : Slots {
     const u32 target = shared_address(weights) + slot * WEIGHT_BYTES;
     const int unit = work.first_unit + turn * TEAMS;
     expect_bytes(full(slot), INPUT_BYTES + TEAM_TILES * (CODE_BYTES + GROUP_BYTES));
-    const int row = work.first_tile;
-    start_box(target, &args.code_map, unit * (CODE_BYTES / 8), row, full(slot));
-    if constexpr (!UNGROUPED)
-      start_box(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, full(slot));
+    const u64 policy = cache_policy(gridDim.z == 1);
+    const auto start = [&](u32 to, const TensorMap* map, int bytes) {
+      const int column = unit * (bytes / 8);
+      if constexpr (GATE_APART) start_boxes(to, map, column, work.first_tile, full(slot), policy);
+      else start_box(to, map, column, work.first_tile, full(slot), policy);
+    };
+    start(target, &args.code_map, CODE_BYTES);
+    if constexpr (!UNGROUPED) start(target + GROUPS_AT, &args.group_map, GROUP_BYTES);
   }
 
   INLINE void start_inputs(int slot, int turn) const {
     const u32 target = shared_address(inputs) + slot * INPUT_BYTES;
-    constexpr int HALVES = INPUT_BYTES / HALF_BYTES;  // the map counts in two bytes
-    const int column = (work.first_unit + turn * TEAMS) * 64 * HALVES, row = work.first_token;
-    UNROLL for (int half = 0; half < HALVES; ++half)
+    const int column = (work.first_unit + turn * TEAMS) * TILE_COLUMNS, row = work.first_token;
+    UNROLL for (int half = 0; half < 2; ++half)
       start_box(target + half * HALF_BYTES, &args.x_map, column + 64 * half, row, full(slot));
   }
 
@@ -117,8 +131,7 @@ struct Ring : Slots {
       : Slots(shared, team, warp, lane), team(team),
         first_token(2 * warp + lane / 16), tokens(work.tokens) {
     const auto place = [&](int t) {
-      const int tile = min(work.first_tile + int(warp) * TILES + t, work.last_tile);
-      return u64(u32(tile * work.units + work.first_unit));
+      return u64(u32(work.tile(warp * TILES + t) * work.units + work.first_unit));
     };
     UNROLL for (int t = 0; t < TILES; ++t)
       codes[t] = opaque(args.codes + place(t) * CODE_BYTES + lane * 16);

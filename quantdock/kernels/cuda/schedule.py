@@ -9,7 +9,6 @@ from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding
 from quantdock.weight import EXL3_HASHES, exl3
 
 HOPPER = 90
-MIXED = 8  # see mixing.cuh
 _MOST_FUSED_TOKENS = 128  # without wgmma
 _MOST_STREAMED_TOKENS = 16  # with it
 
@@ -24,7 +23,6 @@ class ThreadBlock(NamedTuple):
     stages: int
     tma: int = 0
     wgmma: int = 0
-    int8: int = 0
 
     @property
     def rows(self) -> int:
@@ -42,9 +40,7 @@ class ThreadBlock(NamedTuple):
     def shared_bytes(self, encoding: Encoding) -> int:
         """As ring.cuh lays them out."""
         weights = self.warps * self.tiles * (encoding.code_bytes + encoding.group_bytes)
-        ring = self.stages * (
-            (128 if self.int8 else 256) * self.tokens + _blocks(weights, 128) * 128
-        )
+        ring = self.stages * (256 * self.tokens + _blocks(weights, 128) * 128)
         sums = 4 * self.tokens * (self.rows + 4)
         return self.teams * (max(ring, sums) + 16 * self.stages * self.tma)
 
@@ -66,9 +62,9 @@ def expands(gpu: Gpu, tokens: int) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def choose_schedule(
-    gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int
+    gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int, gated: bool = False
 ) -> Schedule:
-    """For ``tokens`` rows of inputs to a matrix of so many tiles."""
+    """For ``tokens`` rows of inputs to a matrix of so many tiles, in pairs if ``gated``."""
     if gpu.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS and encoding.bits <= 8:
         # Of mix.cu's pass over the outputs.
         pass_cycles = row_tiles * tokens // 24 * (encoding.decoding in EXL3_HASHES)
@@ -79,37 +75,25 @@ def choose_schedule(
                 + pass_cycles * (not schedule.block.mixes_exl3)
             ),
         )
-    block = streaming_block(gpu, row_tiles, units, tokens, routed=encoding.bits > 8)
+    block = streaming_block(gpu, row_tiles, units, tokens, encoding.bits > 8, 1 + gated)
     return Schedule(fitted(block, gpu, encoding))
-
-
-@lru_cache(maxsize=1 << 14)
-def choose_integer_schedule(
-    gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int
-) -> Schedule:
-    schedules = []
-    for width, warps in (256, 8), (256, 4), (128, 16), (128, 12), (128, 8), (128, 4):
-        rings = (ThreadBlock(width, 1, warps, 1, n, 1, 1, 1) for n in (4, 2))
-        block = next(each for each in rings if each.shared_bytes(encoding) <= gpu.shared_bytes)
-        # Adding up a split takes long beside these products, so it only fills an idle card.
-        blocks = _blocks(row_tiles, warps) * _blocks(tokens, width)
-        splits = (n for n in (2, 4) if n <= units and n * blocks <= gpu.multiprocessors)
-        schedules += [Schedule(block, split) for split in (1, *splits)]
-    return min(schedules, key=lambda schedule: _cycles(gpu, schedule, row_tiles, units, tokens))
 
 
 def _blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def streaming_block(gpu: Gpu, row_tiles: int, units: int, tokens: int, routed: bool) -> ThreadBlock:
+def streaming_block(
+    gpu: Gpu, row_tiles: int, units: int, tokens: int, routed: bool, fewest_tiles: int = 1
+) -> ThreadBlock:
     """Few tokens: keep every multiprocessor reading weights, and the inputs' share of L2 low."""
     width = next((size for size in (2, 8, 16, 32) if tokens <= size), 64)
     share = _blocks(row_tiles * _blocks(tokens, width), gpu.multiprocessors)  # tiles for each
+    share = fewest_tiles * _blocks(share, fewest_tiles)
     if width == 2:  # inputs cost nothing, so small blocks give the best balance
         if share <= 2 and units >= 64:
             return ThreadBlock(width, share, 1, 16, 3)
-        return ThreadBlock(width, 1, 1, 8 if share == 1 else 4, 4)
+        return ThreadBlock(width, fewest_tiles, 1, 8 if share == fewest_tiles else 4, 4)
     if share > (4 if routed else 16):  # several at once, so that one's start hides another's end
         return (
             ThreadBlock(width, 2, 4, 1, 4)
@@ -164,7 +148,5 @@ def _cycles(gpu: Gpu, schedule: Schedule, row_tiles: int, units: int, tokens: in
     waves = _blocks(clusters, max(1, usable // split))
     # Decoding a tile costs as much as 48 tokens, and more warps hide more of the waiting.
     turn = (warps * teams + 1) * (width + 48)
-    if schedule.block.int8:  # decoding is then most of a turn, and a lone warp hides none of it
-        turn = (max(warps, 7) + 1) * (width // 2 + 96)
     finish = 2000 + width * warps * teams * (1.5 if split > 1 else 0.5)
     return waves * (_blocks(units, split * teams) * turn + finish)

@@ -8,16 +8,8 @@
 constexpr int OCTETS = (TOKENS + 7) / 8;
 constexpr int HALF_BYTES = TOKENS * 128;
 
-#if INT8
-using Sum = int;
-#define SUM_REGISTER "+r"
-#else
-using Sum = float;
-#define SUM_REGISTER "+f"
-#endif
-
 template <int COUNT>  // of octets of tokens, at most OCTETS
-using Sums = Sum[TILES][COUNT][4];
+using Sums = float[TILES][COUNT][4];
 
 struct Stage {
   const u8* inputs;
@@ -32,17 +24,6 @@ INLINE u32 input_offset(u32 token, u32 chunk) {
 #if WGMMA
 
 WGMMA_INSTRUCTIONS  // wgmma_instruction, for each number of tokens in use
-
-// 128-byte swizzle, 1024 bytes from one octet of tokens to the next.
-INLINE u64 input_descriptor(u32 inputs) { return 1ull << 62 | 64ull << 32 | 1 << 16 | inputs; }
-
-#if INT8
-#include "integer_cores.cuh"
-#else
-template <int COUNT>
-INLINE void wgmma(float (&sums)[COUNT][4], const u32 (&a)[4], u32 inputs) {
-  wgmma_instruction(sums, a, input_descriptor(inputs));
-}
 
 // Returns with its last batch of instructions still reading the inputs.
 template <int COUNT, typename Release, typename Refill>
@@ -69,7 +50,8 @@ INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constant
     UNROLL for (int s = 0; s < BATCH; ++s) {
       const int step = step_at(first + s);
       UNROLL for (int t = 0; t < TILES; ++t)
-        wgmma(sums[t], a[s][t], start + (step / 4 * HALF_BYTES + step % 4 * 32) / 16);
+        wgmma_instruction(sums[t], a[s][t],
+                          swizzled_matrix(start + (step / 4 * HALF_BYTES + step % 4 * 32) / 16));
     }
     asm volatile("wgmma.commit_group.sync.aligned;");
     if (first == STEPS / 2) refill_previous();
@@ -77,13 +59,12 @@ INLINE void accumulate(Sums<COUNT>& sums, Stage stage, const Constants& constant
     if (first == 0) release_previous();
   }
 }
-#endif
 
 // Keeps the compiler from moving its own uses of the sums among the instructions in flight.
 template <int COUNT>
 INLINE void pin(Sums<COUNT>& sums) {
   UNROLL for (int i = 0; i < TILES * COUNT * 4; ++i)
-    asm volatile("" : SUM_REGISTER(sums[i / 4 / COUNT][i / 4 % COUNT][i % 4]) :: "memory");
+    asm volatile("" : "+f"(sums[i / 4 / COUNT][i / 4 % COUNT][i % 4]) :: "memory");
 }
 
 template <int COUNT>

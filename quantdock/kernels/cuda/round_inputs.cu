@@ -1,16 +1,16 @@
 // Mix each token's inputs and round them to int8 under one step. A block takes a token, and four
-// threads take 128 columns, in the order in which integer_cores.cuh holds the weights.
+// threads take 128 columns, in the order in which round_weights.cu holds the weights.
 #include "memory.cuh"
 #include "mixing.cuh"
 
 struct Arguments {
   const u32* x;  // [tokens, columns], in pairs
-  uint2* bytes;  // [tokens, 128 * units]
+  uint4* bytes;  // [tokens, 128 * units]
   float* steps;  // [tokens]
   int columns, units;
 };
 
-extern "C" __global__ void __launch_bounds__(1024) quantdock_round(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(1024) quantdock_round_inputs(const Arguments args) {
   __shared__ u32 peaks[32];
   const int unit = threadIdx.x / 4, quarter = threadIdx.x % 4;
   const u32* const row = args.x + u64(blockIdx.x) * (args.columns / 2);
@@ -44,12 +44,6 @@ extern "C" __global__ void __launch_bounds__(1024) quantdock_round(const Argumen
     return __byte_perm(__byte_perm(rounded(low.x), rounded(low.y), 0x40),
                        __byte_perm(rounded(high.x), rounded(high.y), 0x40), 0x5410);
   };
-  uint2* const to = args.bytes + (u64(blockIdx.x) * args.units + unit) * 16;
-  UNROLL for (int s = 0; s < 8; s += 2) {  // neighbours trade, so that a store fills whole sectors
-    const u32 even = word(s), odd = word(s + 1);
-    const u32 traded = __shfl_xor_sync(~0u, quarter % 2 ? even : odd, 1);
-    if (unit < args.units)
-      to[2 * (s + quarter % 2) + quarter / 2] =
-          quarter % 2 ? make_uint2(traded, odd) : make_uint2(even, traded);
-  }
+  if (unit < args.units)
+    store_unit(args.bytes + (u64(blockIdx.x) * args.units + unit) * 8, quarter, word);
 }

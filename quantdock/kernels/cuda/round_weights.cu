@@ -1,0 +1,64 @@
+// Decode tiles in float16, mix them as round_inputs.cu mixes the inputs, and round them to int8
+// under one step for each row. One warp takes one tile.
+#include "decode.cuh"
+#include "memory.cuh"
+#include "mixing.cuh"
+
+struct Arguments {
+  const u8* codes;
+  const u8* groups;
+  const Constants* constants;
+  const float* divisors;  // take each row of the tiles to units of its step
+  uint4* bytes;           // [rows, 128 * units], each 32 rows in the order of integers.cu
+  int tiles, units;
+};
+
+INLINE u32 add_pairs(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Four weights. Adding 1536 leaves the nearest integer in each low byte.
+INLINE u32 to_bytes(u32 low, u32 high) {
+  return __byte_perm(add_pairs(low, 0x66006600), add_pairs(high, 0x66006600), 0x6420);
+}
+
+extern "C" __global__ void __launch_bounds__(256) quantdock_round_weights(const Arguments args) {
+  const u32 lane = threadIdx.x % 32, tile = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  if (tile >= args.tiles) return;  // never a whole block
+  const u32 first_row = tile / args.units * TILE_ROWS + lane / 4, unit = tile % args.units;
+  const Constants constants = *args.constants;
+  Codes codes;
+  codes.read(args.codes + u64(tile) * CODE_BYTES, lane);
+  Group group;
+  u32 scales[2], pairs[2][2 * STEPS];  // of the lane's two rows, eight columns apart
+  UNROLL for (int step = 0; step < STEPS; ++step) {
+    if (step % GROUP_STEPS == 0) {
+      group.read(args.groups + u64(tile) * GROUP_BYTES, step / GROUP_STEPS, lane);
+      UNROLL for (int row = 0; row < 2; ++row) {
+        const float exact = group.scale[row] * args.divisors[first_row + 8 * row];
+        const float scale = fmaxf(-60000, fminf(60000, exact));  // a group of zeros may have any
+        scales[row] = make_pair(scale, scale);
+      }
+    }
+    u32 a[4];
+    decode(a, codes, step, group, constants);
+    UNROLL for (int row = 0; row < 2; ++row) {  // with the first round of mixing
+      const u32 low = multiply_pairs(a[row], scales[row]);
+      pairs[row][2 * step] = fma_pairs(a[row + 2], scales[row], low);
+      pairs[row][2 * step + 1] = fma_pairs(a[row + 2], scales[row] ^ 0x80008000, low);
+    }
+  }
+  await_previous_kernel();
+  admit_next_kernel();
+  UNROLL for (int row = 0; row < 2; ++row) {
+    mix<2>(pairs[row], [](u32& a, u32& b) {
+      const u32 sum = add_pairs(a, b);
+      b = subtract_pairs(a, b), a = sum;
+    });
+    const u32 output = first_row + 8 * row;
+    const u32 place = output & ~30u | (output & 6) << 2 | (output & 24) >> 2;
+    store_unit(args.bytes + (u64(place) * args.units + unit) * 8, lane % 4,
+               [&](int step) { return to_bytes(pairs[row][2 * step], pairs[row][2 * step + 1]); });
+  }
+}

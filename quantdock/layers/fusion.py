@@ -1,0 +1,94 @@
+"""Move an MLP's gated activation into its first product, in a graph that Dynamo has traced.
+
+It goes by what the graph computes and not by the model's classes, so any architecture gains, and
+one that does anything else with the product (an adapter, a clamp, a second reader) is left alone.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn.functional import gelu, silu
+
+from quantdock.kernels import kernel_named
+from quantdock.layers import operators
+from quantdock.weight import Layout
+
+_ACTIVATIONS: list[tuple[object, dict[str, Any], str]] = [
+    (silu, {}, "silu"),
+    (silu, {"inplace": False}, "silu"),
+    (gelu, {}, "gelu"),
+    (gelu, {"approximate": "none"}, "gelu"),
+    (gelu, {"approximate": "tanh"}, "gelu_tanh"),
+]
+_VIEWS = operator.getitem, "chunk", "split", "view", "reshape", torch.chunk, torch.split
+_VALUE = "example_value"
+
+
+def fuse_gates(module: fx.GraphModule, max_tokens: int) -> int:
+    """Gives how many it fused. Their kernels will be ready for batches of up to ``max_tokens``."""
+    graph, count = module.graph, 0
+    for result in graph.find_nodes(op="call_function", target=operator.mul):
+        if found := _match(*result.args) or _match(*reversed(result.args)):
+            product, between, activation = found
+            inside = {product, *between}
+            if all(user in inside or user is result for node in inside for user in node.users):
+                _replace(result, product, activation, max_tokens)
+                for node in sorted({result, *inside}, reverse=True):
+                    graph.erase_node(node)
+                count += 1
+    if count:
+        module.recompile()
+    return count
+
+
+def _match(activated: Any, up: Any) -> tuple[fx.Node, list[fx.Node], str] | None:
+    """The product, the nodes from there to the two factors, and the activation's name."""
+    if not (isinstance(activated, fx.Node) and isinstance(up, fx.Node)):
+        return None
+    call = activated.target, activated.kwargs
+    activation = next((name for *known, name in _ACTIVATIONS if tuple(known) == call), None)
+    if activation is None or len(activated.args) != 1:
+        return None
+    (product, *to_gate), (other, *to_up) = _views(activated.args[0]), _views(up)
+    if product is not other or product.target is not operators.linear or product.kwargs:
+        return None
+    if not (to_gate and _are_halves(to_gate[-1], up, product)):
+        return None
+    settings: Any = product.args[3:]
+    kernel, layout = kernel_named(settings[0]), Layout(*settings[1])
+    if not kernel.fuses_gate(layout, product.meta[_VALUE].device):
+        return None
+    return product, [*to_gate, *to_up, activated], activation
+
+
+def _views(node: Any) -> list[fx.Node]:
+    """From the tensor that ``node`` is cut from, to ``node``."""
+    return [*_views(node.args[0]), node] if node.target in _VIEWS and node.args else [node]
+
+
+def _are_halves(*nodes: fx.Node) -> bool:
+    """Sizes are compared as text, which adds no guards. Axes of size one may have been added."""
+    values: list[Any] = [node.meta.get(_VALUE) for node in nodes]
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return False
+
+    def place(view: torch.Tensor) -> str:
+        axes = [axis for axis in zip(view.shape, view.stride(), strict=True) if str(axis[0]) != "1"]
+        return str((axes, view.shape[-1], view.storage_offset(), view.dtype))
+
+    gate, up, whole = values
+    with whole.fake_mode:
+        places = [place(view) for view in (gate, up, *whole.chunk(2, 1))]
+    return places[:2] == places[2:] and str(gate.shape) == str(up.shape)
+
+
+def _replace(result: fx.Node, product: fx.Node, activation: str, max_tokens: int) -> None:
+    graph, value = result.graph, result.meta[_VALUE]
+    shape = *(1 if str(size) == "1" else -1 for size in value.shape[:-1]), value.shape[-1]
+    with graph.inserting_before(product), value.fake_mode:  # its inputs may be overwritten later
+        fused = graph.call_function(operators.gated, (*product.args, activation, max_tokens))
+        fused.meta = result.meta | {_VALUE: value.view(-1, value.shape[-1])}
+        shaped = graph.call_method("view", (fused, shape))
+    result.replace_all_uses_with(shaped, propagate_meta=True)
