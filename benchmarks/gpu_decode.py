@@ -6,7 +6,8 @@ The engines start together (about 9 GiB of GPU memory each) and then take turns.
 the difference of two output lengths, which leaves the prompt out. The pause is the slowest first
 use of a prompt length or batch size, less the time of its second use. The control is the same model
 cut to one layer. It shows how fast the host can drive an engine: a figure near it says nothing of
-the kernels.
+the kernels. The last table leaves the host out: it is the time in which the GPU is busy for each
+step, by torch's profiler.
 """
 
 import argparse
@@ -69,8 +70,27 @@ def selection(back_end: str, bits: int) -> dict[str, str]:
     return dict.fromkeys(["linear_backend", "moe_backend"], back_end.lower())
 
 
+class Tracer:
+    """vLLM mixes this into its worker."""
+
+    def start_trace(self) -> None:
+        from torch.profiler import ProfilerActivity, profile
+
+        self._trace = profile(activities=[ProfilerActivity.CUDA])
+        self._trace.start()
+
+    def busy_seconds(self) -> float:
+        """Kernels that overlap count once."""
+        self._trace.stop()
+        on_gpu = (event for event in self._trace.events() if event.device_type.name == "CUDA")
+        busy = reached = 0.0
+        for start, end in sorted((e.time_range.start, e.time_range.end) for e in on_gpu):
+            busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+        return busy / 1e6
+
+
 def engine(key: Key, connection: Connection) -> None:
-    """Say how long starting took, then answer each (batch, prompt, new tokens) with its seconds."""
+    """Say how long starting took, then answer each request with its seconds."""
     (model, bits, back_end), start = key, time.perf_counter()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
@@ -97,6 +117,7 @@ def engine(key: Key, connection: Connection) -> None:
         str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
+        worker_extension_cls="gpu_decode.Tracer",
         max_model_len=LONG_PROMPT + SHORT,
         max_num_seqs=32,
         max_num_batched_tokens=4096,
@@ -111,12 +132,15 @@ def engine(key: Key, connection: Connection) -> None:
     )
     connection.send(time.perf_counter() - start)
     while request := connection.recv():
-        batch, prompt, tokens = request
+        batch, prompt, tokens, traced = request
+        if traced:
+            llm.collective_rpc("start_trace")
         prompts = [{"prompt_token_ids": list(range(i, i + prompt))} for i in range(batch)]
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
         start = time.perf_counter()
         outputs = llm.generate(prompts, params, use_tqdm=False)
-        connection.send(time.perf_counter() - start)
+        elapsed = time.perf_counter() - start
+        connection.send(llm.collective_rpc("busy_seconds")[0] if traced else elapsed)
         assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
     # While anything refers to `llm`, its engine lives on and this process waits for it.
     llm.llm_engine.engine_core.shutdown()
@@ -132,8 +156,9 @@ def other_plugins() -> list[str]:
     ]
 
 
-def seconds(connection: Connection, *request: int) -> float:
-    connection.send(request)
+def seconds(connection: Connection, *request: int, traced: bool = False) -> float:
+    """Of a batch size, a prompt length and a number of new tokens. If ``traced``, the GPU's."""
+    connection.send((*request, traced))
     return float(connection.recv())
 
 
@@ -145,6 +170,11 @@ def one_round(connection: Connection) -> tuple[float, float, float]:
         return batch * (LONG - SHORT) / (long - short)
 
     return rate(1), rate(32), 1e3 * seconds(connection, 1, LONG_PROMPT, 1)
+
+
+def busy_milliseconds(connection: Connection, batch: int) -> float:
+    long, short = (seconds(connection, batch, PROMPT, n, traced=True) for n in (3 * SHORT, SHORT))
+    return 1e3 * (long - short) / (2 * SHORT)
 
 
 def worst_pause(connection: Connection) -> float:
@@ -189,7 +219,14 @@ def main() -> None:
         single, batched, first = map(statistics.median, zip(*figures, strict=True))
         name, rest = "{} {}-bit {}".format(*key), f"{pauses[key]:10.0f} {starts[key]:9.0f}"
         print(f"{name:<30} {single:19.1f} {batched:6.0f} {first:16.1f} {rest}", flush=True)
-        engines[key].send(None)
+    print(f"\n{'':30} busy ms at batch 1  at 32")  # last, since tracing leaves launches slower
+    for key, connection in engines.items():
+        name, times = (
+            "{} {}-bit {}".format(*key),
+            [busy_milliseconds(connection, n) for n in (1, 32)],
+        )
+        print(f"{name:<30} {times[0]:18.2f} {times[1]:6.2f}", flush=True)
+        connection.send(None)
 
 
 if __name__ == "__main__":

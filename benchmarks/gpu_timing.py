@@ -22,6 +22,8 @@ def graph_microseconds(calls: Sequence[Callable[[], object]]) -> float:
         for call in calls:
             call()
         graph.capture_end()
+    # Weights that ask to leave L2 first would never push out those that earlier work left there.
+    torch.zeros(ROTATION_BYTES, dtype=torch.uint8, device="cuda").max()
     torch.cuda.synchronize()
 
     def replay(count: int) -> list[float]:

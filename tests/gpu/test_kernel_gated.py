@@ -59,6 +59,7 @@ def test_every_kind_of_layer_and_ragged_shapes(shape, settings, dtype, name, has
 def test_each_half_has_its_own_factors_for_rows():
     weight = random_float_weight(416, 512, NVFP4, device="cuda")
     weight.scales[208:] *= 4
+    weight.divisors[208:] /= 4
     check(weight, BF16, "silu", True)
 
 

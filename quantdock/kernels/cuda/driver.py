@@ -28,6 +28,7 @@ class Gpu(NamedTuple):
     capability: int  # 75 for compute capability 7.5
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
+    window_bytes: int = 0  # the most that one launch can give a policy in L2
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
@@ -46,10 +47,13 @@ def _device(index: int) -> Any:
 @cache
 def gpu_at(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
-    opt_in = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    shared_bytes = _call(cu.cuDeviceGetAttribute, opt_in, _device(index))
+    limits = (
+        cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+        cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE,
+    )
+    sizes = [_call(cu.cuDeviceGetAttribute, limit, _device(index)) for limit in limits]
     capability = 10 * properties.major + properties.minor
-    return Gpu(index, capability, properties.multi_processor_count, shared_bytes)
+    return Gpu(index, capability, properties.multi_processor_count, *sizes)
 
 
 @cache
@@ -145,8 +149,13 @@ class Function:
         cluster: int = 1,
         overlap: bool = True,
         maps: bytes = b"",
+        streamed: torch.Tensor | None = None,
     ) -> None:
-        """``overlap`` is for kernels that call ``await_previous_kernel``."""
+        """``overlap`` is for kernels that call ``await_previous_kernel``.
+
+        ``streamed`` leaves L2 first. That does not reach the copy engine, which takes a policy with
+        each copy; cp.async could too, but ptxas 13.0 then writes illegal instructions.
+        """
         if (missing := _missing.get()) is not None:
             if self._handle is None:
                 missing.add(self)
@@ -155,7 +164,10 @@ class Function:
             self.load(self.compile())
         index, overlap = self.gpu.ordinal, overlap and self.gpu.capability >= 90
         stream = torch._C._cuda_getCurrentRawStream(index)
-        config = _config(grid, threads, shared_bytes, cluster, overlap, stream)
+        window = 0, 0
+        if streamed is not None:
+            window = streamed.data_ptr(), min(streamed.nbytes, self.gpu.window_bytes)
+        config = _config(grid, threads, shared_bytes, cluster, overlap, stream, window)
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         arguments = maps + struct.pack(f"{len(pointers)}P{len(integers)}i64x", *pointers, *integers)
         parameters = ctypes.c_char_p(arguments)
@@ -187,12 +199,19 @@ def _config(
     cluster: int,
     overlap: bool,
     stream: int,
+    window: tuple[int, int],
 ) -> Any:
     ids, attributes = cu.CUlaunchAttributeID, []
     if overlap:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
+    if window[1]:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+        policy = attribute.value.accessPolicyWindow
+        policy.base_ptr, policy.num_bytes, policy.hitRatio = *window, 1.0
+        policy.hitProp = policy.missProp = cu.CUaccessProperty.CU_ACCESS_PROPERTY_STREAMING
     if cluster > 1:
         attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION

@@ -16,7 +16,7 @@ from quantdock.kernels.cuda.tiles import TILE_ROWS, Encoding, tile_counts
 from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
-_MOST_STAGES = 16  # with fewer, two blocks could crowd onto one multiprocessor
+_MOST_STAGES = 16
 
 
 class GroupedBlock(NamedTuple):
@@ -75,9 +75,9 @@ def _suits_grouped(gpu: Gpu, layout: Layout, encoding: Encoding, busy: int, load
     if layout.out_features % (TILE_ROWS // 2) or encoding.bits == DENSE_BITS:
         return False
     # With few tokens, multiply.cu's many small blocks are better at filling the card with a small
-    # product, and at hiding the decoding of narrow codes.
-    tiles = busy * tile_counts(layout)[0]
-    return load > 8 or (encoding.bits >= 4 and tiles >= 48 * gpu.multiprocessors)
+    # product, and at hiding the decoding of narrow codes or a trellis.
+    tiles, fewest = busy * tile_counts(layout)[0], 14 if encoding.has_groups else 48
+    return load > 8 or (encoding.bits >= 4 and tiles >= fewest * gpu.multiprocessors)
 
 
 def _unsorted(gpu: Gpu, layout: Layout, encoding: Encoding, pairs: int) -> ThreadBlock:
@@ -94,7 +94,8 @@ def _streaming(gpu: Gpu, layout: Layout, encoding: Encoding, busy: int, load: in
 
 def _grouped(gpu: Gpu, encoding: Encoding, load: int) -> GroupedBlock:
     if load <= 16:  # wgmma takes as long for 8 tokens as for 64
-        block = GroupedBlock(16, 8, wgmma=0)
+        # Where memory is the limit, a short ring is 2% faster.
+        block = GroupedBlock(16, 8, wgmma=0, stages=4 if encoding.bits >= 4 else _MOST_STAGES)
     elif load <= 64:
         block = GroupedBlock(64, 16, wgmma=1)
     else:  # as many as the registers hold sums for

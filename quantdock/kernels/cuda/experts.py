@@ -70,7 +70,9 @@ def _grouped_function(
     epilogue: Epilogue,
 ) -> tuple[Function, int]:
     macros = launches.multiply_macros(encoding, dtype, block, rotated, epilogue)
-    return Function("grouped", macros, gpu, most_shared_memory=True), block.shared_bytes(encoding)
+    # With less than half of it, two blocks could crowd onto one multiprocessor.
+    shared_bytes = max(block.shared_bytes(encoding), gpu.shared_bytes * 3 // 5)
+    return Function("grouped", macros, gpu, most_shared_memory=True), shared_bytes
 
 
 def _route(gpu: Gpu, experts: Tensor, count: int, plan: ExpertPlan) -> _Routing:

@@ -64,7 +64,7 @@ INLINE void for_each_item(const Arguments& args, Body body) {
 }
 
 INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
-  const u64 policy = cache_policy(BAND == 1);
+  constexpr auto start = start_box<BAND == 1>;
   for_each_item(args, [&](Batch batch, int tile) {
     const int row = batch.expert * row_tiles(args) + tile;
     UNROLL_BY(1) for (int unit = 0; unit < units(args); ++unit, cursor.advance()) {
@@ -72,11 +72,9 @@ INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
       if (!elect_one()) continue;
       const u32 target = shared + WEIGHTS_AT + cursor.slot * WEIGHT_BYTES;
       expect_bytes(cursor.full(), BLOCK_TILES * (CODE_BYTES + GROUP_BYTES));
-      const auto start = [&](u32 to, const TensorMap* map, int bytes) {
-        start_box(to, map, unit * (bytes / 8), row, cursor.full(), policy);
-      };
-      start(target, &args.code_map, CODE_BYTES);
-      if constexpr (!UNGROUPED) start(target + GROUPS_AT, &args.group_map, GROUP_BYTES);
+      start(target, &args.code_map, unit * (CODE_BYTES / 8), row, cursor.full());
+      if constexpr (!UNGROUPED)
+        start(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, cursor.full());
     }
   });
 }

@@ -180,6 +180,7 @@ def multiply(
         (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split))),
         shared_bytes=shared_bytes,
         cluster=split,
+        streamed=packed.codes if block.streamed and not block.tma else None,
         maps=maps,
     )
     return y

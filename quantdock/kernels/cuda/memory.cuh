@@ -139,32 +139,21 @@ INLINE void await_barrier(u32 barrier, int lap) {
 
 INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-// Weights that are read once should leave L2 first, before activations and other kernels' code.
-// Only for the copy engine: ptxas 13.0 to 13.3 miscompiles a cp.async that has a policy.
-INLINE u64 cache_policy(bool read_once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? first : normal;
-}
-
-// Start copying a box of a matrix. Whatever lies outside the matrix arrives as zeros.
-INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier,
-                      u64 policy = cache_policy(false)) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
-      : "memory");
-}
-
-// The same box of each of a stack of matrices.
-INLINE void start_boxes(u32 target, const void* map, int column, int row, u32 barrier, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %6}], [%4], %5;" ::"r"(target),
-      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy), "r"(0)
-      : "memory");
+// Start copying a box of a matrix, or the same box of each in a stack. Whatever lies outside arrives
+// as zeros. What is read once leaves L2 before activations and other kernels' code. The rest gets no
+// policy at all, since even the normal one slows the copy down.
+template <bool READ_ONCE = false, bool STACK = false>
+INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier) {
+#define COPY(axes, place, hint, policy)                                                            \
+  asm volatile("{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;"              \
+               "cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes" \
+               hint " [%0], [%1, {%2, %3" place "}], [%4]" policy ";}"                             \
+               :: "r"(target), "l"(map), "r"(column), "r"(row), "r"(barrier), "r"(0) : "memory")
+  if constexpr (READ_ONCE && STACK) COPY("3d", ", %5", ".L2::cache_hint", ", first");
+  else if constexpr (READ_ONCE) COPY("2d", "", ".L2::cache_hint", ", first");
+  else if constexpr (STACK) COPY("3d", ", %5", "", "");
+  else COPY("2d", "", "", "");
+#undef COPY
 }
 
 // A box into both blocks of a cluster, each of which counts it at its own barrier.

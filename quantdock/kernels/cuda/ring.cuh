@@ -81,14 +81,11 @@ struct Ring : Slots {
     const u32 target = shared_address(weights) + slot * WEIGHT_BYTES;
     const int unit = work.first_unit + turn * TEAMS;
     expect_bytes(full(slot), INPUT_BYTES + TEAM_TILES * (CODE_BYTES + GROUP_BYTES));
-    const u64 policy = cache_policy(gridDim.z == 1);
-    const auto start = [&](u32 to, const TensorMap* map, int bytes) {
-      const int column = unit * (bytes / 8);
-      if constexpr (GATE_APART) start_boxes(to, map, column, work.first_tile, full(slot), policy);
-      else start_box(to, map, column, work.first_tile, full(slot), policy);
-    };
-    start(target, &args.code_map, CODE_BYTES);
-    if constexpr (!UNGROUPED) start(target + GROUPS_AT, &args.group_map, GROUP_BYTES);
+    constexpr auto start = start_box<STREAMED, GATE_APART>;
+    const int row = work.first_tile;
+    start(target, &args.code_map, unit * (CODE_BYTES / 8), row, full(slot));
+    if constexpr (!UNGROUPED)
+      start(target + GROUPS_AT, &args.group_map, unit * (GROUP_BYTES / 8), row, full(slot));
   }
 
   INLINE void start_inputs(int slot, int turn) const {

@@ -10,7 +10,8 @@ from quantdock.weight import EXL3_HASHES, exl3
 
 HOPPER = 90
 _MOST_FUSED_TOKENS = 128  # without wgmma
-_MOST_STREAMED_TOKENS = 16  # with it
+_MOST_MMA_TOKENS = 16  # with it
+_MOST_STREAMED_TOKENS = 64
 
 
 class ThreadBlock(NamedTuple):
@@ -23,6 +24,7 @@ class ThreadBlock(NamedTuple):
     stages: int
     tma: int = 0
     wgmma: int = 0
+    streamed: int = 0  # no block reads its weights much later, so they may leave L2 first
 
     @property
     def rows(self) -> int:
@@ -65,18 +67,20 @@ def choose_schedule(
     gpu: Gpu, encoding: Encoding, row_tiles: int, units: int, tokens: int, gated: bool = False
 ) -> Schedule:
     """For ``tokens`` rows of inputs to a matrix of so many tiles, in pairs if ``gated``."""
-    if gpu.capability == HOPPER and tokens > _MOST_STREAMED_TOKENS and encoding.bits <= 8:
+    streamed = int(gpu.capability == HOPPER and tokens <= _MOST_STREAMED_TOKENS)
+    if gpu.capability == HOPPER and tokens > _MOST_MMA_TOKENS and encoding.bits <= 8:
         # Of mix.cu's pass over the outputs.
         pass_cycles = row_tiles * tokens // 24 * (encoding.decoding in EXL3_HASHES)
-        return min(
+        block, split = min(
             _wgmma_schedules(gpu, encoding, units),
             key=lambda schedule: (
                 _cycles(gpu, schedule, row_tiles, units, tokens)
                 + pass_cycles * (not schedule.block.mixes_exl3)
             ),
         )
+        return Schedule(block._replace(streamed=streamed), split)
     block = streaming_block(gpu, row_tiles, units, tokens, encoding.bits > 8, 1 + gated)
-    return Schedule(fitted(block, gpu, encoding))
+    return Schedule(fitted(block, gpu, encoding)._replace(streamed=streamed))
 
 
 def _blocks(count: int, size: int) -> int:
@@ -93,7 +97,8 @@ def streaming_block(
     if width == 2:  # inputs cost nothing, so small blocks give the best balance
         if share <= 2 and units >= 64:
             return ThreadBlock(width, share, 1, 16, 3)
-        return ThreadBlock(width, fewest_tiles, 1, 8 if share == fewest_tiles else 4, 4)
+        teams = 8 if share == fewest_tiles else 2 if share > 8 and fewest_tiles > 1 else 4
+        return ThreadBlock(width, 1, fewest_tiles, teams, 4)
     if share > (4 if routed else 16):  # several at once, so that one's start hides another's end
         return (
             ThreadBlock(width, 2, 4, 1, 4)
