@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from quantdock.kernels import kernel_named
-from quantdock.kernels.cuda import driver, launches
+from quantdock.kernels.cuda import driver, integers, launches
+from quantdock.kernels.cuda.eight_bit import FEWEST_TOKENS
+from quantdock.kernels.cuda.schedule import rounded_tokens
 from quantdock.layers import experts, linear, operators
 from quantdock.layers.warmup import compile_kernels
 from quantdock.weight.synthetic import random_weight
@@ -22,7 +24,8 @@ def compiled(request, monkeypatch):
         monkeypatch.setattr(module, "choose_kernel", lambda *_, **__: kernel_named("cuda"))
     monkeypatch.setattr(driver, "gpu_at", lambda index: gpu)
     monkeypatch.setattr(driver, "_call_on", lambda *_: 0)
-    monkeypatch.setattr(launches, "tensor_map", lambda *_, **__: b"")
+    for module in launches, integers:
+        monkeypatch.setattr(module, "tensor_map", lambda *_, **__: b"")
     monkeypatch.setattr(driver.Function, "compile", lambda function: seen.append(function))
     monkeypatch.setattr("quantdock.kernels.cuda.kernel._multiply_expanded", lambda *_: None)
     return seen
@@ -53,3 +56,16 @@ def test_a_gated_layer_compiles_only_in_its_first_call(compiled):
     for tokens in range(1, 701):
         assert operators.gated(x[:tokens], layer.packed, None, *settings).shape == (tokens, 512)
     assert compiled == ready
+
+
+@pytest.mark.parametrize("compiled", ["hopper"], indirect=True)
+def test_both_sides_of_the_switch_to_8_bits_are_warmed_up(compiled, monkeypatch):
+    monkeypatch.setattr(linear, "choose_kernel", lambda *_: kernel_named("cuda-8bit"))
+    layer = linear.KernelWeight(random_weight(5120, 256), torch.float16)
+    compile_kernels(layer, 900)
+    ready, x = list(compiled), torch.zeros(900, 256).half()
+    assert {"multiply", "round_inputs", "round_weights", "integers"} == {f.name for f in ready}
+    for tokens in range(1, 901):
+        layer(x[:tokens])
+    assert compiled == ready
+    assert rounded_tokens(FEWEST_TOKENS - 1) < FEWEST_TOKENS  # or some other shape would pause

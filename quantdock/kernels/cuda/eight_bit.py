@@ -13,7 +13,7 @@ from quantdock.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.weight import Layout, Weight
 from quantdock.weight.rotation import hadamard
 
-FEWEST_TOKENS = 448  # for fewer, rounding the weights costs more than it saves
+FEWEST_TOKENS = 449  # for fewer, rounding the weights costs more than it saves
 _MOST_UNITS = 256  # round_inputs.cu holds a row in one block's registers
 _LARGEST_LEVEL = 126  # leaves room for float16's errors
 _WEIGHTS_AT_ONCE = 1 << 24

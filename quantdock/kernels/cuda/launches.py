@@ -138,7 +138,10 @@ def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
 
 
 def weight_maps(packed: Packed, encoding: Encoding, tiles: int, halves: bool = False) -> bytes:
-    """How the copy engine cuts a column of so many tiles from the codes and the groups."""
+    """How the copy engine cuts a column of so many tiles from the codes and the groups.
+
+    With ``halves``, it takes as many from the upper half of the rows as from the lower.
+    """
     rows, units = packed.codes.shape[:-2].numel(), packed.codes.shape[-2]
     maps = b""
 
@@ -163,11 +166,15 @@ def multiply(
     bias: Tensor | None = None,
     gate: Activation | None = None,
 ) -> Tensor:
-    """``x`` is already transformed, and its rows are aligned to 16 bytes."""
+    """``x`` is already transformed, and its rows are aligned to 16 bytes.
+
+    With a ``gate``, the result is that activation of the two halves of the outputs.
+    """
     block, split = schedule
     (tokens, columns), outputs = x.shape, layout.out_features
+    epilogue = Epilogue(gate, gated=True, routed=False) if gate else None
     function, shared_bytes = multiply_function(
-        gpu, encoding, x.dtype, block, bool(layout.rotation), gate and Epilogue(gate, True, False)
+        gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue
     )
     y, maps = x.new_empty(tokens, outputs // 2 if gate else outputs), b""
     if block.tma:

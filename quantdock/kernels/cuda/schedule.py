@@ -79,7 +79,9 @@ def choose_schedule(
             ),
         )
         return Schedule(block._replace(streamed=streamed), split)
-    block = streaming_block(gpu, row_tiles, units, tokens, encoding.bits > 8, 1 + gated)
+    block = streaming_block(
+        gpu, row_tiles, units, tokens, routed=encoding.bits > 8, fewest_tiles=2 if gated else 1
+    )
     return Schedule(fitted(block, gpu, encoding)._replace(streamed=streamed))
 
 
