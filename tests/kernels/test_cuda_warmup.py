@@ -61,6 +61,8 @@ def test_a_gated_layer_compiles_only_in_its_first_call(compiled):
 @pytest.mark.parametrize("compiled", ["hopper"], indirect=True)
 def test_both_sides_of_the_switch_to_8_bits_are_warmed_up(compiled, monkeypatch):
     monkeypatch.setattr(linear, "choose_kernel", lambda *_: kernel_named("cuda-8bit"))
+    monkeypatch.setattr(torch.cuda, "current_stream", torch.cpu.current_stream)
+    monkeypatch.setattr(torch.cpu.Stream, "synchronize", lambda _: None, raising=False)
     layer = linear.KernelWeight(random_weight(5120, 256), torch.float16)
     compile_kernels(layer, 900)
     ready, x = list(compiled), torch.zeros(900, 256).half()
