@@ -40,6 +40,7 @@ def errors(weight, x, bias=None):
         ((1000, 576, 3, 64), {}, torch.bfloat16, FEWEST_TOKENS),
         ((13000, 256, 4, 128), {}, torch.float16, 2600),
         ((72, 100, 2, 32), {}, torch.float16, 520),
+        ((72, 101, 4, -1), {}, torch.float16, 520),
         ((256, 17408, 8, -1), {}, torch.float16, 700),
         ((320, 1536, 4, 16), {"act_order": True}, torch.float16, 1025),
         ((320, 1536, 3, 128), {"rotation": "butterfly"}, torch.float16, 640),
@@ -51,6 +52,14 @@ def test_every_kind_of_layer_and_ragged_shapes(shape, settings, dtype, tokens):
     x = inputs(tokens, shape[1], dtype) * torch.logspace(-2, 2, tokens, device="cuda")[:, None]
     by_token, by_output = errors(weight, x.to(dtype), inputs(1, shape[0], dtype)[0] / 100)
     assert 2e-3 < by_token.mean() < 0.02 and by_token.max() < 0.04 and by_output.max() < 0.04
+
+
+@pytest.mark.parametrize(("offset", "outlier"), [(0, 0), (3, 0), (0, 100)])
+def test_padding_offsets_and_outliers_cost_little(offset, outlier):
+    weight, x = random_weight(512, 576, 4, 64, symmetric=True, device="cuda"), inputs(512, 576)
+    x[:, 70] += outlier
+    by_token, _ = errors(weight, x + offset)
+    assert by_token.mean() < 0.013
 
 
 @pytest.mark.parametrize("block", integers.BLOCKS, ids=str)
@@ -76,8 +85,8 @@ def test_decoding_floats_and_ragged_rows_keep_16_bit_inputs():
 
 
 def test_a_bad_token_spoils_only_its_own_row():
-    weight, x = random_weight(256, 512, device="cuda"), inputs(600, 512)
-    weight.codes[3] = weight.zeros[3].repeat_interleave(128).to(torch.uint8)  # a row of zeros
+    weight, x = random_weight(256, 576, device="cuda"), inputs(600, 576)
+    weight.codes[3] = weight.zeros[3].repeat_interleave(128)[:576].byte()  # a row of zeros
     packed = KERNEL.pack(weight, x.dtype)
     clean = KERNEL.multiply(x, packed, weight.layout, None)
     x[5, 7], x[6, 500], x[7], x[8] = torch.nan, torch.inf, 0, 60000

@@ -236,7 +236,7 @@ def test_the_8_bit_product_keeps_its_instructions_in_flight(disassemble):
     for block in integers.BLOCKS[0], integers.BLOCKS[-1]:
         code = disassemble("integers.cu", block.macros(GPUS["sm_90a"], torch.bfloat16), "sm_90a")
         assert "IGMMA" in code and "STACK:0" in code and code.count("gsb0, 0x0") == 1
-    macros = launches.decode_macros(Encoding(3, 0, 32, HALF), HALF) | {"MIXED": integers.MIXED}
+    macros = launches.decode_macros(Encoding(3, 0, 32, HALF), HALF)
     for source in "round_inputs.cu", "round_weights.cu":
         assert "STACK:0" in disassemble(source, macros, "sm_90a")
 

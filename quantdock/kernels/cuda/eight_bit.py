@@ -12,6 +12,7 @@ from quantdock.kernels.cuda.launches import Packed
 from quantdock.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.weight import Layout, Weight
 from quantdock.weight.rotation import hadamard
+from quantdock.weight.sharding import cut_outputs
 
 FEWEST_TOKENS = 449  # for fewer, rounding the weights costs more than it saves
 _MOST_UNITS = 256  # round_inputs.cu holds a row in one block's registers
@@ -53,7 +54,7 @@ class EightBitKernel(CudaKernel):
             return super()._product(gpu, x, layer, layout, encoding, bias)
         shape = tiles.tile_counts(layout)[0], TILE_ROWS
         check_tensor("divisors", layer.divisors, shape, torch.float32, gpu.ordinal)
-        return integers.multiply(gpu, x, layer, layout.out_features, encoding, bias)
+        return integers.multiply(gpu, x, layer, layout, encoding, bias)
 
 
 def _can_round(layout: Layout) -> bool:
@@ -64,26 +65,20 @@ def _can_round(layout: Layout) -> bool:
 
 
 def mixed(rows: Tensor) -> Tensor:
-    """As mixing.cuh does it."""
-    parts = rows.unflatten(-1, (-1, integers.MIXED, 8))
-    return (hadamard(integers.MIXED, rows.device) @ parts).flatten(-3)
+    """Padded with zeros to whole units, and mixed as mixing.cuh says."""
+    column = torch.arange(TILE_COLUMNS, device=rows.device)
+    matrix = hadamard(TILE_COLUMNS, rows.device)
+    signs = matrix[column, column >> 1]
+    units = pad(rows, (0, -rows.shape[1] % TILE_COLUMNS)).unflatten(1, (-1, TILE_COLUMNS))
+    return (units @ (signs[:, None] * matrix)).flatten(1)
 
 
 def row_divisors(weight: Weight) -> Tensor:
-    """What takes each row's largest mixed weight to the end of int8. Padding is mixed in too."""
-    layout, divisors = weight.layout, []
-    sources = tiles.stored_sources(layout, weight.codes.device)
-    step = max(1, _WEIGHTS_AT_ONCE // layout.columns)
-    for rows in (slice(start, start + step) for start in range(0, layout.out_features, step)):
-        codes = pad(weight.codes[rows], (0, -layout.columns % TILE_COLUMNS))
-        scales = weight.scales[rows][:, sources]
-        zeros = None if weight.zeros is None else weight.zeros[rows][:, sources]
-        shape = layout.bits, tiles.stored_group(layout), codes.shape[1]
-        largest = (
-            mixed(Weight(*shape, codes, scales, zeros, weight.codebook).decode()).abs().amax(1)
-        )
-        divisors.append(_LARGEST_LEVEL / largest.clamp(min=1e-30))
-    padded = pad(torch.cat(divisors), (0, -layout.out_features % TILE_ROWS), value=1.0)
+    """What takes each row's largest mixed weight to the end of int8."""
+    rows, step = weight.out_features, max(1, _WEIGHTS_AT_ONCE // weight.columns)
+    parts = (cut_outputs(weight, start, min(start + step, rows)) for start in range(0, rows, step))
+    largest = torch.cat([mixed(part.decode()).abs().amax(1) for part in parts])
+    padded = pad(_LARGEST_LEVEL / largest.clamp(min=1e-30), (0, -rows % TILE_ROWS), value=1.0)
     if padded.is_cuda:  # a launch reads these without waiting for earlier kernels
         torch.cuda.current_stream(padded.device).synchronize()
     return padded.view(-1, TILE_ROWS)

@@ -10,9 +10,9 @@ from quantdock.kernels.cuda.driver import Function, Gpu, tensor_map
 from quantdock.kernels.cuda.launches import Macros, Packed, decode_macros, wgmma_instruction
 from quantdock.kernels.cuda.packing import LEVEL_BYTES
 from quantdock.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
+from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
-MIXED = 8  # see mixing.cuh
 STORED = 8  # outputs, by a lane at once
 _REORDERED = 32  # rows, as integers.cu says
 _ROUNDED_AT_ONCE = 1 << 28  # weights; bounds the scratch
@@ -66,13 +66,12 @@ def choose_block(gpu: Gpu, tokens: int, outputs: int) -> IntegerBlock:
 
 @cache
 def _round_inputs(gpu: Gpu, dtype: torch.dtype) -> Function:
-    macros = {"BF16": int(dtype == torch.bfloat16), "MIXED": MIXED}
-    return Function("round_inputs", macros, gpu)
+    return Function("round_inputs", {"BF16": int(dtype == torch.bfloat16)}, gpu)
 
 
 @cache
 def _round_weights(gpu: Gpu, encoding: Encoding) -> Function:
-    return Function("round_weights", decode_macros(encoding, torch.float16) | {"MIXED": MIXED}, gpu)
+    return Function("round_weights", decode_macros(encoding, torch.float16), gpu)
 
 
 @cache
@@ -81,10 +80,10 @@ def _product(gpu: Gpu, block: IntegerBlock, dtype: torch.dtype) -> Function:
 
 
 def multiply(
-    gpu: Gpu, x: Tensor, layer: Packed, outputs: int, encoding: Encoding, bias: Tensor | None
+    gpu: Gpu, x: Tensor, layer: Packed, layout: Layout, encoding: Encoding, bias: Tensor | None
 ) -> Tensor:
     """``x`` is already transformed, and its rows are aligned to 16 bytes."""
-    (tokens, columns), units = x.shape, layer.codes.shape[1]
+    (tokens, columns), units, outputs = x.shape, layer.codes.shape[1], layout.out_features
     inputs = x.new_empty(tokens, units * TILE_COLUMNS, dtype=torch.int8)
     steps, y = x.new_empty(tokens, dtype=torch.float32), x.new_empty(tokens, outputs)
     _round_inputs(gpu, x.dtype).launch(
@@ -104,7 +103,7 @@ def multiply(
             (-(-len(codes) * units // 8), 1, 1),
             256,
             (codes, layer.groups[own], layer.constants, divisors, weights),
-            (len(codes) * units, units),
+            (len(codes) * units, units, layout.columns),
         )
         block = choose_block(gpu, tokens, count)
         own_bias, gain = None if bias is None else bias[start:], layer.constants[LEVEL_BYTES:]

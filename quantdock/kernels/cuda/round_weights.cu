@@ -10,7 +10,7 @@ struct Arguments {
   const Constants* constants;
   const float* divisors;  // take each row of the tiles to units of its step
   uint4* bytes;           // [rows, 128 * units], each 32 rows in the order of integers.cu
-  int tiles, units;
+  int tiles, units, columns;
 };
 
 INLINE u32 add_pairs(u32 a, u32 b) {
@@ -21,6 +21,27 @@ INLINE u32 add_pairs(u32 a, u32 b) {
 // Four weights. Adding 1536 leaves the nearest integer in each low byte.
 INLINE u32 to_bytes(u32 low, u32 high) {
   return __byte_perm(add_pairs(low, 0x66006600), add_pairs(high, 0x66006600), 0x6420);
+}
+
+// The signs and the rounds within an octet, for both of a lane's rows, as a product with an 8 x 8
+// matrix. It is exact on levels. Padding decodes to anything, so its rows of the matrix are zero.
+INLINE void mix_octet(u32& upper, u32& lower, int octet, u32 lane, int columns) {
+  const u32 quarter = lane % 4, output = lane / 4;
+  const u32 hadamard = __popc(2 * quarter & output) % 2 * 0x80008000 ^ output << 31 ^ power_pair(0);
+  const int left = columns - 2 * int(quarter);
+  const u32 real = left > 8 * octet + 1 ? ~0u : left > 8 * octet ? 0xffff : 0;
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%0, %1}, {%2}, {%3, %3};"
+               : "+r"(upper), "+r"(lower)
+               : "r"((hadamard ^ signs(octet, quarter)) & real), "r"(0));
+}
+
+INLINE void mix_steps(u32 (&pairs)[2 * STEPS]) {
+  UNROLL for (int distance = 2; distance < 2 * STEPS; distance *= 2)
+    UNROLL for (int i = 0; i < 2 * STEPS; ++i)
+      if (!(i & distance)) {
+        const u32 low = pairs[i], high = pairs[i + distance];
+        pairs[i] = add_pairs(low, high), pairs[i + distance] = subtract_pairs(low, high);
+      }
 }
 
 extern "C" __global__ void __launch_bounds__(256) quantdock_round_weights(const Arguments args) {
@@ -43,7 +64,9 @@ extern "C" __global__ void __launch_bounds__(256) quantdock_round_weights(const 
     }
     u32 a[4];
     decode(a, codes, step, group, constants);
-    UNROLL for (int row = 0; row < 2; ++row) {  // with the first round of mixing
+    UNROLL for (int i = 0; i < 2; ++i)
+      mix_octet(a[2 * i], a[2 * i + 1], 2 * step + i, lane, args.columns - TILE_COLUMNS * unit);
+    UNROLL for (int row = 0; row < 2; ++row) {  // with the round between the step's two octets
       const u32 low = multiply_pairs(a[row], scales[row]);
       pairs[row][2 * step] = fma_pairs(a[row + 2], scales[row], low);
       pairs[row][2 * step + 1] = fma_pairs(a[row + 2], scales[row] ^ 0x80008000, low);
@@ -52,10 +75,7 @@ extern "C" __global__ void __launch_bounds__(256) quantdock_round_weights(const 
   await_previous_kernel();
   admit_next_kernel();
   UNROLL for (int row = 0; row < 2; ++row) {
-    mix<2>(pairs[row], [](u32& a, u32& b) {
-      const u32 sum = add_pairs(a, b);
-      b = subtract_pairs(a, b), a = sum;
-    });
+    mix_steps(pairs[row]);
     const u32 output = first_row + 8 * row;
     const u32 place = output & ~30u | (output & 6) << 2 | (output & 24) >> 2;
     store_unit(args.bytes + (u64(place) * args.units + unit) * 8, lane % 4,
