@@ -16,8 +16,9 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: .venv/.serve
 	@PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/serve.py "$(MODEL)" --port $(PORT)
 
+# A file's tests share engines, so they stay together. Threads that spin would starve the other worker.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.test
 	$(BIN)/ruff check .
