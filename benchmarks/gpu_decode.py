@@ -54,7 +54,8 @@ QWEN3_30B = LLAMA3_8B | {  # cut to a third of its layers
 MODELS = {"llama-3-8b": LLAMA3_8B, "qwen3-30b": QWEN3_30B}
 PEERS, PACKED_HEAD, CONTROL = ("Humming", "Marlin"), "packed-head", "control"
 SERIAL = "serial"  # torch.compile's own kernels do not start while ours drain
-BACK_ENDS = ("quantdock", PACKED_HEAD, SERIAL, *PEERS, CONTROL)
+STOCK_STEPS = "stock-steps"  # our kernels, with all of the launches that vLLM makes in a step
+BACK_ENDS = ("quantdock", PACKED_HEAD, SERIAL, STOCK_STEPS, *PEERS, CONTROL)
 PROMPT, LONG_PROMPT, SHORT, LONG = 128, 2048, 16, 144
 FIRST_USES = [*((1, n, 2) for n in (5, 40, 90, 200, 500, 1300, 2048)), (3, 9, 3), (21, 9, 3)]
 ROUNDS = 5
@@ -96,6 +97,8 @@ def engine(key: Key, connection: Connection) -> None:
     os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
     if back_end in PEERS:
         os.environ["VLLM_PLUGINS"] = ",".join(other_plugins())
+    if back_end == STOCK_STEPS:
+        os.environ["QUANTDOCK_QUICK_STEPS"] = "0"
     from vllm import LLM, SamplingParams
 
     quantization = {

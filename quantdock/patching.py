@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -22,10 +23,14 @@ class Patch:
     features: tuple[str, ...]  # what stops working without it, in a user's words
     reason: str
     parameters: tuple[str, ...] = ()  # of the target, that the replacement relies on
+    sources: tuple[int, ...] = ()  # CRC-32s, if the replacement redoes part of the target's work
 
     def probe(self) -> str | None:
         """How the target differs from what we expect, or None if it does not."""
-        return probe(self.target, self.parameters)
+        if (difference := probe(self.target, self.parameters)) or not self.sources:
+            return difference
+        source = inspect.getsource(getattr(*locate(self.target)))
+        return None if zlib.crc32(source.encode()) in self.sources else f"has changed {self.target}"
 
     def apply(self) -> None:
         """Safe to repeat."""

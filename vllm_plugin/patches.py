@@ -16,7 +16,7 @@ from quantdock.errors import QuantdockError
 from quantdock.patching import Patch
 from quantdock.plan import enabled
 from quantdock.plan.facts import AMPERE
-from vllm_plugin import claim, features, gptqmodel
+from vllm_plugin import claim, features, gptqmodel, steps
 from vllm_plugin.features import FEATURES, failing_safe
 from vllm_plugin.loading import sources
 
@@ -139,6 +139,9 @@ def _create_model(
         with failing_safe(features.OVERLAP):
             _overlap_launches(vllm_config)
         install(FUSE_GATES)
+        if vllm_config.device_config.device_type == "cuda" and enabled(steps.SWITCH_VARIABLE):
+            with failing_safe(features.QUICK_STEPS):
+                install(*QUICK_STEPS)
     model = original(loader, vllm_config, model_config, *args, **kwargs)
     if model_config.quantization in claim.QUANTIZATION_NAMES:
         with failing_safe(features.PACKED):
@@ -306,6 +309,22 @@ FUSE_GATES = Patch(
     "vLLM keeps Inductor's early hook for itself, and the later ones see an activation in pieces.",
     ("graph",),
 )
+QUICK_STEPS = (
+    Patch(
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs",
+        steps.prepare_inputs,
+        (features.QUICK_STEPS,),
+        "vLLM describes the batch to the GPU anew at each step, though it seldom changes.",
+        sources=(0x87075585,),
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample",
+        steps.sample,
+        (features.QUICK_STEPS,),
+        "vLLM gathers the tokens that need logits even when all of them do.",
+        sources=(0x895183C6, 0x60DF1D22),
+    ),
+)
 CPU_TOP_P = Patch(
     "vllm.v1.worker.cpu.sampler:apply_top_k_top_p",
     _keep_likeliest,
@@ -341,4 +360,11 @@ GPTQMODEL = Patch(
     (features.OLDER_CALLS,),
     "GPTQModel refuses the call that its own examples for vLLM once made.",
 )
-PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE_GATES, *ON_OUR_CPU_PLATFORM)
+PATCHES = (
+    *EVERYWHERE,
+    TRITON_TILES,
+    INDUCTOR_WAITS,
+    FUSE_GATES,
+    *QUICK_STEPS,
+    *ON_OUR_CPU_PLATFORM,
+)

@@ -22,9 +22,9 @@ from quantdock.plan.facts import (
 SWITCH_VARIABLE = "QUANTDOCK_PLAN"
 
 
-def enabled() -> bool:
-    """Whether engines should apply the plan."""
-    return os.environ.get(SWITCH_VARIABLE, "").strip().lower() not in ("0", "off", "false", "no")
+def enabled(variable: str = SWITCH_VARIABLE) -> bool:
+    """Whether engines should apply the plan, or what another ``variable`` switches."""
+    return os.environ.get(variable, "").strip().lower() not in ("0", "off", "false", "no")
 
 
 @dataclass(frozen=True)

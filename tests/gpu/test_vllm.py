@@ -3,13 +3,14 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests import engines, exl3_files
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
-from tests.vllm_plugin.compare import rounded_at_load, scores_of
+from tests.vllm_plugin.compare import PROMPTS, rounded_at_load, scores_of
 from tests.vllm_plugin.expert_adapters import errors_in_one_batch
 from tests.vllm_plugin.folders import MIXED_LAYERS, add_adapter, quantized
 
@@ -44,7 +45,29 @@ def serve(folder, options, adapter):
         kv_cache_memory_bytes=64 << 20,
         compilation_config={"mode": 3, "cudagraph_capture_sizes": [1, 4, 64]},
     )
-    return scores_of(llm, lora_request=adapter and LoRARequest("adapter", 1, str(adapter)))
+    scores = scores_of(llm, lora_request=adapter and LoRARequest("adapter", 1, str(adapter)))
+    return scores, quick_and_stock_steps(llm)
+
+
+def quick_and_stock_steps(llm):
+    """For each, how many batches were kept, and the answers. Later requests take freed slots."""
+    from vllm import SamplingParams
+
+    from vllm_plugin import features, steps
+
+    kinds = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}, {"repetition_penalty": 1.3}
+    common = {"ignore_eos": True, "logprobs": 0, "detokenize": False}
+    params = [
+        SamplingParams(max_tokens=10 + 7 * i, seed=i, **kinds[i % 3], **common) for i in range(6)
+    ]
+    prompts, results = [{"prompt_token_ids": prompt.tolist()} for prompt in PROMPTS * 2], []
+    for lost in [], [features.QUICK_STEPS]:
+        features.FEATURES.lose(lost, "is being compared")
+        llm.reset_prefix_cache()
+        with patch.object(steps, "_advance", wraps=steps._advance) as advance:
+            answers = [each.outputs[0] for each in llm.generate(prompts, params, use_tqdm=False)]
+        results.append((advance.call_count, [(a.token_ids, a.cumulative_logprob) for a in answers]))
+    return results
 
 
 def prepare(root, name, device):
@@ -82,17 +105,25 @@ def runs(tmp_path_factory):
 def test_matches_transformers(runs, name):
     future, reference = runs[name]
     result = future.result()
-    error = result.value.error(reference)
+    scores, _ = result.value
+    error = scores.error(reference)
     line = next(line for line in result.log.splitlines() if "; kernel " in line)
     print(f"{name}: mean log-probability error {error:.4f}; {line.partition('quantdock: ')[2]}")
     assert error < (0.1 if "bfloat16" in name else 0.05)
-    assert result.value.packed_bytes > 0
+    assert scores.packed_bytes > 0
     assert "reference" not in line
     assert re.search(r"torch\.compile .*took", result.log)
     assert "Graph capturing finished" in result.log
     if torch.cuda.get_device_capability() == (9, 0):
         is_plain_mlp = not re.search("mixtral|lora|mixed", name)
         assert not is_plain_mlp or "fused the activations of 2 MLPs" in result.log
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_quick_steps_give_the_same_bits(runs, name):
+    _, ((kept, quick), (stock_kept, stock)) = runs[name][0].result().value
+    assert kept > 30 and stock_kept == 0
+    assert quick == stock
 
 
 def test_lora_on_experts(tmp_path):

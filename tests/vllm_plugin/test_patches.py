@@ -32,6 +32,8 @@ TARGETS = {
     "vllm.v1.attention.ops.triton_unified_attention:_get_tile_size": None,
     "torch._inductor.codegen.triton:TritonKernel._filter_pdl": None,
     "vllm.compilation.backends:VllmBackend.__call__": None,
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs": None,
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample": None,
     "vllm.v1.worker.cpu.sampler:apply_top_k_top_p": None,
     "vllm.v1.worker.utils:_allocate_kv_cache_buffer": None,
     "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops": None,

@@ -1,0 +1,174 @@
+"""Quick steps against vLLM's own GPU runner, whose Triton kernels are interpreted on a CPU.
+
+tests/gpu/test_vllm.py runs them in an engine.
+"""
+
+import dataclasses
+import importlib
+import random
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+
+from tests import engines
+
+pytestmark = pytest.mark.engine
+
+SLOTS, TOKENS, VOCABULARY = 4, 16, 50
+
+
+def interpreted(function, *arguments):
+    def with_triton():
+        import triton.language
+        from vllm import triton_utils
+        from vllm.v1.worker.gpu import input_batch, model_runner
+
+        triton_utils.triton, triton_utils.tl = triton, triton.language  # vLLM found no GPU
+        importlib.reload(input_batch)
+        importlib.reload(model_runner)
+        return function(*arguments)
+
+    return engines.run(with_triton, env={"TRITON_INTERPRET": "1"}).value
+
+
+def new_requests():
+    def numbers(*shape):
+        values = torch.randint(1, VOCABULARY, shape, dtype=torch.int32)
+        return SimpleNamespace(gpu=values, np=values.numpy())
+
+    computed = numbers(SLOTS)
+    return SimpleNamespace(
+        req_id_to_index={},
+        all_token_ids=numbers(SLOTS, 16),
+        prefill_len=numbers(SLOTS),
+        prompt_len=numbers(SLOTS),
+        max_seq_len=numbers(SLOTS).np,
+        num_computed_tokens=computed,
+        num_computed_tokens_np=computed.np,
+        last_sampled_tokens=numbers(SLOTS, 1).gpu.long(),
+        next_prefill_tokens=numbers(1, SLOTS).gpu,
+        draft_tokens=numbers(SLOTS, 0).gpu.long(),
+    )
+
+
+def new_runner(requests, unusual):
+    """Without its model, which takes a GPU."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner, InputBuffers
+
+    runner, device = object.__new__(GPUModelRunner), torch.device("cpu")
+    absent = "adaptive_verification batch_sharder fast_prefill masked_token_ids pcp_manager"
+    vars(runner).update(
+        dict.fromkeys(absent.split()),
+        device=device,
+        req_states=requests,
+        input_buffers=InputBuffers(SLOTS, TOKENS, device),
+        max_num_reqs=SLOTS,
+        decode_query_len=1,
+        num_speculative_steps=0,
+        use_pp=False,
+        model_config=SimpleNamespace(rswa_window=None),
+        model_state=SimpleNamespace(
+            num_new_sampled_tokens_per_step=1, compute_sample_logits=lambda hidden: hidden
+        ),
+        sampler=lambda logits, batch: SimpleNamespace(
+            num_sampled=logits, num_rejected=batch.positions[batch.logits_indices]
+        ),
+    )
+    vars(runner).update(unusual)
+    return runner
+
+
+def schedules(requests, draw, count):
+    """Requests come, take their prompts in chunks, sit steps out, and give up their slots."""
+    running, computed = requests.req_id_to_index, requests.num_computed_tokens_np
+    lengths = requests.prefill_len.np
+    for step in range(count):
+        if draw.random() < 0.1 or not running:
+            slot = draw.randrange(SLOTS)
+            for name in [name for name, own in running.items() if own == slot]:
+                del running[name]
+            running[f"request {step}"], lengths[slot] = slot, draw.randint(1, 9)
+            computed[slot] = draw.choice([0, lengths[slot] - 1, lengths[slot]])
+        names = [name for name in running if draw.random() < 0.95] or list(running)
+        tokens = {n: int(np.clip(lengths[running[n]] - computed[running[n]], 1, 3)) for n in names}
+        requests.num_computed_prefill_tokens = np.minimum(computed, lengths)
+        yield SimpleNamespace(
+            num_scheduled_tokens=tokens,
+            total_num_scheduled_tokens=sum(tokens.values()),
+            scheduled_spec_decode_tokens={},
+            has_structured_output_requests=draw.random() < 0.5,
+        )
+        for name, taken in tokens.items():
+            computed[running[name]] += taken
+        requests.last_sampled_tokens.random_(VOCABULARY)
+
+
+def values_of(batch):
+    found = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    return {k: (v.dtype, v.tolist()) if hasattr(v, "tolist") else v for k, v in found.items()}
+
+
+def steps_beside_stock(count, **unusual):
+    """How many batches were kept, and how many were sampled without a gather."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner, InputBatch
+
+    from vllm_plugin import steps
+
+    torch.manual_seed(0)
+    requests, draw, views = new_requests(), random.Random(0), 0
+    stock, quick = new_runner(requests, unusual), new_runner(requests, unusual)
+    original = Mock(wraps=GPUModelRunner.prepare_inputs)
+    with torch.inference_mode():
+        for scheduled in schedules(requests, draw, count):
+            if draw.random() < 0.1:
+                for runner in stock, quick:
+                    InputBatch.make_dummy(2, 7, runner.input_buffers)
+            state, _ = stock.gather_batch_req_state(scheduled, False)
+            rows = SLOTS if draw.random() < 0.9 else None  # padded for a CUDA graph, or not
+            size = SimpleNamespace(num_tokens=max(state.num_tokens, rows or 0), num_reqs=rows)
+            expected = stock.prepare_inputs(scheduled, state, size, 0)
+            batch = steps.prepare_inputs(original, quick, scheduled, state, size, 0)
+            hidden = torch.randn(size.num_tokens, 3)
+            _, *sampled = steps.sample(GPUModelRunner.sample, quick, hidden, batch, None)
+            assert all(map(torch.equal, sampled, stock.sample(hidden, expected, None)[1:]))
+            assert values_of(batch) == values_of(expected)
+            views += sampled[0].data_ptr() == hidden.data_ptr()
+    return count - original.call_count, views
+
+
+def test_every_field_of_every_batch_is_as_vllm_makes_it():
+    kept, views = interpreted(steps_beside_stock, 300)
+    assert 100 < kept < views < 300
+
+
+def test_engines_that_derive_more_from_a_batch_are_left_alone():
+    def with_each():
+        unusual = {
+            "use_pp": True,
+            "num_speculative_steps": 2,
+            "model_config": SimpleNamespace(rswa_window=8),
+            "fast_prefill": SimpleNamespace(prepare=lambda *_, **__: None),
+        }
+        return [steps_beside_stock(12, **dict([item])) for item in unusual.items()]
+
+    usual, others = interpreted(lambda: (steps_beside_stock(12), with_each()))
+    assert min(usual) > 0 and set(others) == {(0, 0)}
+
+
+def test_a_vllm_that_has_changed_one_method_keeps_both_of_its_own():
+    def with_another_sample():
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+        from vllm_plugin import features, patches
+
+        sample, GPUModelRunner.sample = GPUModelRunner.sample, GPUModelRunner.pool
+        patches.install(*patches.QUICK_STEPS)
+        GPUModelRunner.sample = sample
+        return features.FEATURES.refusal(features.QUICK_STEPS), steps_beside_stock(12)
+
+    refusal, counts = interpreted(with_another_sample)
+    assert "has changed vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample" in refusal
+    assert counts == (0, 0)
