@@ -17,6 +17,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -58,7 +59,7 @@ STOCK_STEPS = "stock-steps"  # our kernels, with all of the launches that vLLM m
 BACK_ENDS = ("quantdock", PACKED_HEAD, SERIAL, STOCK_STEPS, *PEERS, CONTROL)
 PROMPT, LONG_PROMPT, SHORT, LONG = 128, 2048, 16, 144
 FIRST_USES = [*((1, n, 2) for n in (5, 40, 90, 200, 500, 1300, 2048)), (3, 9, 3), (21, 9, 3)]
-ROUNDS = 5
+ROUNDS, FIRST_TOKENS = 21, 5  # a shared host's speed can swing by a quarter within a second
 
 Key = tuple[str, int, str]  # the model, the bits and the back end
 
@@ -172,7 +173,14 @@ def one_round(connection: Connection) -> tuple[float, float, float]:
         long, short = (seconds(connection, batch, PROMPT, tokens) for tokens in (LONG, SHORT))
         return batch * (LONG - SHORT) / (long - short)
 
-    return rate(1), rate(32), 1e3 * seconds(connection, 1, LONG_PROMPT, 1)
+    first = statistics.median(seconds(connection, 1, LONG_PROMPT, 1) for _ in range(FIRST_TOKENS))
+    return rate(1), rate(32), 1e3 * first
+
+
+def summary(figures: Sequence[float]) -> str:
+    """The median, and how far the middle half reaches to each side of it on average."""
+    low, median, high = statistics.quantiles(figures)
+    return f"{median:14.1f} ±{(high - low) / 2 / median:4.0%}"
 
 
 def busy_milliseconds(connection: Connection, batch: int) -> float:
@@ -217,11 +225,11 @@ def main() -> None:
     for _ in range(ROUNDS):
         for key, connection in engines.items():
             rounds[key].append(one_round(connection))
-    print(f"\n{'':30} tokens/s at batch 1  at 32  first token, ms  pause, ms  start, s")
+    titles = "tokens/s at batch 1", "at batch 32", "first token, ms"
+    print(f"\n{'':30}", *(f"{title:>20}" for title in titles), " pause, ms  start, s")
     for key, figures in rounds.items():
-        single, batched, first = map(statistics.median, zip(*figures, strict=True))
         name, rest = "{} {}-bit {}".format(*key), f"{pauses[key]:10.0f} {starts[key]:9.0f}"
-        print(f"{name:<30} {single:19.1f} {batched:6.0f} {first:16.1f} {rest}", flush=True)
+        print(f"{name:<30}", *map(summary, zip(*figures, strict=True)), rest, flush=True)
     print(f"\n{'':30} busy ms at batch 1  at 32")  # last, since tracing leaves launches slower
     for key, connection in engines.items():
         name, times = (

@@ -18,6 +18,7 @@ from itertools import cycle, product
 from typing import Any, NamedTuple
 
 import torch
+from cuda.bindings import driver as cu
 from gpu_timing import relative_error, separated_microseconds
 from torch import Tensor
 
@@ -46,7 +47,6 @@ MODELS = {
 }
 BATCHES = (1, 16, 64, 256, 2048)
 ROTATION_BYTES = 1 << 30  # a call reads few of its experts, so far more than L2 holds
-BUS_BYTES_PER_MICROSECOND = 3.35e6  # an H100's
 OURS = "quantdock"
 
 Weights = tuple[list[Weight], list[Weight]]  # the gate with `up`, and `down`
@@ -220,6 +220,13 @@ def fill_caches(kernel: str, shape: Shape, bits: int) -> None:
     torch.cuda.synchronize()
 
 
+def bus_bytes_per_microsecond() -> float:
+    attributes = cu.CUdevice_attribute
+    _, kilohertz = cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 0)
+    _, bits = cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 0)
+    return float(2 * kilohertz / 1e3 * bits / 8)  # two transfers a cycle
+
+
 def compare(shape: Shape, bits: int, kernels: list[str]) -> None:
     weights = weights_of(shape, bits)
     inputs = [inputs_for(shape, tokens) for tokens in BATCHES]
@@ -240,7 +247,7 @@ def compare(shape: Shape, bits: int, kernels: list[str]) -> None:
         print(f"{kernel:<22}" + "".join(f"{t:9.1f}" for t in times[kernel]) + f"  {worst:.0e}")
         if kernel == OURS:
             busy = [sum(len(ids.unique()) for _, ids, _ in each) / len(each) for each in inputs]
-            alone = sum(t.nbytes for t in tensors) / shape.experts / BUS_BYTES_PER_MICROSECOND
+            alone = sum(t.nbytes for t in tensors) / shape.experts / bus_bytes_per_microsecond()
             shares = [count * alone / time for count, time in zip(busy, times[OURS], strict=True)]
             print(f"{'  share of the bus':<22}" + "".join(f"{share:9.0%}" for share in shares))
     own = times.pop(OURS)
