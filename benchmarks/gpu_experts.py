@@ -104,7 +104,8 @@ def humming_layer(shape: Shape, weights: list[Weight]) -> tuple[Any, list[Any]]:
     )
     layer.transform()
     ranges = get_heuristics_config(layer.humming_config, gemm_type="indexed")
-    return layer, [r for r in ranges if any(r[0] < m * shape.top_k <= r[1] for m in BATCHES)]
+    rows = [1, *(m * shape.top_k for m in BATCHES)]  # its launcher always looks up one row too
+    return layer, [r for r in ranges if any(r[0] < count <= r[1] for count in rows)]
 
 
 def humming(shape: Shape, weights: Weights) -> tuple[Run, list[Tensor]]:
