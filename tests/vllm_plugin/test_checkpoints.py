@@ -96,6 +96,8 @@ def test_other_awq_layouts(tmp_path, version):
 @ARITHMETIC
 def test_rotorquant_at_load(tmp_path, exact):
     model = tiny_model()
+    for parameter in model.parameters():  # some CPUs default to bfloat16, which would move codes
+        parameter.copy_(parameter.bfloat16())
     folder = save_dense(model, tmp_path)
     unrounded = prompt_logprobs(model, TOKENS)
     expected = prompt_logprobs(rounded_at_load(model, 3, 64), TOKENS)
