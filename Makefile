@@ -83,7 +83,7 @@ $(BIN)/uv:
 .venv-old-vllm/.test: $(NATIVE) | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-old-vllm
 	$(INSTALL) --python .venv-old-vllm/bin/python --reinstall-package quantdock \
-		--editable '.[vllm,gptqmodel,dev]' 'vllm==0.34.*'
+		--editable '.[vllm,gptqmodel,dev]' 'vllm==0.35.*'
 	@touch $@
 
 .venv-ipex/.test: $(NATIVE) | $(BIN)/uv

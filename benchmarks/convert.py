@@ -10,10 +10,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.formats import quantization_config
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
+from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.weight.synthetic import random_weight
 
 WIDTH = 2048

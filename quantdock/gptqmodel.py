@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from quantdock.checkpoint.ownership import holds_packed_layers
+from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.errors import QuantdockError
 
 try:

@@ -13,11 +13,11 @@ from typing import Any
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from quantdock.checkpoint.configs import label_of
-from quantdock.checkpoint.files import locate
-from quantdock.checkpoint.ownership import holds_packed_layers
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import quantization_configs, read_spec
+from quantdock.checkpoint.config.dialects import label_of
+from quantdock.checkpoint.config.spec import quantization_configs, read_spec
+from quantdock.checkpoint.read.ownership import holds_packed_layers
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.store.files import locate
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.modeling.adapters import find_adapter
 from quantdock.modeling.loader import (

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.files import locate
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import read_spec
+from quantdock.checkpoint.config.spec import read_spec
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.store.files import locate
 from quantdock.errors import QuantdockError
 from quantdock.modeling import load_model
 

@@ -10,7 +10,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 
 ROOT = Path(__file__).resolve().parent.parent

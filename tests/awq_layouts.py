@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
 from quantdock.checkpoint.formats import write_layer
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.weight.packing import pack_bits
 from tests.vllm_plugin.folders import quantized, relabelled
 

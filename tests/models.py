@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.formats import quantization_config
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.writer import CheckpointWriter
-from quantdock.quantize.trellis import round_streams
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
+from quantdock.checkpoint.write.writer import CheckpointWriter
+from quantdock.quantize.rounding.trellis import round_streams
 from quantdock.weight import Weight, gaussian_codebook
 from quantdock.weight.rotation import Rotation
 from quantdock.weight.trellis import STREAM

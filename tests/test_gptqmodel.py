@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
 

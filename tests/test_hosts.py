@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import quantdock
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from tests import awq_layouts, engines, exl3_files, manual
 from tests.golden_layers import GOLDEN
 from tests.models import dequantized_model, prompt_logprobs
@@ -19,7 +19,7 @@ from tests.published.folders import FOLDERS, with_tokenizer
 from tests.tgi_layers import real
 from tests.vllm_plugin.compare import EXACT, TOKENS, scores_in_turn
 from tests.vllm_plugin.folders import edited, quantized
-from vllm_plugin.stock import checkpoint_refusal
+from vllm_plugin.routing.stock import checkpoint_refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")

@@ -102,7 +102,7 @@ def test_kernels_keep_their_names():
 
 def test_engines_keep_our_methods():
     from tgi_layers.methods import OUR_METHODS
-    from vllm_plugin.claim import QUANTIZATION_NAMES
+    from vllm_plugin.routing.claim import QUANTIZATION_NAMES
 
     assert {"omniquant", "rotorquant", "awq-ipex"} <= set(OUR_METHODS)
     assert {"omniquant", "rotorquant", "awq-ipex", "awq_ipex"} <= set(QUANTIZATION_NAMES)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import quantdock
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from tests.models import prompt_logprobs
 
 RELEASED = Path(__file__).parent / "golden" / "f957712"

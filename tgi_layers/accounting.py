@@ -6,8 +6,8 @@ from collections.abc import Collection
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import is_head
+from quantdock.checkpoint.config.spec import is_head
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from tgi_layers.tensors import TensorSource
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantdock.checkpoint.names import has_token_rows
-from quantdock.checkpoint.ownership import holds_packed_layers
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.scheme import WHOLE
-from quantdock.checkpoint.spec import is_embedding, is_head
+from quantdock.checkpoint.config.names import has_token_rows
+from quantdock.checkpoint.config.scheme import WHOLE
+from quantdock.checkpoint.config.spec import is_embedding, is_head
+from quantdock.checkpoint.read.ownership import holds_packed_layers
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.weight.packing import unpack_bits
 from tgi_layers import defaults, models

@@ -1,6 +1,6 @@
 """What quantdock adds to TGI, as its messages name it. A failed probe turns off some of these."""
 
-from quantdock.patching import Features
+from quantdock.hosting.patching import Features
 
 FEATURES = Features("TGI", "3.3.1 to 3.3.7")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from quantdock.checkpoint.files import locate, read_config
-from quantdock.checkpoint.ownership import holds_packed_layers
+from quantdock.checkpoint.read.ownership import holds_packed_layers
+from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.errors import QuantdockError
 
 

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 
-from quantdock.checkpoint.files import locate, read_config
+from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.errors import QuantdockError
 from tgi_layers import defaults, hook
 from tgi_layers.methods import METHOD_VARIABLE, OUR_METHODS, TGI_METHODS, our_method

@@ -10,13 +10,13 @@ import torch
 from text_generation_server.utils import weights as tgi
 from torch import Tensor, nn
 
-from quantdock.checkpoint.names import has_token_rows
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import is_embedding, is_head
+from quantdock.checkpoint.config.names import has_token_rows
+from quantdock.checkpoint.config.spec import is_embedding, is_head
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
+from quantdock.hosting.plan.float16 import check_packed_fits_float16
 from quantdock.layers.embedding import QuantEmbedding, RowEmbedding
 from quantdock.layers.linear import QuantLinear
-from quantdock.plan.float16 import check_packed_fits_float16
 from quantdock.weight import Weight
 from tgi_layers.accounting import check_shapes
 from tgi_layers.cuts import Rank, separate_heads

@@ -17,7 +17,7 @@ from tgi_layers.features import FEATURES, TRANSFORMERS_ATTENTION
 from tgi_layers.server import named_arguments, tgi_module
 
 if TYPE_CHECKING:
-    from quantdock.checkpoint.reader import Checkpoint
+    from quantdock.checkpoint.read.reader import Checkpoint
     from tgi_layers.loader import Loader
 
 Original = Callable[..., Any]
@@ -61,8 +61,8 @@ class Loading:
         self.through_loader = True
 
     def read_config(self, _: Original, path: str) -> dict[str, Any]:
-        from quantdock.checkpoint.files import read_json
-        from quantdock.checkpoint.writer import without_quantization
+        from quantdock.checkpoint.store.files import read_json
+        from quantdock.checkpoint.write.writer import without_quantization
 
         return without_quantization(read_json(Path(path)))
 

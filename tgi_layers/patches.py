@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from quantdock.patching import Patch, locate, probe
+from quantdock.hosting.patching import Patch, locate, probe
 from tgi_layers import command_line, features
 from tgi_layers.features import FEATURES
 from tgi_layers.loading import Loading, StockLoading

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantdock import plan
 from quantdock.errors import QuantdockError
-from quantdock.plan import Backend, Choices, Device, Engine, Model, Plan
-from quantdock.plan.float16 import FLOAT16_MAX
-from quantdock.plan.overflow_guard import OverflowGuard, residual_scale
+from quantdock.hosting import plan
+from quantdock.hosting.plan import Backend, Choices, Device, Engine, Model, Plan
+from quantdock.hosting.plan.float16 import FLOAT16_MAX
+from quantdock.hosting.plan.overflow_guard import OverflowGuard, residual_scale
 from tgi_layers import defaults
 from tgi_layers.claim import Launch
 from tgi_layers.features import FEATURES

@@ -7,12 +7,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantdock.checkpoint.names import has_token_rows
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.config.names import has_token_rows
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
+from quantdock.hosting.plan import Choices
 from quantdock.layers.experts import StackedWeight
 from quantdock.layers.linear import KernelWeight
-from quantdock.plan import Choices
 from tgi_layers import accounting, defaults, features, folders, planning
 from tgi_layers.claim import Launch, claim_reason, open_packed
 from tgi_layers.features import FEATURES

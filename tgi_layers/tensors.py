@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.names import TOKEN_ROWS, has_token_rows
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import is_embedding
+from quantdock.checkpoint.config.names import TOKEN_ROWS, has_token_rows
+from quantdock.checkpoint.config.spec import is_embedding
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 

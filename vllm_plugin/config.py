@@ -10,7 +10,8 @@ from vllm.model_executor.layers.quantization import (
     register_quantization_config,
 )
 
-from vllm_plugin import claim, features
+from vllm_plugin import features
+from vllm_plugin.routing import claim
 
 
 class OmniQuantConfig(QuantizationConfig):
@@ -54,8 +55,8 @@ class OmniQuantConfig(QuantizationConfig):
         from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-        from vllm_plugin.linear import QuantLinearMethod
-        from vllm_plugin.moe import QuantMoEMethod
+        from vllm_plugin.layers.experts import QuantMoEMethod
+        from vllm_plugin.layers.linear import QuantLinearMethod
 
         if isinstance(layer, GateLinear):  # small, and it has fast paths for dense weights only
             return UnquantizedLinearMethod()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from quantdock.errors import QuantdockError
-from quantdock.patching import Features
+from quantdock.hosting.patching import Features
 
 PACKED = "serving packed weights"
 ROUTING = "telling from a model's files whether vLLM can serve it alone"

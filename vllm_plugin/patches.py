@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
-from quantdock.checkpoint.files import read_json
+from quantdock.checkpoint.store.files import read_json
 from quantdock.errors import QuantdockError
-from quantdock.patching import Patch
-from quantdock.plan import enabled
-from quantdock.plan.facts import AMPERE
-from vllm_plugin import claim, features, gptqmodel, steps
+from quantdock.hosting.patching import Patch
+from quantdock.hosting.plan import enabled
+from quantdock.hosting.plan.facts import AMPERE
+from vllm_plugin import features, gptqmodel
 from vllm_plugin.features import FEATURES, failing_safe
 from vllm_plugin.loading import sources
+from vllm_plugin.routing import claim
+from vllm_plugin.speed import steps
 
 Original = Callable[..., Any]
 

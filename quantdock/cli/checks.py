@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from quantdock.checkpoint.destination import Destination
-from quantdock.checkpoint.files import locate, read_config
+from quantdock.checkpoint.store.files import locate, read_config
+from quantdock.checkpoint.write.destination import Destination
 from quantdock.errors import QuantdockError
 
 

@@ -38,7 +38,7 @@ def _stacks(checkpoint: Any) -> list[Any]:
     """Only the model's class knows whether Transformers reads its dense experts one by one."""
     if not any(".experts." in name for name in checkpoint.layers):
         return []
-    from quantdock.checkpoint.skeleton import empty_model
+    from quantdock.checkpoint.read.skeleton import empty_model
     from quantdock.modeling.placement import dense_stacks
 
     try:
@@ -72,10 +72,10 @@ def convert(
 
     import torch
 
-    from quantdock.checkpoint import convert as conversion
-    from quantdock.checkpoint.card import hub_name_of
-    from quantdock.checkpoint.companions import left_out, locate_whole, some_of
-    from quantdock.checkpoint.reader import Checkpoint
+    from quantdock.checkpoint.read.reader import Checkpoint
+    from quantdock.checkpoint.write import convert as conversion
+    from quantdock.checkpoint.write.card import hub_name_of
+    from quantdock.checkpoint.write.companions import left_out, locate_whole, some_of
 
     checkpoint = Checkpoint(locate_whole(source, revision), zero_points=zero_points)
     conversion.convert(

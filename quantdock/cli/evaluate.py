@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from quantdock.checkpoint.files import locate
+from quantdock.checkpoint.store.files import locate
 from quantdock.cli.checks import find_model
 from quantdock.cli.options import (
     AsJson,
@@ -55,7 +55,7 @@ def evaluate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Measure perplexity on a text or on a chat's answers, and KL divergence from a baseline."""
-    from quantdock.quantize.text import TextSource
+    from quantdock.quantize.data.text import TextSource
 
     source = TextSource(text, column)
     folder, baseline_folder = find_model(model, revision), baseline and find_model(baseline)
@@ -63,11 +63,11 @@ def evaluate(
 
     import torch
 
-    from quantdock.checkpoint.skeleton import empty_model
+    from quantdock.checkpoint.read.skeleton import empty_model
     from quantdock.cli.progress import progress_bars
     from quantdock.modeling import evaluation as scoring
     from quantdock.modeling import load_model
-    from quantdock.quantize.scored_text import scored_windows
+    from quantdock.quantize.data.scored_text import scored_windows
 
     config = empty_model(folder, trust_remote_code).config.get_text_config()
     tokenizer = scoring.load_tokenizer(folder, trust_remote_code)

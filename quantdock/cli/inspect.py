@@ -32,7 +32,7 @@ def inspect(
 
     import torch
 
-    from quantdock.checkpoint.reader import Checkpoint
+    from quantdock.checkpoint.read.reader import Checkpoint
     from quantdock.cli.summary import summarize
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,7 +46,7 @@ def inspect(
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    from quantdock.checkpoint.overview import size_text
+    from quantdock.checkpoint.read.overview import size_text
 
     rows = {"format": summary["description"], "size": size_text(summary["total_bytes"])}
     if summary["format"] != "dense":
@@ -64,7 +64,7 @@ def _as_text(summary: dict[str, Any]) -> str:
 def _show_plan(source: str, revision: str | None, capability: str, as_json: bool) -> None:
     from importlib.metadata import entry_points
 
-    from quantdock.checkpoint.files import locate, read_config
+    from quantdock.checkpoint.store.files import locate, read_config
 
     if not (config := read_config(locate(source, revision, weights=False))):
         raise QuantdockError(f"{source} has no config.json to plan from")

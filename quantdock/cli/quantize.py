@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from quantdock.checkpoint.companions import some_of
+from quantdock.checkpoint.write.companions import some_of
 from quantdock.cli.checks import check_output, find_model
 from quantdock.cli.options import (
     Model,
@@ -121,7 +121,7 @@ def quantize(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Quantize a dense model, one block at a time. Run it again to resume a stopped run."""
-    from quantdock.quantize.text import TextSource
+    from quantdock.quantize.data.text import TextSource
 
     sources, columns = calibration or [], column or [""]
     if column and not sources:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from quantdock.checkpoint.overview import Sizes
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.overview import Sizes
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.kernels import choose_kernel
 
 

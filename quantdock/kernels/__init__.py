@@ -17,7 +17,7 @@ KERNEL_VARIABLE = "QUANTDOCK_KERNEL"
 _KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "ipex": (("cpu", "xpu"), "quantdock.kernels.ipex:KERNEL"),
     "cuda": (("cuda",), "quantdock.kernels.cuda:KERNEL"),
-    "cuda-8bit": (("cuda",), "quantdock.kernels.cuda.eight_bit:KERNEL"),
+    "cuda-8bit": (("cuda",), "quantdock.kernels.cuda.linear.eight_bit:KERNEL"),
     "cpu": (("cpu",), "quantdock.kernels.cpu:FAST"),
     "cpu-exact": (("cpu",), "quantdock.kernels.cpu:EXACT"),
     "reference": (None, "quantdock.kernels.reference:KERNEL"),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.layers.linear import QuantLinear
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file, is_peft_available
 
-from quantdock.checkpoint.files import read_json
-from quantdock.checkpoint.leftovers import some
+from quantdock.checkpoint.store.files import read_json
+from quantdock.checkpoint.store.leftovers import some
 from quantdock.errors import QuantdockError
 
 

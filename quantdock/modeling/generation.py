@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from quantdock.checkpoint.files import locate
-from quantdock.checkpoint.skeleton import empty_model
+from quantdock.checkpoint.read.skeleton import empty_model
+from quantdock.checkpoint.store.files import locate
 from quantdock.errors import QuantdockError
 from quantdock.modeling import load_model
 from quantdock.modeling.evaluation import encode, load_tokenizer, render_chat

@@ -18,12 +18,12 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from quantdock.checkpoint.files import first_line, locate, read_json
-from quantdock.checkpoint.leftovers import is_recomputed, some
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.renaming import Naming
-from quantdock.checkpoint.skeleton import config_of
-from quantdock.checkpoint.writer import without_quantization
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.renaming import Naming
+from quantdock.checkpoint.read.skeleton import config_of
+from quantdock.checkpoint.store.files import first_line, locate, read_json
+from quantdock.checkpoint.store.leftovers import is_recomputed, some
+from quantdock.checkpoint.write.writer import without_quantization
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.modeling import parallel
 from quantdock.modeling.adapters import find_adapter

@@ -7,9 +7,9 @@ import torch
 from transformers import PreTrainedModel
 
 from quantdock.errors import QuantdockError
+from quantdock.hosting.patching import probe
 from quantdock.modeling.experts import SplitExperts
 from quantdock.modeling.layers import TableSlot
-from quantdock.patching import probe
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, select_outputs
 

@@ -10,10 +10,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from quantdock.checkpoint.convert import Stack
-from quantdock.checkpoint.names import has_token_rows, is_head, usual_name
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.renaming import Naming
+from quantdock.checkpoint.config.names import has_token_rows, is_head, usual_name
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.renaming import Naming
+from quantdock.checkpoint.write.convert import Stack
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import SplitExperts, Stacking
 from quantdock.modeling.layers import LinearSlot, TableSlot

@@ -11,11 +11,11 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quantdock.checkpoint.convert import dense_tensor, dense_tensors, packed_config
+from quantdock.checkpoint.config.names import has_token_rows
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, TARGETS
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
-from quantdock.checkpoint.names import has_token_rows
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import dense_tensor, dense_tensors, packed_config
 from quantdock.modeling import parallel
 from quantdock.modeling.layers import LinearSlot
 from quantdock.modeling.placement import dense_stacks, place_packed_layers

@@ -12,22 +12,30 @@ import torch
 from rich.progress import Progress
 
 from quantdock import __version__
-from quantdock.checkpoint.card import Origin, hub_name_of, model_card
-from quantdock.checkpoint.companions import left_out, locate_whole
-from quantdock.checkpoint.files import locate
-from quantdock.checkpoint.overview import Sizes, stock_refusals
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.checkpoint.read.overview import Sizes, stock_refusals
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.store.files import locate
+from quantdock.checkpoint.write.card import Origin, hub_name_of, model_card
+from quantdock.checkpoint.write.companions import left_out, locate_whole
+from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize import output as written_model
-from quantdock.quantize import sensitivity
-from quantdock.quantize.budget import Budget
-from quantdock.quantize.calibration import first_release_windows
+from quantdock.quantize.data.calibration import first_release_windows
+from quantdock.quantize.data.text import TextSource
+from quantdock.quantize.data.texts import (
+    OWN_TEXT,
+    Texts,
+    given_texts,
+    kinds_to_write,
+    names_of,
+    with_own_text,
+)
 from quantdock.quantize.journal import Journal, open_journal
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
-from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.survey import survey
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.report import (
@@ -38,17 +46,9 @@ from quantdock.quantize.report import (
     rotor_version,
     unscaled_layers,
 )
-from quantdock.quantize.schemes import Allocation, allocate
-from quantdock.quantize.survey import survey
-from quantdock.quantize.text import TextSource
-from quantdock.quantize.texts import (
-    OWN_TEXT,
-    Texts,
-    given_texts,
-    kinds_to_write,
-    names_of,
-    with_own_text,
-)
+from quantdock.quantize.sizing import sensitivity
+from quantdock.quantize.sizing.budget import Budget
+from quantdock.quantize.sizing.schemes import Allocation, allocate
 
 logger = logging.getLogger("quantdock")
 

@@ -17,7 +17,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from quantdock.checkpoint.files import first_line
+from quantdock.checkpoint.store.files import first_line
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from quantdock.checkpoint.files import read_config
-from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.checkpoint.store.files import read_config
+from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.quantize.journal import Journal
-from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.passes import EMBEDDINGS, HEAD
-from quantdock.quantize.schemes import Allocation
-from quantdock.quantize.survey import Survey
+from quantdock.quantize.sizing.schemes import Allocation
 
 
 def write(

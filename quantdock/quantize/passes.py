@@ -10,18 +10,17 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import Quality, measure
-from quantdock.quantize import tables
-from quantdock.quantize.block import Block
+from quantdock.quantize.data.texts import Texts
 from quantdock.quantize.journal import Journal
-from quantdock.quantize.memory import free_bytes
-from quantdock.quantize.methods import Method
-from quantdock.quantize.model import StreamedModel
-from quantdock.quantize.observe import fast_products
-from quantdock.quantize.schemes import Allocation
-from quantdock.quantize.streams import Call, Streams, main_part
-from quantdock.quantize.survey import Survey
-from quantdock.quantize.task import Task
-from quantdock.quantize.texts import Texts
+from quantdock.quantize.methods import Method, tables
+from quantdock.quantize.methods.task import Task
+from quantdock.quantize.model.block import Block
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.memory import free_bytes
+from quantdock.quantize.model.observe import fast_products
+from quantdock.quantize.model.streams import Call, Streams, main_part
+from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.sizing.schemes import Allocation
 from quantdock.weight import Weight
 
 EMBEDDINGS, HEAD = "embeddings", "head"  # in the journal, beside the blocks' numbers

@@ -20,7 +20,7 @@ from pydantic import (
     field_validator,
 )
 
-from quantdock.checkpoint.files import read_text
+from quantdock.checkpoint.store.files import read_text
 from quantdock.errors import QuantdockError
 
 NATIVE_WIDTHS = (2, 3, 4, 8)

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from quantdock import __version__
-from quantdock.checkpoint.names import TOKEN_ROWS
-from quantdock.checkpoint.overview import size_text
-from quantdock.checkpoint.spec import ROTOR_VERSION, TRELLIS_VERSION
+from quantdock.checkpoint.config.names import TOKEN_ROWS
+from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
+from quantdock.checkpoint.read.overview import size_text
 from quantdock.modeling.evaluation import Quality
-from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.schemes import Allocation, Matrix
-from quantdock.quantize.survey import Survey
+from quantdock.quantize.sizing.schemes import Allocation, Matrix
 
 _LAYOUTS = {
     "gptq": "GPTQ (v1 zero points)",

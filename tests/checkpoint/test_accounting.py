@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantdock import CheckpointWarning, QuantdockError
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.ownership import holds_packed_layers
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.ownership import holds_packed_layers
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from tests.golden_layers import LAYER, config_of, expected_weight, packed_tensors
 
 NAME, OTHER = "gptq_v1_sym_g128", "model.layers.0.mlp.down_proj"

@@ -1,10 +1,10 @@
 import pytest
 from huggingface_hub import ModelCard
 
-from quantdock.checkpoint.card import Origin, model_card
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.card import Origin, model_card
 from tests.models import save_dense, tiny_model
-from vllm_plugin.stock import checkpoint_refusal
+from vllm_plugin.routing.stock import checkpoint_refusal
 
 HEADER = {"license": "mit", "language": ["en", "fr"], "pipeline_tag": "text-generation"}
 SOURCE_CARD = """---

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from quantdock import QuantdockError
-from quantdock.checkpoint import writer as output
-from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.formats import TARGETS, quantization_config, write_layer
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write import writer as output
+from quantdock.checkpoint.write.convert import convert
 from quantdock.weight.synthetic import random_weight
 from tests.golden_layers import (
     GOLDEN,

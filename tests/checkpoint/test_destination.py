@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from quantdock import CheckpointWarning, QuantdockError
-from quantdock.checkpoint.destination import Destination, sealed
-from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.checkpoint.write.destination import Destination, sealed
+from quantdock.checkpoint.write.writer import CheckpointWriter
 from tests.checkpoint.test_companions import write
 from tests.checkpoint.test_convert import contents
 from tests.golden_layers import golden_folder

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 import quantdock
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import parse_spec
+from quantdock.checkpoint.config.spec import parse_spec
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from quantdock.cli.summary import summarize
 from quantdock.errors import QuantdockError
 from tests import exl3_files

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import quantdock
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint.formats import write_layer
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.weight.packing import pack_bits, unpack_bits
 from tests import awq_layouts
 from tests.golden_layers import (

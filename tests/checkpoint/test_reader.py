@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint.formats import quantization_config, write_layer
-from quantdock.checkpoint.ownership import holds_packed_layers
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.ownership import holds_packed_layers
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.weight.synthetic import random_weight
 from tests.golden_layers import (
     LAYER,

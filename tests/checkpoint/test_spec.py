@@ -11,9 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock import CheckpointWarning, QuantdockError
-from quantdock.checkpoint import files
-from quantdock.checkpoint.rules import Rule
-from quantdock.checkpoint.spec import MisreadFormat, Spec, UnsupportedFormat, parse_spec, read_spec
+from quantdock.checkpoint.config.rules import Rule
+from quantdock.checkpoint.config.spec import (
+    MisreadFormat,
+    Spec,
+    UnsupportedFormat,
+    parse_spec,
+    read_spec,
+)
+from quantdock.checkpoint.store import files
 
 PLAIN = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
 EXPECTED = Spec("gptq", "gptq", 4, 128, sym=False, desc_act=True)
@@ -207,7 +213,7 @@ def test_each_layer_is_tried_on_few_of_many_rules(key, monkeypatch):
 
 
 def test_whole_names_do_not_count_as_patterns(monkeypatch):
-    monkeypatch.setattr("quantdock.checkpoint.rules.MAX_PATTERNS", 2)
+    monkeypatch.setattr("quantdock.checkpoint.config.rules.MAX_PATTERNS", 2)
     assert len(parse_spec(PLAIN | {"dynamic": {rf"-:a\.{i}$": {} for i in range(3)}}).dynamic) == 3
     with pytest.raises(QuantdockError, match="3 patterns, above the limit of 2"):
         parse_spec(PLAIN | {"dynamic": {rf"-:.*\.{i}$": {} for i in range(3)}})
@@ -225,7 +231,7 @@ def test_module_lists():
 
 
 def test_a_runaway_pattern_is_stopped(monkeypatch):
-    monkeypatch.setattr("quantdock.checkpoint.rules.PATTERN_SECONDS", 0.05)
+    monkeypatch.setattr("quantdock.checkpoint.config.rules.PATTERN_SECONDS", 0.05)
     spec = parse_spec(PLAIN | {"dynamic": {r"(.|..|...)*(.|..)*\1\2!": {}}})
     with pytest.raises(QuantdockError, match="took over"):
         spec.layer_settings("x" * 200 + "y!")

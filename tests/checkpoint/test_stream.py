@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from quantdock import QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.stream import Assembler, PackedLayer
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.stream import Assembler, PackedLayer
 from tests.models import quantize_folder, save_dense, tiny_model
 
 LAYER = "model.layers.0.mlp.up_proj"

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import quantdock
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.modeling.generation import Generator
 from quantdock.weight.rotation import ROTATION_KINDS
 from tests.golden_layers import GOLDEN, golden_folder

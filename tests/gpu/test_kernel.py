@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels.cuda import KERNEL, driver
+from quantdock.kernels.cuda import KERNEL
+from quantdock.kernels.cuda.runtime import driver
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import FLOAT_NAMES, FP8, MXFP4, NVFP4, floats
 from quantdock.weight.rotation import ROTATION_KINDS

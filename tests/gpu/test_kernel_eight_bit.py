@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from quantdock.kernels.cuda import KERNEL as SIXTEEN
-from quantdock.kernels.cuda import integers
-from quantdock.kernels.cuda.eight_bit import FEWEST_TOKENS, KERNEL
+from quantdock.kernels.cuda.linear import integers
+from quantdock.kernels.cuda.linear.eight_bit import FEWEST_TOKENS, KERNEL
 from quantdock.weight import NVFP4
 from quantdock.weight.synthetic import random_float_weight, random_weight
 

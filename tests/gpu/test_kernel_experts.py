@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.cuda import driver
+from quantdock.kernels.cuda.runtime import driver
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.layers.linear import QuantLinear
 from quantdock.layers.warmup import compile_kernels

@@ -28,7 +28,7 @@ def accesses_before_the_wait(columns):
 
 
 def test_every_kernel_waits_first(monkeypatch):
-    from quantdock.patching import locate
+    from quantdock.hosting.patching import locate
     from vllm_plugin.patches import INDUCTOR_WAITS
 
     if torch.cuda.get_device_capability() < (9, 0):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from quantdock.quantize import driver, passes
-from quantdock.quantize.data_free import quantize_uncalibrated
+from quantdock.quantize.rounding.data_free import quantize_uncalibrated
 from tests import engines
 from tests.conformance import quantized
 from tests.conformance.tiny import tiny

@@ -53,7 +53,8 @@ def quick_and_stock_steps(llm):
     """For each, how many batches were kept, and the answers. Later requests take freed slots."""
     from vllm import SamplingParams
 
-    from vllm_plugin import features, steps
+    from vllm_plugin import features
+    from vllm_plugin.speed import steps
 
     kinds = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}, {"repetition_penalty": 1.3}
     common = {"ignore_eos": True, "logprobs": 0, "detokenize": False}

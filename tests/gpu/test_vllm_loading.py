@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from tests import engines
 from tests.models import dequantized_model
 from tests.published.folders import FOLDERS

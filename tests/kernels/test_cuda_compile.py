@@ -10,12 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.cuda import KERNEL, compiler, integers, launches
-from quantdock.kernels.cuda.driver import Gpu
-from quantdock.kernels.cuda.expert_schedule import GroupedBlock, plan_experts
-from quantdock.kernels.cuda.schedule import choose_schedule
-from quantdock.kernels.cuda.tiles import SCALE_TYPES, Encoding
-from quantdock.kernels.cuda.transform import BY_CHUNK, BY_ROW, CHUNK, ONE_BY_ONE, choose_transform
+from quantdock.kernels.cuda import KERNEL
+from quantdock.kernels.cuda.experts.schedule import GroupedBlock, plan_experts
+from quantdock.kernels.cuda.linear import integers, launches
+from quantdock.kernels.cuda.linear.schedule import choose_schedule
+from quantdock.kernels.cuda.linear.tiles import SCALE_TYPES, Encoding
+from quantdock.kernels.cuda.linear.transform import (
+    BY_CHUNK,
+    BY_ROW,
+    CHUNK,
+    ONE_BY_ONE,
+    choose_transform,
+)
+from quantdock.kernels.cuda.runtime import compiler
+from quantdock.kernels.cuda.runtime.driver import Gpu
 from quantdock.weight import (
     BUTTERFLY,
     EXL3_MUL1,

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantdock.kernels.cuda import eight_bit
-from quantdock.kernels.cuda.eight_bit import mixed, row_divisors
+from quantdock.kernels.cuda.linear import eight_bit
+from quantdock.kernels.cuda.linear.eight_bit import mixed, row_divisors
 from quantdock.weight.sharding import cut_inputs
 from quantdock.weight.synthetic import random_weight
 

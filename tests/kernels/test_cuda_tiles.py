@@ -7,8 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantdock.kernels.cuda import KERNEL, tiles
-from quantdock.kernels.cuda.launches import Packed
+from quantdock.kernels.cuda import KERNEL
+from quantdock.kernels.cuda.linear import tiles
+from quantdock.kernels.cuda.linear.launches import Packed
 from quantdock.kernels.reference import apply_transform
 from quantdock.weight import FP8, MXFP4, NVFP4, floats
 from quantdock.weight.rotation import ROTATION_KINDS

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from quantdock.kernels import kernel_named
-from quantdock.kernels.cuda import driver, integers, launches
-from quantdock.kernels.cuda.eight_bit import FEWEST_TOKENS
-from quantdock.kernels.cuda.schedule import rounded_tokens
+from quantdock.kernels.cuda.linear import integers, launches
+from quantdock.kernels.cuda.linear.eight_bit import FEWEST_TOKENS
+from quantdock.kernels.cuda.linear.schedule import rounded_tokens
+from quantdock.kernels.cuda.runtime import driver
 from quantdock.layers import experts, linear, operators
 from quantdock.layers.warmup import compile_kernels
 from quantdock.weight.synthetic import random_weight
@@ -27,7 +28,7 @@ def compiled(request, monkeypatch):
     for module in launches, integers:
         monkeypatch.setattr(module, "tensor_map", lambda *_, **__: b"")
     monkeypatch.setattr(driver.Function, "compile", lambda function: seen.append(function))
-    monkeypatch.setattr("quantdock.kernels.cuda.kernel._multiply_expanded", lambda *_: None)
+    monkeypatch.setattr("quantdock.kernels.cuda.linear.kernel._multiply_expanded", lambda *_: None)
     return seen
 
 

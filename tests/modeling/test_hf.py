@@ -10,8 +10,8 @@ import quantdock
 import quantdock.hf
 import rotorquant_weights
 from quantdock import CheckpointWarning, QuantdockError
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from quantdock.modeling.loader import DTYPE
 from tests import awq_layouts
 from tests.golden_layers import GOLDEN

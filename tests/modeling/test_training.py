@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 import quantdock
 import quantdock.hf
 from quantdock import QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from tests.golden_layers import GOLDEN
 from tests.modeling.folders import FORMATS, TOKENS, error, packed_layers
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model

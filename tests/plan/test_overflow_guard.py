@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock.errors import QuantdockError
-from quantdock.plan.float16 import FLOAT16_MAX, check_packed_fits_float16, fitting_float16
-from quantdock.plan.overflow_guard import OverflowGuard, residual_scale
+from quantdock.hosting.plan.float16 import FLOAT16_MAX, check_packed_fits_float16, fitting_float16
+from quantdock.hosting.plan.overflow_guard import OverflowGuard, residual_scale
 from tests.models import round_affine, tiny_model
 from tests.plan.gemmas import all_logprobs, overflowing, relative_error
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock.errors import QuantdockError
-from quantdock.plan import Backend, Choices, Device, Engine, Model, make_plan
+from quantdock.hosting.plan import Backend, Choices, Device, Engine, Model, make_plan
 from tests.plan.gemmas import GEMMA2_9B, GEMMA3_1B, LLAMA_8B
 from vllm_plugin.planning.backends import IGNORING_BACKENDS, Setup, plan_for_vllm, vllm_engine
 
@@ -50,7 +50,7 @@ def test_volta_is_told_that_the_wheel_does_not_cover_it():
 
 
 def test_planning_needs_no_torch():
-    code = "import sys, quantdock.plan; sys.exit('torch' in sys.modules)"
+    code = "import sys, quantdock.hosting.plan; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

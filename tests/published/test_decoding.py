@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import quantdock
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from quantdock.weight import FP8
 from tests.models import dequantized_model, prompt_logprobs
 from tests.published.folders import FOLDERS, with_tokenizer

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import quantdock
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from tests import engines
 from tests.exl3_files import oracle
 from tests.models import prompt_logprobs

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from quantdock import CheckpointWarning
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 from tests.published.folders import FOLDERS

@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import quantdock.hf
 from quantdock import CheckpointWarning, QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.quantize.model import StreamedModel
-from quantdock.quantize.observe import observe, watching
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.observe import observe, watching
+from quantdock.quantize.model.streams import Streams
+from quantdock.quantize.model.survey import survey
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.streams import Streams
-from quantdock.quantize.survey import survey
 from tests.conformance import quantized
 from tests.conformance.sweep import WORKS
 from tests.conformance.tiny import tiny

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.quantize.methods.omniquant import EquivalentTransform
-from quantdock.quantize.model import StreamedModel
-from quantdock.quantize.observe import observe
+from quantdock.quantize.methods.task import Scheme, Task
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.observe import observe
+from quantdock.quantize.model.streams import Streams
+from quantdock.quantize.model.survey import survey
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.streams import Streams
-from quantdock.quantize.survey import survey
-from quantdock.quantize.task import Scheme, Task
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 from tests.quantize.tiny import FAMILIES, TOKENS, divergence, quantize

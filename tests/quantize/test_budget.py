@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock import QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.quantize import driver, sensitivity
-from quantdock.quantize.budget import best_mix
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.quantize import driver
+from quantdock.quantize.methods.task import Scheme
 from quantdock.quantize.recipe import load_recipe
-from quantdock.quantize.rounding import round_to_nearest
-from quantdock.quantize.task import Scheme
+from quantdock.quantize.rounding.matrix import round_to_nearest
+from quantdock.quantize.sizing import sensitivity
+from quantdock.quantize.sizing.budget import best_mix
 from tests.conformance.tiny import tiny
 from tests.models import dequantized_model, save_dense, tiny_model
 from tests.quantize.test_driver import contents

@@ -6,12 +6,12 @@ import torch
 
 from quantdock import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
-from quantdock.quantize import self_calibration
-from quantdock.quantize.calibration import read_windows
-from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.data import self_calibration
+from quantdock.quantize.data.calibration import read_windows
+from quantdock.quantize.data.text import TextSource
+from quantdock.quantize.data.texts import given_texts
+from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.text import TextSource
-from quantdock.quantize.texts import given_texts
 from tests.quantize.tiny import quantize
 
 LINES = [f"Line {number} is about a café." for number in range(40)]

@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantdock import QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.modeling.evaluation import logits_of, measure
 from quantdock.quantize import driver
-from quantdock.quantize.calibration import read_windows
+from quantdock.quantize.data.calibration import read_windows
+from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.journal import open_journal
-from quantdock.quantize.model import StreamedModel
+from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.recipe import load_recipe
-from quantdock.quantize.text import TextSource
 from tests.models import dequantized_model, save_dense, tiny_model
 from tests.quantize.tiny import quantize
 
@@ -134,7 +134,7 @@ def test_a_full_disk_leaves_no_output_and_loses_no_block(dense, tmp_path, monkey
         quantize(dense(), tmp_path / "out", method="rtn")
     monkeypatch.setattr(torch, "save", save)
     with monkeypatch.context() as patch, pytest.raises(QuantdockError, match="No space left"):
-        patch.setattr("quantdock.checkpoint.writer.save_file", full)
+        patch.setattr("quantdock.checkpoint.write.writer.save_file", full)
         quantize(dense(), tmp_path / "out", method="rtn")
     assert [path.name for path in tmp_path.iterdir()] == [".out.resume"]
     quantize(dense(), tmp_path / "out", method="rtn")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from quantdock.quantize import memory
+from quantdock.quantize.model import memory
 
 HOST = 10_000
 

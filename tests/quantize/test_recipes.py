@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from quantdock import CheckpointWarning, QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.quantize import driver
 from quantdock.quantize.recipe import load_recipe
 from tests.models import dequantized_model

@@ -5,17 +5,17 @@ from hypothesis import strategies as st
 
 from quantdock import QuantdockError
 from quantdock.checkpoint.formats import write_layer
-from quantdock.quantize import data_free
-from quantdock.quantize.data_free import quantize_uncalibrated
-from quantdock.quantize.gptq import Rounder, damped
-from quantdock.quantize.grid import (
+from quantdock.quantize.model.observe import SecondMoment
+from quantdock.quantize.rounding import data_free
+from quantdock.quantize.rounding.data_free import quantize_uncalibrated
+from quantdock.quantize.rounding.gptq import Rounder, damped
+from quantdock.quantize.rounding.grid import (
     affine_grid,
     group_range,
     nearest_level,
     search_affine,
     split_groups,
 )
-from quantdock.quantize.observe import SecondMoment
 from quantdock.weight import gaussian_codebook
 from quantdock.weight.rotation import ROTATION_KINDS
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import quantdock
 from quantdock import QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.layers.embedding import RowEmbedding
 from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.synthetic import random_weight

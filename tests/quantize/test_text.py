@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from quantdock import CheckpointWarning, QuantdockError
-from quantdock.quantize.text import Chat, TextSource, records
+from quantdock.quantize.data.text import Chat, TextSource, records
 from tests.quantize.tiny import quantize
 
 TEXTS = ["007", "NA", *(f'Row {n}: "café", crème; and\na second line.' for n in range(70))]

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import quantdock
-from quantdock.checkpoint.convert import convert
 from quantdock.checkpoint.formats import read_layer, write_layer
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from quantdock.errors import QuantdockError
-from quantdock.quantize.gptq import damped
+from quantdock.quantize.methods.task import Scheme
 from quantdock.quantize.recipe import load_recipe
-from quantdock.quantize.rounding import rotated_rounding, solve
-from quantdock.quantize.task import Scheme
+from quantdock.quantize.rounding.gptq import damped
+from quantdock.quantize.rounding.matrix import rotated_rounding, solve
 from quantdock.weight import INTEGER_LEVELS, TRELLIS
 from tests.kernels.test_trellis import WIDTHS, inputs, level_by_the_manual, trellis_weight
 from tests.models import dequantized_model, prompt_logprobs

@@ -3,8 +3,8 @@
 import torch
 
 from quantdock.quantize import driver
+from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.recipe import load_recipe
-from quantdock.quantize.text import TextSource
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "opt", "mixtral"]
 SMALL = {"group_size": 32, "samples": 16, "sequence_length": 64, "held_out": 2}

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantdock.checkpoint.formats import quantization_config
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.writer import CheckpointWriter
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.weight.synthetic import random_weight
 from tests.golden_layers import LAYER, golden_folder
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.tgi_layers import real

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.tgi_layers.layers import edit_config, edit_tensors

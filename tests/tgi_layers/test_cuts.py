@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.synthetic import random_weight

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from quantdock.patching import locate, probe
+from quantdock.hosting.patching import locate, probe
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.tgi_layers import real
 from tests.tgi_layers.layers import edit_tensors

@@ -3,7 +3,7 @@
 import pytest
 
 from quantdock.errors import QuantdockError
-from quantdock.plan import Choices, Device
+from quantdock.hosting.plan import Choices, Device
 from tgi_layers import planning
 from tgi_layers.claim import Launch
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from quantdock.checkpoint.files import locate
+from quantdock.checkpoint.store.files import locate
 from tests.models import SMOL, dequantized_model, prompt_logprobs, quantize_folder
 from tests.tgi_layers import real
 from tests.tgi_layers.layers import edit_config

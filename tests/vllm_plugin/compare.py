@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 
@@ -109,7 +109,7 @@ def stored_bytes(folder):
 
 def rounded_at_load(model, bits=4, group_size=128, device="cpu"):
     """Give a dense model the weights that ``--quantization rotorquant`` should."""
-    from quantdock.quantize.data_free import quantize_uncalibrated
+    from quantdock.quantize.rounding.data_free import quantize_uncalibrated
 
     for name, parameter in model.named_parameters():
         is_language = ".layers." in name and "vision" not in name

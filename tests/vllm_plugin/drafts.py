@@ -3,8 +3,8 @@
 import torch
 from safetensors.torch import load_file
 
-from quantdock.checkpoint.convert import convert
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from tests.conformance.tiny import tiny
 from tests.conformance.twins import write_twins
 from tests.vllm_plugin.folders import edited, quantized

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from quantdock.checkpoint.reader import Checkpoint
+from quantdock.checkpoint.read.reader import Checkpoint
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 from tests.vllm_plugin.compare import TOKENS

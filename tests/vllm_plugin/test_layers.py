@@ -137,8 +137,8 @@ def test_mixtral_quantized_at_load(tmp_path):
 
 def test_quantizing_at_load_never_holds_the_dense_model(tmp_path):
     def dense_layers_at_each_rounding():
-        from quantdock.quantize import data_free
-        from vllm_plugin.linear import LinearLoader
+        from quantdock.quantize.rounding import data_free
+        from vllm_plugin.layers.linear import LinearLoader
 
         allocate, quantize = LinearLoader._allocate, data_free.quantize_uncalibrated
         weights, counts = {}, []
@@ -194,8 +194,8 @@ def test_a_dense_vision_tower_beside_a_quantized_language_model(tmp_path, at_loa
     from PIL import Image
     from transformers import AutoProcessor, LlavaForConditionalGeneration
 
-    from quantdock.checkpoint.convert import convert
-    from quantdock.checkpoint.reader import Checkpoint
+    from quantdock.checkpoint.read.reader import Checkpoint
+    from quantdock.checkpoint.write.convert import convert
 
     folder = dense = tiny_llava(tmp_path / "dense")
     if not at_load:

@@ -9,7 +9,7 @@ import re
 import pytest
 import torch
 
-from quantdock.patching import locate
+from quantdock.hosting.patching import locate
 
 pytest.importorskip("triton")
 

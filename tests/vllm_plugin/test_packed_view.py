@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock import QuantdockError
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.stream import PackedLayer
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.stream import PackedLayer
+from quantdock.hosting.packed_view import PackedView, watch
 from tests.vllm_plugin.folders import quantized
-from vllm_plugin.loading.packed_view import PackedView, watch
 
 NAMES = ["model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.k_proj"]
 # Each takes the weight and a second one. These keep whole rows, so the layer can stay packed.

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from quantdock.patching import locate
+from quantdock.hosting.patching import locate
 from tests import engines
 from tests.models import dequantized_model
 from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, scores_of

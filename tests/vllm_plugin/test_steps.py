@@ -115,7 +115,7 @@ def steps_beside_stock(count, **unusual):
     """How many batches were kept, and how many were sampled without a gather."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner, InputBatch
 
-    from vllm_plugin import steps
+    from vllm_plugin.speed import steps
 
     torch.manual_seed(0)
     requests, draw, views = new_requests(), random.Random(0), 0

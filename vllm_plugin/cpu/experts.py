@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, UnquantizedFusedMoEMethod
 
-from vllm_plugin.moe_layout import activation_of, gate_and_up, local_ids
+from vllm_plugin.layers.expert_layout import activation_of, gate_and_up, local_ids
 
 
 @CustomOp.register_oot(name="UnquantizedFusedMoEMethod")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from quantdock.patching import probe
+from quantdock.hosting.patching import probe
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

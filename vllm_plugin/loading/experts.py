@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantdock.checkpoint.spec import Spec
+from quantdock.checkpoint.config.spec import Spec
 from quantdock.errors import QuantdockError
+from quantdock.hosting.packed_view import PackedView, Part
 from quantdock.layers.experts import Expert, Matrix, QuantExperts
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, select_outputs
+from vllm_plugin.layers.expert_layout import DOWN, FIRST, activation_of, gate_and_up
 from vllm_plugin.loading.install import install
 from vllm_plugin.loading.ledger import Ledger, misfit
-from vllm_plugin.loading.packed_view import PackedView, Part
-from vllm_plugin.moe_layout import DOWN, FIRST, activation_of, gate_and_up
 
 Piece = Part | Matrix  # some neighbouring rows of one product of one expert
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from quantdock.checkpoint.stream import PackedLayer
+from quantdock.checkpoint.read.stream import PackedLayer
 from quantdock.errors import QuantdockError
-from vllm_plugin.loading.packed_view import Part
+from quantdock.hosting.packed_view import Part
 
 
 class Ledger:

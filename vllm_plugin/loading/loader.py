@@ -20,23 +20,23 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from quantdock import __version__
-from quantdock.checkpoint.leftovers import is_cache_scale
-from quantdock.checkpoint.names import is_head, usual_name
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import Spec
-from quantdock.checkpoint.stream import Assembler, PackedLayer
+from quantdock.checkpoint.config.names import is_head, usual_name
+from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.stream import Assembler, PackedLayer
+from quantdock.checkpoint.store.leftovers import is_cache_scale
 from quantdock.errors import QuantdockError
+from quantdock.hosting.packed_view import PackedView
 from quantdock.layers.embedding import RowEmbedding
 from quantdock.layers.warmup import compile_kernels
 from vllm_plugin import features
-from vllm_plugin.linear import LinearLoader
+from vllm_plugin.layers.experts import QuantMoEMethod
+from vllm_plugin.layers.linear import LinearLoader
+from vllm_plugin.layers.vocabulary import VocabularyLoader
 from vllm_plugin.loading import sources
 from vllm_plugin.loading.experts import ExpertsLoader
 from vllm_plugin.loading.install import structure
 from vllm_plugin.loading.ledger import Ledger
-from vllm_plugin.loading.packed_view import PackedView
-from vllm_plugin.moe import QuantMoEMethod
-from vllm_plugin.vocabulary import VocabularyLoader
 
 Stream = Iterable[tuple[str, Tensor]]
 
@@ -152,7 +152,7 @@ class ModelLoader:
         return f"RotorQuant {spec.bits}-bit, group {spec.group_size}, quantized at load"
 
     def _quantize_on_arrival(self) -> Spec:
-        from quantdock.quantize.data_free import quantize_uncalibrated
+        from quantdock.quantize.rounding.data_free import quantize_uncalibrated
 
         spec = sources.at_load_spec(self._config.additional_config)
         quantize = functools.partial(

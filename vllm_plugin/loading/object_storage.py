@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.files import first_line
-from quantdock.checkpoint.tensors import Header, TensorFiles, safetensors_header
+from quantdock.checkpoint.store.files import first_line
+from quantdock.checkpoint.store.tensors import Header, TensorFiles, safetensors_header
 from quantdock.errors import QuantdockError
 
 T = TypeVar("T")

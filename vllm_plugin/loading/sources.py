@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from quantdock.checkpoint.files import locate
-from quantdock.checkpoint.reader import Checkpoint
-from quantdock.checkpoint.spec import Spec, parse_spec, read_spec
-from quantdock.checkpoint.stream import Assembler
-from quantdock.checkpoint.tensors import TensorFiles
+from quantdock.checkpoint.config.spec import Spec, parse_spec, read_spec
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.stream import Assembler
+from quantdock.checkpoint.store.files import locate
+from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import QuantdockError
 from vllm_plugin import features
 from vllm_plugin.loading.object_storage import ObjectFiles

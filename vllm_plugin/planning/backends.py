@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantdock.plan.decide import Plan, make_plan
-from quantdock.plan.facts import (
+from quantdock.hosting.plan.decide import Plan, make_plan
+from quantdock.hosting.plan.facts import (
     AMPERE,
     TURING,
     Backend,

@@ -11,8 +11,8 @@ import torch
 from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
-from quantdock.plan import Choices, Device, Engine, Model, make_plan
-from quantdock.plan.facts import DTYPES, dtype_name
+from quantdock.hosting.plan import Choices, Device, Engine, Model, make_plan
+from quantdock.hosting.plan.facts import DTYPES, dtype_name
 from vllm_plugin.planning import host
 from vllm_plugin.planning.backends import FLASHINFER, Setup, vllm_engine
 

@@ -10,10 +10,10 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
-from quantdock.plan import enabled
-from quantdock.plan.facts import GUARDED_FAMILIES
-from quantdock.plan.float16 import fitting_float16
-from quantdock.plan.overflow_guard import OverflowGuard
+from quantdock.hosting.plan import enabled
+from quantdock.hosting.plan.facts import GUARDED_FAMILIES
+from quantdock.hosting.plan.float16 import fitting_float16
+from quantdock.hosting.plan.overflow_guard import OverflowGuard
 
 logger = init_logger("vllm.quantdock")
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from quantdock.plan import Device
-from quantdock.plan.facts import TURING, Capability, capability_text
+from quantdock.hosting.plan import Device
+from quantdock.hosting.plan.facts import TURING, Capability, capability_text
 
 
 def capability(index: int) -> Capability | None:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from quantdock.checkpoint.config.scheme import Scheme
+from quantdock.checkpoint.config.spec import ROTOR_VERSION
 from quantdock.checkpoint.formats import awq, compressed_tensors, exl3, floats, gptq, marlin, rotor
 from quantdock.checkpoint.formats.layer import Format, StoredLayer
-from quantdock.checkpoint.scheme import Scheme
-from quantdock.checkpoint.spec import ROTOR_VERSION
-from quantdock.checkpoint.tensors import Header
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 

@@ -10,6 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.config.scheme import WHOLE, Scheme
+from quantdock.checkpoint.config.settings import UnsupportedFormat
 from quantdock.checkpoint.formats import floats, scales
 from quantdock.checkpoint.formats.layer import (
     FLOATS,
@@ -20,9 +22,7 @@ from quantdock.checkpoint.formats.layer import (
     affine_refusals,
     checked_scales,
 )
-from quantdock.checkpoint.scheme import WHOLE, Scheme
-from quantdock.checkpoint.settings import UnsupportedFormat
-from quantdock.checkpoint.tensors import Header
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.config.scheme import WHOLE, Scheme
 from quantdock.checkpoint.formats import scales
 from quantdock.checkpoint.formats.layer import (
     FLOATS,
@@ -13,8 +14,7 @@ from quantdock.checkpoint.formats.layer import (
     StoredLayer,
     checked_scales,
 )
-from quantdock.checkpoint.scheme import WHOLE, Scheme
-from quantdock.checkpoint.tensors import Header
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import FP8, MXFP4, NVFP4, Weight, floats
 from quantdock.weight.packing import unpack_bits

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantdock.checkpoint.formats.layer import FLOATS, checked_scales
-from quantdock.checkpoint.tensors import Header
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 
 TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.scheme import Scheme
-from quantdock.checkpoint.tensors import Header
+from quantdock.checkpoint.config.scheme import Scheme
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import AFFINE, Weight
 

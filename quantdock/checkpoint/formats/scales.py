@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.config.scheme import WHOLE, Scheme
 from quantdock.checkpoint.formats.layer import Geometry, StoredLayer
-from quantdock.checkpoint.scheme import WHOLE, Scheme
 from quantdock.errors import QuantdockError
 
 

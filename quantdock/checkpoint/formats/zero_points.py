@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats import gptq
 from quantdock.checkpoint.formats.layer import Geometry, StoredLayer
-from quantdock.checkpoint.spec import Spec
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.weight.packing import unpack_bits
 

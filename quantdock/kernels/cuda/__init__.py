@@ -1,5 +1,5 @@
 """Our GPU kernel. It is compiled on first use by NVRTC, so it needs no CUDA toolkit."""
 
-from quantdock.kernels.cuda.kernel import CudaKernel
+from quantdock.kernels.cuda.linear.kernel import CudaKernel
 
 KERNEL = CudaKernel()

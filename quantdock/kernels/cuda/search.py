@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantdock.kernels.cuda.driver import Function, Gpu, gpu_at
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, gpu_at
 
 
 @cache

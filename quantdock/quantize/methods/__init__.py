@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from quantdock.quantize.methods import awq, omniquant, rotorquant, rtn
-from quantdock.quantize.task import Task
+from quantdock.quantize.methods.task import Task
 from quantdock.weight import Weight
 
 Method = Callable[[Task], dict[str, Weight]]

@@ -8,11 +8,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from quantdock.quantize.anatomy import Fold
-from quantdock.quantize.grid import Grid, group_range, split_groups, storable
-from quantdock.quantize.observe import SecondMoment, fast_products, observe, watching
-from quantdock.quantize.task import Scheme, Task
-from quantdock.quantize.transform import centred, fold_scale, per_channel, per_column
+from quantdock.quantize.methods.task import Scheme, Task
+from quantdock.quantize.model.anatomy import Fold
+from quantdock.quantize.model.observe import SecondMoment, fast_products, observe, watching
+from quantdock.quantize.rounding.grid import Grid, group_range, split_groups, storable
+from quantdock.quantize.rounding.transform import centred, fold_scale, per_channel, per_column
 from quantdock.weight import Weight
 
 _EXPONENTS = [step / 20 for step in range(20)]

@@ -10,21 +10,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from quantdock.quantize import transform
-from quantdock.quantize.anatomy import Fold
-from quantdock.quantize.grid import (
+from quantdock.quantize.methods.sequential import fit_block
+from quantdock.quantize.methods.task import Task
+from quantdock.quantize.methods.training import Objective, train, tune
+from quantdock.quantize.model.anatomy import Fold
+from quantdock.quantize.model.observe import Reference, fast_products, observe
+from quantdock.quantize.rounding import transform
+from quantdock.quantize.rounding.grid import (
     Grid,
     affine_grid,
     group_range,
     range_to_grid,
     split_groups,
 )
-from quantdock.quantize.observe import Reference, fast_products, observe
-from quantdock.quantize.rounding import CLIPPING_POWER, affine_rounding
-from quantdock.quantize.sequential import fit_block
-from quantdock.quantize.task import Task
-from quantdock.quantize.training import Objective, train, tune
-from quantdock.quantize.transform import Tensors
+from quantdock.quantize.rounding.matrix import CLIPPING_POWER, affine_rounding
+from quantdock.quantize.rounding.transform import Tensors
 from quantdock.weight import Weight
 
 _FIRST_LOGIT = 4.0

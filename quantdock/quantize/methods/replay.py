@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.files import refuse_lfs_pointer
+from quantdock.checkpoint.store.files import refuse_lfs_pointer
 from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.quantize import transform
-from quantdock.quantize.block import Block
-from quantdock.quantize.grid import Grid, split_groups
-from quantdock.quantize.survey import Survey
-from quantdock.quantize.task import Scheme, Task
-from quantdock.quantize.transform import Tensors
+from quantdock.quantize.methods.task import Scheme, Task
+from quantdock.quantize.model.block import Block
+from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.rounding import transform
+from quantdock.quantize.rounding.grid import Grid, split_groups
+from quantdock.quantize.rounding.transform import Tensors
 from quantdock.weight import Weight
 
 _SMALLEST_SCALE = 0.01

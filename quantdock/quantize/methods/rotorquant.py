@@ -1,10 +1,10 @@
 """RotorQuant with calibration: balanced channel scales, error feedback and tuning."""
 
-from quantdock.quantize.observe import observe
-from quantdock.quantize.rounding import Rounding, rotated_rounding
-from quantdock.quantize.sequential import fit_block
-from quantdock.quantize.task import Task
-from quantdock.quantize.training import tune
+from quantdock.quantize.methods.sequential import fit_block
+from quantdock.quantize.methods.task import Task
+from quantdock.quantize.methods.training import tune
+from quantdock.quantize.model.observe import observe
+from quantdock.quantize.rounding.matrix import Rounding, rotated_rounding
 from quantdock.weight import Weight
 
 

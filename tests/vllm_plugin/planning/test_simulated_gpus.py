@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from quantdock.plan import Device, Model
-from quantdock.plan.facts import OVERFLOWING_FAMILIES
+from quantdock.hosting.plan import Device, Model
+from quantdock.hosting.plan.facts import OVERFLOWING_FAMILIES
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.plan.gemmas import GEMMA2_9B
 from tests.vllm_plugin.planning import fake_gpu, simulated

@@ -1,0 +1,1 @@
+"""Other projects' kernels and quantizers, for comparison."""

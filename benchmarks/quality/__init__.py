@@ -1,0 +1,1 @@
+"""What each method costs in accuracy, and in time."""

@@ -1,0 +1,1 @@
+"""A checkpoint's quantization settings, with one reader for each dialect."""

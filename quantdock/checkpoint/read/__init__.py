@@ -1,0 +1,1 @@
+"""From a folder to its packed layers and its other tensors."""

@@ -1,0 +1,37 @@
+"""Whether a host should hand a folder to us."""
+
+from pathlib import Path
+
+from quantdock.checkpoint.config.spec import (
+    UnsupportedFormat,
+    may_be_ours,
+    read_spec,
+)
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.recognition import with_layout_of_tensors
+from quantdock.checkpoint.store.tensors import TensorFiles
+from quantdock.errors import QuantdockError
+
+
+def holds_packed_layers(folder: Path) -> bool:
+    """Whether a folder is ours to load. Someone else's model is never an error here."""
+    try:
+        if (spec := read_spec(folder)) is not None:
+            return not spec.schemes or _opens(folder)
+    except UnsupportedFormat:
+        return False
+    except QuantdockError:
+        if may_be_ours(folder):
+            raise
+    try:
+        return with_layout_of_tensors(None, TensorFiles(folder).headers) is not None
+    except QuantdockError:
+        return False
+
+
+def _opens(folder: Path) -> bool:
+    """For formats that hosts read too, and of which they may know more than we do."""
+    try:
+        return bool(Checkpoint(folder).layers)
+    except QuantdockError:
+        return False

@@ -1,0 +1,1 @@
+"""A folder's bytes and tensors, whatever their format."""

@@ -1,0 +1,193 @@
+"""The model card. It is written from the finished folder, so that it describes no other."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+
+from quantdock.checkpoint.formats import FORMATS
+from quantdock.checkpoint.read.overview import Sizes, size_text, stock_refusals
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.store.files import first_line, read_text
+from quantdock.checkpoint.write.companions import CARD
+from quantdock.errors import CheckpointWarning
+
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_METHODS = {
+    "omniquant": "OmniQuant",
+    "rotorquant": "RotorQuant",
+    "awq": "AWQ",
+    "rtn": "round-to-nearest",
+}
+_FIGURES = {
+    "tokens": ("Tokens", ",.0f"),
+    "kl_divergence": ("KL divergence", ".4f"),
+    "top1_agreement": ("Same likeliest token", ".1%"),
+    "baseline_perplexity": ("Perplexity before", ".2f"),
+    "perplexity": ("Perplexity after", ".2f"),
+}
+_ADDRESS = "--host 127.0.0.1 --port 8000"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from."""
+
+    folder: Path
+    hub_name: str | None
+    meta: Mapping[str, Any]  # what `quantdock quantize` recorded, if it made the weights
+    converted_from: str | None = None  # the format that the source was in
+
+
+def hub_name_of(source: str | Path) -> str | None:
+    return None if Path(source).expanduser().exists() else str(source)
+
+
+def model_card(model: Checkpoint, origin: Origin, repo_id: str | None = None) -> str:
+    data = _card_data(model, origin)
+    name = repo_id or data.base_model or origin.folder.resolve().name
+    sections = [
+        f"# {_code(name)}, {_title(model, origin)}",
+        *_summary(model, origin),
+        *_use(model, repo_id),
+        *_engines(model),
+        *_quality(origin),
+        *_recipe(origin),
+    ]
+    return str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n"))
+
+
+def _code(text: object) -> str:
+    """So that a name from the user stays text, also in a table."""
+    plain = " ".join(str(text).split()).replace("|", "\\|")
+    ticks = "`" * (1 + max(map(len, re.findall("`+", plain)), default=0))
+    return f"{ticks} {plain} {ticks}" if "`" in plain else f"`{plain}`"
+
+
+def _fenced(language: str, text: str) -> str:
+    ticks = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{ticks}{language}\n{text.rstrip()}\n{ticks}"
+
+
+def _stated(folder: Path) -> dict[str, Any]:
+    path = folder / CARD
+    try:
+        text = read_text(path) if path.is_file() else ""
+        has_header = re.match(r"\s*---\n.*?\n---[ \t]*(\n|$)", text, re.DOTALL)
+        return ModelCard(text, ignore_metadata_errors=True).data.to_dict() if has_header else {}
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        warnings.warn(
+            f"{path} has a header that cannot be read ({first_line(error)}): "
+            "copy its licence into the new card yourself",
+            CheckpointWarning,
+            stacklevel=2,
+        )
+        return {}
+
+
+def _method(origin: Origin) -> str | None:
+    method = origin.meta.get("method")
+    return method if isinstance(method, str) and method in _METHODS else None
+
+
+def _card_data(model: Checkpoint, origin: Origin) -> ModelCardData:
+    stated = _stated(origin.folder)
+    kept = {key: stated[key] for key in _INHERITED if key in stated}
+    # A fine-tune's card names what it was tuned from, which is not what was quantized.
+    inherits = origin.converted_from and stated.get("base_model_relation") == "quantized"
+    if base := (inherits and stated.get("base_model")) or origin.hub_name:
+        kept["base_model"] = base
+        kept |= {"base_model_relation": "quantized"} if model.spec else {}
+    tags = [_method(origin), model.spec.format, f"{model.spec.bits}-bit"] if model.spec else []
+    return ModelCardData(tags=["quantdock", *filter(None, tags)], **kept)
+
+
+def _title(model: Checkpoint, origin: Origin) -> str:
+    if model.spec is None:
+        return "decoded to dense weights"
+    widths = "/".join(map(str, sorted({layer.bits for layer in model.layers.values()})))
+    return f"{widths}-bit {_METHODS.get(_method(origin) or '', FORMATS[model.spec.format].title)}"
+
+
+def _summary(model: Checkpoint, origin: Origin) -> Iterator[str]:
+    made = f"Converted from {origin.converted_from}" if origin.converted_from else "Quantized"
+    yield f"{made} by quantdock {version('quantdock')}. The original model's licence applies."
+    sizes = Sizes.of(model)
+    size = size_text(sizes.total_bytes)
+    if model.spec:
+        size += f", with {sizes.bits_per_weight:.2f} bits per weight in the quantized layers"
+    yield f"- Format: {model.describe()}\n- Size: {size}"
+
+
+def _use(model: Checkpoint, repo_id: str | None) -> Iterator[str]:
+    name = repo_id or "."
+    yield "## Use"
+    yield "Install quantdock, and serve the model" + (":" if repo_id else " from this folder:")
+    serve = f"vllm serve {shlex.quote(name)} {_ADDRESS}"
+    yield _fenced("sh", f"pip install 'quantdock[vllm]'\n{serve}")
+    classes = str(model.config.get("architectures", "CausalLM"))
+    if not re.search("CausalLM|LMHead|Generation", classes):
+        return
+    route, request = "completions", {"prompt": "The capital of France is"}
+    if _has_chat_template(model.folder):
+        message: Any = [{"role": "user", "content": "What is the capital of France?"}]
+        route, request = "chat/completions", {"messages": message}
+    body = json.dumps({"model": name, **request, "max_tokens": 40})
+    url, header = f"http://127.0.0.1:8000/v1/{route}", "Content-Type: application/json"
+    yield "Then ask it something:"
+    yield _fenced("sh", shlex.join(["curl", url, "-H", header, "-d", body]))
+    yield "Or try it with no server:"
+    yield _fenced("sh", shlex.join(["quantdock", "chat", name, "--prompt", "Hello"]))
+
+
+def _has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    in_config = config.is_file() and re.search(r'"chat_template":\s*["\[]', read_text(config))
+    return bool(in_config) or any(folder.glob("chat_template.*"))
+
+
+def _engines(model: Checkpoint) -> Iterator[str]:
+    rows = [
+        f"| {engine} | Yes | {f'No: {_code(reason)}' if reason else 'Yes'} |"
+        for engine, reason in stock_refusals(model).items()
+    ]
+    if rows:
+        yield "## Engines"
+        yield "Where an engine supports the original model, it reads these weights as follows."
+        yield "\n".join(["| Engine | With quantdock | Without it |", "|---|---|---|", *rows])
+
+
+def _quality(origin: Origin) -> Iterator[str]:
+    figures = origin.meta.get("quality")
+    rows = [
+        [_code(text), *(format(each[key], style) for key, (_, style) in _FIGURES.items())]
+        for text, each in (figures.items() if isinstance(figures, dict) else ())
+        if isinstance(each, dict) and all(isinstance(each.get(k), int | float) for k in _FIGURES)
+    ]
+    if rows:
+        yield "## Quality"
+        when = "before the conversion, " * bool(origin.converted_from)
+        yield f"Measured against the original model, {when}on text that calibration did not use."
+        header = ["Text", *(title for title, _ in _FIGURES.values())]
+        table = [header, ["---"] * len(header), *rows]
+        yield "\n".join(f"| {' | '.join(row)} |" for row in table)
+
+
+def _recipe(origin: Origin) -> Iterator[str]:
+    if not isinstance(recipe := origin.meta.get("recipe"), dict):
+        return
+    yield "## Recipe"
+    if calibration := origin.meta.get("calibration"):
+        yield f"Calibration: {_code(calibration)}."
+    yield "To quantize the original again, save this and pass it to `quantdock quantize --recipe`."
+    yield _fenced("yaml", yaml.safe_dump(recipe, sort_keys=False))

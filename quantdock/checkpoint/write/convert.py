@@ -1,0 +1,267 @@
+"""Rewriting a checkpoint in another format, one layer at a time and with no model class."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantdock.checkpoint.config.dialects import TITLES, compressed_tensors
+from quantdock.checkpoint.config.names import has_token_rows, usual_name
+from quantdock.checkpoint.config.scheme import Scheme
+from quantdock.checkpoint.config.spec import (
+    TRELLIS_VERSION,
+    Spec,
+    is_embedding,
+    quantization_configs,
+)
+from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS, quantization_config
+from quantdock.checkpoint.formats.compressed_tensors import scheme_of
+from quantdock.checkpoint.read.reader import Checkpoint, LayerInfo
+from quantdock.checkpoint.store.leftovers import may_sit_on_a_packed_layer
+from quantdock.checkpoint.write.card import Origin, model_card
+from quantdock.checkpoint.write.writer import SHARD_BYTES, CheckpointWriter
+from quantdock.errors import CheckpointWarning, QuantdockError
+
+Progress = Callable[[Sequence[str], str], Iterable[str]]
+
+
+class Stack(NamedTuple):
+    """One dense tensor that holds a matrix of every expert."""
+
+    name: str
+    shape: tuple[int, ...]
+    views: Mapping[str, Callable[[Tensor], Tensor]]  # where in it each packed layer goes
+
+
+def convert(
+    source: Checkpoint,
+    target: str,
+    output: str | Path,
+    *,
+    dtype: torch.dtype = torch.float16,
+    overwrite: bool = False,
+    verify: bool = False,
+    progress: Progress = lambda names, _: names,
+    shard_bytes: int = SHARD_BYTES,
+    hub_name: str | None = None,
+    repo_id: str | None = None,
+    stacks: Sequence[Stack] = (),
+) -> None:
+    """``target`` is "dense", which takes ``dtype`` and ``stacks``, or a key of ``TARGETS``."""
+    if source.spec is None:
+        raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
+    _refuse_unaccounted(source)
+    with CheckpointWriter(output, overwrite, source.folder, shard_bytes=shard_bytes) as writer:
+        names = progress([*source.layers, *source.dense_names], "Converting")
+        if target == "dense":
+            _write_dense(source, writer, dense_tensors(source, names, dtype, stacks), dtype)
+        else:
+            _write_packed(source, source.spec, writer, names, target)
+        writer.finish()
+        written = Checkpoint(writer.folder, zero_points="auto")
+        if verify:
+            names = progress([*source.layers, *source.dense_names], "Verifying")
+            if target == "dense":
+                for name, tensor in dense_tensors(source, names, dtype, stacks):
+                    _verify(name, tensor, written.tensor(name))
+            else:
+                for name in names:
+                    _verify(name, _decoded(source, name), _decoded(written, name))
+        title = TITLES.get(source.spec.label, FORMATS[source.spec.format].title)
+        origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
+        writer.write_card(model_card(written, origin, repo_id))
+
+
+def _meta(source: Checkpoint) -> dict[str, Any] | None:
+    found = [config.get("meta") for config in quantization_configs(source.folder).values()]
+    return next((meta for meta in reversed(found) if isinstance(meta, dict)), None)
+
+
+def _refuse_unaccounted(source: Checkpoint) -> None:
+    """A tensor is copied as it is only where it means the same in the output."""
+    for name in source.dense_names:
+        owner, _, suffix = name.rpartition(".")
+        layers = (".".join(name.split(".")[:end]) for end in range(name.count(".") + 1))
+        layer = next((each for each in layers if each and each in source.layers), None)
+        if layer is not None and not (owner == layer and may_sit_on_a_packed_layer(suffix)):
+            raise QuantdockError(
+                f"{source.folder}: {name} belongs to the packed layer {layer}, but is no part of "
+                "its format: remove it if it is a leftover"
+            )
+
+
+def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str, Tensor]:
+    """A packed layer or any other tensor as the dense model has it, with its name there."""
+    if name in source.layers:
+        tensor = source.weight(name).dequantize()
+        # Packers store an embedding as the linear layer that takes one-hot tokens.
+        is_conv1d = source.config.get("model_type") == "gpt2" and ".c_" in name
+        tensor = tensor.T.contiguous() if is_embedding(name) or is_conv1d else tensor
+        name = f"{usual_name(name)}.weight" if name else "weight"
+    else:
+        tensor = _plain_tensor(source, name)
+    if not tensor.is_floating_point():
+        return name, tensor
+    cast = tensor.to(dtype)
+    if cast.isinf().any() and (cast.isinf() & tensor.isfinite()).any():
+        raise QuantdockError(f"{source.folder}: {name} overflows {dtype}: use bfloat16 or float32")
+    return name, cast
+
+
+def dense_tensors(
+    source: Checkpoint, names: Iterable[str], dtype: torch.dtype, stacks: Sequence[Stack]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each stack comes in place of the first of its layers."""
+    firsts = {next(iter(stack.views)): stack for stack in stacks}
+    stacked = {layer for stack in stacks for layer in stack.views}
+    for name in names:
+        if stack := firsts.get(name):
+            whole = torch.empty(stack.shape, dtype=dtype, device="cpu")
+            for layer, view in stack.views.items():
+                matrix = dense_tensor(source, layer, dtype)[1]
+                if matrix.shape != view(whole).shape:
+                    raise QuantdockError(
+                        f"{source.folder}: the shape of {layer} contradicts config.json"
+                    )
+                view(whole).copy_(matrix)
+            yield stack.name, whole
+        elif name not in stacked:
+            yield dense_tensor(source, name, dtype)
+
+
+def _plain_tensor(source: Checkpoint, name: str) -> Tensor:
+    """Refuses the codes of another quantization, which mean nothing without their scales."""
+    tensor = source.tensor(name)
+    is_codes = tensor.itemsize == 1 or not tensor.is_floating_point()
+    if is_codes and tensor.ndim > 1 and name.endswith((".weight", ".weight_packed", ".qweight")):
+        raise QuantdockError(
+            f"{source.folder}: {name} holds {str(tensor.dtype).removeprefix('torch.')} codes of "
+            "another quantization, which cannot be converted: start from the dense model"
+        )
+    return tensor
+
+
+def _write_dense(
+    source: Checkpoint,
+    writer: CheckpointWriter,
+    tensors: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
+) -> None:
+    for name, tensor in tensors:
+        writer.add(name, tensor)
+    # Transformers renamed the key in 4.56.
+    stated = dict.fromkeys(
+        {"torch_dtype", "dtype"} & source.config.keys() or ["torch_dtype"],
+        str(dtype).removeprefix("torch."),
+    )
+    untied = {"tie_word_embeddings": False} if source.has_packed_head else {}
+    writer.write_config(source.config | stated | untied, None)
+
+
+def _write_packed(
+    source: Checkpoint, spec: Spec, writer: CheckpointWriter, names: Iterable[str], target: str
+) -> None:
+    refused: dict[str, list[str]] = defaultdict(list)
+    mixed = _mixed_settings(source.layers, spec)
+    if not target.startswith(("gptq", COMPRESSED_TENSORS)) and mixed:
+        refused["its width or group size differs from the other layers'"] = list(mixed)
+    if target == COMPRESSED_TENSORS and (tables := list(filter(is_embedding, source.layers))):
+        refused["its groups run along the vocabulary"] = tables
+    if target == COMPRESSED_TENSORS and (tables := list(filter(has_token_rows, source.layers))):
+        refused["stock engines cannot read a packed embedding from it"] = tables
+    schemes = {}
+    for name in names:
+        if name not in source.layers:
+            if not refused:
+                writer.add(name, _plain_tensor(source, name))
+            continue
+        weight = source.weight(name)
+        for reason in TARGETS[target].refusals(weight):
+            refused[reason].append(name)
+        if not refused:
+            schemes[name] = scheme_of(weight)
+            writer.add_layer(name, target, weight)
+    if refused:
+        reasons = "; ".join(f"{_some(layers)}: {reason}" for reason, layers in refused.items())
+        raise QuantdockError(
+            f"{source.folder} cannot become {target} without changing weights. {reasons}"
+        )
+    writer.write_config(source.config, packed_config(source, target, schemes))
+
+
+def _some(layers: list[str]) -> str:
+    return layers[0] + (f" and {len(layers) - 1} more" if len(layers) > 1 else "")
+
+
+def _mixed_settings(layers: Mapping[str, LayerInfo], spec: Spec) -> dict[str, dict[str, int]]:
+    """The layers that the checkpoint's own bits and group size do not describe."""
+    mixed = {}
+    for name, layer in layers.items():
+        size = layer.group_size if layer.group_size < layer.in_features else -1
+        covers_row = size == -1 and (spec.group_size or 0) >= layer.in_features
+        if layer.bits != spec.bits or not (size == spec.group_size or covers_row):
+            mixed[name] = {"bits": layer.bits, "group_size": size}
+    return mixed
+
+
+def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
+    """The quantization config that describes ``source``'s layers once written as ``target``."""
+    spec = source.spec
+    assert spec is not None and spec.bits is not None and spec.group_size is not None
+    extra: dict[str, Any] = {}
+    if source.has_packed_head:
+        extra["lm_head"] = True
+    matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
+    skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]
+    if target == COMPRESSED_TENSORS:
+        _warn_of_mixed_zero_points(set(schemes.values()))
+        return compressed_tensors.write(schemes, (n for n in skipped if not is_embedding(n)))
+    skipped = [name for name in skipped if re.search(r"\.\d+\.", name)]  # inside the blocks
+    dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
+    dynamic |= {
+        f"+:{re.escape(n)}$": each for n, each in _mixed_settings(source.layers, spec).items()
+    }
+    if target == "awq":
+        extra["modules_to_not_convert"] = skipped or None
+    elif dynamic:
+        extra["dynamic"] = dynamic
+    if target == "rotorquant":
+        extra |= {"rotation": spec.rotation, "model_id": spec.model_id}
+        if spec.has_trellis:
+            extra["version"] = TRELLIS_VERSION
+    if (meta := _meta(source)) is not None:
+        extra["meta"] = meta
+    size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size
+    symmetric = not any(scheme.has_zeros for scheme in schemes.values())
+    return quantization_config(
+        target, spec.bits, size, sym=symmetric, desc_act=source.has_act_order, **extra
+    )
+
+
+def _decoded(checkpoint: Checkpoint, name: str) -> Tensor:
+    is_packed = name in checkpoint.layers
+    return checkpoint.weight(name).dequantize() if is_packed else checkpoint.tensor(name)
+
+
+def _verify(name: str, expected: Tensor, found: Tensor) -> None:
+    # As bytes, so that NaN equals NaN.
+    as_bytes = (t.contiguous().reshape(-1).view(torch.uint8) for t in (expected, found))
+    if expected.shape != found.shape or not torch.equal(*as_bytes):
+        raise QuantdockError(
+            f"verification failed: {name} read back differently, so nothing was written"
+        )
+
+
+def _warn_of_mixed_zero_points(schemes: set[Scheme]) -> None:
+    if len(schemes) > 1 and any(scheme.has_zeros for scheme in schemes):
+        warnings.warn(
+            "Transformers without quantdock cannot load this output: it reads zero points only "
+            "with dequantize=True, which misreads a model whose layers differ in width or group",
+            CheckpointWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""Products with a layer of packed experts."""

@@ -1,0 +1,141 @@
+"""The launches of a layer of experts: route, the products, combine. Shapes are already checked."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.cuda.experts.schedule import ExpertPlan, GroupedBlock, plan_experts
+from quantdock.kernels.cuda.linear import launches
+from quantdock.kernels.cuda.linear.launches import Epilogue, Packed, is_aligned
+from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, Encoding
+from quantdock.kernels.cuda.linear.transform import CHUNK, MAX_THREADS
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.weight import Layout
+from quantdock.weight.packing import round_up
+
+_COMBINE_THREADS = 256
+
+
+class Product(NamedTuple):
+    packed: Packed
+    layout: Layout
+    encoding: Encoding
+    bias: Tensor | None = None
+    epilogue: Epilogue = launches.PLAIN
+
+
+class _Routing(NamedTuple):
+    """routing.cuh explains these. Only ``experts`` is there if pairs are not sorted."""
+
+    experts: Tensor
+    order: Tensor | None = None
+    places: Tensor | None = None
+    batches: Tensor | None = None
+
+
+def run(
+    gpu: Gpu, x: Tensor, experts: Tensor, weights: Tensor | None, products: Sequence[Product]
+) -> Tensor:
+    """Each token's weighted sum or, without ``weights``, a row for each of its choices."""
+    (tokens, top_k), count = experts.shape, products[0].packed.codes.shape[0]
+    shapes = tuple((product.layout, product.encoding) for product in products)
+    plan = plan_experts(gpu, shapes, count, tokens, top_k)
+    routing = _route(gpu, experts, count, plan) if plan.batch else _Routing(experts)
+    for i in range(len(products)):
+        x = _multiply(gpu, x, products[i], routing, plan, i)
+    return _combine(gpu, x, routing, weights, count)
+
+
+@cache
+def _route_function(gpu: Gpu) -> Function:
+    return Function("route", {"BF16": 0}, gpu, most_shared_memory=True)
+
+
+@cache
+def _combine_function(gpu: Gpu, dtype: torch.dtype, width: int) -> Function:
+    macros = {"BF16": int(dtype == torch.bfloat16), "WIDTH": width}
+    return Function("combine", macros, gpu, most_shared_memory=True)
+
+
+@cache
+def _grouped_function(
+    gpu: Gpu,
+    encoding: Encoding,
+    dtype: torch.dtype,
+    block: GroupedBlock,
+    rotated: bool,
+    epilogue: Epilogue,
+) -> tuple[Function, int]:
+    macros = launches.multiply_macros(encoding, dtype, block, rotated, epilogue)
+    # With less than half of it, two blocks could crowd onto one multiprocessor.
+    shared_bytes = max(block.shared_bytes(encoding), gpu.shared_bytes * 3 // 5)
+    return Function("grouped", macros, gpu, most_shared_memory=True), shared_bytes
+
+
+def _route(gpu: Gpu, experts: Tensor, count: int, plan: ExpertPlan) -> _Routing:
+    pairs = experts.numel()
+    capacity = 1 + min(pairs, (pairs + count * (plan.batch - 1)) // plan.batch)  # for any routing
+    order, places = experts.new_empty(pairs), experts.new_empty(pairs)
+    batches = experts.new_empty(capacity, 4)
+    _route_function(gpu).launch(
+        (1, 1, 1),
+        min(MAX_THREADS, round_up(max(pairs, count + 1), 32)),
+        (experts, order, places, batches),
+        (pairs, count, capacity, plan.batch, plan.step),
+        shared_bytes=12 * (count + 1),
+    )
+    return _Routing(experts, order, places, batches)
+
+
+def _multiply(
+    gpu: Gpu, x: Tensor, product: Product, routing: _Routing, plan: ExpertPlan, position: int
+) -> Tensor:
+    """The first product reads a row for each token, and the second one for each pair."""
+    packed, layout, encoding, bias, epilogue = product
+    experts, order, _, batches = routing
+    top_k, block = 0 if position else experts.shape[1], plan.blocks[position]
+    if layout.has_gather or layout.rotation or not is_aligned(x):
+        x, top_k = launches.transform(gpu, x, packed, layout, experts, order, top_k), 0
+    pairs, outputs, columns = experts.numel(), layout.out_features, x.shape[1]
+    y = x.new_empty(pairs, outputs // 2 if epilogue.gated else outputs)
+    settings = gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue
+    if isinstance(block, GroupedBlock):
+        assert batches is not None
+        function, shared_bytes = _grouped_function(*settings)
+        function.launch(
+            (gpu.multiprocessors, 1, 1),
+            block.threads,
+            (x, packed.constants, packed.divisors, bias, y, order, batches),
+            (outputs, columns, top_k, batches.shape[0], position),
+            shared_bytes=shared_bytes,
+            maps=launches.weight_maps(packed, encoding, block.warps * block.tiles),
+        )
+        return y
+    function, shared_bytes = launches.multiply_function(*settings)
+    function.launch(
+        (1, -(-outputs // block.rows), pairs if batches is None else batches.shape[0] - 1),
+        block.threads,
+        (x, *packed.weights, bias, y, order, batches, experts),
+        (pairs, outputs, columns, -(-columns // TILE_COLUMNS), top_k, len(packed.codes), position),
+        shared_bytes=shared_bytes,
+    )
+    return y
+
+
+def _combine(
+    gpu: Gpu, rows: Tensor, routing: _Routing, weights: Tensor | None, count: int
+) -> Tensor:
+    (pairs, columns), top_k = rows.shape, 1 if weights is None else weights.shape[1]
+    width = 1 if columns % CHUNK else CHUNK
+    threads = min(_COMBINE_THREADS if pairs > 2048 else 64, round_up(columns // width, 32))
+    y = rows.new_empty(pairs // top_k, columns)
+    _combine_function(gpu, rows.dtype, width).launch(
+        (pairs // top_k, -(-columns // (width * threads)), 1),
+        threads,
+        (rows, routing.experts, routing.places, weights, y),
+        (columns, top_k, count),
+    )
+    return y

@@ -1,0 +1,74 @@
+"""EXL3 on the GPU: its streams as exl3.cuh reads them, and the tables and launch of mix.cu."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.cuda.linear.launches import Packed, decode_macros
+from quantdock.kernels.cuda.linear.tiles import Encoding, from_loads, in_loads
+from quantdock.kernels.cuda.linear.transform import CHUNK
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.weight import Layout
+from quantdock.weight.exl3 import TILE, Exl3Weight
+
+_THREADS = 128
+_BLOCKS_PER_MULTIPROCESSOR = 32  # beyond that, a block takes several tokens
+
+
+def pack_streams(weight: Exl3Weight) -> Tensor:
+    """uint8 [tile rows, tile columns, code_bytes], as ``tiles.pack_codes`` gives."""
+    rows, bits = len(weight.codes), weight.bits
+    in_order = weight.codes.contiguous().view(torch.uint8).view(-1, 4).flip(1)
+    lanes = in_order.view(-1, 8, 32, bits).flip(3).transpose(1, 2).flatten(2)
+    return in_loads(lanes, bits).reshape(rows, -1, 256 * bits)
+
+
+def pack_outputs(weight: Exl3Weight) -> tuple[Tensor, Tensor]:
+    """Each row's scale, and the picks: none if the outputs are just the rows."""
+    picks, rows = weight.picks.long(), len(weight.codes) * TILE
+    scales = picks.new_zeros(rows, dtype=torch.float32)
+    scales[picks] = weight.scales.float()
+    is_whole = torch.equal(picks, torch.arange(rows, device=picks.device))
+    return scales.view(-1, TILE), picks.new_empty(0) if is_whole else picks
+
+
+def unpack(layer: Packed, layout: Layout) -> tuple[Tensor, Tensor, None]:
+    bits, scales = layout.bits, layer.divisors.flatten()
+    in_order = from_loads(layer.codes, bits).view(-1, 32, 8, bits).transpose(1, 2).flip(3)
+    words = in_order.reshape(-1, 4).flip(1).view(torch.int32).view(len(layer.codes), -1, 8 * bits)
+    return words, scales[layer.picks] if layer.picks.numel() else scales, None
+
+
+def product_layout(layer: Packed, layout: Layout) -> Layout:
+    """A shard or a padded layer works out all of the rows that its outputs are mixed with."""
+    if not layer.picks.numel():
+        return layout
+    return layout._replace(out_features=layer.codes.shape[-3] * TILE)
+
+
+@cache
+def _function(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
+    return Function("mix", decode_macros(encoding, dtype), gpu, most_shared_memory=True)
+
+
+def mix(
+    gpu: Gpu,
+    products: Tensor,
+    layer: Packed,
+    encoding: Encoding,
+    bias: Tensor | None = None,
+    experts: Tensor | None = None,
+) -> Tensor:
+    """In place. ``experts`` has an entry for each row of ``products``."""
+    tokens, chunks = len(products), products.shape[1] // CHUNK
+    parts = -(-chunks // _THREADS)
+    busy = -(-_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors // parts)
+    if tokens:
+        _function(gpu, encoding, products.dtype).launch(
+            (min(tokens, busy) if experts is None else tokens, parts, 1),
+            _THREADS,
+            (products, layer.divisors, layer.constants, bias, experts),
+            (tokens, chunks, len(layer.codes)),
+        )
+    return products

@@ -1,0 +1,235 @@
+"""The fused kernel for NVIDIA GPUs from Turing on: it checks a call and picks the launches."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from quantdock.errors import QuantdockError
+from quantdock.kernels.activation import Activation
+from quantdock.kernels.base import GATE_ROWS, Kernel, Stack
+from quantdock.kernels.cuda.experts.launches import Product, run
+from quantdock.kernels.cuda.linear import exl3, launches, packing, tiles
+from quantdock.kernels.cuda.linear.checks import (
+    check_layer,
+    check_tensor,
+    gpu_refusal,
+    layout_refusal,
+)
+from quantdock.kernels.cuda.linear.launches import PLAIN, Epilogue, Packed, is_aligned
+from quantdock.kernels.cuda.linear.schedule import HOPPER, choose_schedule, expands, rounded_tokens
+from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
+from quantdock.kernels.cuda.runtime import driver
+from quantdock.kernels.cuda.runtime.compiler import known_capabilities
+from quantdock.kernels.cuda.runtime.driver import Gpu
+from quantdock.weight import Layout, Weight
+from quantdock.weight.sharding import can_join, join_outputs
+
+_MAX_EXPERTS = 4096  # route.cu counts them in shared memory
+_MAX_ROWS = 1 << 18  # in one launch; a grid is at most 65,535 batches deep
+_EXPANDED_AT_ONCE = 1 << 26  # weights; bounds the dense scratch
+
+
+class CudaKernel(Kernel):
+    name = "cuda"
+    fuses_experts = True
+    decodes_trellis = True
+
+    def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
+        if torch.version.hip:
+            return "it runs on NVIDIA GPUs, not under ROCm"
+        major, minor = torch.cuda.get_device_capability(device)
+        if reason := gpu_refusal(10 * major + minor, dtype) or layout_refusal(layout, dtype):
+            return reason
+        try:
+            known_capabilities()
+        except QuantdockError as error:
+            return str(error)
+        return None
+
+    def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
+        layer = packing.pack(weight)
+        if layer.codes.is_cuda:  # a launch reads its weights without waiting for earlier kernels
+            torch.cuda.current_stream(layer.codes.device).synchronize()
+        return list(layer)
+
+    def pack_several(self, weights: Sequence[Weight], dtype: torch.dtype) -> list[list[Tensor]]:
+        """As one tall matrix if they can be, since small ones take longer to launch than to do."""
+        first, count = weights[0], len(weights)
+        is_alike = (can_join(first, w) and w.scales.dtype == first.scales.dtype for w in weights)
+        if first.out_features % TILE_ROWS or not all(is_alike):
+            return super().pack_several(weights, dtype)
+        tall = Packed(*self.pack(join_outputs(weights)[0], dtype))
+        by_row = (tensor.tensor_split(count) for tensor in (tall.codes, tall.groups, tall.divisors))
+        return [
+            list(tall._replace(codes=codes, groups=groups, divisors=divisors))
+            for codes, groups, divisors in zip(*by_row, strict=True)
+        ]
+
+    def pack_dense(self, matrix: Tensor) -> list[Tensor]:
+        return list(packing.pack_dense(matrix))
+
+    def unpack(
+        self, packed: Sequence[Tensor], layout: Layout
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return packing.unpack(Packed(*packed), layout)
+
+    def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
+        if layout.is_exl3 or layout.out_features % (2 * TILE_ROWS):
+            return False
+        return driver.gpu_at(device.index).capability == HOPPER  # others leave prompts to cuBLAS
+
+    def multiply_gated(
+        self,
+        x: Tensor,
+        packed: Sequence[Tensor],
+        layout: Layout,
+        bias: Tensor | None,
+        activation: Activation,
+    ) -> Tensor:
+        if not self.fuses_gate(layout, x.device):
+            raise QuantdockError(f"the {self.name} kernel cannot fuse this layer's gate here")
+        return self._multiply(x, packed, layout, bias, activation)
+
+    def multiply(
+        self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
+    ) -> Tensor:
+        return self._multiply(x, packed, layout, bias, None)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        packed: Sequence[Tensor],
+        layout: Layout,
+        bias: Tensor | None,
+        gate: Activation | None,
+    ) -> Tensor:
+        layer = Packed(*packed)
+        gpu, encoding = check_layer(x, layer, layout, ())
+        check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, gpu.ordinal)
+        if bias is not None:
+            bias = bias.to(x.dtype).contiguous()
+            check_tensor("bias", bias, (layout.out_features,), x.dtype, gpu.ordinal)
+        tokens = x.shape[0]
+        if tokens == 0:
+            return x.new_empty(0, layout.out_features // (2 if gate else 1))
+        if tokens > _MAX_ROWS:
+            return torch.cat(
+                [self._multiply(part, packed, layout, bias, gate) for part in x.split(_MAX_ROWS)]
+            )
+        if layout.has_gather or layout.rotation or not is_aligned(x):
+            x = launches.transform(gpu, x, layer, layout)
+        if gate:
+            schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens, True)
+            return launches.multiply(gpu, x, layer, layout, encoding, schedule, bias, gate)
+        if not layer.picks.numel():
+            return self._product(gpu, x, layer, layout, encoding, bias)
+        rows = self._product(gpu, x, layer, exl3.product_layout(layer, layout), encoding, None)
+        y = rows.index_select(1, layer.picks)
+        return y if bias is None else y.add_(bias.detach())
+
+    def _product(
+        self,
+        gpu: Gpu,
+        x: Tensor,
+        layer: Packed,
+        layout: Layout,
+        encoding: Encoding,
+        bias: Tensor | None,
+    ) -> Tensor:
+        """``x`` is checked and transformed."""
+        if expands(gpu, tokens := len(x)):
+            mixes_after = layout.is_exl3
+            y = _multiply_expanded(gpu, x, layer, layout, encoding, None if mixes_after else bias)
+        else:
+            schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens)
+            mixes_after = layout.is_exl3 and not schedule.block.mixes_exl3
+            own_bias = None if mixes_after else bias
+            y = launches.multiply(gpu, x, layer, layout, encoding, schedule, own_bias)
+        return exl3.mix(gpu, y, layer, encoding, bias) if mixes_after else y
+
+    def multiply_routed(
+        self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
+    ) -> Tensor:
+        """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
+        gpu, product = _product(x, Stack(list(stacked), layout))
+        rows = _run_routed(gpu, x, experts, None, [product])
+        if layout.is_exl3:
+            rows = exl3.mix(gpu, rows, product.packed, product.encoding, experts=experts)
+        if (picks := product.packed.picks).numel():
+            rows = rows.gather(1, picks[experts.flatten().clamp(0, len(picks) - 1)])
+        return rows.view(*experts.shape, layout.out_features)
+
+    def run_experts(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        up: Stack,
+        down: Stack,
+        activation: Activation,
+    ) -> Tensor:
+        x, inner = x.contiguous(), down.layout.in_features
+        gated = up.layout.out_features != inner
+        if inner % GATE_ROWS or up.layout.out_features != inner * (1 + gated):
+            raise QuantdockError(
+                f"the cuda kernel cannot fuse experts with {up.layout.out_features} inner outputs "
+                f"and {inner} inner inputs"
+            )
+        if up.layout.is_exl3 or down.layout.is_exl3:
+            raise QuantdockError(
+                "the cuda kernel cannot fuse EXL3 experts, whose outputs are mixed"
+            )
+        gpu, first = _product(x, up, Epilogue(activation, gated))
+        _, second = _product(x, down, after=first)
+        experts, weights = experts.contiguous(), weights.float().contiguous()
+        check_tensor("routing weights", weights, experts.shape, torch.float32, gpu.ordinal)
+        return _run_routed(gpu, x, experts, weights, [first, second])
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        return driver.rehearsal()
+
+    def batch_sizes(self, max_tokens: int) -> list[int]:
+        return sorted({rounded_tokens(tokens) for tokens in range(1, max_tokens + 1)})
+
+
+def _product(
+    x: Tensor, stack: Stack, epilogue: Epilogue = PLAIN, after: Product | None = None
+) -> tuple[Gpu, Product]:
+    layer, layout = Packed(*stack.tensors), stack.layout
+    count = (after.packed if after else layer).codes.shape[0]
+    gpu, encoding = check_layer(x, layer, layout, (count,))
+    if not 0 < count <= _MAX_EXPERTS:
+        raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
+    if stack.bias is not None:
+        check_tensor("bias", stack.bias, (count, layout.out_features), x.dtype, gpu.ordinal)
+    return gpu, Product(layer, exl3.product_layout(layer, layout), encoding, stack.bias, epilogue)
+
+
+def _run_routed(
+    gpu: Gpu, x: Tensor, experts: Tensor, weights: Tensor | None, products: list[Product]
+) -> Tensor:
+    tokens, top_k = x.shape[0], experts.shape[-1]
+    check_tensor("inputs", x, (tokens, products[0].layout.in_features), x.dtype, gpu.ordinal)
+    check_tensor("experts", experts, (tokens, top_k), torch.int32, gpu.ordinal)
+    if tokens * top_k == 0:
+        return x.new_zeros(0 if weights is None else tokens, products[-1].layout.out_features)
+    if tokens * top_k <= _MAX_ROWS or tokens == 1:
+        return run(gpu, x, experts, weights, products)
+    shares = (None, None) if weights is None else weights.chunk(2)
+    halves = zip(x.chunk(2), experts.chunk(2), shares, strict=True)
+    return torch.cat([_run_routed(gpu, *half, products) for half in halves])
+
+
+def _multiply_expanded(
+    gpu: Gpu, x: Tensor, layer: Packed, layout: Layout, encoding: Encoding, bias: Tensor | None
+) -> Tensor:
+    y = x.new_empty(x.shape[0], layout.out_features)
+    step = max(1, _EXPANDED_AT_ONCE // (TILE_ROWS * layout.columns))
+    for start in range(0, len(layer.codes), step):
+        outputs = slice(start * TILE_ROWS, (start + step) * TILE_ROWS)
+        part = y[:, outputs]
+        dense = launches.expand(gpu, layer, encoding, slice(start, start + step), x.dtype)
+        torch.mm(x.detach(), dense[: part.shape[1], : x.shape[1]].T, out=part)
+    return y if bias is None else y.add_(bias.detach())

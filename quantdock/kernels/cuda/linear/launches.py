@@ -1,0 +1,236 @@
+"""One Python function for each CUDA kernel. The caller has checked every shape."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.activation import Activation
+from quantdock.kernels.cuda.experts.schedule import GroupedBlock
+from quantdock.kernels.cuda.linear.schedule import Schedule, ThreadBlock
+from quantdock.kernels.cuda.linear.tiles import SCALE_TYPES, TILE_COLUMNS, TILE_ROWS, Encoding
+from quantdock.kernels.cuda.linear.transform import (
+    CHUNK,
+    Transform,
+    choose_transform,
+    padded_columns,
+)
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, tensor_map
+from quantdock.weight import INTEGER_LEVELS, TRELLIS, Layout
+
+Macros = dict[str, object]
+
+
+class Packed(NamedTuple):
+    """A layer's tensors. Stacked experts have one more axis in front of each."""
+
+    codes: Tensor
+    groups: Tensor
+    constants: Tensor  # decode.cuh's Constants
+    divisors: Tensor  # of the rows, for four-bit floats; a trellis has its scales here
+    scale_marker: Tensor  # empty, of the scales' dtype
+    gather: Tensor
+    factors: Tensor
+    first: Tensor
+    picks: Tensor  # EXL3: the row of each output, unless they are just the rows
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        """In the order of a product's arguments."""
+        return self[:4]
+
+
+class Epilogue(NamedTuple):
+    """What a product does to its sums. See activation.cuh."""
+
+    activation: Activation | None = None
+    gated: bool = False
+    routed: bool = True
+
+
+PLAIN = Epilogue()
+
+
+def is_aligned(x: Tensor) -> bool:
+    return x.data_ptr() % 16 == 0 and x.shape[1] % CHUNK == 0
+
+
+def decode_macros(encoding: Encoding, dtype: torch.dtype) -> Macros:
+    return {
+        "BF16": int(dtype == torch.bfloat16),
+        "BITS": encoding.bits,
+        "DECODING": encoding.decoding,
+        "GROUP": encoding.group,
+        "SCALE_TYPE": SCALE_TYPES.index(encoding.scale_type),
+    }
+
+
+def wgmma_instruction(width: int, int8: bool = False) -> str:
+    """The asm statement names every accumulator, which a C++ template cannot spell.
+
+    Its first matrix is in registers, or for ``int8`` in shared memory as the second is.
+    """
+    count = width // 2
+    sums = ",".join(f"%{i}" for i in range(count))
+    outputs = ",".join(f'"+{"r" if int8 else "f"}"(d[{i // 4}][{i % 4}])' for i in range(count))
+    if int8:
+        head = f"int (&d)[{width // 8}][4], u64 a"
+        text, inputs = f"k32.s32.s8.s8 {{{sums}}}, %{count}, %{count + 1}, 1", '"l"(a)'
+    else:
+        head = f"float (&d)[{width // 8}][4], const u32 (&a)[4]"
+        a = ",".join(f"%{count + i}" for i in range(4))
+        text = f'k16.f32." TYPE "." TYPE " {{{sums}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 0'
+        inputs = ",".join(f'"r"(a[{i}])' for i in range(4))
+    return (
+        f"INLINE void wgmma_instruction({head}, u64 b) {{ asm volatile("
+        f'"wgmma.mma_async.sync.aligned.m64n{width}{text};" : {outputs} : {inputs}, "l"(b));}}'
+    )
+
+
+def multiply_macros(
+    encoding: Encoding,
+    dtype: torch.dtype,
+    block: ThreadBlock | GroupedBlock,
+    rotated: bool,
+    epilogue: Epilogue | None,
+) -> Macros:
+    macros = decode_macros(encoding, dtype)
+    macros |= {name.upper(): value for name, value in block._asdict().items()}
+    macros["CONSTANTS"] = int(rotated or encoding.decoding in (INTEGER_LEVELS, TRELLIS))
+    activation, gated, routed = epilogue or Epilogue(routed=False)
+    name, limit, alpha, beta = activation or Activation("identity")
+    macros |= {"ROUTED": int(routed), "GATED": int(gated)}
+    macros |= {"ACTIVATION": name.upper(), "LIMIT": limit or 0, "ALPHA": alpha, "BETA": beta}
+    if block.wgmma:
+        step = block.step if isinstance(block, GroupedBlock) else block.tokens
+        widths = range(step, block.tokens + 1, step)
+        macros["WGMMA_INSTRUCTIONS"] = " ".join(map(wgmma_instruction, widths))
+    return macros
+
+
+def transform_macros(transform: Transform, dtype: torch.dtype) -> Macros:
+    macros: Macros = {name.upper(): value for name, value in transform._asdict().items()}
+    return macros | {"BF16": int(dtype == torch.bfloat16)}
+
+
+@cache
+def multiply_function(
+    gpu: Gpu,
+    encoding: Encoding,
+    dtype: torch.dtype,
+    block: ThreadBlock,
+    rotated: bool,
+    epilogue: Epilogue | None,
+) -> tuple[Function, int]:
+    macros = multiply_macros(encoding, dtype, block, rotated, epilogue)
+    return Function("multiply", macros, gpu), block.shared_bytes(encoding)
+
+
+@cache
+def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> Function:
+    return Function("transform", transform_macros(transform, dtype), gpu, most_shared_memory=True)
+
+
+@cache
+def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
+    return Function("expand", decode_macros(encoding, dtype), gpu)
+
+
+def weight_maps(packed: Packed, encoding: Encoding, tiles: int, halves: bool = False) -> bytes:
+    """How the copy engine cuts a column of so many tiles from the codes and the groups.
+
+    With ``halves``, it takes as many from the upper half of the rows as from the lower.
+    """
+    rows, units = packed.codes.shape[:-2].numel(), packed.codes.shape[-2]
+    maps = b""
+
+    def outer(count: int) -> tuple[int, ...]:
+        return (2, count // 2) if halves else (count,)
+
+    for tensor, size in (packed.codes, encoding.code_bytes), (packed.groups, encoding.group_bytes):
+        if not size:
+            return 2 * maps  # never used, but it holds the place
+        shape, box = (*outer(rows), units * size // 8), (*outer(tiles), size // 8)
+        maps += tensor_map(tensor.get_device(), tensor.data_ptr(), shape, box, swizzled=False)
+    return maps
+
+
+def multiply(
+    gpu: Gpu,
+    x: Tensor,
+    packed: Packed,
+    layout: Layout,
+    encoding: Encoding,
+    schedule: Schedule,
+    bias: Tensor | None = None,
+    gate: Activation | None = None,
+) -> Tensor:
+    """``x`` is already transformed, and its rows are aligned to 16 bytes.
+
+    With a ``gate``, the result is that activation of the two halves of the outputs.
+    """
+    block, split = schedule
+    (tokens, columns), outputs = x.shape, layout.out_features
+    epilogue = Epilogue(gate, gated=True, routed=False) if gate else None
+    function, shared_bytes = multiply_function(
+        gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue
+    )
+    y, maps = x.new_empty(tokens, outputs // 2 if gate else outputs), b""
+    if block.tma:
+        maps = tensor_map(gpu.ordinal, x.data_ptr(), (tokens, columns), (block.tokens, 64), True)
+        maps += weight_maps(packed, encoding, block.warps * block.tiles, bool(gate))
+    function.launch(
+        (split, -(-outputs // block.rows), -(-tokens // block.tokens)),
+        block.threads,
+        (x, *packed.weights, bias, y, None, None, None),
+        (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split))),
+        shared_bytes=shared_bytes,
+        cluster=split,
+        streamed=packed.codes if block.streamed and not block.tma else None,
+        maps=maps,
+    )
+    return y
+
+
+def transform(
+    gpu: Gpu,
+    x: Tensor,
+    packed: Packed,
+    layout: Layout,
+    experts: Tensor | None = None,
+    order: Tensor | None = None,
+    top_k: int = 0,
+) -> Tensor:
+    """Gathered, rotated and aligned inputs: a row for each token, or each entry of ``experts``."""
+    rows, expert_count = x.shape[0], 0
+    if experts is not None:
+        rows, expert_count = experts.numel(), packed.codes.shape[0]
+    launch = choose_transform(gpu, layout, rows, is_aligned(x), routed=experts is not None)
+    result = x.new_empty(rows, padded_columns(layout))
+    _transform(gpu, launch.transform, x.dtype).launch(
+        launch.grid,
+        launch.threads,
+        (x, packed.gather, packed.factors, packed.first, experts, order, result),
+        (layout.in_features, rows, result.shape[1] // CHUNK, top_k, expert_count),
+        shared_bytes=launch.shared_bytes,
+    )
+    return result
+
+
+def expand(
+    gpu: Gpu, packed: Packed, encoding: Encoding, tile_rows: slice, dtype: torch.dtype
+) -> Tensor:
+    """Some rows of tiles as a dense matrix, padding included."""
+    codes, groups, warps = packed.codes[tile_rows], packed.groups[tile_rows], 8
+    divisors = packed.divisors[tile_rows]
+    rows, units, _ = codes.shape
+    dense = codes.new_empty(rows * TILE_ROWS, units * TILE_COLUMNS, dtype=dtype)
+    _expand(gpu, encoding, dtype).launch(
+        (-(-rows * units // warps), 1, 1),
+        32 * warps,
+        (codes, groups, packed.constants, divisors, dense),
+        (rows * units, units),
+        overlap=False,
+    )
+    return dense

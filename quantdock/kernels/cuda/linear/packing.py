@@ -1,0 +1,82 @@
+"""From a weight to the tensors that the GPU kernel reads, and back."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantdock.kernels.cuda.linear import byte_scales, exl3, tiles
+from quantdock.kernels.cuda.linear.launches import Packed
+from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
+from quantdock.kernels.cuda.linear.transform import pad_table
+from quantdock.kernels.reference import pack_transform
+from quantdock.weight import BUTTERFLY, MAX_LEVEL, NO_ROTATION, TRELLIS, Layout, Weight
+from quantdock.weight.exl3 import MIXED, Exl3Weight
+
+LEVEL_BYTES = 24  # in decode.cuh's Constants, before the gains
+
+
+def pack(weight: Weight) -> Packed:
+    gather, factors, first = pack_transform(weight)
+    gain = _gain(factors, weight.layout.rotation)
+    tables = pad_table(gather, -1), pad_table(factors / gain, 0), pad_table(first, 0)
+    gains, divisors, picks = torch.cat([gain, gain]), gain.new_empty(0), gather.new_empty(0)
+    codes = (
+        exl3.pack_streams(weight) if isinstance(weight, Exl3Weight) else tiles.pack_codes(weight)
+    )
+    groups = codes.new_empty(*codes.shape[:2], 0)
+    if isinstance(weight, Exl3Weight):
+        divisors, picks = exl3.pack_outputs(weight)
+        # Until they are mixed, the products pass through 16 bits at about the size of the inputs.
+        shrink = 0.25 / math.sqrt(weight.columns)
+        gains = torch.cat([torch.full_like(gain, shrink), gain / (shrink * math.sqrt(MIXED))])
+    elif weight.decoding == TRELLIS:
+        scales = weight.scales.float().flatten()
+        divisors = pad(scales, (0, -len(scales) % TILE_ROWS)).view(-1, TILE_ROWS)
+    elif Encoding.of(weight.layout, weight.scales.dtype).is_fp4:
+        groups, divisors = byte_scales.pack(weight)
+    else:
+        groups = tiles.pack_groups(weight)
+    constants = torch.cat([_levels(weight), gains.view(torch.uint8)])
+    return Packed(codes, groups, constants, divisors, weight.scales.new_empty(0), *tables, picks)
+
+
+def pack_dense(matrix: Tensor) -> Packed:
+    codes, groups = tiles.pack_dense(matrix)
+    gains, absent = matrix.new_ones(2, dtype=torch.float32), codes.new_empty(0)
+    constants = torch.cat([codes.new_zeros(LEVEL_BYTES), gains.view(torch.uint8)])
+    return Packed(codes, groups, constants, absent, absent.half(), absent, absent, absent, absent)
+
+
+def unpack(layer: Packed, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+    if layout.is_exl3:
+        return exl3.unpack(layer, layout)
+    codes, scale_type = tiles.unpack_codes(layer.codes, layout), layer.scale_marker.dtype
+    if layout.decoding == TRELLIS:
+        return codes, layer.divisors.view(-1, 1)[: layout.out_features].to(scale_type), None
+    if Encoding.of(layout, scale_type).is_fp4:
+        return codes, byte_scales.unpack(layer.groups, layer.divisors, layout), None
+    return codes, *tiles.unpack_groups(layer.groups, layout, scale_type)
+
+
+def _levels(weight: Weight) -> Tensor:
+    """Raised by 64 in all, so that every byte's sign bit is clear."""
+    levels, codebook = weight.codes.new_zeros(LEVEL_BYTES, dtype=torch.uint8), weight.codebook
+    if codebook is not None and weight.decoding == TRELLIS:
+        share = codebook[0].abs().max()
+        levels[:16], levels[16:] = codebook[0] + share, codebook[1, :8] + (MAX_LEVEL + 1 - share)
+    elif codebook is not None and not weight.layout.has_floats:
+        levels[: len(codebook)] = codebook + (MAX_LEVEL + 1)
+    return levels
+
+
+def _gain(factors: Tensor, rotation: int) -> Tensor:
+    """The power of two to take out of a rotation, so that its results fit float16 as x does.
+
+    A butterfly then has room for four inputs at the very limit of float16 in one group.
+    """
+    if rotation == NO_ROTATION:
+        return factors.new_ones(1)
+    growth = 4 * factors.abs() if rotation == BUTTERFLY else factors.abs().sum(-1)
+    return growth.max().clamp(min=2.0**-60).log2().ceil().exp2().view(1)

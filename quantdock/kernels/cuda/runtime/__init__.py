@@ -1,0 +1,1 @@
+"""Compiling and launching, for every CUDA kernel."""

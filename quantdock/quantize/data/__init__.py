@@ -1,0 +1,1 @@
+"""Text to calibrate on and to score."""

@@ -1,0 +1,1 @@
+"""The model that is being quantized: its anatomy, its blocks and their inputs."""

@@ -1,0 +1,238 @@
+"""A Transformers model with no weights of its own: each part is read from disk when needed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from quantdock.checkpoint.read.renaming import Naming
+from quantdock.checkpoint.read.skeleton import empty_model
+from quantdock.checkpoint.store.files import read_config
+from quantdock.checkpoint.store.tensors import TensorFiles
+from quantdock.errors import QuantdockError
+from quantdock.modeling.experts import Stacking
+from quantdock.quantize.model.sources import Source, is_for_another_host, match_sources
+
+
+def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
+    """The model that config.json describes, with empty parameters."""
+    if read_config(folder).get("quantization_config"):
+        raise QuantdockError(f"{folder} is already quantized: give the dense model it came from")
+    model = empty_model(folder, trust_remote_code)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # only the plain attention applies it
+    return model.eval().requires_grad_(False)
+
+
+def _input_widths(module: nn.Module) -> Iterator[int]:
+    for each in module.modules():
+        if isinstance(each, nn.Linear | Conv1D):
+            yield each.weight.shape[isinstance(each, nn.Linear)]
+        elif stacking := Stacking.of(each):
+            yield from stacking.shape(len(stacking.spellings[0]) - 1)
+
+
+def _blocks_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The members of the outermost lists, if they are more than single layers."""
+    for name, child in module.named_children():
+        if not isinstance(module, nn.ModuleList):
+            yield from _blocks_in(child, f"{prefix}{name}.")
+        elif any(child.children()) and any(_input_widths(child)):
+            yield prefix + name, child
+
+
+class StreamedModel:
+    """Until `open_files`, only the config is read."""
+
+    def __init__(self, folder: Path, device: torch.device, trust_remote_code: bool = False):
+        self.folder, self.device = folder, device
+        self.module = _skeleton(folder, trust_remote_code)
+        self.config = self.module.config.get_text_config()
+        self.blocks = dict(_blocks_in(self.module))  # a tower's too
+        if not self.blocks:
+            raise QuantdockError(
+                f"{folder}: {type(self.module).__name__} has no list of blocks with linear layers"
+            )
+        for module in self.module.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        self.sources: dict[str, Source] = {}
+        self._rearranged: list[
+            str
+        ] = []  # stored tensors that are copied as they are, like the next
+        self._carried: list[str] = []
+        self._names: dict[str | None, list[str]] = defaultdict(list)
+
+    @property
+    def writes_text(self) -> bool:
+        return bool(self.module.can_generate() and not self.module.config.is_encoder_decoder)
+
+    @property
+    def widest_input(self) -> int:
+        """Among the layers that read text."""
+        owners = (m for m in self.module.modules() if getattr(m, "config", None) is self.config)
+        reading = set(next(owners, self.module).modules())
+        blocks = [block for block in self.blocks.values() if block in reading]
+        return max(
+            width for each in blocks or self.blocks.values() for width in _input_widths(each)
+        )
+
+    @property
+    def longest_window(self) -> int | None:
+        """Some tables of positions keep their first rows for padding."""
+        tables = (m for n, m in self.module.named_modules() if n.endswith(".position_embeddings"))
+        padding = getattr(next(tables, None), "padding_idx", None)
+        longest = getattr(self.config, "max_position_embeddings", None)
+        return longest and longest - (0 if padding is None else padding + 1)
+
+    @property
+    def block_bytes(self) -> int:
+        """Of the largest, in float32."""
+        return max(4 * sum(p.numel() for p in each.parameters()) for each in self.blocks.values())
+
+    @cached_property
+    def files(self) -> TensorFiles:
+        return TensorFiles(self.folder)
+
+    def open_files(self) -> None:
+        """Find every tensor, and load the vectors outside the blocks, which stay."""
+        naming, headers = Naming(self.module), self.files.headers
+        self.sources = match_sources(self.module, self.files)
+        for source in self.sources.values():
+            if (found := tuple(headers[source.stored].shape)) != source.shape:
+                raise QuantdockError(
+                    f"{self.folder}: {source.stored} has shape {found} but config.json implies "
+                    f"{source.shape}; use the config that came with these weights"
+                )
+        unplaced = headers.keys() - {source.stored for source in self.sources.values()}
+        unplaced -= {  # copies of tied tensors
+            n for n in unplaced if naming.tensor(n) in self.sources and not naming.is_rearranged(n)
+        }
+        self._rearranged = sorted(filter(naming.is_rearranged, unplaced))
+        self._carried = [n for n in sorted(unplaced) if is_for_another_host(self.module, n)]
+        for name in sorted(unplaced - {*self._rearranged, *self._carried}):
+            self._check_unplaced(name, naming.tensor(name))
+        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        for name in dict.fromkeys([*parameters, *self.sources]):
+            if name in self.sources or not self._rearranged:
+                self.source_of(name)
+            self._names[self.block_of(name)].append(name)
+        outer = [name for name in self._names[None] if name in self.sources]
+        self._names[None] = [name for name in outer if len(self.sources[name].shape) > 1]
+        for name, tensor in self.read([n for n in outer if n not in self._names[None]]).items():
+            self._place(name, tensor)
+
+    def _check_unplaced(self, stored: str, name: str) -> None:
+        """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
+        if not stored.endswith((".weight", ".bias")) or not self.files.load(stored).any():
+            return
+        inside = any(name.startswith(f"{each.rpartition('.')[0]}.") for each in self.blocks)
+        if inside or name.rpartition(".")[0] in dict(self.module.named_modules()):
+            raise QuantdockError(
+                f"{self.folder}: config.json leaves no place for {stored}; "
+                "use the config that came with these weights"
+            )
+        self._carried.append(stored)  # a whole part that this class lacks, such as a pooler
+
+    def source_of(self, name: str) -> Source:
+        if name in self.sources:
+            return self.sources[name]
+        if self._rearranged:
+            raise QuantdockError(
+                f"{self.folder}: no tensor is {name} as it stands: it is missing, or Transformers "
+                f"makes it by rearranging one such as {self._rearranged[0]}, which packed layers "
+                "cannot follow"
+            )
+        raise QuantdockError(f"{self.folder}: tensor {name} is missing; give a whole dense model")
+
+    def block_of(self, name: str) -> str | None:
+        parts = name.split(".")
+        starts = (".".join(parts[: end + 1]) for end, part in enumerate(parts) if part.isdigit())
+        return next((start for start in starts if start in self.blocks), None)
+
+    def names_in(self, block: str | None) -> list[str]:
+        """The tensors of one block or, for None, the matrices outside all blocks."""
+        return self._names[block]
+
+    def stored_tensors(self) -> dict[str, str]:
+        """All that the output must hold in some form: its name there, and its name in the files."""
+        written = {source.written: source.stored for source in self.sources.values()}
+        return written | {name: name for name in (*self._rearranged, *self._carried)}
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted({header.path for header in self.files.headers.values()})
+
+    def checksum(self) -> str:
+        """Of the config and every byte of the weights."""
+        digest = hashlib.sha256()
+        for path in self.folder / "config.json", *self.weight_files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:12]
+
+    def sampled_checksum(self) -> str:
+        """What the stopped runs of version 0.1 recorded."""
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for path in self.weight_files:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(4096, size // 1024)):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()[:12]
+
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        """On the device, in float32. Tied names get one tensor."""
+        readers: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            readers[self.source_of(name).stored].append(name)
+        tensors = {}
+        for stored, sharing in readers.items():
+            whole, made = self.files.load(stored), {}
+            for name in sharing:
+                if (source := self.sources[name]) not in made:
+                    made[source] = self.on_device(source.view(whole))
+                    if made[source].isnan().any() or (
+                        whole.ndim > 1 and made[source].sum().isinf()
+                    ):
+                        raise QuantdockError(
+                            f"{stored} holds NaN or infinity: fetch the model again"
+                        )
+                tensors[name] = made[source]
+        return tensors
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _place(self, name: str, tensor: Tensor) -> Tensor:
+        """Gives what was there."""
+        path, _, attribute = name.rpartition(".")
+        owner = self.module.get_submodule(path)
+        before = getattr(owner, attribute)
+        if isinstance(before, nn.Parameter) and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, False)
+        setattr(owner, attribute, tensor)
+        return before
+
+    def holding(self, tensors: Mapping[str, Tensor]) -> ExitStack:
+        """Until the result is closed."""
+        stack = ExitStack()
+        for name, tensor in tensors.items():
+            # Put back afterwards: new placeholders would land amid the freed memory and pin it.
+            stack.callback(self._place, name, self._place(name, tensor))
+        return stack
+
+    def loaded(self, block: str | None) -> ExitStack:
+        """Hold one block, or the embeddings and head, on the device."""
+        return self.holding(self.read(self._names[block]))

@@ -1,0 +1,1 @@
+"""From one matrix to its codes."""

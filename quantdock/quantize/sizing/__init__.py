@@ -1,0 +1,1 @@
+"""Which width each matrix gets."""

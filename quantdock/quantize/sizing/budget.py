@@ -1,0 +1,146 @@
+"""The best mix of widths that fits a size, or an average number of bits."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from quantdock.checkpoint.formats import TARGETS
+from quantdock.checkpoint.read.overview import size_text
+from quantdock.errors import QuantdockError
+from quantdock.quantize.methods.task import Scheme
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.rounding.matrix import gets_trellis
+from quantdock.quantize.sizing.schemes import Allocation, Matrix, Setting
+from quantdock.weight.synthetic import random_weight, with_trellis
+
+Costs = Mapping[str, Sequence[float]]  # by a matrix's path, for each of its choices
+
+_CELLS = 1 << 16  # into which the room is divided; each unit wastes under one
+_HEADER_BYTES = 96  # for each tensor, besides its name
+_DENSE_BITS = 16
+
+
+class Budget:
+    def __init__(self, model: StreamedModel, allocation: Allocation) -> None:
+        """Refuses one that nothing fits."""
+        self._model, self._allocation = model, allocation
+        self._units: dict[object, list[Matrix]] = defaultdict(list)
+        for matrix in allocation.matrices:
+            widths = tuple(setting and setting.bits for setting in matrix.choices)
+            self._units[matrix.unit, widths].append(matrix)
+        stored = model.stored_tensors()
+        self._dense_bytes = sum(
+            model.files.headers[source].nbytes + len(name) + _HEADER_BYTES
+            for name, source in stored.items()
+        )
+        recipe = allocation.recipe
+        self._room = (
+            self._spare_bytes(recipe.size) if recipe.size else self._spare_bits(recipe.bits)
+        )
+
+    def file_bytes(self, allocation: Allocation) -> int:
+        """Of the weight files, or a little more."""
+        return self._dense_bytes + sum(self._growth(*each) for each in allocation.packed().items())
+
+    def choose(self, costs: Costs) -> Allocation:
+        units = list(self._units.values())
+        losses = [np.sum([costs.get(m.path, [0.0]) for m in unit], 0) for unit in units]
+        picks = best_mix([self._loads(unit) for unit in units], losses, self._room)
+        chosen = zip(units, picks, strict=True)
+        return self._allocation.settled({m.path: m.choices[i] for unit, i in chosen for m in unit})
+
+    def _growth(self, matrix: Matrix, setting: Setting | None) -> int:
+        """What packing a matrix adds to the files, which is less than nothing."""
+        if setting is None:
+            return 0
+        recipe, source = self._allocation.recipe, self._model.sources[f"{matrix.path}.weight"]
+        scheme = self._allocation.scheme(matrix, setting)
+        size, tensors = _packed_size(
+            matrix.shape,
+            scheme,
+            recipe.method,
+            recipe.rotation,
+            gets_trellis(scheme, recipe),
+        )
+        dense = math.prod(matrix.shape) * self._model.files.headers[source.stored].dtype.itemsize
+        return size + tensors * (len(matrix.name) + _HEADER_BYTES) - dense
+
+    def _loads(self, unit: list[Matrix]) -> list[int]:
+        """What each choice takes of the budget."""
+
+        def load(matrix: Matrix, setting: Setting | None) -> int:
+            if self._allocation.recipe.size:
+                return self._growth(matrix, setting)
+            bits = setting.bits if setting else _DENSE_BITS * any(matrix.choices)
+            return bits * math.prod(matrix.shape)
+
+        return [sum(load(m, m.choices[i]) for m in unit) for i in range(len(unit[0].choices))]
+
+    def _least(self) -> int:
+        return sum(min(self._loads(unit)) for unit in self._units.values())
+
+    def _spare_bytes(self, size: int) -> int:
+        if size < (least := self._dense_bytes + self._least()):
+            raise QuantdockError(
+                f"no mix of widths fits in {size:,} bytes: the smallest possible size is "
+                f"{size_text(least)} (--size {least})"
+            )
+        if size >= self._dense_bytes:
+            raise QuantdockError(
+                f"the model fits in that size as it is, at {size_text(self._dense_bytes)}"
+            )
+        return size - self._dense_bytes
+
+    def _spare_bits(self, average: float) -> int:
+        weights = sum(math.prod(m.shape) for m in self._allocation.matrices if any(m.choices))
+        if self._allocation.recipe.has_budget and average * weights < self._least():
+            raise QuantdockError(
+                f"no mix of widths averages {average} bits beside those that are fixed: the "
+                f"smallest possible is --bits {math.ceil(100 * self._least() / weights) / 100}"
+            )
+        return int(average * weights)
+
+
+@functools.cache
+def _packed_size(
+    shape: tuple[int, int], scheme: Scheme, method: str, rotation: str, has_trellis: bool
+) -> tuple[int, int]:
+    """Bytes and tensors, as the format itself writes them. They grow in step with the rows."""
+    kind = {"rotation": rotation} if method == "rotorquant" else {}
+    write = TARGETS[method if method in TARGETS else "gptq"].write
+    with torch.random.fork_rng(devices=[]):
+        weights = [
+            random_weight(rows, shape[1], *scheme, **kind)  # type: ignore[arg-type]
+            for rows in (32, 64)
+        ]
+    one, two = (write(with_trellis(each) if has_trellis else each).values() for each in weights)
+    first, second = (sum(tensor.nbytes for tensor in each) for each in (one, two))
+    return first + (second - first) * (-(-shape[0] // 32) - 1), len(one)
+
+
+def best_mix(
+    loads: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], room: int
+) -> list[int]:
+    """One choice for each unit, with the least loss in all, by dynamic programming."""
+    room -= sum(min(each) for each in loads)
+    cell = max(1, -(-room // _CELLS))
+    steps = [[-(-(load - min(each)) // cell) for load in each] for each in loads]
+    least = np.zeros(room // cell + 1)  # with so many cells to spend on the units so far
+    best = []
+    for own_steps, own_losses in zip(steps, losses, strict=True):
+        tried = np.full((len(own_steps), len(least)), np.inf)
+        for row, step, loss in zip(tried, own_steps, own_losses, strict=True):
+            row[step:] = least[: max(0, len(least) - step)] + loss
+        best.append(tried.argmin(0).astype(np.uint8))
+        least = tried.min(0)
+    picks, left = [], len(least) - 1
+    for own_steps, own_best in zip(steps[::-1], best[::-1], strict=True):
+        picks.append(int(own_best[left]))
+        left -= own_steps[picks[-1]]
+    return picks[::-1]

@@ -1,0 +1,280 @@
+"""What rounding each matrix to each width costs, in KL divergence from the original model.
+
+To second order, a change ``d`` in a layer's output costs ``(g . d)^2 / 2``, where ``g`` is the
+gradient there of the log-probability of a token drawn from the model itself. So one backward pass
+prices every layer, and each is really rounded at each width to find ``d``.
+"""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from quantdock.errors import QuantdockError
+from quantdock.quantize.methods import tables
+from quantdock.quantize.methods.task import Scheme
+from quantdock.quantize.model.anatomy import Stage
+from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.memory import release_freed_memory
+from quantdock.quantize.model.observe import energy, fast_products
+from quantdock.quantize.model.streams import hidden_first, replaced_forward, run_on
+from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.rounding.matrix import (
+    CLIPPING_POWER,
+    affine_rounding,
+    hessian_of,
+    rotated_rounding,
+    solve,
+)
+from quantdock.quantize.rounding.transform import balanced_scale, per_column
+from quantdock.quantize.sizing.schemes import Allocation, Matrix
+
+TOKENS, LONGEST_WINDOW = 4096, 256
+_TRIED_EXPERTS = 8  # of a block; the others cost in proportion to their inputs and gradients
+_TRIED_ROWS, _TRIED_TOKENS = 256, 4096  # of a block's layer, and of the head
+_TOKENS_AT_ONCE = 256
+
+_Rounder = Callable[[Tensor, Scheme], Tensor]
+_Receiver = Callable[[Tensor, Tensor, Tensor], None]  # a layer's weight, input and output gradient
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, receive: _Receiver) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        ctx.receive = receive
+        ctx.mark_dirty(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        ctx.receive(*ctx.saved_tensors, gradient.flatten(0, -2))
+        return gradient, None, None, None
+
+
+class Sensitivity:
+    """``costs`` holds those that a stopped run has measured, and ``save`` is called as it grows."""
+
+    def __init__(
+        self,
+        model: StreamedModel,
+        survey: Survey,
+        allocation: Allocation,
+        costs: dict[str, list[float]],
+        save: Callable[[], None],
+    ) -> None:
+        self._model, self._allocation, self._stages = model, allocation, survey.stages()
+        self._survey, self._costs, self._save = survey, costs, save
+        self._open = {m.path: m for m in allocation.matrices if len(m.choices) > 1}
+        self._block: str | None = None
+        self._pending: dict[str, Tensor] = {}  # the costs in that block
+        self._masses: dict[str, float] = defaultdict(float)
+        self._of_tied_head: Tensor | None = None
+        self._head_cost: Tensor | float = 0.0
+        self._tokens = 1
+        # A trellis lowers every width's error alike, and its search would take most of the time.
+        self._trial_recipe = allocation.recipe.model_copy(update={"codebook": None})
+
+    def measure(self, windows: Tensor, scratch: Path | None) -> None:
+        model, recipe = self._model, self._allocation.recipe
+        with ExitStack() as stack:
+            spill = _Spill(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))))
+            stack.enter_context(model.loaded(None))
+            for name in self._survey.blocks:
+                forward = partial(_forgetful, model, name, spill, model.blocks[name].forward)
+                stack.enter_context(replaced_forward(model.blocks[name], forward))
+            for path in {*self._open, *self._survey.tables, *filter(None, [self._survey.head])}:
+                tap = partial(self._tap, path)
+                stack.enter_context(model.module.get_submodule(path).register_forward_hook(tap))
+            # The backward passes of a GPU's fused attention are not repeatable bit for bit.
+            fused = [SDPBackend.FLASH_ATTENTION] * (model.device.type == "cpu")
+            with fast_products(), sdpa_kernel([SDPBackend.MATH, *fused]), torch.enable_grad():
+                output = run_on(model, windows)
+                self._tokens = output.shape[:-1].numel()
+                output.backward(_drawn_gradient(output.data, model, recipe.seed))
+        self._enter(None)
+        for path, matrix in self._open.items():
+            self._costs.setdefault(path, [0.0] * len(matrix.choices))
+
+    def _tap(self, path: str, layer: Any, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        if not y.requires_grad:
+            y = y.detach().requires_grad_().clone()
+        tapped: Tensor = _Tap.apply(y, args[0], layer.weight, partial(self._receive, path))
+        return tapped
+
+    def _receive(self, path: str, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
+        tied = self._allocation.tied
+        if path == self._survey.head and tied in self._open:
+            return self._receive_tied_head(self._open[tied], weight, x.flatten(0, -2), gradient)
+        if path not in self._open or path in self._costs:
+            return None
+        self._enter(self._model.block_of(path))
+        matrix = self._open[path]
+        if path in self._survey.tables:
+            cost = self._of_table(matrix, weight, x.flatten(), gradient)
+        elif self._stands_back(matrix, x := x.flatten(0, -2), gradient):
+            return None
+        else:
+            cost = self._of_layer(matrix, weight, x, gradient, self._rounder(path, x))
+        self._pending[path] = self._pending.get(path, 0) + cost
+        return None
+
+    def _schemes(self, matrix: Matrix) -> list[Scheme]:
+        return [self._allocation.scheme(matrix, each) for each in matrix.choices if each]
+
+    def _of_layer(
+        self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor, rounded: _Rounder
+    ) -> Tensor:
+        """The rows that matter most are tried, and the others cost in proportion."""
+        masses = weight.new_zeros(len(weight))
+        for rows, g in zip(x.split(_TOKENS_AT_ONCE), gradient.split(_TOKENS_AT_ONCE), strict=True):
+            masses += rows.square().sum(1) @ g.square()
+        masses *= weight.square().sum(1)
+        most = _TRIED_ROWS if matrix.path in self._stages else _TRIED_TOKENS
+        covered, chosen = masses.topk(min(most, len(masses)))
+        weight, gradient = weight[chosen], gradient[:, chosen]
+        trials = (rounded(weight, scheme) - weight for scheme in self._schemes(matrix))
+        costs = torch.stack([(gradient @ missed * x).sum(1).square().sum() for missed in trials])
+        return costs * masses.sum() / covered.sum().clamp(min=1e-30)
+
+    def _receive_tied_head(
+        self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor
+    ) -> None:
+        self._of_tied_head = tables.tied_hessian(tables.moment_of([x], x.shape[1], x.device))
+        if matrix.path not in self._costs:
+            rounded = partial(self._rounded_rows, self._of_tied_head)
+            self._head_cost = self._of_layer(matrix, weight, x, gradient, rounded)
+
+    def _of_table(self, matrix: Matrix, weight: Tensor, tokens: Tensor, gradient: Tensor) -> Tensor:
+        table = self._model.module.get_submodule(matrix.path)
+        present, places = tokens.unique(return_inverse=True)
+        rows, is_tied = weight[present], matrix.path == self._allocation.tied
+        # Some tables scale what they look up.
+        scale = table.forward(present[None]).norm() / rows.norm().clamp(min=1e-20)
+        rounded = partial(self._rounded_rows, self._of_tied_head if is_tied else None)
+        trials = (rounded(rows, scheme) - rows for scheme in self._schemes(matrix))
+        costs = torch.stack([(each[places] * gradient).sum(1).square().sum() for each in trials])
+        return costs * scale**2 + (self._head_cost if is_tied else 0)
+
+    def _rounded_rows(self, hessian: Tensor | None, rows: Tensor, scheme: Scheme) -> Tensor:
+        return tables.round_rows(rows, scheme, self._trial_recipe, hessian, sweeps=0).dequantize()
+
+    def _stands_back(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> bool:
+        """Whether enough of the experts beside this layer have been tried."""
+        stage = self._stages.get(matrix.path)
+        if stage is None or not stage.experts:
+            return False
+        self._masses[matrix.path] += float(x.square().sum(1) @ gradient.square().sum(1))
+        tried = sum(self._open[path].unit == matrix.unit for path in self._pending)
+        return tried >= _TRIED_EXPERTS * len(stage.layers) // len(stage.inputs)
+
+    def _rounder(self, path: str, x: Tensor) -> _Rounder:
+        """As the method would round a layer if the rest of the model stayed dense."""
+        if self._allocation.recipe.method == "rtn":
+            return partial(self._rounded_rows, None)
+        unit_rows = x * x.square().mean(1, keepdim=True).clamp(min=1e-20).rsqrt()
+        hessian = hessian_of(tables.moment_of([unit_rows], x.shape[1], x.device))
+        if path not in self._stages:
+            return partial(self._rounded_rows, hessian)
+        return partial(self._rounded, self._stages[path], hessian, energy(x))
+
+    def _rounded(
+        self, stage: Stage, hessian: Tensor, energies: Tensor, weight: Tensor, scheme: Scheme
+    ) -> Tensor:
+        recipe = self._trial_recipe
+        rounding, scale = affine_rounding(scheme, recipe), torch.ones_like(weight[0])
+        if recipe.method == "rotorquant":
+            rounding = rotated_rounding(scheme, recipe, [weight], energies)
+        elif stage.fold:
+            power = CLIPPING_POWER[scheme.bits]
+            scale = balanced_scale([weight], energies, scheme.group_size, power, stage.fold)
+            scale = per_column(scale, stage.fold)
+        solved = solve(hessian / scale / scale[:, None], {0: weight * scale}, {0: rounding}, 0)
+        return solved[0].dequantize() / scale
+
+    def _enter(self, block: str | None) -> None:
+        """Record what is pending once the backward pass has left its block."""
+        if block == self._block and block is not None:
+            return
+        tried, whole = defaultdict[str, float](float), defaultdict[str, float](float)
+        for path, mass in self._masses.items():
+            whole[self._open[path].unit] += mass
+            tried[self._open[path].unit] += mass * (path in self._pending)
+        for path in {*self._pending, *self._masses}:
+            matrix = self._open[path]
+            found = self._pending.get(path, torch.zeros(len(self._schemes(matrix))))
+            if not found.isfinite().all():
+                raise QuantdockError(
+                    f"the model's gradient at {matrix.name} is NaN or infinite, so no plan can be "
+                    "made: give --bits 2, 3, 4 or 8"
+                )
+            share = whole[matrix.unit] / tried[matrix.unit] if tried[matrix.unit] else 1.0
+            costs = iter((found * share / (2 * self._tokens)).tolist())
+            self._costs[path] = [next(costs) if each else 0.0 for each in matrix.choices]
+        if self._pending:
+            self._save()
+        self._block, self._pending, self._masses = block, {}, defaultdict(float)
+
+
+def _drawn_gradient(output: Tensor, model: StreamedModel, seed: int) -> Tensor:
+    """Of the log-probability of a drawn class. An embedder's output counts as a Gaussian's mean."""
+    generator = torch.Generator().manual_seed(seed)
+    if model.module.base_model is model.module or output.shape[-1] == 1:
+        noise = torch.randn(output.shape, generator=generator).to(output.device)
+        return noise / output.norm(dim=-1, keepdim=True).mean()
+    for logits in output.view(-1, output.shape[-1]).split(_TOKENS_AT_ONCE):  # in place: it is large
+        logits.copy_(logits.softmax(-1))
+        uniform = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+        drawn = torch.searchsorted(logits.cumsum(-1), uniform).clamp(max=logits.shape[1] - 1)
+        logits.scatter_add_(1, drawn, -torch.ones_like(uniform))
+    return output
+
+
+class _Spill:
+    """Keeps each block's input on disk between the forward pass and the backward one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._paths = (folder / str(number) for number in itertools.count())
+
+    @contextmanager
+    def saving(self, hidden: Tensor) -> Iterator[None]:
+        def pack(tensor: Tensor) -> Tensor | Path:
+            if tensor.data_ptr() != hidden.data_ptr() or tensor.shape != hidden.shape:
+                return tensor
+            with (path := next(self._paths)).open("wb") as file:
+                torch.save(tensor.detach(), file)
+            return path
+
+        def unpack(saved: Tensor | Path) -> Tensor:
+            return torch.load(saved, weights_only=True) if isinstance(saved, Path) else saved
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+        hidden = hidden.new_empty(0)  # the graph keeps the hooks
+
+
+def _forgetful(
+    model: StreamedModel, name: str, spill: _Spill, forward: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs a block without keeping it. The backward pass loads it and runs it again."""
+
+    def load_and_run(hidden: Tensor, *others: Any) -> Any:
+        release_freed_memory()
+        with model.loaded(name):
+            return forward(hidden.clone(), *others, **kwargs)
+
+    block: nn.Module = model.blocks[name]
+    args = hidden_first(block, args, kwargs)
+    with spill.saving(args[0]):
+        return checkpoint(load_and_run, *args, use_reentrant=False)

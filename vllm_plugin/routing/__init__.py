@@ -1,0 +1,1 @@
+"""Who serves a model: quantdock, or vLLM alone."""

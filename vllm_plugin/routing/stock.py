@@ -1,0 +1,151 @@
+"""What vLLM does with a checkpoint when it has no plugin. Nothing here imports vLLM."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from quantdock.checkpoint.config.spec import Spec, parse_spec
+from quantdock.checkpoint.formats.compressed_tensors import word_count
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.errors import QuantdockError
+
+_STOCK_FORMATS = ("gptq", "awq_gemm")
+_STOCK_GROUP_SIZES = (-1, 32, 64, 128)
+_STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
+    "gptq": [(("bits",), int), (("group_size",), int), (("desc_act",), bool), (("sym",), bool)],
+    "awq": [
+        (("w_bit", "bits"), int),
+        (("q_group_size", "group_size"), int),
+        (("zero_point",), bool),
+    ],
+}
+_AUTO_ROUND = tuple(
+    f"auto_round:{each}" for each in ("auto_gptq", "auto_awq", "fp8", "llm_compressor")
+)
+_DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate|\.rows)$")
+_FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
+
+
+def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
+    """Why vLLM would refuse or misread a checkpoint on one recent GPU; None if it would not."""
+    if not checkpoint.layers:
+        return None
+    settings = checkpoint.config.get("quantization_config")
+    if not settings:
+        return "config.json does not say how it is quantized"
+    try:
+        spec = parse_spec(settings)
+    except QuantdockError:
+        return "its config is irregular"
+    if reason := config_refusal(spec, settings):
+        return reason
+    sizes = [layer.in_features for layer in checkpoint.layers.values()]
+    return (None if spec.schemes else group_refusal(spec, sizes)) or tensor_refusal(checkpoint)
+
+
+def group_refusal(spec: Spec, input_sizes: list[int]) -> str | None:
+    group_size = spec.group_size or -1
+    is_split = group_size > 0 and any(size % group_size for size in input_sizes)
+    return "vLLM needs whole groups in every layer and rank" if is_split else None
+
+
+def config_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+    label = settings.get("quant_method")
+    if spec.schemes:
+        return _scheme_refusal(spec, settings)
+    if label not in _STOCK_KEYS or spec.format not in _STOCK_FORMATS:
+        return f"vLLM has no loader for {label!r} in the {spec.format} layout"
+    for keys, kind in _STOCK_KEYS[label]:
+        if type(next((settings[key] for key in keys if key in settings), None)) is not kind:
+            return f"vLLM needs {keys[-1]} as a plain {kind.__name__}"
+    if label == "awq":
+        return None if settings["zero_point"] else "vLLM needs AWQ with zero points"
+    return _gptq_refusal(spec, settings)
+
+
+def _scheme_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+    label = settings.get("quant_method")
+    if label not in ("compressed-tensors", "auto-round", "fp8"):
+        return f"vLLM has no loader for {label!r}"
+    if any(scheme.act_order for scheme in spec.schemes):
+        return "vLLM refuses actorder: group"
+    if label != "auto-round":
+        return _layout_refusal(settings)
+    if (packing := settings.get("packing_format", _AUTO_ROUND[0])) not in _AUTO_ROUND:
+        return f"vLLM has no loader for the packing {packing}"
+    if (kind := settings.get("data_type", "int")) not in ("int", "mx_fp", "fp"):
+        return f"vLLM has no loader for AutoRound's {kind}"
+    return "vLLM runs only symmetric GPTQ" if spec.format == "gptq" and not spec.sym else None
+
+
+def _layout_refusal(settings: Mapping[str, Any]) -> str | None:
+    """Older releases of llm-compressor store odd widths as one byte for each weight."""
+    for group in (settings.get("config_groups") or {}).values():
+        is_integer = (group.get("weights") or {}).get("type") == "int"
+        layout = group.get("format") or settings.get("format")
+        if is_integer and not group.get("input_activations") and layout == "naive-quantized":
+            return "vLLM has no loader for integer weights that are not packed"
+    return None
+
+
+def _old_packing_refusal(checkpoint: Checkpoint) -> str | None:
+    for name, layer in checkpoint.layers.items():
+        words = checkpoint.files.headers.get(f"{name}.weight_packed")
+        current = word_count(layer.in_features, layer.stored_bits, straddles=True)
+        if words and 32 % layer.stored_bits and words.shape[1] != current:
+            return f"{name} is in an older packing than vLLM reads"
+    return None
+
+
+def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+    if spec.zero_points == "v2":
+        return "vLLM ignores the v2 label"
+    dynamic = settings.get("dynamic") or {}
+    for override in {}, *(each for each in dynamic.values() if isinstance(each, dict)):
+        layer = {**settings, **override}
+        if layer["bits"] not in (4, 8) or not layer["sym"]:
+            return "vLLM runs only symmetric 4-bit and 8-bit GPTQ"
+        if layer["group_size"] not in _STOCK_GROUP_SIZES:
+            return f"vLLM has no kernel for groups of {layer['group_size']}"
+        if layer["desc_act"] and layer["group_size"] != -1:
+            return "vLLM refuses act-order"
+    return None
+
+
+def tensor_refusal(checkpoint: Checkpoint) -> str | None:
+    layers, spec = checkpoint.layers, checkpoint.spec
+    if spec is None or not layers:
+        return None
+    if spec.schemes:
+        return _old_packing_refusal(checkpoint)
+    if spec.format not in _STOCK_FORMATS:
+        return f"a side file says that its layout is {spec.format}"
+    if checkpoint.irregularities:
+        return checkpoint.irregularities[0]
+    if any(name.endswith("_smooth_scale") for name in checkpoint.files.headers):
+        return "it holds OmniQuant's leftover tensors"
+    if name := next(filter(_DENSE_IN_STOCK.search, layers), None):
+        return f"vLLM keeps {name} dense"
+    if _fused_parts_differ(checkpoint):
+        return "vLLM cannot fuse layers that are packed differently"
+    if spec.format != "gptq":
+        return None
+    if checkpoint.has_act_order:
+        return "vLLM drops g_idx, which is not in order"
+    sample = checkpoint.weight(min(layers, key=lambda name: layers[name].nbytes))
+    if sample.zeros is not None and (sample.zeros != 1 << (sample.bits - 1)).any():
+        return "it is labelled symmetric, but its zero points are not"
+    return None
+
+
+def _fused_parts_differ(checkpoint: Checkpoint) -> bool:
+    kinds: dict[str, set[Any]] = {}
+    dense = (name.removesuffix(".weight") for name in checkpoint.dense_names)
+    for name in *checkpoint.layers, *dense:
+        if match := _FUSED.search(name):
+            layer = checkpoint.layers.get(name)
+            fused = f"{name[: match.start()]}.{match.lastindex}"
+            kinds.setdefault(fused, set()).add(layer and (layer.bits, layer.group_size))
+    return any(len(each) > 1 for each in kinds.values())

@@ -1,0 +1,1 @@
+"""Less time between the kernels of a step."""
