@@ -63,7 +63,8 @@ def disassemble(tmp_path):
     def run(source, macros, target):
         if int(re.sub(r"\D", "", target)) not in compiler.known_capabilities():
             pytest.skip(f"this NVRTC does not know {target}")
-        (path := tmp_path / "kernel.cubin").write_bytes(compiler.build(source, macros, target))
+        variant = compiler.Variant(source, f"quantdock_{source[:-3]}")
+        (path := tmp_path / "k.cubin").write_bytes(compiler.build(variant, target, macros).image)
         commands = [tools / "cuobjdump", "-res-usage", path], [tools / "nvdisasm", "-c", path]
         return "".join(subprocess.check_output(command, text=True) for command in commands)
 
@@ -209,7 +210,7 @@ def test_the_small_kernels_compile_for_turing(disassemble, source, macros):
 
 @needs_nvrtc
 def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
-    arguments = "route.cu", {"BF16": 0}, "sm_75"
+    arguments = compiler.Variant("route.cu", "quantdock_route"), "sm_75", {"BF16": 0}
     image = compiler.build(*arguments)
     (entry,) = (tmp_path / "quantdock/cuda").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])

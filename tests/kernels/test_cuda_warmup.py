@@ -27,7 +27,9 @@ def compiled(request, monkeypatch):
     monkeypatch.setattr(driver, "_call_on", lambda *_: 0)
     for module in launches, integers:
         monkeypatch.setattr(module, "tensor_map", lambda *_, **__: b"")
-    monkeypatch.setattr(driver.Function, "compile", lambda function: seen.append(function))
+    monkeypatch.setattr(
+        driver.MacroFunction, "compile", lambda f: seen.append(f) or driver.Module(b"", b"")
+    )
     monkeypatch.setattr("quantdock.kernels.cuda.linear.kernel._multiply_expanded", lambda *_: None)
     return seen
 

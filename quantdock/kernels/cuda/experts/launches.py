@@ -12,7 +12,7 @@ from quantdock.kernels.cuda.linear import launches
 from quantdock.kernels.cuda.linear.launches import Epilogue, Packed, is_aligned
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, Encoding
 from quantdock.kernels.cuda.linear.transform import CHUNK, MAX_THREADS
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction
 from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
@@ -50,14 +50,14 @@ def run(
 
 
 @cache
-def _route_function(gpu: Gpu) -> Function:
-    return Function("route", {"BF16": 0}, gpu, most_shared_memory=True)
+def _route_function(gpu: Gpu) -> MacroFunction:
+    return MacroFunction("route", {"BF16": 0}, gpu, most_shared_memory=True)
 
 
 @cache
-def _combine_function(gpu: Gpu, dtype: torch.dtype, width: int) -> Function:
+def _combine_function(gpu: Gpu, dtype: torch.dtype, width: int) -> MacroFunction:
     macros = {"BF16": int(dtype == torch.bfloat16), "WIDTH": width}
-    return Function("combine", macros, gpu, most_shared_memory=True)
+    return MacroFunction("combine", macros, gpu, most_shared_memory=True)
 
 
 @cache
@@ -68,11 +68,11 @@ def _grouped_function(
     block: GroupedBlock,
     rotated: bool,
     epilogue: Epilogue,
-) -> tuple[Function, int]:
+) -> tuple[MacroFunction, int]:
     macros = launches.multiply_macros(encoding, dtype, block, rotated, epilogue)
     # With less than half of it, two blocks could crowd onto one multiprocessor.
     shared_bytes = max(block.shared_bytes(encoding), gpu.shared_bytes * 3 // 5)
-    return Function("grouped", macros, gpu, most_shared_memory=True), shared_bytes
+    return MacroFunction("grouped", macros, gpu, most_shared_memory=True), shared_bytes
 
 
 def _route(gpu: Gpu, experts: Tensor, count: int, plan: ExpertPlan) -> _Routing:

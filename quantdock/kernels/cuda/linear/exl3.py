@@ -8,7 +8,7 @@ from torch import Tensor
 from quantdock.kernels.cuda.linear.launches import Packed, decode_macros
 from quantdock.kernels.cuda.linear.tiles import Encoding, from_loads, in_loads
 from quantdock.kernels.cuda.linear.transform import CHUNK
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction
 from quantdock.weight import Layout
 from quantdock.weight.exl3 import TILE, Exl3Weight
 
@@ -48,8 +48,8 @@ def product_layout(layer: Packed, layout: Layout) -> Layout:
 
 
 @cache
-def _function(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
-    return Function("mix", decode_macros(encoding, dtype), gpu, most_shared_memory=True)
+def _function(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> MacroFunction:
+    return MacroFunction("mix", decode_macros(encoding, dtype), gpu, most_shared_memory=True)
 
 
 def mix(

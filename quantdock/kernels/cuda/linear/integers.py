@@ -9,7 +9,7 @@ from torch import Tensor
 from quantdock.kernels.cuda.linear.launches import Macros, Packed, decode_macros, wgmma_instruction
 from quantdock.kernels.cuda.linear.packing import LEVEL_BYTES
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu, tensor_map
+from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction, tensor_map
 from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
@@ -65,18 +65,18 @@ def choose_block(gpu: Gpu, tokens: int, outputs: int) -> IntegerBlock:
 
 
 @cache
-def _round_inputs(gpu: Gpu, dtype: torch.dtype) -> Function:
-    return Function("round_inputs", {"BF16": int(dtype == torch.bfloat16)}, gpu)
+def _round_inputs(gpu: Gpu, dtype: torch.dtype) -> MacroFunction:
+    return MacroFunction("round_inputs", {"BF16": int(dtype == torch.bfloat16)}, gpu)
 
 
 @cache
-def _round_weights(gpu: Gpu, encoding: Encoding) -> Function:
-    return Function("round_weights", decode_macros(encoding, torch.float16), gpu)
+def _round_weights(gpu: Gpu, encoding: Encoding) -> MacroFunction:
+    return MacroFunction("round_weights", decode_macros(encoding, torch.float16), gpu)
 
 
 @cache
-def _product(gpu: Gpu, block: IntegerBlock, dtype: torch.dtype) -> Function:
-    return Function("integers", block.macros(gpu, dtype), gpu)
+def _product(gpu: Gpu, block: IntegerBlock, dtype: torch.dtype) -> MacroFunction:
+    return MacroFunction("integers", block.macros(gpu, dtype), gpu)
 
 
 def multiply(

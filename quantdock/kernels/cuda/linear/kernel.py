@@ -188,7 +188,7 @@ class CudaKernel(Kernel):
         return _run_routed(gpu, x, experts, weights, [first, second])
 
     def rehearsal(self) -> AbstractContextManager[None]:
-        return driver.rehearsal()
+        return driver.dry_run()
 
     def batch_sizes(self, max_tokens: int) -> list[int]:
         return sorted({rounded_tokens(tokens) for tokens in range(1, max_tokens + 1)})

@@ -16,7 +16,7 @@ from quantdock.kernels.cuda.linear.transform import (
     choose_transform,
     padded_columns,
 )
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu, tensor_map
+from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction, tensor_map
 from quantdock.weight import INTEGER_LEVELS, TRELLIS, Layout
 
 Macros = dict[str, object]
@@ -122,19 +122,21 @@ def multiply_function(
     block: ThreadBlock,
     rotated: bool,
     epilogue: Epilogue | None,
-) -> tuple[Function, int]:
+) -> tuple[MacroFunction, int]:
     macros = multiply_macros(encoding, dtype, block, rotated, epilogue)
-    return Function("multiply", macros, gpu), block.shared_bytes(encoding)
+    return MacroFunction("multiply", macros, gpu), block.shared_bytes(encoding)
 
 
 @cache
-def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> Function:
-    return Function("transform", transform_macros(transform, dtype), gpu, most_shared_memory=True)
+def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> MacroFunction:
+    return MacroFunction(
+        "transform", transform_macros(transform, dtype), gpu, most_shared_memory=True
+    )
 
 
 @cache
-def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
-    return Function("expand", decode_macros(encoding, dtype), gpu)
+def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> MacroFunction:
+    return MacroFunction("expand", decode_macros(encoding, dtype), gpu)
 
 
 def weight_maps(packed: Packed, encoding: Encoding, tiles: int, halves: bool = False) -> bytes:

@@ -3,14 +3,17 @@
 import hashlib
 import logging
 import os
+import re
+import struct
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from cuda.bindings import nvrtc
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
@@ -18,6 +21,7 @@ from quantdock.errors import QuantdockError
 
 _FOLDER = Path(__file__).parents[1] / "csrc"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_NUMBER_TYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
 
 logger = logging.getLogger("quantdock")
 
@@ -39,42 +43,79 @@ def known_capabilities() -> tuple[int, ...]:
     return tuple(*_call(nvrtc.nvrtcGetSupportedArchs))
 
 
+class Variant(NamedTuple):
+    """One instance of a kernel template."""
+
+    source: str  # a path from csrc
+    template: str
+    arguments: tuple[object, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return _instance(self.template, self.arguments) if self.arguments else self.template
+
+
+class Module(NamedTuple):
+    symbol: bytes  # the kernel's mangled name
+    image: bytes
+
+
+def _instance(template: str, arguments: Iterable[object]) -> str:
+    return f"{template}<{', '.join(map(_spelled, arguments))}>"
+
+
+def _spelled(argument: object) -> str:
+    """A named tuple stands for the class template of its name, and a string for itself."""
+    if isinstance(argument, tuple):
+        return _instance(type(argument).__name__, argument)
+    if isinstance(argument, torch.dtype):
+        return _NUMBER_TYPES[argument]
+    if isinstance(argument, float):  # no template takes one before C++20, so it takes its bits
+        return f"{int.from_bytes(struct.pack('>f', argument), 'big'):#x}u"
+    return str(argument).lower() if isinstance(argument, bool) else str(argument)
+
+
 @cache
-def _sources() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(_FOLDER.rglob("*.cu*"))}
+def _texts(source: str) -> dict[str, bytes]:
+    """A source and all that it includes, by their paths from csrc."""
+    texts = {source: (_FOLDER / source).read_bytes()}
+    for header in re.findall(r'^#include "(.+)"', texts[source].decode(), re.MULTILINE):
+        texts |= _texts(header)
+    return texts
 
 
-def _cache_path(source: str, options: list[str]) -> Path:
-    key = repr((_call(nvrtc.nvrtcVersion), source, options, _sources()))
+def _cache_path(variant: Variant, options: list[str]) -> Path:
+    key = repr((_call(nvrtc.nvrtcVersion), variant.name, options, _texts(variant.source)))
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(root, "quantdock", "cuda", hashlib.sha256(key.encode()).hexdigest()[:32])
 
 
-def build(source: str, macros: Mapping[str, object], target: str) -> bytes:
+def build(variant: Variant, target: str, macros: Any = ()) -> Module:
     """Machine code for a target such as ``sm_90a``, or PTX for one such as ``compute_75``."""
     options = [f"--gpu-architecture={target}", "--std=c++17"]
-    options += [f"-D{name}={value}" for name, value in macros.items()]
-    path = _cache_path(source, options)
+    options += [f"-D{name}={value}" for name, value in dict(macros).items()]
+    path = _cache_path(variant, options)
     with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
+            return Module(*stored[_DIGEST_BYTES:].split(b"\0", 1))
     start = time.monotonic()
-    image = _compile(source, options, "CUBIN" if target.startswith("sm_") else "PTX")
-    logger.debug("quantdock: compiled %s in %.1f s", source, time.monotonic() - start)
+    module = _compile(variant, options, "CUBIN" if target.startswith("sm_") else "PTX")
+    logger.debug("quantdock: compiled %s in %.1f s", variant.name, time.monotonic() - start)
     with suppress(OSError):  # a read-only home only costs compiling again
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(image).digest() + image)
+            stored = b"\0".join(module)
+            file.write(hashlib.sha256(stored).digest() + stored)
         os.replace(file.name, path)
-    return image
+    return module
 
 
-def _compile(source: str, options: list[str], kind: str) -> bytes:
-    headers = {name.encode(): text for name, text in _sources().items() if name != source}
-    main = _sources()[source], source.encode()
+def _compile(variant: Variant, options: list[str], kind: str) -> Module:
+    headers = {path.encode(): text for path, text in _texts(variant.source).items()}
+    main, name = headers.pop(source := variant.source.encode()), variant.name.encode()
     [program] = _call(
-        nvrtc.nvrtcCreateProgram, *main, len(headers), [*headers.values()], [*headers]
+        nvrtc.nvrtcCreateProgram, main, source, len(headers), [*headers.values()], [*headers]
     )
 
     def fetch(what: str) -> bytes:
@@ -83,10 +124,12 @@ def _compile(source: str, options: list[str], kind: str) -> bytes:
         return bytes(buffer)
 
     try:
+        _call(nvrtc.nvrtcAddNameExpression, program, name)
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status:
             log = fetch("ProgramLog")[:-1].decode(errors="replace")
-            raise RuntimeError(f"NVRTC could not compile {source} ({options[0]}):\n{log}")
-        return fetch(kind)
+            raise RuntimeError(f"NVRTC could not compile {variant.name} ({options[0]}):\n{log}")
+        [symbol] = _call(nvrtc.nvrtcGetLoweredName, program, name)
+        return Module(symbol, fetch(kind))
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cu
 
-from quantdock.kernels.cuda.runtime.compiler import build, known_capabilities
+from quantdock.kernels.cuda.runtime.compiler import Module, Variant, build, known_capabilities
 
 _TENSOR_MAP_BYTES = 128
 _MOST_COMPILERS = 16  # each takes a few hundred megabytes
@@ -107,26 +107,23 @@ def tensor_map(
 
 
 class Function:
-    """``quantdock_NAME`` of ``NAME.cu``. It takes one struct: tensor maps, pointers, integers.
+    """A kernel on one GPU. It takes one struct: tensor maps, then pointers, then integers.
 
     A multiprocessor must drain before it divides L1 and shared memory another way, so a kernel
     that runs beside our products asks for ``most_shared_memory`` as they do.
     """
 
-    def __init__(
-        self, name: str, macros: Mapping[str, object], gpu: Gpu, *, most_shared_memory: bool = False
-    ) -> None:
-        self.name, self.macros, self.gpu = name, macros, gpu
-        self.most_shared_memory = most_shared_memory
+    def __init__(self, variant: Variant, gpu: Gpu, *, most_shared_memory: bool = False) -> None:
+        self.variant, self.gpu, self.most_shared_memory = variant, gpu, most_shared_memory
         self._handle: Any = None
 
-    def compile(self) -> bytes:
-        return build(f"{self.name}.cu", self.macros, target_of(self.gpu))
+    def compile(self) -> Module:
+        return build(self.variant, target_of(self.gpu))
 
-    def load(self, image: bytes) -> None:
+    def load(self, module: Module) -> None:
         index, attributes = self.gpu.ordinal, cu.CUfunction_attribute
-        module = _call_on(index, cu.cuModuleLoadData, image)
-        handle = _call_on(index, cu.cuModuleGetFunction, module, f"quantdock_{self.name}".encode())
+        loaded = _call_on(index, cu.cuModuleLoadData, module.image)
+        handle = _call_on(index, cu.cuModuleGetFunction, loaded, module.symbol)
         static = _call_on(
             index, cu.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
         )
@@ -174,11 +171,22 @@ class Function:
         _call_on(index, cu.cuLaunchKernelEx, config, self._handle, ctypes.addressof(parameters), 0)
 
 
+class MacroFunction(Function):
+    """A kernel that is not yet a template."""
+
+    def __init__(self, name: str, macros: Mapping[str, object], gpu: Gpu, **options: bool) -> None:
+        super().__init__(Variant(f"{name}.cu", f"quantdock_{name}"), gpu, **options)
+        self.name, self.macros = name, macros
+
+    def compile(self) -> Module:
+        return build(self.variant, target_of(self.gpu), self.macros)
+
+
 _missing: ContextVar[set[Function] | None] = ContextVar("missing", default=None)
 
 
 @contextmanager
-def rehearsal() -> Iterator[None]:
+def dry_run() -> Iterator[None]:
     """Launch nothing. On leaving, compile in parallel and load all that would have been needed."""
     missing: set[Function] = set()
     token = _missing.set(missing)
@@ -187,8 +195,8 @@ def rehearsal() -> Iterator[None]:
     finally:
         _missing.reset(token)
     with ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1)) as pool:
-        for function, image in zip(missing, pool.map(Function.compile, missing), strict=True):
-            function.load(image)
+        for function, module in zip(missing, pool.map(Function.compile, missing), strict=True):
+            function.load(module)
 
 
 @lru_cache(maxsize=4096)

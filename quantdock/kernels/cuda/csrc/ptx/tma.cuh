@@ -1,0 +1,35 @@
+// Hopper's copy engine. driver.py's tensor_map describes what it copies from.
+#pragma once
+#include "ptx/language.cuh"
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+// Start copying a box of a matrix, or the same box of each in a stack. Whatever lies outside arrives
+// as zeros. What is read once leaves L2 before activations and other kernels' code. The rest gets no
+// policy at all, since even the normal one slows the copy down.
+template <bool READ_ONCE = false, bool STACK = false>
+INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier) {
+#define COPY(axes, place, hint, policy)                                                            \
+  asm volatile("{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;"              \
+               "cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes" \
+               hint " [%0], [%1, {%2, %3" place "}], [%4]" policy ";}"                             \
+               :: "r"(target), "l"(map), "r"(column), "r"(row), "r"(barrier), "r"(0) : "memory")
+  if constexpr (READ_ONCE && STACK) COPY("3d", ", %5", ".L2::cache_hint", ", first");
+  else if constexpr (READ_ONCE) COPY("2d", "", ".L2::cache_hint", ", first");
+  else if constexpr (STACK) COPY("3d", ", %5", "", "");
+  else COPY("2d", "", "", "");
+#undef COPY
+}
+
+// A box into both blocks of a cluster, each of which counts it at its own barrier.
+INLINE void start_box_for_pair(u32 target, const void* map, int column, int row, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(map), "r"(column), "r"(row), "r"(barrier), "h"(u16(3))
+      : "memory");
+}
