@@ -14,9 +14,12 @@ def register() -> None:
             patches.install(patches.GPTQMODEL)
             gptqmodel.stop_engines_at_exit()
         with features.failing_safe(features.PACKED):
-            from vllm_plugin import config, host_kernels
+            from vllm_plugin import config
 
             config.register_methods()
-            host_kernels.register_host_kernels()
+        with features.failing_safe(features.LOW_BIT_CACHE):
+            from vllm_plugin import attention
+
+            attention.register()
     except Exception:  # an exception here would stop the engine for every model
         logging.getLogger("quantdock").exception("quantdock could not register with this vLLM")

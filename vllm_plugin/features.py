@@ -10,7 +10,7 @@ from quantdock.hosting.patching import Features
 PACKED = "serving packed weights"
 ROUTING = "telling from a model's files whether vLLM can serve it alone"
 STREAMER = "loading packed weights with the Run:ai streamer"
-RELOADING = "reloading packed weights"
+LOW_BIT_CACHE = "the low-bit KV cache"
 UNTIDY_CONFIGS = "reading untidy config files"
 FLOAT16 = "the safe choice of float16"
 ATTENTION = "the choice of attention that keeps a soft cap"
@@ -20,12 +20,13 @@ FUSED_GATES = "fusing an MLP's activation into its first product"
 QUICK_STEPS = "decoding with fewer launches"
 OLDER_CALLS = "GPTQModel's older generate call"
 CPU_DELTA_RULE = "linear attention on the CPU"
+CPU_CACHED_STATES = "prefix caching for recurrent layers on the CPU"
 CPU_UNGATED_EXPERTS = "experts without a gate on the CPU"
 CPU_DENSE_EXPERTS = "unquantized experts on the CPU"
 CPU_SAMPLING = "fast sampling on the CPU"
 CPU_QUICK_CACHE = "a KV cache on the CPU that takes memory only as it fills"
 
-FEATURES = Features("vLLM", "0.34 and 0.35")
+FEATURES = Features("vLLM", "0.35 and 0.36")
 require = FEATURES.require
 
 logger = logging.getLogger("vllm.quantdock")

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -186,13 +185,6 @@ def _get_all_weights(original: Original, loader: Any, model_config: Any, model: 
     return hook.loader.open(model_config, lambda chosen: original(loader, chosen, model))
 
 
-def _start_reload(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if hasattr(model, "quantdock"):
-        rest = [m for m in model.modules() if not vars(m).get("_skip_layerwise_reload")]
-        model = SimpleNamespace(modules=lambda: rest)
-    return original(model, *args, **kwargs)
-
-
 def _keep_likeliest(original: Original, *args: Any, **kwargs: Any) -> Any:
     from vllm_plugin.cpu.sampling import keep_likeliest
 
@@ -210,6 +202,10 @@ def _register_delta_rule(original: Original) -> None:
     from vllm_plugin.cpu.recurrent import gated_delta_rule
 
     vars(torch.ops.vllm)["cpu_gdn_attention_core"] = gated_delta_rule
+
+
+def _export_no_states(original: Original, vllm_config: Any) -> tuple[None, bool]:
+    return None, False
 
 
 def _check_experts(original: Original, config: Any, *args: Any) -> None:
@@ -282,13 +278,6 @@ EVERYWHERE = (
         "The same, for object storage.",
         ("model_config", "model"),
     ),
-    Patch(
-        f"{_LOADERS}.reload.lifecycle:initialize_layerwise_reload",
-        _start_reload,
-        (features.RELOADING,),
-        "Before 0.35, a layer cannot ask to be left as it is during a reload.",
-        ("model",),
-    ),
 )
 TRITON_TILES = Patch(
     "vllm.v1.attention.ops.triton_unified_attention:_get_tile_size",
@@ -348,6 +337,13 @@ ON_OUR_CPU_PLATFORM = (
         _register_delta_rule,
         (features.CPU_DELTA_RULE,),
         "vLLM's operator takes only bfloat16, and needs kernels that this wheel lacks.",
+    ),
+    Patch(
+        "vllm.model_executor.layers.mamba.abstract:_get_mamba_checkpoint_alignment_info",
+        _export_no_states,
+        (features.CPU_CACHED_STATES,),
+        "Our recurrences keep no state from inside a prompt, so vLLM must split it there.",
+        ("vllm_config",),
     ),
     Patch(
         "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.__post_init__",

@@ -28,7 +28,7 @@ TARGETS = {
     f"{LOADERS}.base_loader:BaseModelLoader.create_model": REFUSED,
     f"{LOADERS}.default_loader:DefaultModelLoader.get_all_weights": REFUSED,
     f"{LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader.get_all_weights": None,
-    f"{LOADERS}.reload.lifecycle:initialize_layerwise_reload": None,
+    "vllm.model_executor.layers.mamba.abstract:_get_mamba_checkpoint_alignment_info": None,
     "vllm.v1.attention.ops.triton_unified_attention:_get_tile_size": None,
     "torch._inductor.codegen.triton:TritonKernel._filter_pdl": None,
     "vllm.compilation.backends:VllmBackend.__call__": None,
@@ -98,7 +98,7 @@ def test_without_one_target(folders, target):
     assert dense.error(dense_twin) < FLOAT32_ERROR
     assert "is off, because this vLLM" in result.log
     if feature := TARGETS[target]:
-        assert re.search(f"{feature} is off, .* supports vLLM 0.34 and 0.35", packed), packed
+        assert re.search(f"{feature} is off, .* supports vLLM 0.35 and 0.36", packed), packed
     else:
         assert packed.error(packed_twin) < FLOAT32_ERROR
 

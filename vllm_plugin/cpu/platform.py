@@ -41,8 +41,13 @@ class WheelCpuPlatform(CpuPlatform):
         return "inductor"
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        chosen = str(super().get_attn_backend_cls(*args, **kwargs))
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        wanted = attn_selector_config
+        if _is_low_bit(wanted.kv_cache_dtype) and not wanted.use_mla:
+            return "vllm_plugin.attention.cpu.RotorQuantCpuBackend"
+        chosen = str(super().get_attn_backend_cls(selected_backend, wanted, *args, **kwargs))
         return chosen if "MLA" in chosen else "vllm_plugin.cpu.attention.NativeAttentionBackend"
 
     @classmethod
@@ -56,7 +61,7 @@ class WheelCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         compilation = vllm_config.compilation_config
-        if compilation.mode is None:  # inductor takes minutes; -cc.mode=3 asks for it
+        if not isinstance(compilation.mode, int):  # inductor takes minutes; -cc.mode=3 asks for it
             compilation.mode = CompilationMode.NONE
         if compilation.mode == CompilationMode.NONE:
             vllm_config.kernel_config.enable_jit_warmup = False
@@ -78,9 +83,14 @@ class WheelCpuPlatform(CpuPlatform):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
 
+def _is_low_bit(cache_dtype: str | None) -> bool:
+    return (cache_dtype or "").startswith("rotorquant")
+
+
 def _check_supported(config: VllmConfig) -> None:
-    if config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"):
-        raise _refusal(f"--kv-cache-dtype {config.cache_config.cache_dtype}")
+    cache = config.cache_config.cache_dtype
+    if cache not in ("auto", "float16", "bfloat16") and not _is_low_bit(cache):
+        raise _refusal(f"--kv-cache-dtype {cache}")
     if config.kv_transfer_config is not None:
         raise _refusal("KV cache transfer")
     if type(config.quant_config).__module__.startswith("vllm."):

@@ -38,8 +38,12 @@ def mamba_scan(
     skip: Tensor | None,
     gate: Tensor | None,
     starts: Tensor,
+    inner_states: None = None,
+    inner_starts: Tensor | None = None,
 ) -> None:
     """Sequences laid end to end, with a float32 state for each."""
+    if inner_states is not None:
+        raise NotImplementedError("the scan keeps only the state at the end of each sequence")
     heads = x.shape[1]
     for state, span in zip(states, itertools.pairwise(starts.tolist()), strict=True):
         tokens = slice(*span)

@@ -36,6 +36,9 @@ class WheelCpuWorker(CPUWorker):
         if self.compilation_config.mode == CompilationMode.NONE:
             torch.compiler.set_stance("force_eager")  # the sampler's helpers take seconds to trace
         supply_layers()
+        is_recurrent = self.model_config.is_hybrid or self.model_config.is_attention_free
+        if is_recurrent and self.cache_config.enable_prefix_caching:
+            features.require(features.CPU_CACHED_STATES)
         super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

@@ -29,7 +29,6 @@ from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView
 from quantdock.layers.embedding import RowEmbedding
 from quantdock.layers.warmup import compile_kernels
-from vllm_plugin import features
 from vllm_plugin.layers.experts import QuantMoEMethod
 from vllm_plugin.layers.linear import LinearLoader
 from vllm_plugin.layers.vocabulary import VocabularyLoader
@@ -80,15 +79,12 @@ class ModelLoader:
         """The stream that ``stream_of`` makes of the checkpoint's own files, and of no others."""
         checkpoint = sources.checkpoint(model_config, self._load_config)
         if self._is_loaded:
-            features.require(features.RELOADING)
             _check_packed_alike(self._checkpoint, checkpoint)
         self._checkpoint, self._assembler = checkpoint, None
         self._opened = sources.stream(checkpoint, model_config, self._load_config, stream_of)
         return self._opened[0]
 
     def load_weights(self, weights: Stream, *args: Any, **kwargs: Any) -> Any:
-        if self._is_loaded:
-            features.require(features.RELOADING)
         assembler = self._assembler_of(weights)
         self._ledger.source = str(assembler.checkpoint.folder)
         description = None if self._is_loaded else self._prepare(assembler.checkpoint)
