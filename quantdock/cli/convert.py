@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,7 +12,7 @@ from quantdock.errors import QuantdockError
 
 EXAMPLES = [
     "convert my-model --to compressed-tensors -o my-model-ct --verify",
-    "convert my-model --to dense --dtype bfloat16 -o my-model-dense",
+    "convert my-model --to dense -o my-model-dense",
 ]
 SAMPLE_PROMPT = "The capital of France is"
 
@@ -34,26 +34,21 @@ def _progress(names: Sequence[str], description: str) -> Iterable[str]:
     return track(names, description, console=console, disable=not console.is_terminal)
 
 
-def _stacks(checkpoint: Any) -> list[Any]:
-    """Only the model's class knows whether Transformers reads its dense experts one by one."""
-    if not any(".experts." in name for name in checkpoint.layers):
-        return []
-    from quantdock.checkpoint.read.skeleton import empty_model
-    from quantdock.modeling.placement import dense_stacks
-
-    try:
-        return dense_stacks(empty_model(checkpoint.folder), checkpoint)
-    except QuantdockError:  # one that Transformers does not know keeps the names that it has
-        return []
-
-
 def convert(
     source: Model,
     to: Annotated[OutputFormat, typer.Option(case_sensitive=False, help="The format to write.")],
     output: Output,
     dtype: Annotated[
-        Dtype | None, typer.Option(help="For dense output; float16 unless given.")
+        Dtype | None, typer.Option(help="For dense output; the model's own unless given.")
     ] = None,
+    mixed_widths: Annotated[
+        bool,
+        typer.Option(
+            "--mixed-widths",
+            help="For compressed-tensors: keep each layer's width, for vLLM. Stock Transformers "
+            "cannot load most such files.",
+        ),
+    ] = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Read the output back and compare it.")
     ] = False,
@@ -68,29 +63,37 @@ def convert(
     """Rewrite a checkpoint in another format, without changing a weight."""
     if dtype is not None and to is not OutputFormat.dense:
         raise QuantdockError(f"--dtype is for --to dense; {to} keeps every tensor as it is")
+    if mixed_widths and to is not OutputFormat.compressed_tensors:
+        raise QuantdockError("--mixed-widths is for --to compressed-tensors")
     check_output(output, overwrite, find_model(source, revision, needs_config=False), repo_id)
 
     import torch
 
     from quantdock.checkpoint.read.reader import Checkpoint
-    from quantdock.checkpoint.write import convert as conversion
     from quantdock.checkpoint.write.card import hub_name_of
     from quantdock.checkpoint.write.companions import left_out, locate_whole, some_of
+    from quantdock.modeling.conversion import convert_model
 
     checkpoint = Checkpoint(locate_whole(source, revision), zero_points=zero_points)
-    conversion.convert(
+    convert_model(
         checkpoint,
         to.value,
         output,
-        dtype=getattr(torch, dtype or Dtype.float16),
+        dtype=getattr(torch, dtype) if dtype else None,
+        mixed_widths=mixed_widths,
         overwrite=overwrite,
         verify=verify,
         progress=_progress,
         hub_name=hub_name_of(source),
         repo_id=repo_id,
-        stacks=_stacks(checkpoint) if to is OutputFormat.dense else (),
     )
     print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
+    widths = {layer.bits for layer in checkpoint.layers.values()}
+    if to is OutputFormat.compressed_tensors and len(widths) > 1 and not mixed_widths:
+        print(
+            f"Every layer now takes {max(widths)} bits, as stock Transformers needs one width; "
+            "for vLLM, --mixed-widths keeps the size"
+        )
     weights = {header.path for header in checkpoint.files.headers.values()}
     if names := left_out(checkpoint.folder, weights):
         print(f"Left out, as loading does not need them: {some_of(names)}")

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from quantdock.checkpoint.config.names import has_token_rows, is_head, usual_name
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
-from quantdock.checkpoint.write.convert import Stack
+from quantdock.checkpoint.write.convert import DenseExperts
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import SplitExperts, Stacking
 from quantdock.modeling.layers import LinearSlot, TableSlot
@@ -109,7 +109,7 @@ def _packed_experts(
                     yield _Experts(name, stacking, stored)
 
 
-def dense_stacks(model: PreTrainedModel, checkpoint: Checkpoint) -> list[Stack]:
+def dense_stacks(model: PreTrainedModel, checkpoint: Checkpoint) -> list[DenseExperts]:
     """The experts that Transformers reads only as stacks, once they are dense."""
     naming, stacks = Naming(model), []
     for name, stacking, layers in _packed_experts(model, checkpoint, naming):
@@ -124,5 +124,5 @@ def dense_stacks(model: PreTrainedModel, checkpoint: Checkpoint) -> list[Stack]:
             }
             owner = next(iter(views)).rsplit(".", 2)[0]
             stored = naming.as_saved(f"{name}.{key}") if owner == name else f"{owner}.{key}"
-            stacks.append(Stack(stored, getattr(stacking.module, key).shape, views))
+            stacks.append(DenseExperts(stored, getattr(stacking.module, key).shape, views))
     return stacks

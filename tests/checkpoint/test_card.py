@@ -54,7 +54,7 @@ def test_convert_rewrites_the_card(cli, quantized, tmp_path):
         assert cli("convert", output, "--to", target, "-o", tmp_path / target)[0] == 0
         card = ModelCard.load(tmp_path / target / "README.md")
         assert HEADER.items() <= card.data.to_dict().items()
-        assert before.text.partition("| Text")[2].partition("<!--")[0] in card.text
+        assert before.text.partition("| Text")[2] in card.text
         assert ("bits per weight" in card.text) == ("4-bit" in card.data.tags) == (target == "awq")
 
 

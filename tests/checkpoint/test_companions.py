@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from quantdock.checkpoint.write.companions import companions, is_licence, locate_whole
+from quantdock.checkpoint.write.companions import is_licence, locate_whole, needed_files
 from tests.golden_layers import GOLDEN, LAYER, golden_folder
 from tests.models import save_dense, tiny_model
 
@@ -32,7 +32,8 @@ def write(folder, files):
 
 
 def names_in(folder):
-    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    names = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    return names - {".quantdock-files.json"}
 
 
 def test_neither_command_publishes_a_training_folder(cli, tmp_path):
@@ -94,7 +95,7 @@ def test_every_file_that_a_transformers_tokenizer_reads_is_taken(tmp_path):
             files = dict.fromkeys(re.findall(r': "([^"]+)"', table[1]), "")
             files["tokenizer_config.json"] = {"tokenizer_class": kind[1]}
             folder = write(tmp_path / module.stem, files)
-            assert set(map(str, companions(folder))) == files.keys(), module.name
+            assert set(map(str, needed_files(folder))) == files.keys(), module.name
             checked += 1
     assert checked > 50
 
@@ -108,7 +109,7 @@ def test_licences_are_told_from_data():
 @pytest.mark.slow
 def test_a_hub_model_comes_with_its_subfolders():
     folder = locate_whole("sentence-transformers/all-MiniLM-L6-v2", weights=False)
-    assert Path("1_Pooling/config.json") in companions(folder) and (folder / "README.md").exists()
+    assert Path("1_Pooling/config.json") in needed_files(folder) and (folder / "README.md").exists()
 
 
 @pytest.mark.parametrize("target", ["dense", "gptq_v2"])

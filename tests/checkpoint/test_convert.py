@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import signal
@@ -25,6 +26,8 @@ from tests.golden_layers import (
     packed_tensors,
     write_folder,
 )
+from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
+from tests.plan.gemmas import all_logprobs, overflowing, relative_error
 
 INTEGER_TARGETS = ["gptq", "gptq_v2", "awq", "marlin"]
 UPSTREAM = GOLDEN / "checkpoints" / "llama_w3_let_v2"
@@ -127,6 +130,7 @@ def test_an_upstream_folder_becomes_dense_fp16(cli, tmp_path):
     assert all(torch.equal(written[name], tensor) for name, tensor in expected.items())
     assert all(name.endswith(".weight") and t.dtype == torch.float16 for name, t in written.items())
     assert sorted(contents(tmp_path / "out")) == [
+        ".quantdock-files.json",
         "README.md",
         "config.json",
         "generation_config.json",
@@ -135,8 +139,6 @@ def test_an_upstream_folder_becomes_dense_fp16(cli, tmp_path):
 
 
 def test_shards_companions_and_both_configs(tmp_path):
-    from tests.models import quantize_folder, save_dense, tiny_model
-
     per_layer = {"k_proj": None, r"1\.mlp": {"bits": 8, "group_size": -1}}
     dense = save_dense(tiny_model(), tmp_path / "dense")
     source = Checkpoint(quantize_folder(dense, tmp_path / "v1", per_layer=per_layer, lm_head=True))
@@ -171,23 +173,100 @@ def test_verify_catches_a_faulty_writer(tmp_path, monkeypatch):
 
 
 def test_nothing_is_overwritten_unasked(cli, tmp_path):
-    source, out = (
-        golden_folder(tmp_path / "source", "awq_gemm"),
-        golden_folder(tmp_path / "out", "awq_gemv"),
-    )
-    (tmp_path / "notes").mkdir()
-    (tmp_path / "notes/thesis.txt").write_text("mine")
+    source, out = golden_folder(tmp_path / "source", "awq_gemm"), tmp_path / "out"
+    convert(Checkpoint(source), "gptq_v2", out)
+    theirs = golden_folder(tmp_path / "theirs", "awq_gemv")
     before = contents(tmp_path)
     for target, flags, message in [
         (out, [], "already exists"),
         (source, ["--overwrite"], "holds the source"),
         (tmp_path, ["--overwrite"], "holds the source"),
-        (tmp_path / "notes", ["--overwrite"], "no model"),
+        (theirs, ["--overwrite"], "no record"),
     ]:
         code, _, err = cli("convert", source, "--to", "dense", "--output", target, *flags)
         assert code == 1 and message in err and contents(tmp_path) == before
     assert cli("convert", source, "--to", "dense", "--output", out, "--overwrite")[0] == 0
     assert Checkpoint(out).spec is None and len(list(tmp_path.iterdir())) == 3
+
+
+def in_stock_transformers(folder, **options):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from quantdock.modeling.loader import stock_from_pretrained
+
+    kind = AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]
+    return stock_from_pretrained(kind, folder, attn_implementation="eager", **options)
+
+
+@pytest.mark.parametrize(
+    ("label", "flags"), [("bfloat16", []), ("float16", []), ("bfloat16", ["--dtype", "float16"])]
+)
+def test_a_dense_gemma_runs_in_a_dtype_that_holds_it(cli, tmp_path, label, flags):
+    dense = save_dense(overflowing("gemma2").to(getattr(torch, label)), tmp_path / "dense")
+    packed = quantize_folder(dense, tmp_path / "packed", bits=8)
+    assert cli("convert", packed, "--to", "dense", "-o", tmp_path / "out", *flags)[0] == 0
+    found = all_logprobs(in_stock_transformers(tmp_path / "out"))
+    assert relative_error(found, all_logprobs(dequantized_model(packed))) < 0.05
+
+
+def test_dense_output_has_the_models_dtype_and_keeps_wider_tensors(cli, tmp_path):
+    model = tiny_model().bfloat16()
+    model.model.norm.weight.data = torch.full((128,), 1 + 2**-20)
+    packed = quantize_folder(save_dense(model, tmp_path / "dense"), tmp_path / "packed")
+    assert cli("convert", packed, "--to", "dense", "-o", tmp_path / "out", "--verify")[0] == 0
+    written = load_file(tmp_path / "out/model.safetensors")
+    assert torch.equal(written.pop("model.norm.weight"), model.model.norm.weight)
+    assert {tensor.dtype for tensor in written.values()} == {torch.bfloat16}
+
+
+MIXTURES = [
+    ("llama", {"bits": 4, "sym": True, "per_layer": {"down_proj": {"bits": 8}}}),
+    ("llama", {"bits": 3, "per_layer": {"down_proj": {"bits": 4, "group_size": -1}}}),
+    ("llama", {"bits": 4, "per_layer": {"mlp": {"group_size": 64}, "o_proj": {"bits": 2}}}),
+    ("llama", {"bits": 4, "sym": True, "per_layer": {"down_proj": {"group_size": 64}}}),
+    ("mixtral", {"bits": 2, "sym": True, "per_layer": {"w2": {"bits": 4}}}),
+]
+
+
+@pytest.mark.parametrize(("family", "settings"), MIXTURES, ids=str)
+def test_stock_transformers_never_misreads_an_export(cli, tmp_path, family, settings):
+    from transformers import CompressedTensorsConfig
+
+    dense = save_dense(tiny_model(family, num_hidden_layers=1), tmp_path / "dense")
+    packed = quantize_folder(dense, tmp_path / "packed", **settings)
+    expected = all_logprobs(dequantized_model(packed))
+
+    def exported(name, *flags):
+        flags = "--to", "compressed-tensors", "-o", tmp_path / name, "--verify", *flags
+        assert cli("convert", packed, *flags)[0] == 0
+        return tmp_path / name
+
+    def error(folder):
+        config = CompressedTensorsConfig(dequantize=True)
+        model = in_stock_transformers(folder, quantization_config=config)
+        return relative_error(all_logprobs(model), expected)
+
+    assert error(exported("one")) < 2e-3
+    mixed = exported("mixed", "--mixed-widths")
+    assert {name: each[:2] for name, each in Checkpoint(mixed).layers.items()} == {
+        name: each[:2] for name, each in Checkpoint(packed).layers.items()
+    }
+    with contextlib.suppress(RuntimeError, IndexError):
+        assert error(mixed) < 2e-3
+
+
+def test_a_symmetric_layer_among_others_gets_its_zero_points(tmp_path):
+    weights = {"a": random_weight(32, 64, 3, 32, symmetric=True), "b": random_weight(32, 64, 3, 32)}
+    with output.CheckpointWriter(tmp_path / "source") as writer:
+        for name, weight in weights.items():
+            writer.add_layer(name, "gptq_v2", weight)
+        writer.write_config({}, quantization_config("gptq_v2", 3, 32))
+    convert(Checkpoint(tmp_path / "source"), "compressed-tensors", tmp_path / "out")
+    written = Checkpoint(tmp_path / "out")
+    assert len(written.config["quantization_config"]["config_groups"]) == 1
+    assert all(
+        torch.equal(written.weight(n).dequantize(), w.dequantize()) for n, w in weights.items()
+    )
 
 
 @pytest.mark.parametrize(
@@ -198,7 +277,7 @@ def test_nothing_is_overwritten_unasked(cli, tmp_path):
     ],
 )
 def test_a_full_disk_or_ctrl_c_leaves_everything_as_it_was(fault, raised, tmp_path, monkeypatch):
-    out = golden_folder(tmp_path / "out", "awq_gemv")
+    convert(Checkpoint(UPSTREAM), "dense", out := tmp_path / "out")
     before = contents(tmp_path)
 
     def fail(tensors, path, metadata):
@@ -214,8 +293,8 @@ def test_a_full_disk_or_ctrl_c_leaves_everything_as_it_was(fault, raised, tmp_pa
 def test_a_terminated_process_cleans_up(tmp_path):
     script = (
         "import os, signal, sys; from quantdock import cli;"
-        "from quantdock.checkpoint import writer as output;"
-        "output.CheckpointWriter._publish = lambda self: os.kill(os.getpid(), signal.SIGTERM);"
+        "from quantdock.checkpoint.write.destination import Destination;"
+        "Destination.publish = lambda self: os.kill(os.getpid(), signal.SIGTERM);"
         "cli.main(sys.argv[1:])"
     )
     command = [

@@ -7,7 +7,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from quantdock.checkpoint.read.overview import Sizes, size_text, stock_refusals
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import first_line, read_text
 from quantdock.checkpoint.write.companions import CARD
+from quantdock.checkpoint.write.privacy import REMOVED, without_paths
 from quantdock.errors import CheckpointWarning
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -55,9 +56,10 @@ def hub_name_of(source: str | Path) -> str | None:
 
 def model_card(model: Checkpoint, origin: Origin, repo_id: str | None = None) -> str:
     data = _card_data(model, origin)
-    name = repo_id or data.base_model or origin.folder.resolve().name
+    origin = replace(origin, meta=without_paths(dict(origin.meta)))
+    name = repo_id or data.base_model  # never a local folder's, which may be its owner's
     sections = [
-        f"# {_code(name)}, {_title(model, origin)}",
+        f"# {_code(name) if name else 'A model'}, {_title(model, origin)}",
         *_summary(model, origin),
         *_use(model, repo_id),
         *_engines(model),
@@ -108,6 +110,7 @@ def _card_data(model: Checkpoint, origin: Origin) -> ModelCardData:
     if base := (inherits and stated.get("base_model")) or origin.hub_name:
         kept["base_model"] = base
         kept |= {"base_model_relation": "quantized"} if model.spec else {}
+    kept = {key: value for key, value in without_paths(kept).items() if value != REMOVED}
     tags = [_method(origin), model.spec.format, f"{model.spec.bits}-bit"] if model.spec else []
     return ModelCardData(tags=["quantdock", *filter(None, tags)], **kept)
 
@@ -120,6 +123,8 @@ def _title(model: Checkpoint, origin: Origin) -> str:
 
 
 def _summary(model: Checkpoint, origin: Origin) -> Iterator[str]:
+    if damage := origin.meta.get("damage"):
+        yield f"**Rounding damaged this model:** {_code(damage)}"
     made = f"Converted from {origin.converted_from}" if origin.converted_from else "Quantized"
     yield f"{made} by quantdock {version('quantdock')}. The original model's licence applies."
     sizes = Sizes.of(model)
@@ -132,9 +137,11 @@ def _summary(model: Checkpoint, origin: Origin) -> Iterator[str]:
 def _use(model: Checkpoint, repo_id: str | None) -> Iterator[str]:
     name = repo_id or "."
     yield "## Use"
-    yield "Install quantdock, and serve the model" + (":" if repo_id else " from this folder:")
-    serve = f"vllm serve {shlex.quote(name)} {_ADDRESS}"
-    yield _fenced("sh", f"pip install 'quantdock[vllm]'\n{serve}")
+    yield (
+        "Install quantdock from a clone of its source, as its README says: a package of that name "
+        "on PyPI is not ours. Then serve the model" + (":" if repo_id else " from this folder:")
+    )
+    yield _fenced("sh", f"vllm serve {shlex.quote(name)} {_ADDRESS}")
     classes = str(model.config.get("architectures", "CausalLM"))
     if not re.search("CausalLM|LMHead|Generation", classes):
         return
@@ -157,10 +164,10 @@ def _has_chat_template(folder: Path) -> bool:
 
 
 def _engines(model: Checkpoint) -> Iterator[str]:
-    rows = [
-        f"| {engine} | Yes | {f'No: {_code(reason)}' if reason else 'Yes'} |"
-        for engine, reason in stock_refusals(model).items()
-    ]
+    rows = []
+    for engine, reason in stock_refusals(model).items():
+        reason = reason and reason.replace(str(model.folder), "the folder")
+        rows.append(f"| {engine} | Yes | {f'No: {_code(reason)}' if reason else 'Yes'} |")
     if rows:
         yield "## Engines"
         yield "Where an engine supports the original model, it reads these weights as follows."

@@ -17,7 +17,7 @@ from quantdock.checkpoint.store.files import first_line, locate, read_json, read
 from quantdock.errors import QuantdockError
 
 CARD = "README.md"
-WEIGHTS = re.compile(
+_WEIGHTS = re.compile(
     r"(model|pytorch_model|consolidated)(-\d+-of-\d+)?\.(safetensors|bin|pt)(\.index\.json)?"
 )
 
@@ -57,14 +57,14 @@ def is_licence(name: str) -> bool:
     return bool(_LICENCE.fullmatch(name)) and not _NOT_TEXT_FOR_PEOPLE.fullmatch(name)
 
 
-def companions(folder: Path) -> set[Path]:
+def needed_files(folder: Path) -> set[Path]:
     """Relative to ``folder``. Only a subfolder's weights are among them."""
     return {path.relative_to(folder) for path in _needed(folder, with_weights=False)}
 
 
 def left_out(folder: Path, weights: Iterable[Path]) -> list[str]:
     """The visible names in ``folder`` that are no part of the model with these weight files."""
-    taken = {path.parts[0] for path in companions(folder)} | {path.name for path in weights}
+    taken = {path.parts[0] for path in needed_files(folder)} | {path.name for path in weights}
     return [
         path.name + "/" * path.is_dir()
         for path in sorted(folder.iterdir())
@@ -105,7 +105,7 @@ def _needed(folder: Path, with_weights: bool) -> set[Path]:
         for path in folder.iterdir()
         if _LOADED.fullmatch(path.name)
         or is_licence(path.name)
-        or (with_weights and WEIGHTS.fullmatch(path.name))
+        or (with_weights and _WEIGHTS.fullmatch(path.name))
     }
     configs = {
         path.name: _settings(path) for path in found if re.match(r".*config\.json", path.name)

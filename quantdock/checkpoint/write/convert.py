@@ -1,7 +1,6 @@
 """Rewriting a checkpoint in another format, one layer at a time and with no model class."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,16 +20,25 @@ from quantdock.checkpoint.config.spec import (
 )
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS, quantization_config
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
+from quantdock.checkpoint.read.overview import Sizes
 from quantdock.checkpoint.read.reader import Checkpoint, LayerInfo
 from quantdock.checkpoint.store.leftovers import may_sit_on_a_packed_layer
+from quantdock.checkpoint.write import one_scheme
 from quantdock.checkpoint.write.card import Origin, model_card
+from quantdock.checkpoint.write.privacy import REMOVED, without_paths
 from quantdock.checkpoint.write.writer import SHARD_BYTES, CheckpointWriter
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
 
+_DTYPE_KEYS = "dtype", "torch_dtype"  # Transformers renamed it in 4.56
+_MIXED = (
+    "no one scheme holds it and the other layers, and stock Transformers would misread a mixture; "
+    "pass --mixed-widths to export it for vLLM"
+)
 
-class Stack(NamedTuple):
+
+class DenseExperts(NamedTuple):
     """One dense tensor that holds a matrix of every expert."""
 
     name: str
@@ -43,31 +51,43 @@ def convert(
     target: str,
     output: str | Path,
     *,
-    dtype: torch.dtype = torch.float16,
+    dtype: torch.dtype | None = None,
+    instead_of_float16: torch.dtype = torch.float16,
+    mixed_widths: bool = False,
     overwrite: bool = False,
     verify: bool = False,
     progress: Progress = lambda names, _: names,
     shard_bytes: int = SHARD_BYTES,
     hub_name: str | None = None,
     repo_id: str | None = None,
-    stacks: Sequence[Stack] = (),
+    stacks: Sequence[DenseExperts] = (),
 ) -> None:
-    """``target`` is "dense", which takes ``dtype`` and ``stacks``, or a key of ``TARGETS``."""
+    """``target`` is "dense", which takes the dtypes and ``stacks``, or a key of ``TARGETS``.
+
+    With no ``dtype``, layers are decoded to the model's own and other tensors keep theirs.
+    """
     if source.spec is None:
         raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
     _refuse_unaccounted(source)
+    runs_in = dtype or _own_dtype(source)
+    runs_in = instead_of_float16 if runs_in == torch.float16 else runs_in
+
+    def dense(names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        return dense_tensors(source, names, dtype or runs_in, stacks, casts_all=dtype is not None)
+
     with CheckpointWriter(output, overwrite, source.folder, shard_bytes=shard_bytes) as writer:
+        writer.require_room(_fewest_bytes(source, target, dtype or runs_in))
         names = progress([*source.layers, *source.dense_names], "Converting")
         if target == "dense":
-            _write_dense(source, writer, dense_tensors(source, names, dtype, stacks), dtype)
+            _write_dense(source, writer, dense(names), runs_in)
         else:
-            _write_packed(source, source.spec, writer, names, target)
+            _write_packed(source, source.spec, writer, names, target, mixed_widths)
         writer.finish()
         written = Checkpoint(writer.folder, zero_points="auto")
         if verify:
             names = progress([*source.layers, *source.dense_names], "Verifying")
             if target == "dense":
-                for name, tensor in dense_tensors(source, names, dtype, stacks):
+                for name, tensor in dense(names):
                     _verify(name, tensor, written.tensor(name))
             else:
                 for name in names:
@@ -75,6 +95,27 @@ def convert(
         title = TITLES.get(source.spec.label, FORMATS[source.spec.format].title)
         origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
         writer.write_card(model_card(written, origin, repo_id))
+
+
+def _own_dtype(source: Checkpoint) -> torch.dtype:
+    """The config's, or else that of the model's other matrices."""
+    configs = source.config, source.config.get("text_config") or {}
+    stated = [str(config.get(key)).lower() for config in configs for key in _DTYPE_KEYS]
+    headers = (source.files.headers[name] for name in source.dense_names)
+    found = [getattr(torch, name.removeprefix("torch."), None) for name in stated]
+    found += [header.dtype for header in headers if len(header.shape) == 2]
+    floats = torch.float16, torch.bfloat16, torch.float32
+    return next((dtype for dtype in found if dtype in floats), torch.float16)
+
+
+def _fewest_bytes(source: Checkpoint, target: str, dtype: torch.dtype) -> int:
+    sizes, headers = Sizes.of(source), source.files.headers
+    if target == "dense":
+        others = (headers[name] for name in source.dense_names)
+        narrowed = (each.nbytes // max(1, each.dtype.itemsize // dtype.itemsize) for each in others)
+        return sizes.packed_weights * dtype.itemsize + sum(narrowed)
+    layers = source.layers.values()
+    return sizes.dense_bytes + sum(i.in_features * i.out_features * i.bits // 8 for i in layers)
 
 
 def _meta(source: Checkpoint) -> dict[str, Any] | None:
@@ -114,7 +155,11 @@ def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str
 
 
 def dense_tensors(
-    source: Checkpoint, names: Iterable[str], dtype: torch.dtype, stacks: Sequence[Stack]
+    source: Checkpoint,
+    names: Iterable[str],
+    dtype: torch.dtype,
+    stacks: Sequence[DenseExperts],
+    casts_all: bool = True,
 ) -> Iterator[tuple[str, Tensor]]:
     """Each stack comes in place of the first of its layers."""
     firsts = {next(iter(stack.views)): stack for stack in stacks}
@@ -130,6 +175,8 @@ def dense_tensors(
                     )
                 view(whole).copy_(matrix)
             yield stack.name, whole
+        elif not (casts_all or name in source.layers or name in source.scaled):
+            yield name, _plain_tensor(source, name)  # such as a router's bias, in float32
         elif name not in stacked:
             yield dense_tensor(source, name, dtype)
 
@@ -154,17 +201,28 @@ def _write_dense(
 ) -> None:
     for name, tensor in tensors:
         writer.add(name, tensor)
-    # Transformers renamed the key in 4.56.
-    stated = dict.fromkeys(
-        {"torch_dtype", "dtype"} & source.config.keys() or ["torch_dtype"],
-        str(dtype).removeprefix("torch."),
-    )
     untied = {"tie_word_embeddings": False} if source.has_packed_head else {}
-    writer.write_config(source.config | stated | untied, None)
+    writer.write_config(_with_dtype(source.config, dtype) | untied, None)
+
+
+def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """Also in the configs of its parts, which Transformers follows."""
+    keys = [key for key in _DTYPE_KEYS if key in config] or ["torch_dtype"]
+    parts = {
+        key: _with_dtype(part, dtype)
+        for key, part in config.items()
+        if isinstance(part, dict) and any(map(part.get, _DTYPE_KEYS))
+    }
+    return config | parts | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
 
 
 def _write_packed(
-    source: Checkpoint, spec: Spec, writer: CheckpointWriter, names: Iterable[str], target: str
+    source: Checkpoint,
+    spec: Spec,
+    writer: CheckpointWriter,
+    names: Iterable[str],
+    target: str,
+    mixed_widths: bool,
 ) -> None:
     refused: dict[str, list[str]] = defaultdict(list)
     mixed = _mixed_settings(source.layers, spec)
@@ -174,6 +232,8 @@ def _write_packed(
         refused["its groups run along the vocabulary"] = tables
     if target == COMPRESSED_TENSORS and (tables := list(filter(has_token_rows, source.layers))):
         refused["stock engines cannot read a packed embedding from it"] = tables
+    is_uniform = target == COMPRESSED_TENSORS and not mixed_widths
+    common = one_scheme.common_scheme(source) if is_uniform and not refused else None
     schemes = {}
     for name in names:
         if name not in source.layers:
@@ -181,11 +241,16 @@ def _write_packed(
                 writer.add(name, _plain_tensor(source, name))
             continue
         weight = source.weight(name)
+        weight = one_scheme.under(common, weight) if common else weight
         for reason in TARGETS[target].refusals(weight):
             refused[reason].append(name)
         if not refused:
-            schemes[name] = scheme_of(weight)
+            schemes[name] = common or scheme_of(weight)
+            if is_uniform and schemes[name] != next(iter(schemes.values())):
+                refused[_MIXED].append(name)
             writer.add_layer(name, target, weight)
+            if common and common.has_zeros and weight.is_symmetric:
+                writer.add(f"{name}.weight_zero_point", one_scheme.packed_zero_points(weight))
     if refused:
         reasons = "; ".join(f"{_some(layers)}: {reason}" for reason, layers in refused.items())
         raise QuantdockError(
@@ -219,8 +284,8 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
     matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
     skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]
     if target == COMPRESSED_TENSORS:
-        _warn_of_mixed_zero_points(set(schemes.values()))
-        return compressed_tensors.write(schemes, (n for n in skipped if not is_embedding(n)))
+        ignored = (name for name in skipped if not is_embedding(name))
+        return one_scheme.widest_first(compressed_tensors.write(schemes, ignored))
     skipped = [name for name in skipped if re.search(r"\.\d+\.", name)]  # inside the blocks
     dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
     dynamic |= {
@@ -231,11 +296,13 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
     elif dynamic:
         extra["dynamic"] = dynamic
     if target == "rotorquant":
-        extra |= {"rotation": spec.rotation, "model_id": spec.model_id}
+        extra["rotation"] = spec.rotation
+        if without_paths(spec.model_id) not in (None, REMOVED):
+            extra["model_id"] = spec.model_id
         if spec.has_trellis:
             extra["version"] = TRELLIS_VERSION
     if (meta := _meta(source)) is not None:
-        extra["meta"] = meta
+        extra["meta"] = without_paths(meta)
     size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size
     symmetric = not any(scheme.has_zeros for scheme in schemes.values())
     return quantization_config(
@@ -254,14 +321,4 @@ def _verify(name: str, expected: Tensor, found: Tensor) -> None:
     if expected.shape != found.shape or not torch.equal(*as_bytes):
         raise QuantdockError(
             f"verification failed: {name} read back differently, so nothing was written"
-        )
-
-
-def _warn_of_mixed_zero_points(schemes: set[Scheme]) -> None:
-    if len(schemes) > 1 and any(scheme.has_zeros for scheme in schemes):
-        warnings.warn(
-            "Transformers without quantdock cannot load this output: it reads zero points only "
-            "with dequantize=True, which misreads a model whose layers differ in width or group",
-            CheckpointWarning,
-            stacklevel=2,
         )

@@ -1,37 +1,30 @@
-"""The output folder: a new model goes in whole or not at all, and only the old model goes out."""
+"""The output folder: a new model goes in whole or not at all, and only what we wrote goes out."""
 
 from __future__ import annotations
 
 import filecmp
-import glob
-import hashlib
 import itertools
-import json
 import os
 import re
 import shutil
+import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from filelock import FileLock, Timeout
 
-from quantdock.checkpoint.write.companions import CARD, WEIGHTS, companions, is_licence, some_of
+from quantdock.checkpoint.store.files import read_json
+from quantdock.checkpoint.write.companions import CARD, is_licence, needed_files, some_of
+from quantdock.checkpoint.write.record import RECORD, unchanged_files, write_record
 from quantdock.errors import CheckpointWarning, QuantdockError
 
-_SIDE_CONFIG = re.compile(r"quant(ize|ization)?_config\.json")
-_SEAL = "<!-- quantdock {}: once this card is edited, --overwrite leaves it alone. -->\n"
-
-
-def sealed(card: str) -> str:
-    """With a checksum, by which a later run tells whether anyone has edited it."""
-    return card + _SEAL.format(hashlib.sha256(card.encode()).hexdigest()[:12])
-
-
-def _is_unedited(card: Path) -> bool:
-    text = card.read_text(encoding="utf-8", errors="replace")
-    return text == sealed(text.rpartition(_SEAL.partition("{")[0])[0])
+# Besides needed_files. Engines read every .safetensors file, and pickles only where there is none.
+_READ_WITH_ANY_MODEL = re.compile(
+    r".*\.safetensors(\.index\.json)?|((hf_)?quant\w*_|adapter_)?config\.json"
+)
+_IN_A_FRESH_CLONE = (".git", ".gitattributes", ".gitignore", CARD)
 
 
 class Destination:
@@ -44,19 +37,35 @@ class Destination:
     def __init__(self, output: str | Path, overwrite: bool = False, source: Path | None = None):
         self.output = Path(output).expanduser().resolve()
         self._overwrite, self._source = overwrite, source
-        self._hidden = f".{self.output.name[:100]}"
-        self._work = self.output.parent / f"{self._hidden}.partial"
+        self._work = self.output.parent / f".{self.output.name[:100]}.quantdock-partial"
         self.new, self._old = self._work / "new", self._work / "old"
         self._moves = self._work / "moves.json"
         self._lock = FileLock(self._work / "lock")
 
     def check(self) -> None:
-        """Clear what a killed run left, and refuse an output that must not be written."""
+        """Clear what a killed run left, and refuse an output that must not or cannot be written."""
+        for folder in dict.fromkeys(map(_nearest_folder, (self.output, self._work))):
+            try:
+                with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+                    file.write(b"\0")
+            except OSError as error:
+                raise QuantdockError(
+                    f"cannot write to {folder}: {error.strerror}; choose another output folder"
+                ) from error
         if self._work.exists():
             self.open()
             self.close()
-        self._clear_earlier_releases()
-        self._refuse()
+        self._outgoing()
+
+    def require_room(self, nbytes: int) -> None:
+        """The old model stays until the new one is whole, so its room does not count."""
+        folder = _nearest_folder(self._work)
+        usage = shutil.disk_usage(folder)
+        if usage.total and usage.free < nbytes:  # some network mounts report nothing
+            raise QuantdockError(
+                f"cannot write to {folder}: it needs {nbytes / 1e6:,.1f} MB, and the disk has "
+                f"{usage.free / 1e6:,.1f} MB free; make room, or choose another output folder"
+            )
 
     def open(self) -> None:
         self._work.mkdir(parents=True, exist_ok=True)
@@ -78,109 +87,118 @@ class Destination:
         finally:
             self._lock.release()
 
-    def publish(self, old_weights: Iterable[Path] = ()) -> None:
-        """``old_weights`` are the replaced model's weight files, where their names are unusual."""
-        self._refuse()
-        for name in _files_in(self.new):  # or a crash could leave the new names on empty files
+    def publish(self) -> None:
+        outgoing = self._outgoing()
+        self._spare_what_people_wrote(outgoing)
+        write_record(self.new, _files_in(self.new))
+        incoming = _files_in(self.new)
+        for name in incoming:  # or a crash could leave the new names on empty files
             _sync(self.new / name)
         if not self.output.exists():
             self.new.rename(self.output)
             return
-        self._spare_what_people_wrote()
-        # config.json leaves first and arrives last, so that a mixture never loads.
-        incoming = sorted(_files_in(self.new), key=lambda name: name == "config.json")
-        outgoing = self._old_model(old_weights) | {
-            name for name in incoming if os.path.lexists(self.output / name)
-        }
-        if folders := [name for name in outgoing if (self.output / name).is_dir()]:
-            raise QuantdockError(f"{self.output / folders[0]} is a folder: move it elsewhere")
-        listed = self._moves.with_suffix(".new")
-        listed.write_text(json.dumps(incoming), encoding="utf-8")
+        self._refuse_to_replace({name for name in incoming if self._is_taken(name)} - outgoing)
+        listed = Path(shutil.copyfile(self.new / RECORD, self._moves.with_suffix(".new")))
         _sync(listed)
         listed.replace(self._moves)
+        # config.json leaves first and arrives last, so that a mixture never loads.
         for name in sorted(outgoing, key=lambda name: name != "config.json"):
             _move(name, self.output, self._old)
-        for name in incoming:
+        for name in sorted(incoming, key=lambda name: name == "config.json"):
             _move(name, self.new, self.output)
         self._moves.unlink()
-        self._warn_of_stray_weights(incoming)
 
-    def _refuse(self) -> None:
-        output = self.output
-        if self._source is not None and Path(self._source).resolve().is_relative_to(output):
+    def _outgoing(self) -> set[str]:
+        """The old model's files. Refuses where anything else would have to go."""
+        output, source = self.output, self._source
+        if source is not None and Path(source).resolve().is_relative_to(output):
             raise QuantdockError(f"{output} holds the source model: choose another output folder")
-        existing = next(path for path in (output, *output.parents) if path.exists())
-        if not existing.is_dir():
-            raise QuantdockError(f"{existing} is a file: choose another output folder")
-        # A fresh clone of an empty repository holds nothing that would be replaced.
-        if existing != output or all(
-            path.name in (".git", ".gitattributes", ".gitignore", CARD) or is_licence(path.name)
-            for path in output.iterdir()
-        ):
-            return
+        names = {path.name for path in output.iterdir()} if output.exists() else set()
+        if all(name in _IN_A_FRESH_CLONE or is_licence(name) for name in names):
+            return set()
         if not self._overwrite:
             raise QuantdockError(
                 f"{output} already exists: choose another folder, or pass --overwrite"
             )
-        if not (output / "config.json").exists():
+        ours = unchanged_files(output, output / RECORD)
+        for path in _files_of_source(source) if source is not None else ():
+            if path.resolve().is_relative_to(output):
+                raise QuantdockError(
+                    f"{path} is a link into {output}, which so holds the source model: "
+                    "choose another output folder"
+                )
+        # A stale shard, template or config would be loaded along with the new model.
+        in_the_way = {name for name in names if _READ_WITH_ANY_MODEL.fullmatch(name)}
+        in_the_way |= set(map(str, needed_files(output)))
+        coming = [RECORD, *map(str, needed_files(source) if source is not None else ())]
+        in_the_way |= set(filter(self._is_taken, coming))
+        self._refuse_to_replace({name for name in in_the_way - ours if not is_licence(name)})
+        return ours
+
+    def _refuse_to_replace(self, names: set[str]) -> None:
+        if names:
             raise QuantdockError(
-                f"{output} has no config.json, so it is no model: refusing to replace it"
+                f"{self.output} holds {some_of(sorted(names))}, which the new model would replace "
+                "or be loaded with, and which quantdock has no record of writing as they are now: "
+                "move them away, or choose another output folder"
             )
 
-    def _old_model(self, weights: Iterable[Path]) -> set[str]:
-        """A stale shard, template or config would be loaded along with the new model."""
-        names = {path.name for path in self.output.iterdir()}
-        names = {n for n in names if WEIGHTS.fullmatch(n) or _SIDE_CONFIG.fullmatch(n)}
-        names |= {str(path.relative_to(self.output)) for path in weights}
-        return names | {str(p) for p in companions(self.output) if not is_licence(p.name)}
+    def _is_taken(self, name: str) -> bool:
+        above = [self.output / parent for parent in PurePath(name).parents[:-1]]
+        return os.path.lexists(self.output / name) or any(
+            path.is_symlink() or path.is_file() for path in above
+        )
 
-    def _spare_what_people_wrote(self) -> None:
-        """An edited card or a different licence stays, and ours is written beside it."""
+    def _spare_what_people_wrote(self, outgoing: set[str]) -> None:
+        """Their card or licence stays, and ours is written beside it unless it is the same."""
         for ours in list(self.new.iterdir()):
+            theirs = self.output / ours.name
             if ours.name != CARD and not is_licence(ours.name):
                 continue
-            others = (f"{ours.stem}.quantdock{n or ''}{ours.suffix}" for n in itertools.count())
-            name = next(n for n in itertools.chain([ours.name], others) if self._is_free(n, ours))
-            if name != ours.name:
-                ours.rename(self.new / name)
-                _warn(f"kept your {self.output / ours.name}; this model's own is in {name}")
-
-    def _is_free(self, name: str, ours: Path) -> bool:
-        theirs = self.output / name
-        if not theirs.is_file():
-            return not os.path.lexists(theirs)
-        return filecmp.cmp(ours, theirs, shallow=False) or _is_unedited(theirs)
-
-    def _warn_of_stray_weights(self, written: list[str]) -> None:
-        if stray := sorted({path.name for path in self.output.glob("*.safetensors")} - {*written}):
-            _warn(
-                f"kept {some_of(stray)} in {self.output}; "
-                "other programs read every .safetensors file there as part of the model"
+            if ours.name in outgoing or not os.path.lexists(theirs):
+                continue
+            if theirs.is_file() and filecmp.cmp(ours, theirs, shallow=False):
+                ours.unlink()
+                continue
+            names = (f"{ours.stem}.quantdock{n or ''}{ours.suffix}" for n in itertools.count())
+            name = next(name for name in names if name in outgoing or not self._is_taken(name))
+            ours.rename(self.new / name)
+            warnings.warn(
+                f"kept your {theirs}; this model's own is in {name}",
+                CheckpointWarning,
+                stacklevel=2,
             )
 
     def _undo_unfinished_moves(self) -> None:
         if not self._moves.exists():
             return
-        incoming = json.loads(self._moves.read_text(encoding="utf-8"))
-        for name in reversed(incoming):
-            if not (self.new / name).exists() and (self.output / name).exists():
+        arrived = unchanged_files(self.output, self._moves)
+        for name in sorted(arrived, key=lambda name: name != "config.json"):
+            if not (self.new / name).exists():
                 _move(name, self.output, self.new)
+        if taken := list(filter(self._is_taken, _files_in(self._old))):
+            raise QuantdockError(
+                f"a run was killed while it replaced {self.output}, and {some_of(taken)} there "
+                f"changed since: move those away to restore the old model, or delete {self._work}"
+            )
         for name in sorted(_files_in(self._old), key=lambda name: name == "config.json"):
             _move(name, self._old, self.output)
         self._moves.unlink()
 
-    def _clear_earlier_releases(self) -> None:
-        """Version 0.1 put eight random digits into its hidden folders' names."""
-        stem = f"{glob.escape(self._hidden)}.{'[0-9a-f]' * 8}"
-        for folder in self.output.parent.glob(f"{stem}.replaced"):
-            if not self.output.exists():
-                folder.rename(self.output)
-        for folder in self.output.parent.glob(f"{stem}.partial"):
-            shutil.rmtree(folder, ignore_errors=True)
+
+def _nearest_folder(path: Path) -> Path:
+    existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if not existing.is_dir():
+        raise QuantdockError(f"{existing} is a file: choose another output folder")
+    return existing
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, CheckpointWarning, stacklevel=3)
+def _files_of_source(source: Path) -> Iterator[Path]:
+    yield from (path for path in source.iterdir() if path.is_file())
+    yield from (source / name for name in needed_files(source))
+    for index in source.glob("*.index.json"):
+        with suppress(QuantdockError, KeyError, AttributeError):  # loading says what is wrong
+            yield from {source / str(name) for name in read_json(index)["weight_map"].values()}
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -189,7 +207,12 @@ def _files_in(folder: Path) -> list[str]:
 
 def _move(name: str, origin: Path, target: Path) -> None:
     (target / name).parent.mkdir(parents=True, exist_ok=True)
-    shutil.move(origin / name, target / name)  # the output may be a mount of its own
+    try:
+        shutil.move(origin / name, target / name)  # the output may be a mount of its own
+    except BaseException:
+        if (origin / name).exists():  # then this is half a copy
+            (target / name).unlink(missing_ok=True)
+        raise
     with suppress(OSError):
         for emptied in Path(name).parents[:-1]:
             (origin / emptied).rmdir()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,9 +17,9 @@ from torch import Tensor
 
 from quantdock.checkpoint.formats import write_layer
 from quantdock.checkpoint.store.files import first_line
-from quantdock.checkpoint.store.tensors import TensorFiles
-from quantdock.checkpoint.write.companions import CARD, companions
-from quantdock.checkpoint.write.destination import Destination, sealed
+from quantdock.checkpoint.write.companions import CARD, needed_files
+from quantdock.checkpoint.write.destination import Destination
+from quantdock.checkpoint.write.privacy import publishable_bytes, without_paths
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import round_up
@@ -50,6 +51,12 @@ class CheckpointWriter:
         self._names: set[str] = set()
         self._finished = False
         self._destination.check()
+        # Read now, so that a damaged one is found before any work.
+        names = needed_files(source) if source is not None else set()
+        self._copies = {name: publishable_bytes(source / name) for name in names if source}
+
+    def require_room(self, nbytes: int) -> None:
+        self._destination.require_room(nbytes)
 
     def __enter__(self) -> CheckpointWriter:
         try:
@@ -67,7 +74,7 @@ class CheckpointWriter:
         try:
             if error is None:
                 self.finish()
-                self._publish()
+                self._destination.publish()
         except (OSError, SafetensorError) as failure:
             error = failure
         finally:
@@ -103,11 +110,11 @@ class CheckpointWriter:
         if quantization is not None:
             config["quantization_config"] = quantization
             if quantization["quant_method"] == "gptq":  # AutoGPTQ and GPTQModel look here first
-                self._write_json("quantize_config.json", quantization)
-        self._write_json("config.json", config)
+                self._write_json("quantize_config.json", without_paths(quantization))
+        self._write_json("config.json", without_paths(config))
 
     def write_card(self, card: str) -> None:
-        (self.folder / CARD).write_text(sealed(card), encoding="utf-8")
+        (self.folder / CARD).write_text(card, encoding="utf-8")
 
     def finish(self) -> None:
         """Complete the hidden folder, so that it can be read back before it is published."""
@@ -129,7 +136,7 @@ class CheckpointWriter:
             index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
             self._write_json("model.safetensors.index.json", index)
         if self._source is not None:
-            self._copy_companions(self._source)
+            self._copy_needed_files(self._source)
 
     def _flush(self) -> None:
         if not self._pending:
@@ -144,28 +151,21 @@ class CheckpointWriter:
         # Never sorted: the first matching `dynamic` pattern wins.
         (self.folder / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
-    def _copy_companions(self, source: Path) -> None:
-        for name in companions(source):
+    def _copy_needed_files(self, source: Path) -> None:
+        for name, changed in self._copies.items():
             if not (copy := self.folder / name).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source / name, copy)
-
-    def _publish(self) -> None:
-        self._destination.publish(_packed_files(self.output))
+                if changed is None:
+                    shutil.copyfile(source / name, copy)
+                else:
+                    copy.write_bytes(changed)
 
     def _write_error(self, error: Exception) -> QuantdockError:
+        is_full = re.search("No space left|quota exceeded|too large", str(error))
         return QuantdockError(
             f"could not write {self.output}, so nothing was changed: {first_line(error)}"
+            + "; make room, or choose another output folder" * bool(is_full)
         )
-
-
-def _packed_files(folder: Path) -> set[Path]:
-    """AutoGPTQ names its weight files freely, so only their tensors tell them from the user's."""
-    try:
-        headers = TensorFiles(folder, packed=True).headers
-    except QuantdockError:
-        return set()
-    return {h.path for name, h in headers.items() if name.endswith((".qweight", ".B", ".codes"))}
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

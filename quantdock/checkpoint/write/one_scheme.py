@@ -1,0 +1,61 @@
+"""One width, group and symmetry for a whole compressed-tensors export, with the same numbers.
+
+Stock Transformers decodes all experts, and with ``dequantize=True`` every layer, by the config's
+first group. So only an export with a single group is right wherever it loads.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantdock.checkpoint.config.scheme import WHOLE, Scheme
+from quantdock.checkpoint.formats.compressed_tensors import word_count
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.weight import AFFINE, Weight
+from quantdock.weight.packing import pack_bits
+from quantdock.weight.sharding import COLUMN_BLOCK
+
+
+def common_scheme(source: Checkpoint) -> Scheme | None:
+    """The smallest that holds every layer. None unless all are integers in groups that nest."""
+    layers = source.layers.values()
+    if any(layer.decoding != AFFINE for layer in layers) or source.has_act_order:
+        return None
+    sizes = {layer.group_size for layer in layers if layer.group_size < layer.in_features}
+    size = math.gcd(*sizes, *(layer.in_features for layer in layers)) if sizes else WHOLE
+    if sizes and size not in sizes and size % COLUMN_BLOCK:
+        return None
+    has_zeros = not all(source.weight(name).is_symmetric for name in source.layers)
+    return Scheme(max(layer.bits for layer in layers), size, has_zeros=has_zeros)
+
+
+def under(scheme: Scheme, weight: Weight) -> Weight:
+    """Wider codes keep their distance from the zero point, and smaller groups repeat scales."""
+    assert weight.zeros is not None
+    shift = (1 << (scheme.bits - 1)) - (1 << (weight.bits - 1))
+    size = weight.columns if scheme.group_size == WHOLE else scheme.group_size
+    groups = torch.arange(0, weight.columns, size, device="cpu") // weight.group_size
+    return replace(
+        weight,
+        bits=scheme.bits,
+        group_size=size,
+        codes=weight.codes + shift,
+        scales=weight.scales[:, groups],
+        zeros=weight.zeros[:, groups] + shift,
+    )
+
+
+def packed_zero_points(weight: Weight) -> Tensor:
+    """For a symmetric layer, which would store none, under a scheme that promises them."""
+    assert weight.zeros is not None
+    words = word_count(weight.out_features, weight.bits, straddles=True)
+    return pack_bits(weight.zeros.T.contiguous(), weight.bits)[:, :words].T
+
+
+def widest_first(config: dict[str, Any]) -> dict[str, Any]:
+    """Then Transformers fails on a narrower layer's shape, where it would misread a wider one."""
+    groups = sorted(config["config_groups"].values(), key=lambda each: -each["weights"]["num_bits"])
+    return config | {"config_groups": {f"group_{i}": each for i, each in enumerate(groups)}}
