@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from quantdock import CheckpointWarning, QuantdockError
-from quantdock.quantize.data.text import Chat, TextSource, records
+from quantdock import QuantdockError
+from quantdock.quantize.data.text import Chat, TextSource
 from tests.quantize.tiny import quantize
 
 TEXTS = ["007", "NA", *(f'Row {n}: "café", crème; and\na second line.' for n in range(70))]
@@ -76,6 +76,7 @@ TEXT_FORMS = {
     "copy [2].CSV": table(ROWS, delimiter=";").replace("id;text", "Id; Text ").encode("utf-8-sig"),
     "titled.csv": f"My export,\r\n,\r\n\r\n{table(ROWS)},\r\n\r\n",
     "joined.csv": f"\ufeff{table(ROWS[:5])}\ufeff{table(ROWS[5:])}",
+    "named-like-a-column.csv": "Messages\nSent:,today\n\n" + table([r | {"to": 1} for r in ROWS]),
     "single.csv": table([{"text": text} for text in TEXTS]),
     "excel.tsv": table(ROWS, delimiter="\t").encode("utf-16"),
     "a.csv.gz": gzip.compress(table(ROWS).encode()),
@@ -84,6 +85,8 @@ TEXT_FORMS = {
     "a.parquet": columnar(ROWS),
     "a.arrow": arrow(ROWS),
     "a.json": json.dumps(ROWS, indent=2),
+    "pandas.json": json.dumps([row | {"score": float("nan"), "id": 10**30} for row in ROWS]),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
     "a.jsonl": jsonl(ROWS),
@@ -164,8 +167,18 @@ def test_a_flag_names_the_column_or_a_pair(tmp_path):
         ("a.csv", "id,text,body\n1,,Hello\n", "no text where .* columns are id, text, body"),
         ("a.jsonl", jsonl([{"text": "a", "content": "b"}]), "--column text or --column content"),
         ("a.csv", "id,text\n1,Hello\n2,Hello, you\n", "row 3 has more cells"),
-        ("a.csv", "id,text\n1,a,b,c\n", "could not be read.*line 2"),
-        ("a.csv", 'id,text\n1,"Hello\n', "could not be read.*inside string"),
+        ("a.csv", 'id,text\n1,"Hello\n', "row 2 has a quote that does not close"),
+        ("a.csv", 'id,text\n1,"Hi\n2,a "b" c\n', "row 2 has a quote that does not close"),
+        ("a.csv", "id,type,message\n1,image,a\n2,text,b\n", "columns are id, type, message"),
+        ("a.csv", ",type,message\n\n0,text,a\n\n1,text,b\n", "columns are type, message"),
+        ("a.csv", 'id,body\n1,"Kinds:\n\nsound, text, film"\n', "columns are id, body"),
+        ("a.tsv", "kind\tbody\ncontent\ta\nfile\tb\n", "columns are kind, body"),
+        ("a.json", json.dumps(ROWS)[:-1], "ends on line 1 .* cut off"),
+        ("a.json", json.dumps(ROWS, indent=1).rpartition("{")[0], "cut off"),
+        ("a.json", json.dumps({"data": ROWS})[:-2], "cut off"),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2 is not JSON"),
+        ("a.json", " ", "holds no text"),
+        ("a.csv", "", "holds no text"),
         ("a.csv", "text,text\na,b\n", "two columns named text"),
         ("a.jsonl", jsonl([{"messages": [{"role": "user", "body": "a"}]}]), "one has role, body"),
         ("a.txt", "One\ncafé\n".encode("cp1252"), "line 2 is not UTF-8"),
@@ -182,10 +195,41 @@ def test_an_unclear_file_is_refused(tmp_path, name, content, message):
         read(saved(tmp_path, name, content))
 
 
-def test_only_the_start_is_read(tmp_path, monkeypatch):
+def test_only_the_start_is_read(tmp_path):
     damaged_later = jsonl(ROWS * 1000) + b"\xff{"
     assert "".join(read(saved(tmp_path, "a.jsonl", damaged_later), characters=99)) == PLAIN[:99]
-    monkeypatch.setattr(records, "LONGEST_RECORD", 1000)
-    with pytest.warns(CheckpointWarning, match="using its start"):
-        (start,) = read(saved(tmp_path, "b.jsonl", jsonl([{"text": "é" * 10**6}])))
-    assert set(start) == {"é", "\n"} and len(start) < 1000
+
+
+def test_a_column_is_found_though_a_cell_above_says_text(tmp_path):
+    path = saved(tmp_path, "a.csv", "id,type,message\n1,text,Hello\n2,message,There\n")
+    assert read(path, "message") == ["Hello\n", "There\n"]
+    with pytest.raises(QuantdockError, match="no column 'text'"):
+        read(path, "text")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Never," she said.', "Then he left."],
+        ['"It began', "and went on", 'and "ended" there'],
+        ['"It began', "and went on", 'and ended."', "Later"],
+        ['"It never ends', "at all"],
+    ],
+)
+def test_a_quote_in_a_tsv_that_a_script_wrote_is_text(tmp_path, cells):
+    rows = "".join(f"{number}\t{cell}\n" for number, cell in enumerate(cells))
+    assert read(saved(tmp_path, "a.tsv", "id\ttext\n" + rows)) == [f"{cell}\n" for cell in cells]
+
+
+@given(st.integers(1, len(json.dumps(ROWS[:3], indent=1)) - 1))
+def test_a_list_that_was_cut_anywhere_is_refused(tmp_path_factory, length):
+    path = saved(tmp_path_factory.mktemp("cut"), "a.json", json.dumps(ROWS[:3], indent=1)[:length])
+    with pytest.raises(QuantdockError, match=r"cut off|not JSON"):
+        read(path)
+
+
+def test_a_large_object_that_wraps_the_records_is_read_in_parts(tmp_path):
+    whole = json.dumps({"version": 1, "data": ROWS * 600, "count": 1})
+    path = saved(tmp_path, "a.json", whole)
+    assert "".join(read(path, characters=10**7)) == PLAIN * 600
+    assert "".join(read(saved(tmp_path, "b.json", whole[:-99]), characters=99)) == PLAIN[:99]

@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,11 +35,6 @@ def _opened(path: Path) -> Iterator[Any]:
         yield compr[infer_compression(path.name)](file, mode="r")
 
 
-def encoding_of(path: Path) -> str:
-    with _opened(path) as file:
-        return json.detect_encoding(file.read(4))
-
-
 def pieces(path: Path) -> Iterator[str]:
     """With line ends as ``\\n``, and without the byte-order marks that joined files have inside."""
     advice = "save it as UTF-8 text, CSV, JSON Lines or Parquet"
@@ -64,3 +59,16 @@ def pieces(path: Path) -> Iterator[str]:
             if not data:
                 return
             data = file.read(_PIECE_BYTES)
+
+
+def lines_of(pieces: Iterable[str]) -> Iterator[str]:
+    """With their ends."""
+    unfinished: list[str] = []
+    for piece in pieces:
+        *whole, rest = piece.split("\n")
+        for line in whole:
+            yield "".join([*unfinished, line, "\n"])
+            unfinished = []
+        unfinished.append(rest)
+    if any(unfinished):
+        yield "".join(unfinished)
