@@ -18,7 +18,7 @@ class Activation(NamedTuple):
     """
 
     name: str = "silu"
-    limit: float | None = None
+    limit: float | None = None  # configs write 0 for none too
     alpha: float = 1.0
     beta: float = 0.0
 
@@ -26,7 +26,7 @@ class Activation(NamedTuple):
         result, limit = self._function(gate), self.limit
         if up is None:
             return result
-        if limit is not None:
+        if limit:
             up = limit * (up / limit).tanh() if self.name == "situ" else up.clamp(-limit, limit)
         return result * (up + self.beta if self.beta else up)
 
@@ -43,4 +43,4 @@ class Activation(NamedTuple):
         return gelu(x, approximate="tanh" if self.name == "gelu_tanh" else "none")
 
     def _capped(self, x: Tensor) -> Tensor:
-        return x if self.limit is None else x.clamp(max=self.limit)
+        return x.clamp(max=self.limit) if self.limit else x

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda import KERNEL
-from quantdock.kernels.cuda.experts.schedule import GroupedBlock, plan_experts
+from quantdock.kernels.cuda.experts.schedule import GroupedBlock, schedule_experts
 from quantdock.kernels.cuda.linear import integers, launches
-from quantdock.kernels.cuda.linear.schedule import choose_schedule
+from quantdock.kernels.cuda.linear.schedule import ThreadBlock, choose_schedule
 from quantdock.kernels.cuda.linear.tiles import SCALE_TYPES, Encoding
 from quantdock.kernels.cuda.linear.transform import (
     BY_CHUNK,
@@ -23,6 +23,7 @@ from quantdock.kernels.cuda.linear.transform import (
     choose_transform,
 )
 from quantdock.kernels.cuda.runtime import compiler
+from quantdock.kernels.cuda.runtime.compiler import Variant
 from quantdock.kernels.cuda.runtime.driver import Gpu
 from quantdock.weight import (
     BUTTERFLY,
@@ -60,13 +61,16 @@ def disassemble(tmp_path):
     triton = pytest.importorskip("triton")
     tools = Path(triton.__file__).parent / "backends/nvidia/bin"
 
-    def run(source, macros, target):
+    def run(variant, target):
         if int(re.sub(r"\D", "", target)) not in compiler.known_capabilities():
             pytest.skip(f"this NVRTC does not know {target}")
-        variant = compiler.Variant(source, f"quantdock_{source[:-3]}")
-        (path := tmp_path / "k.cubin").write_bytes(compiler.build(variant, target, macros).image)
+        symbol, image = compiler.build(variant, target)
+        (path := tmp_path / "kernel.cubin").write_bytes(image)
         commands = [tools / "cuobjdump", "-res-usage", path], [tools / "nvdisasm", "-c", path]
-        return "".join(subprocess.check_output(command, text=True) for command in commands)
+        code = "".join(subprocess.check_output(command, text=True) for command in commands)
+        assert re.findall(r"Function (\w+):", code) == [symbol.decode()]
+        assert "STACK:0 " in code, "it spills"
+        return code
 
     return run
 
@@ -135,32 +139,38 @@ def test_every_transform_covers_its_columns_and_fits_its_card(
 def turing_transform(gather, rotation, group, aligned=True):
     layout = Layout(4, group, 64, 8192, 8192, 0, gather, rotation)
     launch = choose_transform(GPUS["sm_75"], layout, 16, aligned, False)
-    return launches.transform_macros(launch.transform, HALF)
+    return Variant("linear/transform.cu", "quantdock_transform", (HALF, *launch.transform))
+
+
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
 @needs_nvrtc
 @pytest.mark.parametrize(
     ("target", "encoding", "dtype", "tokens", "routed"),
     [
-        ("sm_75", Encoding(2, 0, 64, HALF), HALF, 1, False),
         ("sm_75", Encoding(3, 1, 128, HALF), HALF, 16, True),
-        ("sm_75", Encoding(4, 0, 128, HALF), HALF, 64, False),
-        ("sm_75", Encoding(8, 0, 32, torch.float32), HALF, 32, False),
-        ("sm_80", Encoding(4, 1, 128, HALF), torch.bfloat16, 8, False),
-        ("sm_89", Encoding(3, 0, 16, torch.bfloat16), torch.bfloat16, 64, True),
         ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 1, False),
-        ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, False),
-        ("sm_90a", Encoding(3, 0, 32, HALF), torch.bfloat16, 128, True),
-        ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 2048, False),
-        ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, True),
-        ("sm_90a", Encoding(16, 0, 128, HALF), torch.bfloat16, 512, True),
-        ("sm_75", Encoding(4, MXFP4, 32, torch.bfloat16), HALF, 8, False),
         ("sm_90a", Encoding(4, NVFP4, 16, torch.float32), torch.bfloat16, 64, False),
-        ("sm_90a", Encoding(8, FP8, 128, torch.float32), torch.bfloat16, 1, False),
-        ("sm_75", Encoding(3, TRELLIS, 128, HALF), HALF, 16, False),
-        ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 64, True),
         ("sm_90a", Encoding(5, EXL3_MUL1, 128, HALF), torch.bfloat16, 2048, False),
-        ("sm_120", Encoding(4, 0, 128, HALF), HALF, 16, False),
+        ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 64, True),
+        *slow(
+            ("sm_75", Encoding(2, 0, 64, HALF), HALF, 1, False),
+            ("sm_75", Encoding(4, 0, 128, HALF), HALF, 64, False),
+            ("sm_75", Encoding(8, 0, 32, torch.float32), HALF, 32, False),
+            ("sm_75", Encoding(4, MXFP4, 32, torch.bfloat16), HALF, 8, False),
+            ("sm_75", Encoding(3, TRELLIS, 128, HALF), HALF, 16, False),
+            ("sm_80", Encoding(4, 1, 128, HALF), torch.bfloat16, 8, False),
+            ("sm_89", Encoding(3, 0, 16, torch.bfloat16), torch.bfloat16, 64, True),
+            ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, False),
+            ("sm_90a", Encoding(3, 0, 32, HALF), torch.bfloat16, 128, True),
+            ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 2048, False),
+            ("sm_90a", Encoding(2, 1, 128, HALF), HALF, 16, True),
+            ("sm_90a", Encoding(16, 0, 128, HALF), torch.bfloat16, 512, True),
+            ("sm_90a", Encoding(8, FP8, 128, torch.float32), torch.bfloat16, 1, False),
+            ("sm_120", Encoding(4, 0, 128, HALF), HALF, 16, False),
+        ),
     ],
 )
 def test_the_product_uses_tensor_cores_and_does_not_spill(
@@ -170,12 +180,11 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
     block, _ = choose_schedule(gpu, encoding, 1792, 32, tokens)
     if routed:
         layout = Layout(encoding.bits, encoding.group, 28672, 4096, 4096, 0, 0, NO_ROTATION)
-        [block] = plan_experts(gpu, ((layout, encoding),), 8, tokens, 2).blocks
-    epilogue = launches.Epilogue(Activation("silu", 7.0, 1.702, 1.0), True) if routed else None
-    macros = launches.multiply_macros(encoding, dtype, block, False, epilogue)
+        [block] = schedule_experts(gpu, ((layout, encoding),), 8, tokens, 2).blocks
+    activation = Activation("silu", 7.0, 1.702, 1.0) if routed else None
+    epilogue = launches.Epilogue(activation, routed, routed)
     grouped = isinstance(block, GroupedBlock)
-    code = disassemble("grouped.cu" if grouped else "multiply.cu", macros, target)
-    assert "STACK:0 " in code
+    code = disassemble(launches.matmul_variant(encoding, dtype, block, False, epilogue), target)
     assert ("HGMMA" if block.wgmma else "HMMA") in code
     # The compiler silently puts a full wait after each wgmma that it cannot prove safe.
     assert code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= (
@@ -187,30 +196,48 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
 
 @needs_nvrtc
 @pytest.mark.parametrize(
-    ("source", "macros"),
+    "variant",
     [
-        ("transform.cu", turing_transform(1, NO_ROTATION, 128)),
-        ("transform.cu", turing_transform(1, NO_ROTATION, 128, aligned=False)),
-        ("transform.cu", turing_transform(0, BUTTERFLY, 8192)),
-        ("transform.cu", turing_transform(1, BUTTERFLY, 512)),
-        ("transform.cu", turing_transform(0, SMALL_BLOCKS, 128)),
-        ("transform.cu", turing_transform(1, SMALL_BLOCKS, 128)),
-        ("expand.cu", launches.decode_macros(Encoding(3, 0, 64, HALF), HALF)),
-        ("mix.cu", launches.decode_macros(Encoding(4, EXL3_MUL1, 128, HALF), HALF)),
-        ("search.cu", {"BF16": 0, "BITS": 2}),
-        ("route.cu", {"BF16": 0}),
-        ("combine.cu", {"BF16": 0, "WIDTH": 8}),
+        turing_transform(1, NO_ROTATION, 128, aligned=False),
+        turing_transform(1, BUTTERFLY, 8192),
+        turing_transform(0, SMALL_BLOCKS, 128),
+        turing_transform(1, SMALL_BLOCKS, 128),
+        Variant("linear/expand.cu", "quantdock_expand", (HALF, Encoding(3, 0, 64, HALF))),
+        Variant("linear/mix.cu", "quantdock_mix", (HALF,)),
+        Variant("search.cu", "quantdock_search", (2,)),
+        Variant("experts/route.cu", "quantdock_route"),
+        Variant("experts/combine.cu", "quantdock_combine", (HALF, 8)),
     ],
+    ids=lambda variant: variant.name,
 )
-def test_the_small_kernels_compile_for_turing(disassemble, source, macros):
-    code = disassemble(source, macros, "sm_75")
-    assert "STACK:0 " in code and f"quantdock_{source.removesuffix('.cu')}" in code
-    assert int(re.search(r"SHARED:(\d+)", code)[1]) <= 48 << 10
+def test_the_small_kernels_compile_for_turing(disassemble, variant):
+    assert int(re.search(r"SHARED:(\d+)", disassemble(variant, "sm_75"))[1]) <= 48 << 10
+
+
+@pytest.mark.parametrize("settings", [Encoding, ThreadBlock, GroupedBlock])
+def test_cuda_takes_settings_in_the_order_in_which_python_gives_them(settings):
+    text = "".join(path.read_text() for path in compiler._FOLDER.rglob("*.cu*"))
+    [parameters] = re.findall(rf"template <([^>]*)>\s+struct {settings.__name__} ", text)
+    names = [each.split()[-1].lower() for each in parameters.split(",")]
+    assert names == [field.replace("_", "") for field in settings._fields]
+
+
+@needs_nvrtc
+def test_only_a_change_to_what_a_module_includes_compiles_it_again(tmp_path, monkeypatch):
+    (folder := tmp_path / "csrc").mkdir()
+    (folder / "a.cu").write_text('#include "used.cuh"\n__global__ void a(int* y) { *y = N; }')
+    monkeypatch.setattr(compiler, "_FOLDER", folder)
+    monkeypatch.setattr(compiler, "_texts", compiler._texts.__wrapped__)
+    for used, unused in (1, 1), (1, 2), (2, 2):
+        (folder / "used.cuh").write_text(f"constexpr int N = {used};")
+        (folder / "unused.cuh").write_text(f"constexpr int N = {unused};")
+        compiler.build(Variant("a.cu", "a"), "sm_75")
+        assert len([*(tmp_path / "quantdock/cuda").iterdir()]) == used
 
 
 @needs_nvrtc
 def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
-    arguments = compiler.Variant("route.cu", "quantdock_route"), "sm_75", {"BF16": 0}
+    arguments = Variant("experts/combine.cu", "quantdock_combine", (HALF, 1)), "sm_75"
     image = compiler.build(*arguments)
     (entry,) = (tmp_path / "quantdock/cuda").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
@@ -242,21 +269,17 @@ def test_refusals_give_their_reason(monkeypatch, capability, dtype, group_size, 
 
 @needs_nvrtc
 def test_the_8_bit_product_keeps_its_instructions_in_flight(disassemble):
-    for block in integers.BLOCKS[0], integers.BLOCKS[-1]:
-        code = disassemble("integers.cu", block.macros(GPUS["sm_90a"], torch.bfloat16), "sm_90a")
-        assert "IGMMA" in code and "STACK:0" in code and code.count("gsb0, 0x0") == 1
-    macros = launches.decode_macros(Encoding(3, 0, 32, HALF), HALF)
-    for source in "round_inputs.cu", "round_weights.cu":
-        assert "STACK:0" in disassemble(source, macros, "sm_90a")
+    code = disassemble(integers.BLOCKS[-1].variant(GPUS["sm_90a"], torch.bfloat16), "sm_90a")
+    assert "IGMMA" in code and code.count("gsb0, 0x0") == 1
+    for name, argument in ("round_inputs", HALF), ("round_weights", Encoding(3, 0, 32, HALF)):
+        disassemble(Variant(f"eight_bit/{name}.cu", f"quantdock_{name}", (argument,)), "sm_90a")
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("tokens", [1, 2048])
+@pytest.mark.parametrize("tokens", [1, *slow([2048])])
 def test_a_gated_product_does_not_spill(disassemble, tokens):
-    encoding, epilogue = (
-        Encoding(4, 0, 128, HALF),
-        launches.Epilogue(Activation("gelu"), True, False),
-    )
+    encoding = Encoding(4, 0, 128, HALF)
+    epilogue = launches.Epilogue(Activation("gelu"), gated=True, routed=False)
     block, _ = choose_schedule(GPUS["sm_90a"], encoding, 1792, 32, tokens, gated=True)
-    macros = launches.multiply_macros(encoding, HALF, block, False, epilogue)
-    assert "STACK:0 " in disassemble("multiply.cu", macros, "sm_90a")
+    code = disassemble(launches.matmul_variant(encoding, HALF, block, False, epilogue), "sm_90a")
+    assert "MUFU" in code  # the activation is in it

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from quantdock.kernels.cuda import KERNEL
 from quantdock.kernels.cuda.linear import tiles
-from quantdock.kernels.cuda.linear.launches import Packed
+from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.reference import apply_transform
 from quantdock.weight import FP8, MXFP4, NVFP4, floats
 from quantdock.weight.rotation import ROTATION_KINDS
@@ -103,7 +103,7 @@ def test_a_layer_is_at_most_a_tenth_larger_than_in_its_file(bits, group_size):
 def test_rotated_outliers_fit_float16_whatever_the_input_scales(kind, size):
     weight = random_weight(16, 256, rotation=kind)
     weight.rotation.input_scales.mul_(size)
-    layer = Packed(*KERNEL.pack(weight, torch.float16))
+    layer = Tiled(*KERNEL.pack(weight, torch.float16))
     x = torch.randn(4, 256, generator=torch.Generator().manual_seed(0))
     x[:, 4:8] = 65000
     rotated = apply_transform(x, (layer.gather, layer.factors, layer.first), weight.layout)

@@ -7,7 +7,7 @@ from quantdock.kernels import kernel_named
 from quantdock.kernels.cuda.linear import integers, launches
 from quantdock.kernels.cuda.linear.eight_bit import FEWEST_TOKENS
 from quantdock.kernels.cuda.linear.schedule import rounded_tokens
-from quantdock.kernels.cuda.runtime import driver
+from quantdock.kernels.cuda.runtime import compiler, driver
 from quantdock.layers import experts, linear, operators
 from quantdock.layers.warmup import compile_kernels
 from quantdock.weight.synthetic import random_weight
@@ -28,10 +28,14 @@ def compiled(request, monkeypatch):
     for module in launches, integers:
         monkeypatch.setattr(module, "tensor_map", lambda *_, **__: b"")
     monkeypatch.setattr(
-        driver.MacroFunction, "compile", lambda f: seen.append(f) or driver.Module(b"", b"")
+        driver.Function, "compile", lambda f: seen.append(f) or compiler.Module(b"", b"")
     )
     monkeypatch.setattr("quantdock.kernels.cuda.linear.kernel._multiply_expanded", lambda *_: None)
     return seen
+
+
+def names(functions):
+    return {function.variant.template.removeprefix("quantdock_") for function in functions}
 
 
 def test_no_batch_compiles_anything_after_the_warm_up(compiled):
@@ -41,7 +45,7 @@ def test_no_batch_compiles_anything_after_the_warm_up(compiled):
     mixture = experts.QuantExperts(members, dtype=torch.float16, top_k=2)
     compile_kernels(torch.nn.ModuleList([rotated, mixture]), 1100)
     ready = list(compiled)
-    assert {"multiply", "transform", "route", "combine"} <= {function.name for function in ready}
+    assert {"multiply", "transform", "route", "combine"} <= names(ready)
     x, ids = torch.zeros(1100, 256).half(), torch.zeros(1100, 2, dtype=torch.int32)
     for tokens in range(1, 1101):
         rotated(x[:tokens])
@@ -55,7 +59,7 @@ def test_a_gated_layer_compiles_only_in_its_first_call(compiled):
     x, settings = torch.zeros(700, 256).half(), ("cuda", list(layer.layout), "silu", 700)
     operators.gated(x[:1], layer.packed, None, *settings)
     ready = list(compiled)
-    assert len(ready) > 3 and all(function.macros["GATED"] for function in ready)
+    assert len(ready) > 3 and all("Activation<SILU" in function.variant.name for function in ready)
     for tokens in range(1, 701):
         assert operators.gated(x[:tokens], layer.packed, None, *settings).shape == (tokens, 512)
     assert compiled == ready
@@ -69,7 +73,7 @@ def test_both_sides_of_the_switch_to_8_bits_are_warmed_up(compiled, monkeypatch)
     layer = linear.KernelWeight(random_weight(5120, 256), torch.float16)
     compile_kernels(layer, 900)
     ready, x = list(compiled), torch.zeros(900, 256).half()
-    assert {"multiply", "round_inputs", "round_weights", "integers"} == {f.name for f in ready}
+    assert {"multiply", "round_inputs", "round_weights", "integers"} == names(ready)
     for tokens in range(1, 901):
         layer(x[:tokens])
     assert compiled == ready

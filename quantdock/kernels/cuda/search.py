@@ -5,12 +5,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction, gpu_at
+from quantdock.kernels.cuda.runtime.compiler import Variant
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, gpu_at
 
 
 @cache
-def _function(gpu: Gpu, bits: int) -> MacroFunction:
-    return MacroFunction("search", {"BF16": 0, "BITS": bits}, gpu, most_shared_memory=True)
+def _function(gpu: Gpu, bits: int) -> Function:
+    return Function(Variant("search.cu", "quantdock_search", (bits,)), gpu, most_shared_memory=True)
 
 
 def search_on_gpu(

@@ -1,1 +1,1 @@
-"""Products with a layer of packed experts."""
+"""A layer of packed experts."""

@@ -1,4 +1,4 @@
-"""The launches of a layer of experts: route, the products, combine. Shapes are already checked."""
+"""The launches of a layer of experts: route, multiply, combine. Shapes are already checked."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,20 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.kernels.cuda.experts.schedule import ExpertPlan, GroupedBlock, plan_experts
+from quantdock.kernels.cuda.experts.schedule import ExpertSchedule, GroupedBlock, schedule_experts
 from quantdock.kernels.cuda.linear import launches
-from quantdock.kernels.cuda.linear.launches import Epilogue, Packed, is_aligned
+from quantdock.kernels.cuda.linear.launches import Epilogue, Tiled, is_aligned
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, Encoding
 from quantdock.kernels.cuda.linear.transform import CHUNK, MAX_THREADS
-from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction
+from quantdock.kernels.cuda.runtime.compiler import Variant
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu
 from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
 _COMBINE_THREADS = 256
 
 
-class Product(NamedTuple):
-    packed: Packed
+class Projection(NamedTuple):
+    packed: Tiled
     layout: Layout
     encoding: Encoding
     bias: Tensor | None = None
@@ -37,27 +38,27 @@ class _Routing(NamedTuple):
 
 
 def run(
-    gpu: Gpu, x: Tensor, experts: Tensor, weights: Tensor | None, products: Sequence[Product]
+    gpu: Gpu, x: Tensor, experts: Tensor, weights: Tensor | None, projections: Sequence[Projection]
 ) -> Tensor:
     """Each token's weighted sum or, without ``weights``, a row for each of its choices."""
-    (tokens, top_k), count = experts.shape, products[0].packed.codes.shape[0]
-    shapes = tuple((product.layout, product.encoding) for product in products)
-    plan = plan_experts(gpu, shapes, count, tokens, top_k)
-    routing = _route(gpu, experts, count, plan) if plan.batch else _Routing(experts)
-    for i in range(len(products)):
-        x = _multiply(gpu, x, products[i], routing, plan, i)
+    (tokens, top_k), count = experts.shape, projections[0].packed.codes.shape[0]
+    shapes = tuple((projection.layout, projection.encoding) for projection in projections)
+    schedule = schedule_experts(gpu, shapes, count, tokens, top_k)
+    routing = _route(gpu, experts, count, schedule) if schedule.batch else _Routing(experts)
+    for i in range(len(projections)):
+        x = _multiply(gpu, x, projections[i], routing, schedule, i)
     return _combine(gpu, x, routing, weights, count)
 
 
 @cache
-def _route_function(gpu: Gpu) -> MacroFunction:
-    return MacroFunction("route", {"BF16": 0}, gpu, most_shared_memory=True)
+def _route_function(gpu: Gpu) -> Function:
+    return Function(Variant("experts/route.cu", "quantdock_route"), gpu, most_shared_memory=True)
 
 
 @cache
-def _combine_function(gpu: Gpu, dtype: torch.dtype, width: int) -> MacroFunction:
-    macros = {"BF16": int(dtype == torch.bfloat16), "WIDTH": width}
-    return MacroFunction("combine", macros, gpu, most_shared_memory=True)
+def _combine_function(gpu: Gpu, dtype: torch.dtype, width: int) -> Function:
+    variant = Variant("experts/combine.cu", "quantdock_combine", (dtype, width))
+    return Function(variant, gpu, most_shared_memory=True)
 
 
 @cache
@@ -68,35 +69,40 @@ def _grouped_function(
     block: GroupedBlock,
     rotated: bool,
     epilogue: Epilogue,
-) -> tuple[MacroFunction, int]:
-    macros = launches.multiply_macros(encoding, dtype, block, rotated, epilogue)
+) -> tuple[Function, int]:
+    variant = launches.matmul_variant(encoding, dtype, block, rotated, epilogue)
     # With less than half of it, two blocks could crowd onto one multiprocessor.
     shared_bytes = max(block.shared_bytes(encoding), gpu.shared_bytes * 3 // 5)
-    return MacroFunction("grouped", macros, gpu, most_shared_memory=True), shared_bytes
+    return Function(variant, gpu, most_shared_memory=True), shared_bytes
 
 
-def _route(gpu: Gpu, experts: Tensor, count: int, plan: ExpertPlan) -> _Routing:
-    pairs = experts.numel()
-    capacity = 1 + min(pairs, (pairs + count * (plan.batch - 1)) // plan.batch)  # for any routing
+def _route(gpu: Gpu, experts: Tensor, count: int, schedule: ExpertSchedule) -> _Routing:
+    pairs, batch = experts.numel(), schedule.batch
+    capacity = 1 + min(pairs, (pairs + count * (batch - 1)) // batch)  # for any routing
     order, places = experts.new_empty(pairs), experts.new_empty(pairs)
     batches = experts.new_empty(capacity, 4)
     _route_function(gpu).launch(
         (1, 1, 1),
         min(MAX_THREADS, round_up(max(pairs, count + 1), 32)),
         (experts, order, places, batches),
-        (pairs, count, capacity, plan.batch, plan.step),
+        (pairs, count, capacity, batch, schedule.step),
         shared_bytes=12 * (count + 1),
     )
     return _Routing(experts, order, places, batches)
 
 
 def _multiply(
-    gpu: Gpu, x: Tensor, product: Product, routing: _Routing, plan: ExpertPlan, position: int
+    gpu: Gpu,
+    x: Tensor,
+    projection: Projection,
+    routing: _Routing,
+    schedule: ExpertSchedule,
+    position: int,
 ) -> Tensor:
-    """The first product reads a row for each token, and the second one for each pair."""
-    packed, layout, encoding, bias, epilogue = product
+    """The first projection reads a row for each token, and the second one for each pair."""
+    packed, layout, encoding, bias, epilogue = projection
     experts, order, _, batches = routing
-    top_k, block = 0 if position else experts.shape[1], plan.blocks[position]
+    top_k, block = 0 if position else experts.shape[1], schedule.blocks[position]
     if layout.has_gather or layout.rotation or not is_aligned(x):
         x, top_k = launches.transform(gpu, x, packed, layout, experts, order, top_k), 0
     pairs, outputs, columns = experts.numel(), layout.out_features, x.shape[1]

@@ -39,36 +39,33 @@ class GroupedBlock(NamedTuple):
         return self.stages * (256 * self.tokens + round_up(weights, 128) + 16) + 512 * self.warps
 
 
-class ExpertPlan(NamedTuple):
+class ExpertSchedule(NamedTuple):
     """``batch`` is the most rows in a batch of route.cu, or 0 if each pair is its own batch."""
 
     batch: int
     step: int
-    blocks: tuple[ThreadBlock | GroupedBlock, ...]  # one for each product
-
-
-Product = tuple[Layout, Encoding]
+    blocks: tuple[ThreadBlock | GroupedBlock, ...]  # one for each projection
 
 
 @lru_cache(maxsize=1 << 14)
-def plan_experts(
-    gpu: Gpu, products: tuple[Product, ...], count: int, tokens: int, top_k: int
-) -> ExpertPlan:
+def schedule_experts(
+    gpu: Gpu, projections: tuple[tuple[Layout, Encoding], ...], count: int, tokens: int, top_k: int
+) -> ExpertSchedule:
     """For ``tokens`` that each choose ``top_k`` of ``count`` experts."""
     tokens = rounded_tokens(tokens)
     pairs = tokens * top_k
     if (tokens - 1) * top_k * 8 <= count:  # so few share an expert that sorting would cost more
-        blocks = tuple(_unsorted(gpu, *each, pairs) for each in products)
-        return ExpertPlan(0, 1, blocks)
+        blocks = tuple(_unsorted(gpu, *each, pairs) for each in projections)
+        return ExpertSchedule(0, 1, blocks)
     # Routing is uneven, so a batch has room for half as many again as an expert's fair share.
     busy = min(pairs, count)
     load = min(tokens, -(-3 * pairs // (2 * busy)) + 2)
-    if gpu.capability == HOPPER and all(_suits_grouped(gpu, *p, busy, load) for p in products):
-        grouped = tuple(_grouped(gpu, encoding, load) for _, encoding in products)
+    if gpu.capability == HOPPER and all(_suits_grouped(gpu, *p, busy, load) for p in projections):
+        grouped = tuple(_grouped(gpu, encoding, load) for _, encoding in projections)
         if all(block.stages >= 2 for block in grouped):
-            return ExpertPlan(grouped[0].tokens, grouped[0].step, grouped)
-    blocks = tuple(_streaming(gpu, *each, busy, load) for each in products)
-    return ExpertPlan(blocks[0].tokens, blocks[0].tokens, blocks)
+            return ExpertSchedule(grouped[0].tokens, grouped[0].step, grouped)
+    blocks = tuple(_streaming(gpu, *each, busy, load) for each in projections)
+    return ExpertSchedule(blocks[0].tokens, blocks[0].tokens, blocks)
 
 
 def _suits_grouped(gpu: Gpu, layout: Layout, encoding: Encoding, busy: int, load: int) -> bool:

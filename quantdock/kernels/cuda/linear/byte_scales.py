@@ -1,4 +1,4 @@
-"""The scales of four-bit floats as decode.cuh reads them: a byte each, and a divisor for each row.
+"""The scales of four-bit floats as group.cuh reads them: a byte each, and a divisor for each row.
 
 The kernel's codes are 2^-14 of their value in float16, so it takes scales of up to 2^16 that stand
 for up to 4. NVFP4's are the bits 7 to 14 of such a float16. MXFP4's are the exponent of a bfloat16,

@@ -8,8 +8,8 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.kernels.base import DENSE_BITS
 from quantdock.kernels.cuda.linear import tiles
-from quantdock.kernels.cuda.linear.exl3 import product_layout
-from quantdock.kernels.cuda.linear.launches import Packed
+from quantdock.kernels.cuda.linear.exl3 import padded_layout
+from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.cuda.linear.tiles import Encoding
 from quantdock.kernels.cuda.linear.transform import MAX_SPAN, padded_columns
 from quantdock.kernels.cuda.runtime import driver
@@ -47,7 +47,7 @@ def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
 def _expected(
     layout: Layout, dtype: torch.dtype, scale_type: torch.dtype, stack: tuple[int, ...], gpu: Gpu
 ) -> tuple[Encoding, list[tuple[int, tuple[int, ...], torch.dtype]]]:
-    """The place in ``Packed``, the shape and the dtype of each tensor that will be read."""
+    """The place in ``Tiled``, the shape and the dtype of each tensor that will be read."""
     if reason := gpu_refusal(gpu.capability, dtype) or layout_refusal(layout, dtype):
         raise QuantdockError(f"the cuda kernel cannot run this layer: {reason}")
     if layout.columns != layout.in_features and not layout.has_gather:
@@ -71,13 +71,12 @@ def _expected(
         expected["factors"] = (columns, TAPS), torch.float32
         expected["first"] = (columns,), torch.int32
     return encoding, [
-        (Packed._fields.index(name), stack + shape, kind)
-        for name, (shape, kind) in expected.items()
+        (Tiled._fields.index(name), stack + shape, kind) for name, (shape, kind) in expected.items()
     ]
 
 
 def check_layer(
-    x: Tensor, layer: Packed, layout: Layout, stack: tuple[int, ...]
+    x: Tensor, layer: Tiled, layout: Layout, stack: tuple[int, ...]
 ) -> tuple[Gpu, Encoding]:
     """The kernels trust their arguments, so everything that they will read is checked here."""
     if not x.is_cuda:
@@ -86,15 +85,15 @@ def check_layer(
         )
     gpu = driver.gpu_at(x.get_device())
     encoding, expected = _expected(
-        product_layout(layer, layout), x.dtype, layer.scale_marker.dtype, stack, gpu
+        padded_layout(layer, layout), x.dtype, layer.scale_marker.dtype, stack, gpu
     )
     if layer.picks.numel():
         check_tensor("picks", layer.picks, (*stack, layout.out_features), torch.int64, gpu.ordinal)
     for place, shape, dtype in expected:
-        check_tensor(Packed._fields[place], layer[place], shape, dtype, gpu.ordinal)
+        check_tensor(Tiled._fields[place], layer[place], shape, dtype, gpu.ordinal)
         if layer[place].data_ptr() % 16 and layer[place] is not layer.constants:
             raise QuantdockError(
-                f"the cuda kernel needs its {Packed._fields[place]} aligned to 16 bytes"
+                f"the cuda kernel needs its {Tiled._fields[place]} aligned to 16 bytes"
             )
     return gpu, encoding
 

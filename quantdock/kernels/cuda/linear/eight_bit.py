@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from quantdock.kernels.cuda.linear import integers, schedule, tiles
 from quantdock.kernels.cuda.linear.checks import check_tensor
 from quantdock.kernels.cuda.linear.kernel import CudaKernel
-from quantdock.kernels.cuda.linear.launches import Packed
+from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.kernels.cuda.runtime.driver import Gpu
 from quantdock.weight import Layout, Weight
@@ -36,22 +36,22 @@ class EightBitKernel(CudaKernel):
         return False  # long prompts would stay in 16 bits
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        layer = Packed(*super().pack(weight, dtype))
+        layer = Tiled(*super().pack(weight, dtype))
         if _can_round(weight.layout):
             layer = layer._replace(divisors=row_divisors(weight))
         return list(layer)
 
-    def _product(
+    def _matmul(
         self,
         gpu: Gpu,
         x: Tensor,
-        layer: Packed,
+        layer: Tiled,
         layout: Layout,
         encoding: Encoding,
         bias: Tensor | None,
     ) -> Tensor:
         if len(x) < FEWEST_TOKENS or not _can_round(layout):
-            return super()._product(gpu, x, layer, layout, encoding, bias)
+            return super()._matmul(gpu, x, layer, layout, encoding, bias)
         shape = tiles.tile_counts(layout)[0], TILE_ROWS
         check_tensor("divisors", layer.divisors, shape, torch.float32, gpu.ordinal)
         return integers.multiply(gpu, x, layer, layout, encoding, bias)

@@ -1,14 +1,15 @@
-"""EXL3 on the GPU: its streams as exl3.cuh reads them, and the tables and launch of mix.cu."""
+"""EXL3 on the GPU: its streams as exl3.cuh reads them, and the scales and launch of mix.cu."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from quantdock.kernels.cuda.linear.launches import Packed, decode_macros
-from quantdock.kernels.cuda.linear.tiles import Encoding, from_loads, in_loads
+from quantdock.kernels.cuda.linear.launches import Tiled
+from quantdock.kernels.cuda.linear.tiles import from_loads, in_loads
 from quantdock.kernels.cuda.linear.transform import CHUNK
-from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction
+from quantdock.kernels.cuda.runtime.compiler import Variant
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu
 from quantdock.weight import Layout
 from quantdock.weight.exl3 import TILE, Exl3Weight
 
@@ -33,14 +34,14 @@ def pack_outputs(weight: Exl3Weight) -> tuple[Tensor, Tensor]:
     return scales.view(-1, TILE), picks.new_empty(0) if is_whole else picks
 
 
-def unpack(layer: Packed, layout: Layout) -> tuple[Tensor, Tensor, None]:
+def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, None]:
     bits, scales = layout.bits, layer.divisors.flatten()
     in_order = from_loads(layer.codes, bits).view(-1, 32, 8, bits).transpose(1, 2).flip(3)
     words = in_order.reshape(-1, 4).flip(1).view(torch.int32).view(len(layer.codes), -1, 8 * bits)
     return words, scales[layer.picks] if layer.picks.numel() else scales, None
 
 
-def product_layout(layer: Packed, layout: Layout) -> Layout:
+def padded_layout(layer: Tiled, layout: Layout) -> Layout:
     """A shard or a padded layer works out all of the rows that its outputs are mixed with."""
     if not layer.picks.numel():
         return layout
@@ -48,27 +49,28 @@ def product_layout(layer: Packed, layout: Layout) -> Layout:
 
 
 @cache
-def _function(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> MacroFunction:
-    return MacroFunction("mix", decode_macros(encoding, dtype), gpu, most_shared_memory=True)
+def _function(gpu: Gpu, dtype: torch.dtype) -> Function:
+    return Function(
+        Variant("linear/mix.cu", "quantdock_mix", (dtype,)), gpu, most_shared_memory=True
+    )
 
 
 def mix(
     gpu: Gpu,
-    products: Tensor,
-    layer: Packed,
-    encoding: Encoding,
+    y: Tensor,
+    layer: Tiled,
     bias: Tensor | None = None,
     experts: Tensor | None = None,
 ) -> Tensor:
-    """In place. ``experts`` has an entry for each row of ``products``."""
-    tokens, chunks = len(products), products.shape[1] // CHUNK
+    """In place. ``experts`` has an entry for each row of ``y``."""
+    tokens, chunks = len(y), y.shape[1] // CHUNK
     parts = -(-chunks // _THREADS)
     busy = -(-_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors // parts)
     if tokens:
-        _function(gpu, encoding, products.dtype).launch(
+        _function(gpu, y.dtype).launch(
             (min(tokens, busy) if experts is None else tokens, parts, 1),
             _THREADS,
-            (products, layer.divisors, layer.constants, bias, experts),
+            (y, layer.divisors, layer.constants, bias, experts),
             (tokens, chunks, len(layer.codes)),
         )
-    return products
+    return y

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.kernels.cuda.linear.launches import Macros, Packed, decode_macros, wgmma_instruction
+from quantdock.kernels.cuda.linear.launches import (
+    Tiled,
+)
 from quantdock.kernels.cuda.linear.packing import LEVEL_BYTES
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
-from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction, tensor_map
+from quantdock.kernels.cuda.runtime.compiler import Variant
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, tensor_map
 from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
@@ -35,14 +38,9 @@ class IntegerBlock(NamedTuple):
     def stages(self, gpu: Gpu) -> int:
         return gpu.shared_bytes // self.slot_bytes
 
-    def macros(self, gpu: Gpu, dtype: torch.dtype) -> Macros:
-        return {
-            "BF16": int(dtype == torch.bfloat16),
-            "TOKENS": self.tokens,
-            "ROWS": self.rows,
-            "STAGES": self.stages(gpu),
-            "WGMMA_INSTRUCTION": wgmma_instruction(self.rows, int8=True),
-        }
+    def variant(self, gpu: Gpu, dtype: torch.dtype) -> Variant:
+        arguments = dtype, self.tokens, self.rows, self.stages(gpu)
+        return Variant("eight_bit/integers.cu", "quantdock_integers", arguments)
 
 
 BLOCKS = (
@@ -65,22 +63,28 @@ def choose_block(gpu: Gpu, tokens: int, outputs: int) -> IntegerBlock:
 
 
 @cache
-def _round_inputs(gpu: Gpu, dtype: torch.dtype) -> MacroFunction:
-    return MacroFunction("round_inputs", {"BF16": int(dtype == torch.bfloat16)}, gpu)
+def _round_inputs(gpu: Gpu, dtype: torch.dtype) -> Function:
+    return Function(Variant("eight_bit/round_inputs.cu", "quantdock_round_inputs", (dtype,)), gpu)
 
 
 @cache
-def _round_weights(gpu: Gpu, encoding: Encoding) -> MacroFunction:
-    return MacroFunction("round_weights", decode_macros(encoding, torch.float16), gpu)
+def _round_weights(gpu: Gpu, encoding: Encoding) -> Function:
+    variant = Variant("eight_bit/round_weights.cu", "quantdock_round_weights", (encoding,))
+    return Function(variant, gpu)
 
 
 @cache
-def _product(gpu: Gpu, block: IntegerBlock, dtype: torch.dtype) -> MacroFunction:
-    return MacroFunction("integers", block.macros(gpu, dtype), gpu)
+def _matmul(gpu: Gpu, block: IntegerBlock, dtype: torch.dtype) -> Function:
+    return Function(block.variant(gpu, dtype), gpu)
 
 
 def multiply(
-    gpu: Gpu, x: Tensor, layer: Packed, layout: Layout, encoding: Encoding, bias: Tensor | None
+    gpu: Gpu,
+    x: Tensor,
+    layer: Tiled,
+    layout: Layout,
+    encoding: Encoding,
+    bias: Tensor | None,
 ) -> Tensor:
     """``x`` is already transformed, and its rows are aligned to 16 bytes."""
     (tokens, columns), units, outputs = x.shape, layer.codes.shape[1], layout.out_features
@@ -107,7 +111,7 @@ def multiply(
         )
         block = choose_block(gpu, tokens, count)
         own_bias, gain = None if bias is None else bias[start:], layer.constants[LEVEL_BYTES:]
-        _product(gpu, block, x.dtype).launch(
+        _matmul(gpu, block, x.dtype).launch(
             (gpu.multiprocessors // 2 * 2, 1, 1),
             384,
             (steps, divisors, gain, own_bias, y[:, start:]),

@@ -9,7 +9,7 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.base import GATE_ROWS, Kernel, Stack
-from quantdock.kernels.cuda.experts.launches import Product, run
+from quantdock.kernels.cuda.experts.launches import Projection, run
 from quantdock.kernels.cuda.linear import exl3, launches, packing, tiles
 from quantdock.kernels.cuda.linear.checks import (
     check_layer,
@@ -17,7 +17,7 @@ from quantdock.kernels.cuda.linear.checks import (
     gpu_refusal,
     layout_refusal,
 )
-from quantdock.kernels.cuda.linear.launches import PLAIN, Epilogue, Packed, is_aligned
+from quantdock.kernels.cuda.linear.launches import PLAIN, Epilogue, Tiled, is_aligned
 from quantdock.kernels.cuda.linear.schedule import HOPPER, choose_schedule, expands, rounded_tokens
 from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
 from quantdock.kernels.cuda.runtime import driver
@@ -60,7 +60,7 @@ class CudaKernel(Kernel):
         is_alike = (can_join(first, w) and w.scales.dtype == first.scales.dtype for w in weights)
         if first.out_features % TILE_ROWS or not all(is_alike):
             return super().pack_several(weights, dtype)
-        tall = Packed(*self.pack(join_outputs(weights)[0], dtype))
+        tall = Tiled(*self.pack(join_outputs(weights)[0], dtype))
         by_row = (tensor.tensor_split(count) for tensor in (tall.codes, tall.groups, tall.divisors))
         return [
             list(tall._replace(codes=codes, groups=groups, divisors=divisors))
@@ -73,7 +73,7 @@ class CudaKernel(Kernel):
     def unpack(
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        return packing.unpack(Packed(*packed), layout)
+        return packing.unpack(Tiled(*packed), layout)
 
     def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
         if layout.is_exl3 or layout.out_features % (2 * TILE_ROWS):
@@ -105,7 +105,7 @@ class CudaKernel(Kernel):
         bias: Tensor | None,
         gate: Activation | None,
     ) -> Tensor:
-        layer = Packed(*packed)
+        layer = Tiled(*packed)
         gpu, encoding = check_layer(x, layer, layout, ())
         check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, gpu.ordinal)
         if bias is not None:
@@ -124,16 +124,16 @@ class CudaKernel(Kernel):
             schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens, True)
             return launches.multiply(gpu, x, layer, layout, encoding, schedule, bias, gate)
         if not layer.picks.numel():
-            return self._product(gpu, x, layer, layout, encoding, bias)
-        rows = self._product(gpu, x, layer, exl3.product_layout(layer, layout), encoding, None)
+            return self._matmul(gpu, x, layer, layout, encoding, bias)
+        rows = self._matmul(gpu, x, layer, exl3.padded_layout(layer, layout), encoding, None)
         y = rows.index_select(1, layer.picks)
         return y if bias is None else y.add_(bias.detach())
 
-    def _product(
+    def _matmul(
         self,
         gpu: Gpu,
         x: Tensor,
-        layer: Packed,
+        layer: Tiled,
         layout: Layout,
         encoding: Encoding,
         bias: Tensor | None,
@@ -147,17 +147,17 @@ class CudaKernel(Kernel):
             mixes_after = layout.is_exl3 and not schedule.block.mixes_exl3
             own_bias = None if mixes_after else bias
             y = launches.multiply(gpu, x, layer, layout, encoding, schedule, own_bias)
-        return exl3.mix(gpu, y, layer, encoding, bias) if mixes_after else y
+        return exl3.mix(gpu, y, layer, bias) if mixes_after else y
 
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
     ) -> Tensor:
         """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
-        gpu, product = _product(x, Stack(list(stacked), layout))
-        rows = _run_routed(gpu, x, experts, None, [product])
+        gpu, projection = _projection(x, Stack(list(stacked), layout))
+        rows = _run_routed(gpu, x, experts, None, [projection])
         if layout.is_exl3:
-            rows = exl3.mix(gpu, rows, product.packed, product.encoding, experts=experts)
-        if (picks := product.packed.picks).numel():
+            rows = exl3.mix(gpu, rows, projection.packed, experts=experts)
+        if (picks := projection.packed.picks).numel():
             rows = rows.gather(1, picks[experts.flatten().clamp(0, len(picks) - 1)])
         return rows.view(*experts.shape, layout.out_features)
 
@@ -181,8 +181,8 @@ class CudaKernel(Kernel):
             raise QuantdockError(
                 "the cuda kernel cannot fuse EXL3 experts, whose outputs are mixed"
             )
-        gpu, first = _product(x, up, Epilogue(activation, gated))
-        _, second = _product(x, down, after=first)
+        gpu, first = _projection(x, up, Epilogue(activation, gated))
+        _, second = _projection(x, down, after=first)
         experts, weights = experts.contiguous(), weights.float().contiguous()
         check_tensor("routing weights", weights, experts.shape, torch.float32, gpu.ordinal)
         return _run_routed(gpu, x, experts, weights, [first, second])
@@ -194,36 +194,41 @@ class CudaKernel(Kernel):
         return sorted({rounded_tokens(tokens) for tokens in range(1, max_tokens + 1)})
 
 
-def _product(
-    x: Tensor, stack: Stack, epilogue: Epilogue = PLAIN, after: Product | None = None
-) -> tuple[Gpu, Product]:
-    layer, layout = Packed(*stack.tensors), stack.layout
+def _projection(
+    x: Tensor, stack: Stack, epilogue: Epilogue = PLAIN, after: Projection | None = None
+) -> tuple[Gpu, Projection]:
+    layer, layout = Tiled(*stack.tensors), stack.layout
     count = (after.packed if after else layer).codes.shape[0]
     gpu, encoding = check_layer(x, layer, layout, (count,))
     if not 0 < count <= _MAX_EXPERTS:
         raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
     if stack.bias is not None:
         check_tensor("bias", stack.bias, (count, layout.out_features), x.dtype, gpu.ordinal)
-    return gpu, Product(layer, exl3.product_layout(layer, layout), encoding, stack.bias, epilogue)
+    return gpu, Projection(layer, exl3.padded_layout(layer, layout), encoding, stack.bias, epilogue)
 
 
 def _run_routed(
-    gpu: Gpu, x: Tensor, experts: Tensor, weights: Tensor | None, products: list[Product]
+    gpu: Gpu, x: Tensor, experts: Tensor, weights: Tensor | None, projections: list[Projection]
 ) -> Tensor:
     tokens, top_k = x.shape[0], experts.shape[-1]
-    check_tensor("inputs", x, (tokens, products[0].layout.in_features), x.dtype, gpu.ordinal)
+    check_tensor("inputs", x, (tokens, projections[0].layout.in_features), x.dtype, gpu.ordinal)
     check_tensor("experts", experts, (tokens, top_k), torch.int32, gpu.ordinal)
     if tokens * top_k == 0:
-        return x.new_zeros(0 if weights is None else tokens, products[-1].layout.out_features)
+        return x.new_zeros(0 if weights is None else tokens, projections[-1].layout.out_features)
     if tokens * top_k <= _MAX_ROWS or tokens == 1:
-        return run(gpu, x, experts, weights, products)
+        return run(gpu, x, experts, weights, projections)
     shares = (None, None) if weights is None else weights.chunk(2)
     halves = zip(x.chunk(2), experts.chunk(2), shares, strict=True)
-    return torch.cat([_run_routed(gpu, *half, products) for half in halves])
+    return torch.cat([_run_routed(gpu, *half, projections) for half in halves])
 
 
 def _multiply_expanded(
-    gpu: Gpu, x: Tensor, layer: Packed, layout: Layout, encoding: Encoding, bias: Tensor | None
+    gpu: Gpu,
+    x: Tensor,
+    layer: Tiled,
+    layout: Layout,
+    encoding: Encoding,
+    bias: Tensor | None,
 ) -> Tensor:
     y = x.new_empty(x.shape[0], layout.out_features)
     step = max(1, _EXPANDED_AT_ONCE // (TILE_ROWS * layout.columns))

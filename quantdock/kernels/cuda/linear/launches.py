@@ -1,5 +1,6 @@
 """One Python function for each CUDA kernel. The caller has checked every shape."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -9,25 +10,24 @@ from torch import Tensor
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda.experts.schedule import GroupedBlock
 from quantdock.kernels.cuda.linear.schedule import Schedule, ThreadBlock
-from quantdock.kernels.cuda.linear.tiles import SCALE_TYPES, TILE_COLUMNS, TILE_ROWS, Encoding
+from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
 from quantdock.kernels.cuda.linear.transform import (
     CHUNK,
     Transform,
     choose_transform,
     padded_columns,
 )
-from quantdock.kernels.cuda.runtime.driver import Gpu, MacroFunction, tensor_map
+from quantdock.kernels.cuda.runtime.compiler import Variant
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, tensor_map
 from quantdock.weight import INTEGER_LEVELS, TRELLIS, Layout
 
-Macros = dict[str, object]
 
-
-class Packed(NamedTuple):
+class Tiled(NamedTuple):
     """A layer's tensors. Stacked experts have one more axis in front of each."""
 
     codes: Tensor
     groups: Tensor
-    constants: Tensor  # decode.cuh's Constants
+    constants: Tensor  # encoding.cuh's Constants
     divisors: Tensor  # of the rows, for four-bit floats; a trellis has its scales here
     scale_marker: Tensor  # empty, of the scales' dtype
     gather: Tensor
@@ -56,62 +56,21 @@ def is_aligned(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and x.shape[1] % CHUNK == 0
 
 
-def decode_macros(encoding: Encoding, dtype: torch.dtype) -> Macros:
-    return {
-        "BF16": int(dtype == torch.bfloat16),
-        "BITS": encoding.bits,
-        "DECODING": encoding.decoding,
-        "GROUP": encoding.group,
-        "SCALE_TYPE": SCALE_TYPES.index(encoding.scale_type),
-    }
-
-
-def wgmma_instruction(width: int, int8: bool = False) -> str:
-    """The asm statement names every accumulator, which a C++ template cannot spell.
-
-    Its first matrix is in registers, or for ``int8`` in shared memory as the second is.
-    """
-    count = width // 2
-    sums = ",".join(f"%{i}" for i in range(count))
-    outputs = ",".join(f'"+{"r" if int8 else "f"}"(d[{i // 4}][{i % 4}])' for i in range(count))
-    if int8:
-        head = f"int (&d)[{width // 8}][4], u64 a"
-        text, inputs = f"k32.s32.s8.s8 {{{sums}}}, %{count}, %{count + 1}, 1", '"l"(a)'
-    else:
-        head = f"float (&d)[{width // 8}][4], const u32 (&a)[4]"
-        a = ",".join(f"%{count + i}" for i in range(4))
-        text = f'k16.f32." TYPE "." TYPE " {{{sums}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 0'
-        inputs = ",".join(f'"r"(a[{i}])' for i in range(4))
-    return (
-        f"INLINE void wgmma_instruction({head}, u64 b) {{ asm volatile("
-        f'"wgmma.mma_async.sync.aligned.m64n{width}{text};" : {outputs} : {inputs}, "l"(b));}}'
-    )
-
-
-def multiply_macros(
+def matmul_variant(
     encoding: Encoding,
     dtype: torch.dtype,
     block: ThreadBlock | GroupedBlock,
     rotated: bool,
-    epilogue: Epilogue | None,
-) -> Macros:
-    macros = decode_macros(encoding, dtype)
-    macros |= {name.upper(): value for name, value in block._asdict().items()}
-    macros["CONSTANTS"] = int(rotated or encoding.decoding in (INTEGER_LEVELS, TRELLIS))
-    activation, gated, routed = epilogue or Epilogue(routed=False)
-    name, limit, alpha, beta = activation or Activation("identity")
-    macros |= {"ROUTED": int(routed), "GATED": int(gated)}
-    macros |= {"ACTIVATION": name.upper(), "LIMIT": limit or 0, "ALPHA": alpha, "BETA": beta}
-    if block.wgmma:
-        step = block.step if isinstance(block, GroupedBlock) else block.tokens
-        widths = range(step, block.tokens + 1, step)
-        macros["WGMMA_INSTRUCTIONS"] = " ".join(map(wgmma_instruction, widths))
-    return macros
-
-
-def transform_macros(transform: Transform, dtype: torch.dtype) -> Macros:
-    macros: Macros = {name.upper(): value for name, value in transform._asdict().items()}
-    return macros | {"BF16": int(dtype == torch.bfloat16)}
+    epilogue: Epilogue,
+) -> Variant:
+    name, limit, alpha, beta = epilogue.activation or Activation("identity")
+    numbers = map(float, (limit or math.inf, alpha, beta))
+    epilogue = epilogue._replace(activation=Activation(name.upper(), *numbers))
+    has_constants = rotated or encoding.decoding in (INTEGER_LEVELS, TRELLIS)
+    arguments = dtype, encoding, block, epilogue, has_constants
+    if isinstance(block, GroupedBlock):
+        return Variant("experts/grouped.cu", "quantdock_grouped", arguments)
+    return Variant("linear/multiply.cu", "quantdock_multiply", arguments)
 
 
 @cache
@@ -121,25 +80,24 @@ def multiply_function(
     dtype: torch.dtype,
     block: ThreadBlock,
     rotated: bool,
-    epilogue: Epilogue | None,
-) -> tuple[MacroFunction, int]:
-    macros = multiply_macros(encoding, dtype, block, rotated, epilogue)
-    return MacroFunction("multiply", macros, gpu), block.shared_bytes(encoding)
+    epilogue: Epilogue,
+) -> tuple[Function, int]:
+    variant = matmul_variant(encoding, dtype, block, rotated, epilogue)
+    return Function(variant, gpu), block.shared_bytes(encoding)
 
 
 @cache
-def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> MacroFunction:
-    return MacroFunction(
-        "transform", transform_macros(transform, dtype), gpu, most_shared_memory=True
-    )
+def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> Function:
+    variant = Variant("linear/transform.cu", "quantdock_transform", (dtype, *transform))
+    return Function(variant, gpu, most_shared_memory=True)
 
 
 @cache
-def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> MacroFunction:
-    return MacroFunction("expand", decode_macros(encoding, dtype), gpu)
+def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
+    return Function(Variant("linear/expand.cu", "quantdock_expand", (dtype, encoding)), gpu)
 
 
-def weight_maps(packed: Packed, encoding: Encoding, tiles: int, halves: bool = False) -> bytes:
+def weight_maps(packed: Tiled, encoding: Encoding, tiles: int, halves: bool = False) -> bytes:
     """How the copy engine cuts a column of so many tiles from the codes and the groups.
 
     With ``halves``, it takes as many from the upper half of the rows as from the lower.
@@ -161,7 +119,7 @@ def weight_maps(packed: Packed, encoding: Encoding, tiles: int, halves: bool = F
 def multiply(
     gpu: Gpu,
     x: Tensor,
-    packed: Packed,
+    packed: Tiled,
     layout: Layout,
     encoding: Encoding,
     schedule: Schedule,
@@ -174,7 +132,7 @@ def multiply(
     """
     block, split = schedule
     (tokens, columns), outputs = x.shape, layout.out_features
-    epilogue = Epilogue(gate, gated=True, routed=False) if gate else None
+    epilogue = Epilogue(gate, gated=bool(gate), routed=False)
     function, shared_bytes = multiply_function(
         gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue
     )
@@ -198,7 +156,7 @@ def multiply(
 def transform(
     gpu: Gpu,
     x: Tensor,
-    packed: Packed,
+    packed: Tiled,
     layout: Layout,
     experts: Tensor | None = None,
     order: Tensor | None = None,
@@ -221,7 +179,7 @@ def transform(
 
 
 def expand(
-    gpu: Gpu, packed: Packed, encoding: Encoding, tile_rows: slice, dtype: torch.dtype
+    gpu: Gpu, packed: Tiled, encoding: Encoding, tile_rows: slice, dtype: torch.dtype
 ) -> Tensor:
     """Some rows of tiles as a dense matrix, padding included."""
     codes, groups, warps = packed.codes[tile_rows], packed.groups[tile_rows], 8

@@ -7,20 +7,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantdock.kernels.cuda.linear import byte_scales, exl3, tiles
-from quantdock.kernels.cuda.linear.launches import Packed
+from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
-from quantdock.kernels.cuda.linear.transform import pad_table
+from quantdock.kernels.cuda.linear.transform import pad_to_chunks
 from quantdock.kernels.reference import pack_transform
 from quantdock.weight import BUTTERFLY, MAX_LEVEL, NO_ROTATION, TRELLIS, Layout, Weight
 from quantdock.weight.exl3 import MIXED, Exl3Weight
 
-LEVEL_BYTES = 24  # in decode.cuh's Constants, before the gains
+LEVEL_BYTES = 24  # in encoding.cuh's Constants, before the gains
 
 
-def pack(weight: Weight) -> Packed:
+def pack(weight: Weight) -> Tiled:
     gather, factors, first = pack_transform(weight)
     gain = _gain(factors, weight.layout.rotation)
-    tables = pad_table(gather, -1), pad_table(factors / gain, 0), pad_table(first, 0)
+    transform = pad_to_chunks(gather, -1), pad_to_chunks(factors / gain, 0), pad_to_chunks(first, 0)
     gains, divisors, picks = torch.cat([gain, gain]), gain.new_empty(0), gather.new_empty(0)
     codes = (
         exl3.pack_streams(weight) if isinstance(weight, Exl3Weight) else tiles.pack_codes(weight)
@@ -39,17 +39,17 @@ def pack(weight: Weight) -> Packed:
     else:
         groups = tiles.pack_groups(weight)
     constants = torch.cat([_levels(weight), gains.view(torch.uint8)])
-    return Packed(codes, groups, constants, divisors, weight.scales.new_empty(0), *tables, picks)
+    return Tiled(codes, groups, constants, divisors, weight.scales.new_empty(0), *transform, picks)
 
 
-def pack_dense(matrix: Tensor) -> Packed:
+def pack_dense(matrix: Tensor) -> Tiled:
     codes, groups = tiles.pack_dense(matrix)
     gains, absent = matrix.new_ones(2, dtype=torch.float32), codes.new_empty(0)
     constants = torch.cat([codes.new_zeros(LEVEL_BYTES), gains.view(torch.uint8)])
-    return Packed(codes, groups, constants, absent, absent.half(), absent, absent, absent, absent)
+    return Tiled(codes, groups, constants, absent, absent.half(), absent, absent, absent, absent)
 
 
-def unpack(layer: Packed, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
     if layout.is_exl3:
         return exl3.unpack(layer, layout)
     codes, scale_type = tiles.unpack_codes(layer.codes, layout), layer.scale_marker.dtype

@@ -53,7 +53,7 @@ class Schedule(NamedTuple):
 
 
 def rounded_tokens(tokens: int) -> int:
-    """No rule tells batches apart that round to the same size, so few need rehearsing."""
+    """No rule tells batches apart that round to the same size, so few need a dry run."""
     return tokens if tokens <= 32 else 32 * _blocks(tokens, 32)
 
 

@@ -1,4 +1,4 @@
-"""The GPU kernel's weight layout, and its inverse. decode.cuh reads it.
+"""The GPU kernel's weight layout, and its inverse. csrc/decoders reads it.
 
 A tile is 16 rows by 128 columns, in eight steps of 16 columns. In each step a lane of a warp owns
 the eight codes of its tensor-core A fragment, and keeps them in the eight nibbles of a word:

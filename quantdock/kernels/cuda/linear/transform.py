@@ -1,4 +1,4 @@
-"""The tables and launch settings of transform.cu, which gathers, rotates and pads the inputs."""
+"""The launch settings of transform.cu, which gathers, rotates and pads the inputs."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -40,8 +40,9 @@ def padded_columns(layout: Layout) -> int:
     return round_up(layout.columns, CHUNK)
 
 
-def pad_table(table: Tensor, value: int) -> Tensor:
-    return torch.cat([table, table.new_full((-len(table) % CHUNK, *table.shape[1:]), value)])
+def pad_to_chunks(columns: Tensor, value: int) -> Tensor:
+    padding = columns.new_full((-len(columns) % CHUNK, *columns.shape[1:]), value)
+    return torch.cat([columns, padding])
 
 
 @lru_cache(maxsize=1 << 14)
@@ -63,12 +64,12 @@ def choose_transform(
         threads = round_up(max(threads, -(-chunks // parts)), max(32, span // CHUNK))
     parts = -(-chunks // threads)
     # A block takes several rows once each multiprocessor has this many threads to run, and takes
-    # them sooner where its tables are large. Experts' tables differ from row to row.
+    # them sooner where its factors are large. Experts' factors differ from row to row.
     load = 2048 if layout.rotation == SMALL_BLOCKS else 8192
     wanted = -(-load * gpu.multiprocessors // (threads * parts))
     at_once = 1
     if layout.rotation == SMALL_BLOCKS and read == BY_CHUNK and not routed:
-        at_once = 4 if rows > 16 else 2 if rows > 2 else 1  # its tables weigh as much as ten rows
+        at_once = 4 if rows > 16 else 2 if rows > 2 else 1  # its factors weigh as much as ten rows
     return TransformLaunch(
         Transform(layout.has_gather, layout.rotation, span, read, most, at_once),
         (rows if routed else min(-(-rows // at_once), wanted), parts, 1),

@@ -90,10 +90,9 @@ def _cache_path(variant: Variant, options: list[str]) -> Path:
     return Path(root, "quantdock", "cuda", hashlib.sha256(key.encode()).hexdigest()[:32])
 
 
-def build(variant: Variant, target: str, macros: Any = ()) -> Module:
+def build(variant: Variant, target: str) -> Module:
     """Machine code for a target such as ``sm_90a``, or PTX for one such as ``compute_75``."""
     options = [f"--gpu-architecture={target}", "--std=c++17"]
-    options += [f"-D{name}={value}" for name, value in dict(macros).items()]
     path = _cache_path(variant, options)
     with suppress(OSError):
         stored = path.read_bytes()

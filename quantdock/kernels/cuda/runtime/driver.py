@@ -3,7 +3,7 @@
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -169,17 +169,6 @@ class Function:
         arguments = maps + struct.pack(f"{len(pointers)}P{len(integers)}i64x", *pointers, *integers)
         parameters = ctypes.c_char_p(arguments)
         _call_on(index, cu.cuLaunchKernelEx, config, self._handle, ctypes.addressof(parameters), 0)
-
-
-class MacroFunction(Function):
-    """A kernel that is not yet a template."""
-
-    def __init__(self, name: str, macros: Mapping[str, object], gpu: Gpu, **options: bool) -> None:
-        super().__init__(Variant(f"{name}.cu", f"quantdock_{name}"), gpu, **options)
-        self.name, self.macros = name, macros
-
-    def compile(self) -> Module:
-        return build(self.variant, target_of(self.gpu), self.macros)
 
 
 _missing: ContextVar[set[Function] | None] = ContextVar("missing", default=None)

@@ -17,7 +17,9 @@ INLINE u8* opaque_shared(u8* pointer) {
   return (u8*)__cvta_shared_to_generic(address);
 }
 
-INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
 // If `wanted`, start copying 16 bytes into shared memory: the source's, or else `zeros`.
 INLINE void start_copy(const u8* target, const void* source, bool wanted, bool zeros = false) {

@@ -24,7 +24,8 @@ INLINE void mma(float (&d)[4], const u32 (&a)[4], const u32* b) {
 
 // A 16 x 8 matrix times an 8 x 8 one, in place and all in float16.
 INLINE void mma_in_place(u32& upper, u32& lower, u32 b) {
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%0, %1}, {%2}, {%3, %3};"
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 "
+               "{%0, %1}, {%0, %1}, {%2}, {%3, %3};"
                : "+r"(upper), "+r"(lower)
                : "r"(b), "r"(0));
 }

@@ -8,9 +8,9 @@ struct alignas(64) TensorMap {
 
 INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-// Start copying a box of a matrix, or the same box of each in a stack. Whatever lies outside arrives
-// as zeros. What is read once leaves L2 before activations and other kernels' code. The rest gets no
-// policy at all, since even the normal one slows the copy down.
+// Start copying a box of a matrix, or the same box of each in a stack. Whatever lies outside
+// arrives as zeros. What is read once leaves L2 before activations and other kernels' code. The
+// rest gets no policy at all, since even the normal one slows the copy down.
 template <bool READ_ONCE = false, bool STACK = false>
 INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier) {
 #define COPY(axes, place, hint, policy)                                                            \

@@ -17,7 +17,9 @@ INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
 // Registers for each thread of a warpgroup: what one gives up, another can take.
 template <int COUNT>
-INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT>
 INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 

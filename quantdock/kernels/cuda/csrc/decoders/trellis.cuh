@@ -1,23 +1,27 @@
-// RotorQuant's trellis, as weight/trellis.py defines it. Included by decode.cuh.
+// RotorQuant's trellis, as weight/trellis.py defines it.
 //
 // A tile's row is two streams. Word p of a lane has place p of its eight runs of codes: in its
 // bytes the stream and the column, odd or even, and in their nibbles the row. So the codes before
 // them are the same nibbles of earlier words, and all eight are hashed at once.
 #pragma once
+#include "decoders/group.cuh"
+#include "decoders/words.cuh"
 
-struct Codes {
-  Fields own, wrapped;  // before its first place, a run has the end of the column to its left
+template <typename T, typename E>
+struct TrellisCodes {
+  static constexpr int BITS = E::BITS;
+  Words<BITS> own, wrapped;  // before its first place, a run has the end of the column to its left
 
   INLINE void read(const u8* tile, u32 lane) {
     own.read(tile, lane), wrapped.read(tile, lane & ~3 | (lane + 3) % 4);
-    UNROLL for (int i = 0; i < WORDS; ++i)
+    UNROLL for (int i = 0; i < 2 * BITS; ++i)
       wrapped.words[i] = permute(own.words[i], wrapped.words[i], 0x2705);
   }
 
   // At three bits, the nibbles' top bits are left as they are.
   INLINE u32 at(int place) const {
     const u32 word = (place < 0 ? wrapped : own).nibbles(place & 7);
-    return BITS == 2 ? word >> Fields::offset(place & 7) & 0x33333333 : word;
+    return BITS == 2 ? word >> own.offset(place & 7) & 0x33333333 : word;
   }
 
   INLINE u32 shifted(int place) const {
@@ -36,17 +40,16 @@ struct Codes {
     else if constexpr (BITS == 3) return at(p - 1) & 0x77777777;
     else return at(p - 1) & 0x77777777 ^ shifted(p - 1);
   }
-};
 
-INLINE void decode(u32 (&a)[4], const Codes& codes, int step, const Group&,
-                   const Constants& constants) {
-  const auto of_stream = [&](u32 selectors) { return step < 4 ? selectors : upper_half(selectors); };
-  UNROLL for (int upper = 0; upper < 2; ++upper) {
-    const int place = step % 4 * 2 + upper;
-    const u32 first = codes.first_selectors(place), second = codes.second_selectors(place);
-    const u32 levels = look_up(constants, of_stream(first), of_stream(first ^ 0x88888888u)) +
-                       permute(constants.levels[4], constants.levels[5], of_stream(second));
-    UNROLL for (int row = 0; row < 2; ++row)
-      a[2 * upper + row] = level_pair(levels, row ? 0x5351 : 0x5250);
+  INLINE void decode(u32 (&a)[4], int step, const Group<T, E>&, const Constants& constants) const {
+    const auto stream = [&](u32 selectors) { return step < 4 ? selectors : upper_half(selectors); };
+    UNROLL for (int upper = 0; upper < 2; ++upper) {
+      const int place = step % 4 * 2 + upper;
+      const u32 first = first_selectors(place), second = second_selectors(place);
+      const u32 levels = look_up<BITS>(constants, stream(first), stream(first ^ 0x88888888u)) +
+                         permute(constants.levels[4], constants.levels[5], stream(second));
+      UNROLL for (int row = 0; row < 2; ++row)
+        a[2 * upper + row] = level_pair<T>(levels, row ? 0x5351 : 0x5250);
+    }
   }
-}
+};

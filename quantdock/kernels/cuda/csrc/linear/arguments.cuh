@@ -1,12 +1,27 @@
-// What launches.py passes to quantdock_multiply.
+// What launches.py gives to quantdock_multiply, at compile time and at each launch.
 #pragma once
-#include "decode.cuh"
-#include "routing.cuh"
+#include "decoders/encoding.cuh"
+#include "parts/routing.cuh"
+#include "ptx/tma.cuh"
 
-struct Arguments {
-#if TMA
+template <int tokens, int tiles, int warps, int teams, int stages, bool tma, bool wgmma,
+          bool streamed>
+struct ThreadBlock {
+  static constexpr int TOKENS = tokens, TILES = tiles, WARPS = warps, TEAMS = teams;
+  static constexpr int STAGES = stages;
+  static constexpr int THREADS = 32 * WARPS * TEAMS;
+  static constexpr bool TMA = tma, WGMMA = wgmma, STREAMED = streamed;
+};
+
+template <bool TMA>
+struct Maps {};
+template <>
+struct Maps<true> {
   TensorMap x_map, code_map, group_map;
-#endif
+};
+
+template <bool TMA>
+struct Arguments : Maps<TMA> {
   const u16* x;
   const u8* codes;
   const u8* groups;

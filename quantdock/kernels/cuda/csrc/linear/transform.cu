@@ -1,16 +1,15 @@
-// Gather, rotate and pad the inputs. A thread owns eight columns of some rows, and reads its tables
-// once. The kernel admits the next one at once, so weights stream in meanwhile.
-// Needs GATHER, ROTATION, SPAN (the butterfly's size), READ, THREADS (the most in a block) and
-// AT_ONCE (the rows whose loads are in flight together).
-#include "butterfly.cuh"
-#include "routing.cuh"
+// Gather, rotate and pad the inputs. A thread owns eight columns of some rows, and reads its
+// factors once. The kernel admits the next one at once, so weights stream in meanwhile.
+#include "parts/butterfly.cuh"
+#include "parts/routing.cuh"
+#include "ptx/barriers.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/numbers.cuh"
 
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
 enum { ONE_BY_ONE, BY_CHUNK, BY_ROW };  // the last two need rows that are aligned to 16 bytes
 
-constexpr int TAPS = ROTATION == SMALL_BLOCKS ? 4 : 1;
-
-// The tables are padded to whole chunks of eight columns.
+// gather, factors and first are padded to whole chunks of eight columns.
 struct Arguments {
   const u16* x;
   const int* gather;
@@ -26,22 +25,23 @@ struct Arguments {
 
 // Plain loads: the compiler would move read-only ones behind the wait for the previous kernel.
 template <typename T, int COUNT>
-INLINE void read_table(T (&values)[COUNT], const T* table, u64 chunk) {
+INLINE void read_chunk(T (&values)[COUNT], const T* array, u64 chunk) {
   UNROLL for (int i = 0; i < COUNT / 4; ++i)
-    *(uint4*)(values + 4 * i) = ((const uint4*)table)[chunk * (COUNT / 4) + i];
+    *(uint4*)(values + 4 * i) = ((const uint4*)array)[chunk * (COUNT / 4) + i];
 }
 
 // Small blocks without a gather: each column mixes its neighbours up to REACH away. Three wide
 // loads then serve a chunk, which would take 32 narrow ones as taps.
+template <typename T>
 struct Bands {
-  static constexpr int REACH = TAPS - 1, WIDTH = 2 * REACH + 1;
+  static constexpr int TAPS = 4, REACH = TAPS - 1, WIDTH = 2 * REACH + 1;
   float factors[8][WIDTH];
 
   INLINE void read(const Arguments& args, int expert, int chunk) {
     alignas(16) float taps[8 * TAPS];
     alignas(16) int first[8];
-    read_table(taps, args.factors, u64(expert) * args.chunks + chunk);
-    read_table(first, args.first, u64(expert) * args.chunks + chunk);
+    read_chunk(taps, args.factors, u64(expert) * args.chunks + chunk);
+    read_chunk(first, args.first, u64(expert) * args.chunks + chunk);
     UNROLL for (int i = 0; i < 8; ++i) {
       const int start = first[i] - (8 * chunk + i - REACH);
       UNROLL for (int j = 0; j < WIDTH; ++j) {
@@ -62,36 +62,38 @@ struct Bands {
     UNROLL for (int i = 0; i < 8; ++i)
       UNROLL for (int j = 0; j < WIDTH; ++j) {
         const int at = 4 + i - REACH + j;
-        const float term = factors[i][j] * widen(pairs[at / 2] >> at % 2 * 16);
+        const float term = factors[i][j] * widen<T>(pairs[at / 2] >> at % 2 * 16);
         v[i] = j ? v[i] + term : term;
       }
   }
 };
 
 // Each column is the sum of its taps. A source outside the inputs reads as zero.
+template <typename T, bool GATHER, int ROTATION, int READ>
 struct Taps {
+  static constexpr int TAPS = ROTATION == SMALL_BLOCKS ? 4 : 1;
   alignas(16) int sources[8 * TAPS];
   alignas(16) float factors[8 * TAPS];
 
   INLINE void read(const Arguments& args, int expert, int chunk) {
-    const u64 table = u64(expert) * args.chunks;
-    if constexpr (ROTATION != NO_ROTATION) read_table(factors, args.factors, table + chunk);
+    const u64 before = u64(expert) * args.chunks;
+    if constexpr (ROTATION != NO_ROTATION) read_chunk(factors, args.factors, before + chunk);
     if constexpr (ROTATION == SMALL_BLOCKS) {
       alignas(16) int first[8];
-      read_table(first, args.first, table + chunk);
+      read_chunk(first, args.first, before + chunk);
       UNROLL for (int i = 0; i < 8 * TAPS; ++i) {
         const int column = first[i / TAPS] + i % TAPS;
-        sources[i] = GATHER ? args.gather[8 * table + column] : column;
+        sources[i] = GATHER ? args.gather[8 * before + column] : column;
       }
     } else if constexpr (GATHER) {
-      read_table(sources, args.gather, table + chunk);
+      read_chunk(sources, args.gather, before + chunk);
     } else {
       UNROLL for (int i = 0; i < 8; ++i) sources[i] = 8 * chunk + i;
     }
   }
 
   INLINE float weigh(int tap, u16 bits) const {
-    return ROTATION == NO_ROTATION ? widen(bits) : widen(bits) * factors[tap];
+    return ROTATION == NO_ROTATION ? widen<T>(bits) : widen<T>(bits) * factors[tap];
   }
 
   INLINE void mix(float (&v)[8], const u16* x, int inputs, int chunk) const {
@@ -109,11 +111,6 @@ struct Taps {
   }
 };
 
-INLINE auto tables_for_this_launch() {
-  if constexpr (ROTATION == SMALL_BLOCKS && READ == BY_CHUNK) return Bands();
-  else return Taps();
-}
-
 // Scattered reads cost global memory a transaction each, and shared memory only a few conflicts.
 INLINE const u16* stage_row(const u16* x, int inputs, bool again) {
   extern __shared__ uint4 staged[];
@@ -126,7 +123,10 @@ INLINE const u16* stage_row(const u16* x, int inputs, bool again) {
   return (const u16*)staged;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) quantdock_transform(const Arguments args) {
+// SPAN is the butterfly's size, THREADS the most in a block, and AT_ONCE the rows whose loads are
+// in flight together.
+template <typename T, bool GATHER, int ROTATION, int SPAN, int READ, int THREADS, int AT_ONCE>
+__global__ void __launch_bounds__(THREADS) quantdock_transform(const Arguments args) {
   admit_next_kernel();
   const int place = blockIdx.y * blockDim.x + threadIdx.x, chunk = min(place, args.chunks - 1);
   int row = AT_ONCE * blockIdx.x, token = row, expert = 0;
@@ -136,8 +136,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantdock_transform(const 
     expert = args.experts[args.order ? args.order[row] : row];
     if (expert < 0 || expert >= args.expert_count) return;
   }
-  auto tables = tables_for_this_launch();
-  tables.read(args, expert, chunk);
+  Either<ROTATION == SMALL_BLOCKS && READ == BY_CHUNK, Bands<T>, Taps<T, GATHER, ROTATION, READ>>
+      mixer = {};
+  mixer.read(args, expert, chunk);
 
   await_previous_kernel();
   UNROLL_BY(1) do {
@@ -145,15 +146,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantdock_transform(const 
     UNROLL for (int r = 0; r < AT_ONCE; ++r) {
       const u16* x = args.x + u64(r ? min(token + r, args.rows - 1) : token) * args.inputs;
       if constexpr (READ == BY_ROW) x = stage_row(x, args.inputs, row != blockIdx.x);
-      tables.mix(values[r], x, args.inputs, chunk);
+      mixer.mix(values[r], x, args.inputs, chunk);
     }
     UNROLL for (int r = 0; r < AT_ONCE; ++r) {
       auto& v = values[r];
-      if constexpr (ROTATION == BUTTERFLY) butterfly(v);
+      if constexpr (ROTATION == BUTTERFLY) butterfly<SPAN, THREADS>(v);
       if (place < args.chunks && (r == 0 || row + r < args.rows))
-        args.result[u64(row + r) * args.chunks + chunk] =
-            make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]),
-                       make_pair(v[6], v[7]));
+        args.result[u64(row + r) * args.chunks + chunk] = make_pairs<T>(v);
     }
     token = row += AT_ONCE * gridDim.x;
   } while (row < args.rows);

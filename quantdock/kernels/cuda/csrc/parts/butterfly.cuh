@@ -1,9 +1,8 @@
 // A Walsh-Hadamard transform of SPAN values, of which each of some neighbouring threads has COUNT.
-// Needs THREADS, the most in a block.
 #pragma once
-#include "numbers.cuh"
+#include "ptx/language.cuh"
 
-template <int COUNT>
+template <int SPAN, int THREADS, int COUNT>  // THREADS is the most in a block
 INLINE void butterfly(float (&v)[COUNT]) {
   UNROLL for (int distance = 1; distance < COUNT && distance < SPAN; distance *= 2)
     UNROLL for (int i = 0; i < COUNT; ++i)

@@ -1,6 +1,7 @@
 // Sort pairs by expert and cut each expert's run into even batches, largest first, in one block.
 // The order of runs and of their rows varies, but no row's result depends on its place.
-#include "routing.cuh"
+#include "parts/routing.cuh"
+#include "ptx/barriers.cuh"
 
 constexpr int CLASSES = 16;  // of batch sizes
 
@@ -23,7 +24,7 @@ struct Cut {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(1024) quantdock_route(const Arguments args) {
+__global__ void __launch_bounds__(1024) quantdock_route(const Arguments args) {
   __shared__ int in_class[CLASSES], rows_given;
   extern __shared__ int counts[];
   const int bins = args.expert_count + 1;  // the last collects the pairs that have no expert
@@ -47,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(1024) quantdock_route(const Argumen
     if (const int pair = i * blockDim.x + threadIdx.x; pair < args.pairs) bin[i] = bin_of(pair);
   UNROLL for (int i = 0; i < KEPT; ++i)
     if (i * blockDim.x + threadIdx.x < args.pairs) rank[i] = atomicAdd(counts + bin[i], 1);
-  UNROLL_BY(4) for (int pair = KEPT * blockDim.x + threadIdx.x; pair < args.pairs; pair += blockDim.x)
+  UNROLL_BY(4)
+  for (int pair = KEPT * blockDim.x + threadIdx.x; pair < args.pairs; pair += blockDim.x)
     args.places[pair] = atomicAdd(counts + bin_of(pair), 1);
   __syncthreads();
 
@@ -77,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(1024) quantdock_route(const Argumen
   UNROLL for (int i = 0; i < KEPT; ++i)
     if (const int pair = i * blockDim.x + threadIdx.x; pair < args.pairs)
       place(pair, firsts[bin[i]] + rank[i]);
-  UNROLL_BY(4) for (int pair = KEPT * blockDim.x + threadIdx.x; pair < args.pairs; pair += blockDim.x)
+  UNROLL_BY(4)
+  for (int pair = KEPT * blockDim.x + threadIdx.x; pair < args.pairs; pair += blockDim.x)
     place(pair, firsts[bin_of(pair)] + args.places[pair]);
 }

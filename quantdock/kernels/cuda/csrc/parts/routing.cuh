@@ -1,7 +1,7 @@
 // What route.cu leaves for the products. A pair is one token's choice of one expert. Between the
 // first product and the weighted sum, every matrix has a row for each pair, sorted by expert.
 #pragma once
-#include "memory.cuh"
+#include "ptx/language.cuh"
 
 struct alignas(16) Batch {
   int expert, first, count;  // a run of sorted rows; the spare batches are empty

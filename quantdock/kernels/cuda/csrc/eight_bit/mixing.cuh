@@ -1,8 +1,8 @@
-// Before they are rounded, each unit of 128 inputs and weights gets fixed signs and a Walsh-Hadamard
-// transform. That spreads an outlier, and multiplies a product by 128. Four lanes hold a unit of a
-// row: each has one pair of every octet of columns.
+// Before they are rounded, each unit of 128 inputs and weights gets fixed signs and a Walsh-
+// Hadamard transform. That spreads an outlier, and multiplies a product by 128. Four lanes hold a
+// unit of a row: each has one pair of every octet of columns.
 #pragma once
-#include "numbers.cuh"
+#include "ptx/language.cuh"
 
 // The sign bits for a lane's pair. They are the Rudin-Shapiro sequence, whose transform is flat.
 // Without them, an offset that the columns share would pile up in one of them.

@@ -1,10 +1,10 @@
 // EXL3's transform of the outputs, in place: mix each 128, scale them and add the bias. It follows
 // a product whose blocks do not hold whole transforms. A thread owns eight outputs of some tokens.
-constexpr int SPAN = 128, THREADS = 128;
+#include "decoders/encoding.cuh"
+#include "parts/butterfly.cuh"
+#include "ptx/barriers.cuh"
 
-#include "butterfly.cuh"
-#include "decode.cuh"
-#include "memory.cuh"
+constexpr int SPAN = 128, THREADS = 128;
 
 struct Arguments {
   uint4* y;
@@ -15,7 +15,8 @@ struct Arguments {
   int tokens, chunks, expert_count;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) quantdock_mix(const Arguments args) {
+template <typename T>
+__global__ void __launch_bounds__(THREADS) quantdock_mix(const Arguments args) {
   admit_next_kernel();
   const int own = blockIdx.y * THREADS + threadIdx.x, chunk = min(own, args.chunks - 1);
   int expert = 0;
@@ -30,17 +31,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantdock_mix(const Argume
 
   await_previous_kernel();
   float bias[8];
-  UNROLL for (int i = 0; i < 8; ++i) bias[i] = args.bias ? widen(args.bias[8 * chunk + i]) : 0;
+  UNROLL for (int i = 0; i < 8; ++i) bias[i] = args.bias ? widen<T>(args.bias[8 * chunk + i]) : 0;
   UNROLL_BY(1) for (int token = blockIdx.x; token < args.tokens; token += gridDim.x) {
     uint4* const y = args.y + u64(token) * args.chunks + chunk;
     const uint4 loaded = own < args.chunks ? *y : uint4{};
     const u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
     float v[8];
-    UNROLL for (int i = 0; i < 8; ++i) v[i] = widen(pairs[i / 2] >> i % 2 * 16) * gain;
-    butterfly(v);
+    UNROLL for (int i = 0; i < 8; ++i) v[i] = widen<T>(pairs[i / 2] >> i % 2 * 16) * gain;
+    butterfly<SPAN, THREADS>(v);
     UNROLL for (int i = 0; i < 8; ++i) v[i] = v[i] * scales[i] + bias[i];
-    if (own < args.chunks)
-      *y = make_uint4(make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]),
-                      make_pair(v[6], v[7]));
+    if (own < args.chunks) *y = make_pairs<T>(v);
   }
 }

@@ -1,6 +1,7 @@
 // Each token's weighted sum of its experts' rows, in the order of its choices.
 // A thread owns WIDTH columns of one token: eight, or one where rows are not aligned.
-#include "memory.cuh"
+#include "ptx/barriers.cuh"
+#include "ptx/numbers.cuh"
 
 constexpr int AT_ONCE = 8;  // rows whose loads are in flight together
 
@@ -13,11 +14,14 @@ struct Arguments {
   int columns, top_k, expert_count;
 };
 
+template <int WIDTH>
 struct alignas(2 * WIDTH) Chunk {
   u16 values[WIDTH];
 };
 
-extern "C" __global__ void __launch_bounds__(256) quantdock_combine(const Arguments args) {
+template <typename T, int WIDTH>
+__global__ void __launch_bounds__(256) quantdock_combine(const Arguments args) {
+  using Chunk = ::Chunk<WIDTH>;
   admit_next_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * WIDTH;
   float sums[WIDTH] = {};
@@ -35,14 +39,16 @@ extern "C" __global__ void __launch_bounds__(256) quantdock_combine(const Argume
     await_previous_kernel();
     Chunk chunks[AT_ONCE];
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
-      if (rows[i] >= 0) chunks[i] = *(const Chunk*)(args.rows + u64(rows[i]) * args.columns + column);
+      if (rows[i] >= 0)
+        chunks[i] = *(const Chunk*)(args.rows + u64(rows[i]) * args.columns + column);
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       if (rows[i] >= 0) {
-        UNROLL for (int j = 0; j < WIDTH; ++j) sums[j] += weights[i] * widen(chunks[i].values[j]);
+        UNROLL for (int j = 0; j < WIDTH; ++j)
+          sums[j] += weights[i] * widen<T>(chunks[i].values[j]);
       }
   }
   if (column >= args.columns) return;
   Chunk result;
-  UNROLL for (int j = 0; j < WIDTH; ++j) result.values[j] = make_pair(sums[j], 0);
+  UNROLL for (int j = 0; j < WIDTH; ++j) result.values[j] = make_pair<T>(sums[j], 0);
   *(Chunk*)(args.y + u64(token) * args.columns + column) = result;
 }

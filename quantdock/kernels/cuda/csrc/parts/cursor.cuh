@@ -1,8 +1,9 @@
 // Where a warp is in a ring of STAGES slots that never drains between a block's items.
 #pragma once
-#include "memory.cuh"
+#include "ptx/barriers.cuh"
 
 // A slot has one barrier that says it is full, and one for free.
+template <int STAGES>
 struct Cursor {
   u32 barriers, slot = 0, lap = 0;
 
