@@ -53,6 +53,12 @@ def _is_shared_format(folder: Path) -> bool:
         return False
 
 
+def _skipped_packed_layers(report: dict[str, Any]) -> bool:
+    """A hub model with no label shows what it is only once its weights are here."""
+    skipped = (key.endswith((".qweight", ".B")) for key in report["unexpected_keys"])
+    return bool(report["missing_keys"]) and any(skipped)
+
+
 @functools.wraps(stock_from_pretrained)
 def _from_pretrained(
     cls: type[PreTrainedModel], pretrained_model_name_or_path: Any, *arguments: Any, **options: Any
@@ -67,8 +73,14 @@ def _from_pretrained(
         adapter, base = None, source
     if base != source:
         hub.pop("revision", None)  # the adapter's
+    wants_report = options.pop("output_loading_info", False)
     if not _is_ours(base, hub):
-        return stock_from_pretrained(cls, source, *arguments, **options)
+        model, report = stock_from_pretrained(
+            cls, source, *arguments, output_loading_info=True, **options
+        )
+        if not _skipped_packed_layers(report) or not holds_packed_layers(locate(base, **hub)):
+            return (model, report) if wants_report else model
+        del model
 
     source, adapter_name = base, options.pop("adapter_name", "default")
     checkpoint = Checkpoint(locate(source, **hub))
@@ -80,7 +92,7 @@ def _from_pretrained(
             CheckpointWarning,
             stacklevel=2,
         )
-    wants_report, config = options.pop("output_loading_info", False), options.pop("config", None)
+    config = options.pop("config", None)
     if not isinstance(config, PretrainedConfig):
         kept = {
             name: options.pop(name)

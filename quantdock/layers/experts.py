@@ -13,11 +13,14 @@ from quantdock.kernels import choose_kernel, kernel_named
 from quantdock.kernels.activation import ACTIVATIONS, Activation
 from quantdock.kernels.base import GATE_ROWS, Kernel, Stack, dense_layout
 from quantdock.layers import operators
+from quantdock.layers.linear import KernelWeight
 from quantdock.weight import Layout, Weight
 from quantdock.weight.sharding import join_outputs, select_outputs
 
-Matrix = Weight | Tensor  # packed, or dense [N, K]
+# Tensors are dense [N, K]. A KernelWeight goes on working, on its part of the experts' stack.
+Matrix = Weight | KernelWeight | Tensor
 _PACKED_AT_ONCE = 1 << 26  # weights, which take a byte each until then
+_ALIGNMENT = 64  # bytes, which a kernel may expect of a single layer's tensors
 
 
 class Expert(NamedTuple):
@@ -41,20 +44,25 @@ class _Projection(NamedTuple):
     @classmethod
     def of(cls, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> "_Projection":
         device = matrix.codes.device if isinstance(matrix, Weight) else matrix.device
-        kernel = choose_kernel(_layout(matrix), device, dtype, routed=True)
+        if isinstance(matrix, KernelWeight):
+            kernel = kernel_named(matrix.kernel)
+        else:
+            kernel = choose_kernel(_layout(matrix), device, dtype, routed=True)
         return cls(matrix, None if bias is None else bias.to(device, dtype), kernel)
 
     def select(self, rows: Tensor) -> "_Projection":
         matrix, bias, kernel = self
+        assert not isinstance(matrix, KernelWeight)
         matrix = select_outputs(matrix, rows) if isinstance(matrix, Weight) else matrix[rows]
         return _Projection(matrix, None if bias is None else bias[rows], kernel)
 
 
-class _Packed(NamedTuple):
+class _PackedProjection(NamedTuple):
     kernel: str
     layout: Layout
     tensors: list[Tensor]
     bias: Tensor | None
+    owner: KernelWeight | None = None
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -63,7 +71,7 @@ class _Packed(NamedTuple):
 
 
 def _layout(matrix: Matrix) -> Layout:
-    return matrix.layout if isinstance(matrix, Weight) else dense_layout(*matrix.shape)
+    return dense_layout(*matrix.shape) if isinstance(matrix, Tensor) else matrix.layout
 
 
 def _first_products(expert: Expert) -> list[tuple[Matrix, Tensor | None]]:
@@ -95,18 +103,23 @@ def _projections(expert: Expert, dtype: torch.dtype) -> tuple[bool, list[_Projec
     return fused, parts
 
 
-def _pack(alike: Sequence[_Projection], dtype: torch.dtype) -> list[_Packed]:
+def _pack(alike: Sequence[_Projection], dtype: torch.dtype) -> list[_PackedProjection]:
     """Of one layout and kernel."""
     (first, _, kernel), matrices = alike[0], [each.matrix for each in alike]
+    if owners := [(m, bias) for m, bias, _ in alike if isinstance(m, KernelWeight)]:
+        return [_PackedProjection(m.kernel, m.layout, m.packed, bias, m) for m, bias in owners]
     weights = [matrix for matrix in matrices if isinstance(matrix, Weight)]
     dense = [kernel.pack_dense(m.to(dtype)) for m in matrices if isinstance(m, Tensor)]
     packed = zip(dense or kernel.pack_several(weights, dtype), alike, strict=True)
-    return [_Packed(kernel.name, _layout(first), tensors, each.bias) for tensors, each in packed]
+    return [
+        _PackedProjection(kernel.name, _layout(first), tensors, each.bias)
+        for tensors, each in packed
+    ]
 
 
 def _packed_in_turn(
     experts: Iterable[Expert], dtype: torch.dtype
-) -> Iterator[tuple[bool, bool, tuple[_Packed, ...]]]:
+) -> Iterator[tuple[bool, bool, tuple[_PackedProjection, ...]]]:
     """For each expert, whether it is fused, whether it has a gate, and its products."""
 
     def kind(expert: tuple[bool, bool, list[_Projection]]) -> tuple[bool, bool, list[Layout]]:
@@ -127,7 +140,7 @@ class StackedWeight(nn.Module):
 
     bias: Tensor | None
 
-    def __init__(self, members: Sequence[_Packed]) -> None:
+    def __init__(self, members: Sequence[_PackedProjection]) -> None:
         super().__init__()
         self.kernel, self.layout = members[0].kernel, members[0].layout
         self._layout_values = list(self.layout)
@@ -135,6 +148,9 @@ class StackedWeight(nn.Module):
         for i, name in enumerate(self._names):
             stacked = torch.stack([member.tensors[i] for member in members])
             self.register_buffer(name, stacked, persistent=False)
+            for member, part in zip(members, stacked, strict=True):
+                if member.owner is not None and part.data_ptr() % _ALIGNMENT == 0:
+                    member.owner.register_buffer(name, part, persistent=False)
         biases = [member.bias for member in members if member.bias is not None]
         self.register_buffer("bias", torch.stack(biases) if biases else None, persistent=False)
 
@@ -155,7 +171,11 @@ class _AlikeExperts(nn.Module):
     """The experts whose products have the same layouts, and so share their launches."""
 
     def __init__(
-        self, experts: list[list[_Packed]], fused: bool, gated: bool, activation: Activation
+        self,
+        experts: list[list[_PackedProjection]],
+        fused: bool,
+        gated: bool,
+        activation: Activation,
     ) -> None:
         super().__init__()
         self.fused, self.gated, self.activation = fused, gated, activation
@@ -231,7 +251,7 @@ class QuantExperts(nn.Module):
             )
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
         self.top_k, self.in_steps = top_k, in_steps
-        alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_Packed]]] = {}
+        alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_PackedProjection]]] = {}
         for number, (fused, gated, parts) in enumerate(_packed_in_turn(experts, dtype)):
             kind = fused, gated, tuple(part.signature for part in parts)
             alike.setdefault(kind, {})[number] = list(parts)

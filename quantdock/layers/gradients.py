@@ -13,7 +13,7 @@ from quantdock.weight.sharding import cut_outputs
 _DECODED_AT_ONCE = 1 << 24  # weights; bounds the scratch for a large vocabulary
 
 
-class Packed(Protocol):
+class FrozenLayer(Protocol):
     handle: int
     layout: Layout
 
@@ -22,11 +22,11 @@ class Packed(Protocol):
 
 
 # An operator, which is what torch.compile can trace, takes a number but not a module.
-_by_handle: WeakValueDictionary[int, Packed] = WeakValueDictionary()
+_by_handle: WeakValueDictionary[int, FrozenLayer] = WeakValueDictionary()
 _handles = itertools.count()
 
 
-def new_handle(packed: Packed) -> int:
+def new_handle(packed: FrozenLayer) -> int:
     handle = next(_handles)
     _by_handle[handle] = packed
     return handle
@@ -54,7 +54,7 @@ def _input_gradient_shape(gradient: Tensor, handle: int, in_features: int) -> Te
 
 class Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, bias: Tensor | None, packed: Packed) -> Tensor:
+    def forward(context: Any, x: Tensor, bias: Tensor | None, packed: FrozenLayer) -> Tensor:
         context.packed = packed  # which also keeps it alive until the backward pass
         return packed.multiply_exactly(x, bias)
 

@@ -11,6 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantdock.kernels import kernel_named
+from quantdock.layers.experts import Expert, Matrix, QuantExperts
+from quantdock.modeling.layers import LinearSlot
+
 DOWN = "down_proj"
 _GATE_AND_UP, _UP = "gate_up_proj", "up_proj"
 
@@ -76,15 +80,18 @@ def _takes_sorted_tokens(module: nn.Module) -> bool:
     return hasattr(module, "act_fn") and len(inspect.signature(module.forward).parameters) == 1
 
 
-class Expert(nn.ModuleDict):
+class ExpertLayers(nn.ModuleDict):
+    """One expert. ``changed`` is called when a layer is wrapped, moved or loaded anew."""
+
     def __init__(
         self,
         layers: Mapping[str, nn.Module],
         activate: Callable[[Tensor], Tensor],
         biases: Callable[[], list[Tensor]],
+        changed: Callable[[], None],
     ) -> None:
         super().__init__(layers)
-        self._activate, self._biases = activate, biases
+        self._activate, self._biases, self._changed = activate, biases, changed
 
     def forward(self, x: Tensor) -> Tensor:
         (*firsts, down), biases = self.children(), self._biases()
@@ -92,33 +99,112 @@ class Expert(nn.ModuleDict):
         y: Tensor = down(self._activate(inner + biases[0] if biases else inner))
         return y + biases[1] if biases else y
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            self._changed()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self._changed()
+        return super()._apply(*arguments, **options)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._changed()
+        super()._load_from_state_dict(*arguments)
+
 
 class SplitExperts(nn.ModuleList):
-    """The layers stay apart, so their widths may differ. Biases stay stacked, as in files."""
+    """Each matrix is a layer, which can be saved, observed, cut or given an adapter by its name.
+
+    After ``run_together`` they run on ``QuantExperts``, as in every engine, which shares their
+    memory. Only gradients and adapters need one expert at a time. Biases stay stacked, as in files.
+    """
 
     def __init__(self, stacking: Stacking, experts: Sequence[Mapping[str, nn.Module]]) -> None:
         super().__init__(
-            Expert(layers, stacking.activate, partial(self._biases_of, number))
+            ExpertLayers(layers, stacking.activate, partial(self._biases_of, number), self._changed)
             for number, layers in enumerate(experts)
         )
         for name in f"{stacking.first}_bias", f"{DOWN}_bias":
             if (bias := getattr(stacking.module, name, None)) is not None:
                 self.register_parameter(name, bias)
+        self.has_dense = any(type(m) is nn.Linear for layers in experts for m in layers.values())
+        self._activate, self._group = stacking.activate, None
+        self._runs_together = self._is_stale = False
+        self._together: tuple[QuantExperts, ...] = ()  # not a submodule: the layers own its memory
 
-    def _biases_of(self, number: int) -> list[Tensor]:
-        return [bias[number] for bias in self._parameters.values() if bias is not None]
+    def run_together(self, group: Any = None) -> None:
+        """``group`` is the process group whose ranks each hold a part of every expert."""
+        self._runs_together, self._group = True, group
+        self._stack()
 
     def forward(
         self, x: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
+        if top_k_index is None or top_k_weights is None:  # the rows are sorted by expert
+            owners = torch.arange(len(self), device=x.device).repeat_interleave(len(x) // len(self))
+            ids, weights = torch.where(x.any(1), owners, -1)[:, None], x.new_ones(len(x), 1)
+        else:
+            ids, weights = torch.where(top_k_index < len(self), top_k_index, -1), top_k_weights
+        if torch.is_grad_enabled():
+            if self.has_dense:  # which may be trained
+                self._changed()
+            return self._one_at_a_time(x, ids, weights)
+        if self._is_stale:
+            self._stack()
+        if not self._together:
+            return self._one_at_a_time(x, ids, weights)
+        outputs = self._all_at_once(self._together[0], x, ids).to(x.device)
+        result = (outputs * weights[..., None]).sum(1).to(x.dtype)
+        if self._group is not None:
+            torch.distributed.all_reduce(result, group=self._group)
+        return result
+
+    def _all_at_once(self, experts: QuantExperts, x: Tensor, ids: Tensor) -> Tensor:
+        """In two steps, with the model's own activation between them."""
+        device = experts.slots.device
+        x, ids = x.to(device, experts.dtype), ids.to(device)
+        biases = [bias.to(device) * (ids >= 0)[..., None] for bias in self._biases_of(ids)]
+        inner = torch.cat(experts.first_products(x, ids), -1)
+        inner = self._activate((inner + biases[0] if biases else inner).flatten(0, 1))
+        y = experts.second_product(inner.to(x.dtype).unflatten(0, ids.shape), ids)
+        return y + biases[1] if biases else y
+
+    def _one_at_a_time(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         result = torch.zeros_like(x)
-        if top_k_index is None or top_k_weights is None:
-            for index, rows in enumerate(torch.arange(len(x), device=x.device).chunk(len(self))):
-                if len(chosen := rows[x[rows].any(1)]):
-                    result.index_add_(0, chosen, self[index](x[chosen]))
-            return result
-        for index in top_k_index[top_k_index < len(self)].unique().tolist():
-            rows, slots = (top_k_index == index).nonzero(as_tuple=True)
-            share = self[index](x[rows]) * top_k_weights[rows, slots, None]
+        for number in ids[ids >= 0].unique().tolist():
+            rows, slots = (ids == number).nonzero(as_tuple=True)
+            share = self[number](x[rows]) * weights[rows, slots, None]
             result.index_add_(0, rows, share.to(x.dtype))
         return result
+
+    def _biases_of(self, numbers: int | Tensor) -> list[Tensor]:
+        stacked = (bias for bias in self._parameters.values() if bias is not None)
+        return [bias[torch.as_tensor(numbers, device=bias.device)] for bias in stacked]
+
+    def _changed(self) -> None:
+        self._together, self._is_stale = (), self._runs_together
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)
+        if self._is_stale:
+            self._stack()
+        return self
+
+    @torch.no_grad()
+    def _stack(self) -> None:
+        self._together, self._is_stale = (), False
+        matrices: list[list[Any]] = [list(map(_matrix_of, each.children())) for each in self]
+        if any(matrix is None for expert in matrices for matrix in expert):
+            return
+        if len({(matrix.device, matrix.dtype) for expert in matrices for matrix in expert}) == 1:
+            experts = (Expert(*[None, *expert][-3:]) for expert in matrices)
+            self._together = (QuantExperts(experts, dtype=matrices[0][0].dtype),)
+
+
+def _matrix_of(layer: nn.Module) -> Matrix | None:
+    """None for a layer that must be called: one in an adapter, or on a kernel with no routing."""
+    if isinstance(layer, LinearSlot) and layer.layer is not None:
+        part = layer.layer.parts[0]
+        return part if kernel_named(part.kernel).stacks else None
+    return layer.weight.detach() if type(layer) is nn.Linear else None

@@ -20,12 +20,12 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
-from quantdock.checkpoint.read.skeleton import config_of
-from quantdock.checkpoint.store.files import first_line, locate, read_json
+from quantdock.checkpoint.read.skeleton import config_error, config_of, empty_model
+from quantdock.checkpoint.store.files import locate, read_json
 from quantdock.checkpoint.store.leftovers import is_recomputed, some
 from quantdock.checkpoint.write.writer import without_quantization
 from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.modeling import parallel
+from quantdock.modeling import float16, parallel
 from quantdock.modeling.adapters import find_adapter
 from quantdock.modeling.quantizer import Load, LoadConfig
 
@@ -35,6 +35,7 @@ DTYPE = (
     if tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
     else "torch_dtype"
 )
+_UNSTATED = "auto" if int(transformers.__version__.split(".")[0]) >= 5 else None  # its default
 
 HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
 
@@ -111,9 +112,18 @@ def load_checkpoint(
         options["generation_config"] = _generation_config(checkpoint.folder, config)
     # Mismatches are refused below, by name.
     options |= {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = stock_from_pretrained(model_class, source, *arguments, **options)
+    for key in {"dtype", "torch_dtype"} & options.keys() or [DTYPE]:
+        if options.get(key, _UNSTATED) == "auto":
+            options[key] = float16.default_dtype(config)
+    try:
+        model, report = stock_from_pretrained(model_class, source, *arguments, **options)
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError):
+        if "auto_map" not in checkpoint.config:
+            empty_model(checkpoint.folder)  # names the line, if config.json is the cause
+        raise
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     _refuse_gaps(model, checkpoint, report)
+    float16.protect(model, checkpoint.folder)
     return model, report
 
 
@@ -147,9 +157,7 @@ def _class_and_config(
     try:
         config = config_of(values)
     except Exception as error:  # its validators raise many kinds
-        raise QuantdockError(
-            f"{folder / 'config.json'}: {' '.join(str(error).split()) or first_line(error)}"
-        ) from error
+        raise config_error(folder, error) from error
     named = getattr(transformers, (config.architectures or [""])[0], None)
     if named is not None and named.can_generate():
         return named, config

@@ -45,11 +45,19 @@ def plan_experts(model: PreTrainedModel) -> None:
             stacked = _wildcards(name)
             plan = {k: v for k, v in plan.items() if not f"{k}.".startswith(f"{stacked}.")}
             *firsts, down = dict(module[0].named_children())
-            # Stacked biases and interleaved rows cannot be cut, so each rank runs those whole.
-            if not module._parameters and firsts != ["gate_up_proj"]:
+            # Stacked biases, dense experts and interleaved rows are not cut: each rank runs those.
+            if not (module._parameters or module.has_dense) and firsts != ["gate_up_proj"]:
                 plan |= {f"{stacked}.*.{part}": "colwise" for part in firsts}
                 plan[f"{stacked}.*.{down}"] = "rowwise"
             model._tp_plan = plan
+
+
+def group_of_experts(experts: SplitExperts, name: str, model: PreTrainedModel) -> Any:
+    """The ranks that each give a part of the sum; None where every rank has all of it."""
+    *_, down = dict(experts[0].named_children())
+    if ranks(model) > 1 and model.tp_plan.get(f"{_wildcards(name)}.*.{down}") in _BY_INPUT:
+        return model._mesh_manager.get_mesh("tp").get_group()
+    return None
 
 
 def plan_tables(model: PreTrainedModel) -> None:

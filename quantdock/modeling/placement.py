@@ -22,11 +22,17 @@ from quantdock.modeling.layers import LinearSlot, TableSlot
 class _Experts(NamedTuple):
     name: str
     stacking: Stacking
-    layers: list[dict[str, str]]  # for each expert, the stored names of its parts in order
+    # For each expert, its parts in order: the name of a packed layer, or of a dense tensor.
+    layers: list[dict[str, str]]
 
 
-def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, LinearSlot]:
-    """Replace the linear layers, tables and experts, and give the new ones by checkpoint name."""
+def place_packed_layers(
+    model: PreTrainedModel, checkpoint: Checkpoint
+) -> tuple[dict[str, LinearSlot], dict[str, nn.Linear]]:
+    """Replace the linear layers, tables and experts, and give the new ones by checkpoint name.
+
+    The second result is the dense experts among packed ones, which still lack their weights.
+    """
     modules, naming = dict(model.named_modules()), Naming(model)
     placed: dict[str, LinearSlot] = {}
     for layer in checkpoint.layers:
@@ -43,13 +49,28 @@ def place_packed_layers(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[
             shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
             placed[layer] = _packed_linear(checkpoint, layer, shape, module.bias)
             model.set_submodule(name, placed[layer])
+    dense: dict[str, nn.Linear] = {}
     for name, stacking, layers in _packed_experts(model, checkpoint, naming):
-        for expert in layers:
-            for part, layer in enumerate(expert.values()):
-                placed[layer] = _packed_linear(checkpoint, layer, stacking.shape(part), None)
-        slots = [{part: placed[layer] for part, layer in expert.items()} for expert in layers]
+        own: dict[str, nn.Linear] = {}
+        for part, layer in (each for expert in layers for each in enumerate(expert.values())):
+            if layer in checkpoint.layers:
+                slot = _packed_linear(checkpoint, layer, stacking.shape(part), None)
+                own[layer] = placed[layer] = slot
+            else:
+                own[layer] = dense[layer] = _dense_linear(checkpoint, layer, stacking.shape(part))
+        slots = [{part: own[layer] for part, layer in expert.items()} for expert in layers]
         model.set_submodule(name, SplitExperts(stacking, slots))
-    return placed
+    return placed, dense
+
+
+def _dense_linear(checkpoint: Checkpoint, tensor: str, shape: tuple[int, ...]) -> nn.Linear:
+    """Transformers would stack its weight with the other experts', so it must not see one."""
+    if checkpoint.files.headers[tensor].shape != tuple(shape):
+        raise QuantdockError(f"{checkpoint.folder}: the shape of {tensor} contradicts config.json")
+    layer = nn.Linear(shape[1], shape[0], bias=False, device="meta")
+    layer.register_parameter("weight", None)
+    vars(layer)["_is_hf_initialized"] = True
+    return layer
 
 
 def _packed_table(
@@ -95,13 +116,16 @@ def _packed_linear(
 def _packed_experts(
     model: PreTrainedModel, checkpoint: Checkpoint, naming: Naming
 ) -> Iterator[_Experts]:
-    """Only where every expert is packed; Transformers stacks the others densely."""
+    """The blocks in which any expert is packed."""
     modules, found = dict(model.named_modules()), defaultdict[str, dict[str, str]](dict)
-    for layer in checkpoint.layers:
-        if match := re.fullmatch(r"(.*)\.(\d+\.\w+)", naming.layer(layer)):
+    for layer in (*checkpoint.layers, *checkpoint.dense_names):
+        is_expert = re.search(r"\.\d+\.\w+(\.weight)?$", layer)
+        own = is_expert and naming.layer(layer.removesuffix(".weight"))
+        if own and (match := re.fullmatch(r"(.*)\.(\d+\.\w+)", own)):
             found[match[1]][match[2]] = layer
     for name, layers in found.items():
-        if name in modules and (stacking := Stacking.of(modules[name])):
+        is_packed = any(layer in checkpoint.layers for layer in layers.values())
+        if is_packed and name in modules and (stacking := Stacking.of(modules[name])):
             for parts in stacking.spellings:
                 keys = [{part: f"{i}.{part}" for part in parts} for i in range(stacking.count)]
                 if layers.keys() == {key for expert in keys for key in expert.values()}:
@@ -113,7 +137,8 @@ def dense_stacks(model: PreTrainedModel, checkpoint: Checkpoint) -> list[DenseEx
     """The experts that Transformers reads only as stacks, once they are dense."""
     naming, stacks = Naming(model), []
     for name, stacking, layers in _packed_experts(model, checkpoint, naming):
-        if naming.is_rearranged(f"{usual_name(next(iter(layers[0].values())))}.weight"):
+        first = next(iter(layers[0].values())).removesuffix(".weight")
+        if naming.is_rearranged(f"{usual_name(first)}.weight"):
             continue
         for key in stacking.first, "down_proj":
             views = {
@@ -122,7 +147,7 @@ def dense_stacks(model: PreTrainedModel, checkpoint: Checkpoint) -> list[DenseEx
                 for part, layer in enumerate(expert.values())
                 if stacking.parameter_of(part) == key
             }
-            owner = next(iter(views)).rsplit(".", 2)[0]
+            owner = first.rsplit(".", 2)[0]
             stored = naming.as_saved(f"{name}.{key}") if owner == name else f"{owner}.{key}"
             stacks.append(DenseExperts(stored, getattr(stacking.module, key).shape, views))
     return stacks

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
@@ -16,7 +16,9 @@ from quantdock.checkpoint.formats import COMPRESSED_TENSORS, TARGETS
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import dense_tensor, dense_tensors, packed_config
+from quantdock.hosting.plan.float16 import check_packed_fits_float16
 from quantdock.modeling import parallel
+from quantdock.modeling.experts import SplitExperts
 from quantdock.modeling.layers import LinearSlot
 from quantdock.modeling.placement import dense_stacks, place_packed_layers
 from quantdock.weight import AFFINE
@@ -34,6 +36,7 @@ class Load:
     dense: dict[str, Tensor]  # the state dict that Transformers is given
     dequantize: bool
     placed: dict[str, LinearSlot] = field(default_factory=dict)
+    dense_experts: dict[str, nn.Linear] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: Any) -> "Load":  # Transformers copies configs freely
         return self
@@ -79,7 +82,8 @@ class QuantdockQuantizer(HfQuantizer):
         load = self._load
         assert load is not None
         checkpoint = load.checkpoint
-        load.placed = {} if load.dequantize else place_packed_layers(model, checkpoint)
+        if not load.dequantize:
+            load.placed, load.dense_experts = place_packed_layers(model, checkpoint)
         parallel.plan_experts(model)
         parallel.plan_tables(model)
         for name in checkpoint.scaled:
@@ -87,7 +91,12 @@ class QuantdockQuantizer(HfQuantizer):
         # Such as routers, which models index directly.
         unplaced = [layer for layer in checkpoint.layers if layer not in load.placed]
         stacks = dense_stacks(model, checkpoint) if unplaced else []
-        load.dense.update(dense_tensors(checkpoint, unplaced, model.dtype, stacks))
+        stacked = [name for stack in stacks for name in stack.views]
+        for name in *stacked, *load.dense_experts:
+            load.dense.pop(name, None)
+        load.dense.update(
+            dense_tensors(checkpoint, dict.fromkeys(unplaced + stacked), model.dtype, stacks)
+        )
         for layer, info in ((layer, checkpoint.layers[layer]) for layer in load.placed):
             if load.placed[layer].bias is None:
                 load.dense.pop(f"{layer}.bias", None)
@@ -112,9 +121,17 @@ class QuantdockQuantizer(HfQuantizer):
         names = {module: name for name, module in model.named_modules()}
         for layer, module in load.placed.items():
             weight = checkpoint.weight(layer, self._device_of(names[module], model))
+            if model.dtype == torch.float16:
+                check_packed_fits_float16(layer, weight)
             module.fill(parallel.shard(weight, names[module], model), model.dtype)
             schemes[layer] = scheme_of(weight)
             targets = [target for target in targets if not TARGETS[target].refusals(weight)]
+        for name, linear in load.dense_experts.items():
+            matrix = dense_tensor(checkpoint, name, model.dtype)[1]
+            linear.weight = nn.Parameter(matrix.to(self._device_of(names[linear], model)))
+        for block, name in names.items():
+            if isinstance(block, SplitExperts):
+                block.run_together(parallel.group_of_experts(block, name, model))
         saved_as = next(iter(targets), as_it_came)
         if parallel.ranks(model) > 1:
             self._why_unsaved = "once tp_plan has cut them"

@@ -165,6 +165,24 @@ def test_token_false_reaches_the_hub(folders, monkeypatch):
     assert set(asked) == {False}
 
 
+def test_a_hub_model_with_no_label_does_not_get_random_weights(tmp_path):
+    folder, repository = GOLDEN / "checkpoints/llama_w4_v1", tmp_path / "models--someone--model"
+    shutil.copytree(folder, repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+    model = AutoModelForCausalLM.from_pretrained(
+        "someone/model", cache_dir=tmp_path, local_files_only=True
+    )
+    assert error(model, quantdock.load_model(folder)) == 0
+
+
+@pytest.mark.parametrize("load", [quantdock.load_model, AutoModelForCausalLM.from_pretrained])
+def test_a_misspelt_activation_is_blamed_by_line_and_key(folder, load):
+    edit_config(folder, hidden_act="sillu")
+    with pytest.raises(QuantdockError, match=r'config\.json, line 1: hidden_act is "sillu"'):
+        load(folder)
+
+
 def test_a_rotated_gptq_file_never_reaches_transformers_own_loader(folder):
     settings = json.loads((folder / "quantize_config.json").read_text())
     edit_config(folder, quantization_config=settings | {"rotation": "hadamard"})

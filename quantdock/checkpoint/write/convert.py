@@ -43,7 +43,7 @@ class DenseExperts(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    views: Mapping[str, Callable[[Tensor], Tensor]]  # where in it each packed layer goes
+    views: Mapping[str, Callable[[Tensor], Tensor]]  # where in it each layer or tensor goes
 
 
 def convert(
@@ -175,10 +175,12 @@ def dense_tensors(
                     )
                 view(whole).copy_(matrix)
             yield stack.name, whole
-        elif not (casts_all or name in source.layers or name in source.scaled):
-            yield name, _plain_tensor(source, name)  # such as a router's bias, in float32
-        elif name not in stacked:
+        elif name in stacked:
+            continue
+        elif casts_all or name in source.layers or name in source.scaled:
             yield dense_tensor(source, name, dtype)
+        else:
+            yield name, _plain_tensor(source, name)  # such as a router's bias, in float32
 
 
 def _plain_tensor(source: Checkpoint, name: str) -> Tensor:

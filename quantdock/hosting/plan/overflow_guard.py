@@ -111,6 +111,28 @@ class ScaledNorm(nn.Module):
         return y.to(x.dtype) if residual is None else (y.to(x.dtype), total.to(x.dtype))
 
 
+def hold_stream_in_float32(decoder: Any) -> None:
+    """The guard for Transformers' own layers, which add in the wider of two dtypes.
+
+    It needs no scale and replaces no module, so offloading and hidden states stay as they are.
+    It acts only while the norms are float16, which covers a later ``.half()``.
+    """
+    for layer in decoder.layers:
+        for name in _WRITERS:
+            getattr(layer, name).register_forward_pre_hook(_widen_input)
+        for name in _READERS:
+            getattr(layer, name).register_forward_hook(_narrow_output)
+    decoder.norm.register_forward_hook(_narrow_output)
+
+
+def _widen_input(norm: Any, args: tuple[Tensor]) -> tuple[Tensor]:
+    return (args[0].float(),) if norm.weight.dtype == torch.float16 else args
+
+
+def _narrow_output(norm: Any, _: Any, output: Tensor) -> Tensor:
+    return output.half() if norm.weight.dtype == torch.float16 else output
+
+
 def _scale_input(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     # Through the layer: a cached graph would find a closure by the hook's id, which can change.
     scale = layer.input_layernorm.guard.scale
