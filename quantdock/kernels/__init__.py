@@ -15,11 +15,11 @@ KERNEL_VARIABLE = "QUANTDOCK_KERNEL"
 
 # In order of preference: name -> (device types, where it is defined). Imported on first use.
 _KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
-    "ipex": (("cpu", "xpu"), "quantdock.kernels.ipex:KERNEL"),
     "cuda": (("cuda",), "quantdock.kernels.cuda:KERNEL"),
     "cuda-8bit": (("cuda",), "quantdock.kernels.cuda.linear.eight_bit:KERNEL"),
     "cpu": (("cpu",), "quantdock.kernels.cpu:FAST"),
     "cpu-exact": (("cpu",), "quantdock.kernels.cpu:EXACT"),
+    "ipex": (("cpu", "xpu"), "quantdock.kernels.ipex:KERNEL"),
     "reference": (None, "quantdock.kernels.reference:KERNEL"),
 }
 
@@ -50,6 +50,7 @@ def choose_kernel(
 ) -> Kernel:
     """The fastest kernel for a layer, or the one asked for by ``name`` or ``QUANTDOCK_KERNEL``.
 
+    ``device`` is the one that computes, wherever the weights lie.
     With ``routed``, a kernel that cannot serve experts is passed over, even if it was asked for.
     """
     if layout.bits == DENSE_BITS:

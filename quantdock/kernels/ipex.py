@@ -1,9 +1,8 @@
-"""Intel's ``IPEXWeightOnlyQuantizedLinear``: 4-bit affine weights on AMX CPUs and Intel GPUs."""
+"""Intel's ``IPEXWeightOnlyQuantizedLinear``: 4-bit affine weights on Intel GPUs and on CPUs."""
 
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module, metadata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantdock.kernels.base import Kernel
-from quantdock.weight import Layout, Weight, gather_inputs
+from quantdock.weight import AFFINE, Layout, Weight, gather_inputs
 from quantdock.weight.packing import pack_bits, round_up
 from quantdock.weight.synthetic import random_weight
 
@@ -57,12 +56,6 @@ def _import_refusal() -> str | None:
     return None
 
 
-@cache
-def _has_amx() -> bool:
-    cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and "amx_bf16" in cpuinfo.read_text()
-
-
 def _awq_words(values: Tensor) -> Tensor:
     """[N, X] four-bit values to AWQ's int32 [X, N / 8]."""
     return pack_bits(values.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1), 4)
@@ -94,13 +87,16 @@ def _trial_refusal(outputs: int, columns: int, group_size: int, device: torch.de
 
 
 class IpexKernel(Kernel):
-    """IPEX keeps the codes in an object of its own, which rides on the first packed tensor."""
+    """IPEX keeps the codes in an object of its own, which rides on the first packed tensor.
+
+    So unlike other kernels', its tensors cannot move: the weight must lie where it computes.
+    """
 
     name = "ipex"
     stacks = False
 
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
-        if layout.bits != 4 or layout.has_codebook or layout.rotation:
+        if layout.bits != 4 or layout.decoding != AFFINE or layout.rotation:
             return "IPEX takes only 4-bit weights with zero points"
         size = layout.group_size
         if size % _TILE or (size < layout.columns and size & (size - 1)):
@@ -112,8 +108,7 @@ class IpexKernel(Kernel):
         )
 
     def is_default(self, layout: Layout, device: torch.device) -> bool:
-        # Without AMX it is many times slower than our own CPU kernel.
-        return _installed_version() is not None and (device.type == "xpu" or _has_amx())
+        return device.type == "xpu" and _installed_version() is not None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
         assert weight.zeros is not None
@@ -151,7 +146,7 @@ class IpexKernel(Kernel):
         for columns in torch.arange(layout.columns, device=zeros.device).split(_PROBED_AT_ONCE):
             units = torch.nn.functional.one_hot(columns, layout.columns)
             groups = columns // layout.group_size
-            steps = self._product(units, packed[0], layout).T.float() / scales[:, groups]
+            steps = self._matmul(units, packed[0], layout).T.float() / scales[:, groups]
             steps = steps.nan_to_num(0).round()  # under a scale of zero any code is the same
             codes[:, columns] = (steps + zeros[:, groups].clamp(max=_HIGHEST_CODE)).to(torch.uint8)
         return codes, scales, zeros.short()
@@ -163,13 +158,13 @@ class IpexKernel(Kernel):
         if not len(x):
             return x.new_empty(0, layout.out_features)
         inputs = gather_inputs(x, gather) if layout.has_gather else x
-        y = self._product(inputs, carrier, layout)
+        y = self._matmul(inputs, carrier, layout)
         if excess.numel():
             whole = pad(inputs.float(), (0, _padded_columns(layout) - layout.columns))
             y = y - whole.unflatten(1, (-1, layout.group_size)).sum(2) @ excess.T
         return (y if bias is None else y + bias).to(x.dtype).contiguous()
 
-    def _product(self, inputs: Tensor, carrier: Any, layout: Layout) -> Tensor:
+    def _matmul(self, inputs: Tensor, carrier: Any, layout: Layout) -> Tensor:
         inputs = inputs.to(_arithmetic_dtype(inputs.device))
         if short := _padded_columns(layout) - layout.columns:
             inputs = pad(inputs, (0, short))

@@ -13,7 +13,7 @@ from quantdock.layers.linear import QuantLinear
 from quantdock.weight.sharding import cut_inputs
 from quantdock.weight.synthetic import random_weight
 
-CPU = torch.device("cpu")
+CPU, XPU = torch.device("cpu"), torch.device("xpu")
 UNUSABLE = ipex.version_refusal(ipex._installed_version(), torch.__version__)
 needs_ipex = pytest.mark.skipif(UNUSABLE is not None, reason=str(UNUSABLE))
 
@@ -58,10 +58,9 @@ def test_an_ipex_for_another_torch_is_never_imported(monkeypatch):
     other = "2.8.0" if torch.__version__.startswith("2.7.") else "2.7.0"
     monkeypatch.setattr(ipex, "_installed_version", lambda: other)
     monkeypatch.setattr(ipex, "_import_refusal", ipex._import_refusal.__wrapped__)
-    monkeypatch.setattr(ipex, "_has_amx", lambda: True)
     monkeypatch.setitem(sys.modules, "intel_extension_for_pytorch", None)
     layout = WEIGHTS["group 32"]().layout
-    assert choose_kernel(layout, CPU, torch.bfloat16).name != "ipex"
+    assert choose_kernel(layout, XPU, torch.float16).name == "reference"
     with pytest.raises(QuantdockError, match=f"IPEX {other} needs torch"):
         choose_kernel(layout, CPU, torch.bfloat16, "ipex")
 
@@ -72,21 +71,19 @@ def test_other_weights_are_refused_by_name(options):
         QuantLinear([random_weight(32, 128, **options)], dtype=torch.bfloat16, kernel="ipex")
 
 
-@needs_ipex
-@pytest.mark.parametrize("amx", [False, True])
-def test_it_is_the_default_only_with_amx_or_an_intel_gpu(monkeypatch, amx):
-    monkeypatch.setattr(ipex, "_has_amx", lambda: amx)
+def test_a_working_ipex_is_the_default_only_on_an_intel_gpu(monkeypatch):
+    monkeypatch.setattr(ipex, "_installed_version", lambda: "2.8.0")
+    monkeypatch.setattr(ipex.KERNEL, "refusal", lambda *_: None)
     layout = WEIGHTS["group 32"]().layout
-    assert (choose_kernel(layout, CPU, torch.bfloat16).name == "ipex") == amx
-    assert ipex.KERNEL.is_default(layout, torch.device("xpu"))
+    assert choose_kernel(layout, CPU, torch.float32).name == "cpu"
+    assert choose_kernel(layout, CPU, torch.float64).name == "reference"  # IPEX would use bfloat16
+    assert choose_kernel(layout, XPU, torch.float16).name == "ipex"
 
 
 @needs_ipex
-def test_a_shape_that_ipex_gets_wrong_goes_to_another_kernel(monkeypatch):
-    monkeypatch.setattr(ipex, "_has_amx", lambda: True)
+def test_a_shape_that_ipex_gets_wrong_is_refused(monkeypatch):
     monkeypatch.setattr(ipex, "_AWQ_ORDER", list(range(8)))
     layout = random_weight(160, 96, 4, 32).layout
-    assert choose_kernel(layout, CPU, torch.bfloat16).name != "ipex"
     assert "misreads" in ipex.KERNEL.refusal(layout, CPU, torch.bfloat16)
 
 
