@@ -8,8 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
-from quantdock.weight import NO_ROTATION, Layout, Weight
+from quantdock.weight import (
+    INTEGER_LEVELS,
+    MAX_LEVEL,
+    NO_ROTATION,
+    OFFSETS,
+    TRELLIS,
+    Layout,
+    Weight,
+)
 
 DENSE_BITS = 16
 GATE_ROWS = 8  # for run_experts, so many rows of the gate and of `up` take turns
@@ -22,8 +31,31 @@ def dense_layout(out_features: int, in_features: int) -> Layout:
     )
 
 
+def decoding_refusal(layout: Layout, affine_widths: Sequence[int] = (2, 3, 4, 8)) -> str | None:
+    """What neither of our fast kernels decodes."""
+    if layout.decoding == OFFSETS:
+        return "it takes integer zero points, not real offsets"
+    widths = (2, 3, 4) if layout.decoding in (INTEGER_LEVELS, TRELLIS) else affine_widths
+    if layout.bits not in widths and not layout.is_exl3:
+        return f"it has no {layout.bits}-bit decoder for this format"
+    return None
+
+
+def check_codebook(weight: Weight) -> None:
+    """The fast kernels rely on what ``Weight`` says of its levels, which no layout shows."""
+    if weight.codebook is None or weight.decoding != INTEGER_LEVELS:
+        return
+    levels = weight.codebook.tolist()
+    is_narrow = all(level % 2 and abs(level) <= MAX_LEVEL for level in levels)
+    if not is_narrow or levels != sorted(-level for level in levels):
+        raise QuantdockError(
+            f"the fast kernels need a codebook that is ascending, symmetric, odd and within "
+            f"{MAX_LEVEL}, not {levels}: set QUANTDOCK_KERNEL=reference"
+        )
+
+
 class Stack(NamedTuple):
-    """One product of several experts: ``pack``'s tensors and the bias, with an axis in front."""
+    """One projection of several experts: ``pack``'s tensors and the bias, with an axis in front."""
 
     tensors: list[Tensor]
     layout: Layout
@@ -40,7 +72,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why this kernel cannot run such a layer on ``dtype`` activations, or None if it can."""
+        """Why it cannot run such a layer on activations of ``device`` and ``dtype``, or None."""
 
     def is_default(self, layout: Layout, device: torch.device) -> bool:
         """Whether to use it without being asked for by name."""
@@ -48,7 +80,11 @@ class Kernel(ABC):
 
     @abstractmethod
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        """Repack once, on the weight's device, gather and rotation included."""
+        """Repack once, gather and rotation included.
+
+        The weight need not lie on the device that the kernel was chosen for. The tensors may then
+        be moved there as they are, whole or an expert at a time.
+        """
 
     def pack_several(self, weights: Sequence[Weight], dtype: torch.dtype) -> list[list[Tensor]]:
         """``pack`` for each of some weights of one layout. The results may share memory."""
@@ -109,7 +145,7 @@ class Kernel(ABC):
         down: Stack,
         activation: Activation,
     ) -> Tensor:
-        """Both products, the activation, and the sum by ``weights`` [M, top_k].
+        """Both projections, the activation, and the sum by ``weights`` [M, top_k].
 
         ``up`` includes the gate if it has twice as many outputs as ``down`` has inputs.
         """
@@ -120,5 +156,5 @@ class Kernel(ABC):
         return nullcontext()
 
     def batch_sizes(self, max_tokens: int) -> list[int]:
-        """In rising order, enough of them to rehearse every batch of up to ``max_tokens``."""
+        """In rising order, enough of them for a dry run of every batch of up to ``max_tokens``."""
         return [max_tokens]

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.base import DENSE_BITS, Kernel
-from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout, Weight, exl3, gather_inputs
+from quantdock.weight import (
+    AFFINE,
+    BUTTERFLY,
+    OFFSETS,
+    SMALL_BLOCKS,
+    Layout,
+    Weight,
+    exl3,
+    gather_inputs,
+)
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import TAPS, hadamard
 
@@ -51,6 +60,24 @@ def to_input_basis(rows: Tensor, transform: Sequence[Tensor], layout: Layout) ->
     return rows
 
 
+def _factored(values: Tensor, above: Tensor | None) -> Tensor:
+    """Where there are super-blocks, rows of bytes: an int8 for each group, then their float16."""
+    if above is None:
+        return values
+    multiples = values.unflatten(1, (above.shape[1], -1)) / above[..., None]
+    integers = multiples.nan_to_num(0).round().flatten(1).to(torch.int8)
+    factored = torch.cat([integers, above.half().contiguous().view(torch.int8)], 1)
+    return factored if torch.equal(_multiplied(factored, values.shape[1]), values) else values
+
+
+def _multiplied(factored: Tensor, groups: int) -> Tensor:
+    if factored.is_floating_point():
+        return factored
+    above = factored[:, groups:].flatten().clone().view(torch.float16).float()
+    above = above.view(len(factored), (factored.shape[1] - groups) // 2, 1)
+    return (factored[:, :groups].unflatten(1, (above.shape[1], -1)) * above).flatten(1)
+
+
 class ReferenceKernel(Kernel):
     name = "reference"
     decodes_trellis = True
@@ -63,12 +90,14 @@ class ReferenceKernel(Kernel):
             return [weight.codes, weight.scales, weight.picks, *pack_transform(weight)]
         if weight.zeros is not None:
             levels = weight.zeros.to(torch.uint8 if weight.bits < 8 else torch.int16)
+        elif weight.offsets is not None:
+            levels = _factored(weight.offsets, weight.super_offsets)
         else:
             assert weight.codebook is not None
             levels = weight.codebook
         return [
             pack_bits(weight.codes, weight.bits),
-            weight.scales,
+            _factored(weight.scales, weight.super_scales),
             levels,
             *pack_transform(weight),
         ]
@@ -83,16 +112,20 @@ class ReferenceKernel(Kernel):
         if layout.is_exl3:
             return words, scales, None
         codes = unpack_bits(words, layout.bits)[:, : layout.columns]
-        return codes, scales, None if layout.has_codebook else levels.short()
+        zeros = levels.short() if layout.decoding == AFFINE else None
+        return codes, _multiplied(scales, layout.groups), zeros
 
     def decode_rows(self, packed: Sequence[Tensor], layout: Layout, rows: Tensor | slice) -> Tensor:
         """Float32 [rows, K], in the basis of the transformed input."""
         words, scales, levels = packed[:3]
-        chosen = words[rows], scales[rows], levels if layout.has_codebook else levels[rows]
-        codes, scales, zeros = self.unpack(chosen, layout)
-        codebook = levels if layout.has_codebook else None
+        levels = levels if layout.has_codebook else levels[rows]
         return Weight(
-            layout.bits, layout.group_size, layout.columns, codes, scales, zeros, codebook
+            layout.bits,
+            layout.group_size,
+            layout.columns,
+            *self.unpack((words[rows], scales[rows], levels), layout),
+            codebook=levels if layout.has_codebook else None,
+            offsets=_multiplied(levels, layout.groups) if layout.decoding == OFFSETS else None,
         ).decode()
 
     def multiply(
@@ -101,11 +134,11 @@ class ReferenceKernel(Kernel):
         if layout.bits == DENSE_BITS:
             return torch.nn.functional.linear(x, packed[0], bias)
         inputs = apply_transform(x.float(), packed[3:], layout)
-        product = _exl3_product if layout.is_exl3 else self._product
-        result = product(inputs, packed, layout)
+        matmul = _exl3_matmul if layout.is_exl3 else self._matmul
+        result = matmul(inputs, packed, layout)
         return (result if bias is None else result + bias).to(x.dtype)
 
-    def _product(self, inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
+    def _matmul(self, inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
         result = inputs.new_empty(len(inputs), layout.out_features)
         step = max(1, _DECODED_AT_ONCE // layout.columns)
         for start in range(0, layout.out_features, step):
@@ -114,7 +147,7 @@ class ReferenceKernel(Kernel):
         return result
 
 
-def _exl3_product(inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
+def _exl3_matmul(inputs: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
     streams, scales, picks = packed[:3]
     runs = exl3.runs_of_tiles(streams)
     rows = torch.cat([inputs @ exl3.decode_tiles(run, layout.decoding).T for run in runs], 1)

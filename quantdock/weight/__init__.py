@@ -20,10 +20,11 @@ from quantdock.weight.rotation import Rotation
 from quantdock.weight.trellis import decode_streams
 
 NO_ROTATION, BUTTERFLY, SMALL_BLOCKS = range(3)
-# How codes decode. All but the first have a codebook; see ``Weight``.
+# How codes decode. See ``Weight``.
 AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 = range(5)
 EXL3_3INST, EXL3_MCG, EXL3_MUL1 = EXL3_HASHES = range(5, 8)  # see ``exl3``
 TRELLIS = 8  # RotorQuant's; see ``trellis``
+OFFSETS = 9
 FLOAT_NAMES = {FP8: "FP8", NVFP4: "NVFP4", MXFP4: "MXFP4"}
 
 # Gaussian Lloyd-Max levels moved to odd integers, which int8, fp16 and bf16 all hold exactly.
@@ -32,7 +33,7 @@ MAX_LEVEL = 63
 
 
 def held_bits(bits: int) -> int:
-    """The narrowest width that the kernels have, of those that hold ``bits``."""
+    """The narrowest width that the fast kernels have, of those that hold ``bits``."""
     return min(width for width in (2, 3, 4, 8) if width >= bits)
 
 
@@ -50,13 +51,19 @@ class Layout(NamedTuple):
     out_features: int
     in_features: int
     columns: int  # K: more than in_features where a gather pads
-    decoding: int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, TRELLIS or one of EXL3_HASHES
+    decoding: (
+        int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, TRELLIS, OFFSETS or one of EXL3_HASHES
+    )
     has_gather: int
     rotation: int  # NO_ROTATION, BUTTERFLY or SMALL_BLOCKS
 
     @property
+    def groups(self) -> int:
+        return -(-self.columns // self.group_size)
+
+    @property
     def has_codebook(self) -> int:
-        return int(self.decoding != AFFINE)
+        return int(self.decoding not in (AFFINE, OFFSETS))
 
     @property
     def has_floats(self) -> bool:
@@ -79,12 +86,17 @@ def gather_inputs(x: Tensor, gather: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A code decodes to ``(code - zero) * scale`` or ``codebook[code] * scale`` of its group.
+    """A code decodes, with its group's numbers, in one of three ways::
+
+        (code - zero) * scale      codebook[code] * scale      code * scale + offset
 
     A codebook of int8 is ascending, symmetric, odd and within MAX_LEVEL. One of float32 is
     ``floats.float_codebook``. Four-bit floats have scales that a kernel can hold in a byte each:
     NVFP4's are E4M3 numbers over ``divisors``, and MXFP4's are powers of two. One with two
     rows makes the codes a trellis: then ``scales`` is [N, 1], and groups are only the rotation's.
+
+    ``divisors``, ``super_scales`` and ``super_offsets`` change no number. They say how ``scales``
+    and ``offsets`` factor, so that a kernel can hold those in a byte each.
     """
 
     bits: int
@@ -97,6 +109,14 @@ class Weight:
     gather: Tensor | None = None  # int32 [K]: the input that each column reads; -1 reads zero
     rotation: Rotation | None = None  # shares group_size
     divisors: Tensor | None = None  # float32 [N], for NVFP4; ``scales`` are divided already
+    offsets: Tensor | None = None  # [N, G], as ``scales``
+    # float16 [N, S], where S divides G: each scale or offset is an int8 times the one above it.
+    super_scales: Tensor | None = None
+    super_offsets: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if sum(part is not None for part in (self.zeros, self.codebook, self.offsets)) > 1:
+            raise ValueError("a weight has only one of zero points, a codebook and offsets")
 
     @property
     def out_features(self) -> int:
@@ -109,7 +129,7 @@ class Weight:
     @property
     def decoding(self) -> int:
         if self.codebook is None:
-            return AFFINE
+            return AFFINE if self.offsets is None else OFFSETS
         if not self.codebook.is_floating_point():
             return TRELLIS if self.codebook.ndim == 2 else INTEGER_LEVELS
         if self.bits == 8:
@@ -151,12 +171,14 @@ class Weight:
         if short := -self.columns % self.group_size:
             codes = torch.nn.functional.pad(codes, (0, short))
         codes = codes.unflatten(1, (-1, self.group_size))
-        if self.codebook is not None:
-            levels = self.codebook.float()[codes.int()]
-        else:
+        levels = codes.float() if self.codebook is None else self.codebook.float()[codes.int()]
+        if self.decoding == AFFINE:
             assert self.zeros is not None
-            levels = codes.float().sub_(self.zeros[..., None])
-        return levels.mul_(self.scales[..., None]).flatten(1)[:, : self.columns]
+            levels.sub_(self.zeros[..., None])
+        levels.mul_(self.scales[..., None])
+        if self.offsets is not None:
+            levels.add_(self.offsets[..., None])
+        return levels.flatten(1)[:, : self.columns]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The equivalent dense [N, in_features] weight, rounded once."""

@@ -35,7 +35,8 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
 def unpack_bits(words: Tensor, bits: int) -> Tensor:
     """Unpack the last axis of integer words, of any width, into uint8 values."""
     count, size = _period(bits)
-    stream = words.reshape(-1).contiguous().view(torch.uint8).view(*words.shape[:-1], -1, size)
+    shape = *words.shape[:-1], words.shape[-1] * words.itemsize // size, size
+    stream = words.reshape(-1).contiguous().view(torch.uint8).view(shape)
     runs = stream.new_empty(*stream.shape[:-1], count)
     for i in range(count):
         byte, shift = divmod(i * bits, 8)

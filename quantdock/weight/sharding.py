@@ -12,6 +12,8 @@ from quantdock.weight import TRELLIS, Weight
 from quantdock.weight.exl3 import Exl3Weight
 
 COLUMN_BLOCK = 32  # the fast kernels take groups, and K, in multiples of this
+_BY_GROUP = "scales", "zeros", "offsets"
+_BY_SUPER_BLOCK = "super_scales", "super_offsets"
 
 
 def cut_outputs(weight: Weight, start: int, stop: int) -> Weight:
@@ -66,6 +68,8 @@ def can_join(first: Weight, second: Weight) -> bool:
         return False
     if first.layout._replace(out_features=0) != second.layout._replace(out_features=0):
         return False
+    if _super_blocks(first) != _super_blocks(second):
+        return False
     if first.rotation and second.rotation and not first.rotation.equals(second.rotation):
         return False
     pairs = (first.gather, second.gather), (first.codebook, second.codebook)
@@ -91,8 +95,15 @@ def _concatenate(run: list[Weight]) -> Weight:
 
 def _by_output(weight: Weight) -> list[str]:
     """The fields that have a row for each output."""
-    names = ("codes", "scales", "zeros", "divisors")
+    return _present(weight, ("codes", "divisors", *_BY_GROUP, *_BY_SUPER_BLOCK))
+
+
+def _present(weight: Weight, names: Sequence[str]) -> list[str]:
     return [name for name in names if getattr(weight, name) is not None]
+
+
+def _super_blocks(weight: Weight) -> dict[str, int]:
+    return {name: getattr(weight, name).shape[1] for name in _present(weight, _BY_SUPER_BLOCK)}
 
 
 def _check_range(start: int, stop: int, size: int) -> None:
@@ -101,8 +112,12 @@ def _check_range(start: int, stop: int, size: int) -> None:
 
 
 def _with_groups(weight: Weight, groups: Tensor) -> Weight:
-    zeros = None if weight.zeros is None else weight.zeros[:, groups]
-    return replace(weight, scales=weight.scales[:, groups], zeros=zeros)
+    parts = {name: getattr(weight, name)[:, groups] for name in _present(weight, _BY_GROUP)}
+    for name, count in _super_blocks(weight).items():  # one that is cut becomes several narrower
+        above = groups // (weight.scales.shape[1] // count)
+        span = math.gcd(*above.unique_consecutive(return_counts=True)[1].tolist())
+        parts[name] = getattr(weight, name)[:, above[::span]]
+    return replace(weight, **parts)
 
 
 def _pad_groups(weight: Weight, group_of_input: Tensor) -> Weight:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantdock.kernels.base import Kernel
+from quantdock.kernels.base import Kernel, check_codebook, decoding_refusal
 from quantdock.kernels.cpu.exl3 import pack_exl3, unpack_exl3
 from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields, array, rows
 from quantdock.kernels.cpu.library import library
 from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer
-from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, TRELLIS, Layout, Weight
+from quantdock.weight import BUTTERFLY, Layout, Weight
 from quantdock.weight.exl3 import Exl3Weight
 
 
@@ -23,9 +23,8 @@ class CpuKernel(Kernel):
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in FLOAT_TYPES:
             return f"it takes float32, float16 or bfloat16 activations, not {dtype}"
-        widths = (2, 3, 4) if layout.decoding in (INTEGER_LEVELS, TRELLIS) else (2, 3, 4, 8)
-        if layout.bits not in widths and not layout.is_exl3:
-            return f"it has no {layout.bits}-bit decoder for this format"
+        if reason := decoding_refusal(layout):
+            return reason
         if layout.rotation == BUTTERFLY and layout.group_size < BLOCK:
             return f"its butterfly needs groups of {BLOCK} or more, not {layout.group_size}"
         try:
@@ -34,7 +33,11 @@ class CpuKernel(Kernel):
             return f"reinstall quantdock with GCC or Clang at hand to build it ({error})"
         return None
 
+    def is_default(self, layout: Layout, device: torch.device) -> bool:
+        return not self._exact
+
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
+        check_codebook(weight)
         return [pack_exl3(weight) if isinstance(weight, Exl3Weight) else pack_layer(weight)]
 
     def unpack(

@@ -83,7 +83,7 @@ def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor
     codes = buffer.new_empty(rows, columns)
     library().call("unpack", *fields.array(buffer, torch.uint8), codes.data_ptr(), rows, columns)
     codes, sections = _in_nibbles(codes, layout), Sections.of(buffer)
-    groups = 1 if layout.has_trellis else -(-layout.columns // layout.group_size)
+    groups = 1 if layout.has_trellis else layout.groups
 
     def from_tiles(offset: int, dtype: torch.dtype) -> Tensor:
         tiles = buffer[offset:].view(dtype)[: rows * groups].view(-1, groups, TILE)

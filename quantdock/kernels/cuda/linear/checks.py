@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels.base import DENSE_BITS
+from quantdock.kernels.base import DENSE_BITS, decoding_refusal
 from quantdock.kernels.cuda.linear import tiles
 from quantdock.kernels.cuda.linear.exl3 import padded_layout
 from quantdock.kernels.cuda.linear.launches import Tiled
@@ -14,7 +14,7 @@ from quantdock.kernels.cuda.linear.tiles import Encoding
 from quantdock.kernels.cuda.linear.transform import MAX_SPAN, padded_columns
 from quantdock.kernels.cuda.runtime import driver
 from quantdock.kernels.cuda.runtime.driver import Gpu
-from quantdock.weight import BUTTERFLY, INTEGER_LEVELS, SMALL_BLOCKS, TRELLIS, Layout
+from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout
 from quantdock.weight.rotation import TAPS
 
 OLDEST_CAPABILITY = 75
@@ -33,9 +33,8 @@ def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
 def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 or bfloat16 activations, not {dtype}"
-    widths = (2, 3, 4) if layout.decoding in (INTEGER_LEVELS, TRELLIS) else (2, 3, 4, 8, DENSE_BITS)
-    if layout.bits not in widths and not layout.is_exl3:
-        return f"it has no {layout.bits}-bit decoder"
+    if reason := decoding_refusal(layout, (2, 3, 4, 8, DENSE_BITS)):
+        return reason
     if tiles.stored_group(layout) < tiles.STEP_COLUMNS:
         return f"group size {layout.group_size} is not a multiple of {tiles.STEP_COLUMNS}"
     if layout.rotation == BUTTERFLY and layout.group_size > MAX_SPAN:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from quantdock.kernels.base import check_codebook
 from quantdock.kernels.cuda.linear import byte_scales, exl3, tiles
 from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
@@ -18,6 +19,7 @@ LEVEL_BYTES = 24  # in encoding.cuh's Constants, before the gains
 
 
 def pack(weight: Weight) -> Tiled:
+    check_codebook(weight)
     gather, factors, first = pack_transform(weight)
     gain = _gain(factors, weight.layout.rotation)
     transform = pad_to_chunks(gather, -1), pad_to_chunks(factors / gain, 0), pad_to_chunks(first, 0)
