@@ -1,6 +1,6 @@
 """Conversion must scale: ten times the model in about ten times the time, in one shard of memory.
 
-python benchmarks/convert.py
+python -m benchmarks.convert
 """
 
 import argparse

@@ -19,9 +19,9 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import torch
-from ggml_peer import Ggml
 from torch import Tensor
 
+from benchmarks.peers.ggml import Ggml
 from quantdock.kernels.cpu.library import library
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import EXL3_MCG, EXL3_MUL1, Weight

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver as cu
-from gpu_timing import relative_error, separated_microseconds
 from torch import Tensor
 
-from quantdock.kernels.base import Stack
+from benchmarks.gpu.timing import relative_error, separated_microseconds
+from quantdock.kernels.base import StackedProjection
 from quantdock.kernels.cuda import KERNEL
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import Weight
@@ -74,7 +74,7 @@ def ours(shape: Shape, weights: Weights) -> tuple[Run, list[Tensor]]:
 
     def run(x: Tensor, ids: Tensor, shares: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         first, second = list(tensors[: len(up.tensors)]), list(tensors[len(up.tensors) :])
-        stacks = Stack(first, up.layout), Stack(second, down.layout)
+        stacks = StackedProjection(first, up.layout), StackedProjection(second, down.layout)
         return KERNEL.run_experts(x, ids, shares, *stacks, layer.activation)
 
     return run, up.tensors + down.tensors
@@ -157,7 +157,7 @@ def marlin(shape: Shape, weights: Weights) -> tuple[Run, list[Tensor]]:
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.scalar_type import scalar_types
 
-    from vllm_plugin.host_kernels import MARLIN
+    from benchmarks.peers.vllm_kernels import MARLIN
 
     packed = [[MARLIN.pack(weight, torch.float16)[1:] for weight in each] for each in weights]
     locks = packed[0][0][3].repeat(4)

@@ -1,4 +1,4 @@
-"""Draw docs/gpu.svg from ``gpu_kernels.py --json FILE``.
+"""Draw docs/gpu.svg from ``benchmarks.gpu.kernels --json FILE``.
 
 python -m benchmarks.gpu.plot FILE docs/gpu.svg
 """
@@ -8,7 +8,8 @@ import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from gpu_kernels import DECODE, OURS, WIDTHS, totals
+
+from benchmarks.gpu.kernels import DECODE, OURS, WIDTHS, totals
 
 COLOURS = {
     OURS: "#d1495b",

@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from gpu_timing import past_the_cache, relative_error, separated_microseconds
 
+from benchmarks.gpu.timing import past_the_cache, relative_error, separated_microseconds
 from quantdock.kernels import KERNEL_VARIABLE, kernel_named
 from quantdock.modeling import evaluation, load_model
 from quantdock.weight import Weight

@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu.trellis [--exllama]
 
-Times are as in gpu_kernels.py, with every rotation included. `--exllama` adds ExLlamaV3's own
+Times are as in kernels.py, with every rotation included. `--exllama` adds ExLlamaV3's own
 kernel, which GPTQModel builds with nvcc.
 """
 
@@ -10,7 +10,8 @@ import argparse
 from itertools import product
 
 import torch
-from gpu_kernels import (
+
+from benchmarks.gpu.kernels import (
     DECODE,
     MODELS,
     OURS,
@@ -21,7 +22,6 @@ from gpu_kernels import (
     report,
     totals,
 )
-
 from quantdock.weight import EXL3_MCG, EXL3_MUL1, TRELLIS
 
 SHAPES, LONG = MODELS["8b"], 2048

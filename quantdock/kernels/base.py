@@ -54,7 +54,7 @@ def check_codebook(weight: Weight) -> None:
         )
 
 
-class Stack(NamedTuple):
+class StackedProjection(NamedTuple):
     """One projection of several experts: ``pack``'s tensors and the bias, with an axis in front."""
 
     tensors: list[Tensor]
@@ -141,8 +141,8 @@ class Kernel(ABC):
         x: Tensor,
         experts: Tensor,
         weights: Tensor,
-        up: Stack,
-        down: Stack,
+        up: StackedProjection,
+        down: StackedProjection,
         activation: Activation,
     ) -> Tensor:
         """Both projections, the activation, and the sum by ``weights`` [M, top_k].
@@ -151,10 +151,16 @@ class Kernel(ABC):
         """
         raise NotImplementedError
 
-    def rehearsal(self) -> AbstractContextManager[None]:
+    def dry_run(self) -> AbstractContextManager[None]:
         """Calls made inside may give garbage, and leave ready whatever they need compiled."""
         return nullcontext()
 
     def batch_sizes(self, max_tokens: int) -> list[int]:
         """In rising order, enough of them for a dry run of every batch of up to ``max_tokens``."""
         return [max_tokens]
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        return self.dry_run()
+
+
+Stack = StackedProjection

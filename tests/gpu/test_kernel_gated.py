@@ -30,7 +30,7 @@ def check(weight, dtype, name, has_bias):
     sums = x.double() @ dense.T + (0 if bias is None else bias)
     expected = activation.apply(*sums.chunk(2, 1))
     arguments = KERNEL.pack(weight, dtype), weight.layout, bias, activation
-    with KERNEL.rehearsal():
+    with KERNEL.dry_run():
         for tokens in TOKENS:
             KERNEL.multiply_gated(x[:tokens], *arguments)
     for tokens in TOKENS:

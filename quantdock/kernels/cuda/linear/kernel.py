@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.base import GATE_ROWS, Kernel, Stack
+from quantdock.kernels.base import GATE_ROWS, Kernel, StackedProjection
 from quantdock.kernels.cuda.experts.launches import Projection, run
 from quantdock.kernels.cuda.linear import exl3, launches, packing, tiles
 from quantdock.kernels.cuda.linear.checks import (
@@ -153,7 +153,7 @@ class CudaKernel(Kernel):
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
     ) -> Tensor:
         """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
-        gpu, projection = _projection(x, Stack(list(stacked), layout))
+        gpu, projection = _projection(x, StackedProjection(list(stacked), layout))
         rows = _run_routed(gpu, x, experts, None, [projection])
         if layout.is_exl3:
             rows = exl3.mix(gpu, rows, projection.packed, experts=experts)
@@ -166,8 +166,8 @@ class CudaKernel(Kernel):
         x: Tensor,
         experts: Tensor,
         weights: Tensor,
-        up: Stack,
-        down: Stack,
+        up: StackedProjection,
+        down: StackedProjection,
         activation: Activation,
     ) -> Tensor:
         x, inner = x.contiguous(), down.layout.in_features
@@ -187,7 +187,7 @@ class CudaKernel(Kernel):
         check_tensor("routing weights", weights, experts.shape, torch.float32, gpu.ordinal)
         return _run_routed(gpu, x, experts, weights, [first, second])
 
-    def rehearsal(self) -> AbstractContextManager[None]:
+    def dry_run(self) -> AbstractContextManager[None]:
         return driver.dry_run()
 
     def batch_sizes(self, max_tokens: int) -> list[int]:
@@ -195,7 +195,7 @@ class CudaKernel(Kernel):
 
 
 def _projection(
-    x: Tensor, stack: Stack, epilogue: Epilogue = PLAIN, after: Projection | None = None
+    x: Tensor, stack: StackedProjection, epilogue: Epilogue = PLAIN, after: Projection | None = None
 ) -> tuple[Gpu, Projection]:
     layer, layout = Tiled(*stack.tensors), stack.layout
     count = (after.packed if after else layer).codes.shape[0]
