@@ -11,16 +11,13 @@
 
 INLINE void add(float4& sum, float4 v) { sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w; }
 
-template <typename T, typename E, typename B, typename F, bool CONSTANTS>
-struct Multiply {
+// From the partial sums in shared memory to y.
+template <typename T, typename E, typename B, typename F>
+struct Outputs {
   using S = Slots<T, E, B, F>;
-  using D = typename S::D;
-  using A = typename S::A;
-  using Work = typename S::Work;
   using Arguments = typename S::Arguments;
-  using Ring = Either<B::TMA, EngineRing<S>, ThreadRing<S>>;
-  static constexpr int TOKENS = B::TOKENS, TILES = B::TILES, WARPS = B::WARPS, TEAMS = B::TEAMS;
-  static constexpr int STAGES = B::STAGES, THREADS = B::THREADS, ROWS = S::ROWS, PITCH = S::PITCH;
+  static constexpr int TOKENS = B::TOKENS, TEAMS = B::TEAMS, THREADS = B::THREADS;
+  static constexpr int ROWS = S::ROWS, PITCH = S::PITCH;
   static constexpr bool GATED = F::GATED, ROUTED = F::ROUTED, GATE_APART = S::GATE_APART;
 
   // Four outputs of one token, added over the teams of every block in the cluster.
@@ -45,11 +42,11 @@ struct Multiply {
 
   // What four neighbouring rows' sums are still to be multiplied by.
   static INLINE float4 row_gains(const Arguments& args, int expert, int output, float gain) {
-    if constexpr (!D::ROW_FACTORS) return {gain, gain, gain, gain};
+    if constexpr (!E::ROW_FACTORS) return {gain, gain, gain, gain};
     const int rows = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
     const float4 d = __ldg((const float4*)(args.divisors + u64(expert) * rows + output));
-    return {D::row_gain(d.x, gain), D::row_gain(d.y, gain), D::row_gain(d.z, gain),
-            D::row_gain(d.w, gain)};
+    return {E::row_gain(d.x, gain), E::row_gain(d.y, gain), E::row_gain(d.z, gain),
+            E::row_gain(d.w, gain)};
   }
 
   static INLINE void write_outputs(const Arguments& args, Batch batch, const float* partials,
@@ -89,7 +86,7 @@ struct Multiply {
   }
 
   // EXL3's outputs, where this block holds whole transforms of them. Otherwise mix.cu follows.
-  static constexpr bool MIXES = D::EXL3 && !ROUTED && ROWS % 128 == 0;
+  static constexpr bool MIXES = E::EXL3 && !ROUTED && ROWS % 128 == 0;
   static constexpr int SPAN = 128;
 
   // Eight threads share a transform, and take its fours in turn.
@@ -119,97 +116,100 @@ struct Multiply {
       }
     }
   }
-
-  static INLINE void run(const Arguments& args, Batch batch, u8* shared, u32 warp, u32 lane) {
-    const u32 team = TEAMS == 1 ? 0 : warp / WARPS, team_warp = warp % WARPS;
-    const int expert = batch.expert;
-    const int units = u32(args.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
-    const int row_tiles = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS;
-    const int begin = blockIdx.x * args.share;
-    const int count = max(0, min(units - begin, args.share));
-    const int turns = (count + TEAMS - 1 - team) / TEAMS;
-    const Work work = {expert * row_tiles + int(blockIdx.y) * S::TILE_RUN,
-                       GATE_APART ? row_tiles / 2 - 1 : (expert + 1) * row_tiles - 1,
-                       begin + int(team),
-                       units,
-                       batch.first,
-                       batch.count};
-
-    Ring ring(opaque_shared(shared), team, team_warp, lane, args, work);
-    if (turns > 0) ring.fill_weights(0);  // no more: the first inputs would queue behind them
-    const bool early = ROUTED && args.routing_is_old;  // unless they are far off
-    UNROLL for (int slot = 1; slot < STAGES - 1; ++slot)
-      if (early && slot < turns) ring.fill_weights(slot);
-    Constants constants = {{}, 1.0f};
-    if constexpr (CONSTANTS) constants = args.constants[expert];
-    if (D::ROW_FACTORS && threadIdx.x < S::TEAM_TILES)
-      prefetch(args.divisors + u64(work.tile(threadIdx.x)) * TILE_ROWS);
-    await_previous_kernel();
-    admit_next_kernel();
-    UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
-      if (slot < turns) {
-        if (slot > 0 && !early) ring.fill_weights(slot);
-        ring.fill_inputs(slot);
-      }
-      ring.commit();
-    }
-
-    float sums[TILES][A::OCTETS][4] = {};
-    A::start(sums);
-    UNROLL_BY(1) for (int lap = 0; lap * STAGES < turns; ++lap) {
-      UNROLL for (int slot = 0; slot < STAGES; ++slot) {  // unrolled, so addresses are constants
-        const int turn = lap * STAGES + slot;
-        if (turn >= turns) break;
-        ring.await(slot, lap);
-        const auto release = [&] {
-          if (turn > 0) ring.release(S::slot_before(slot));
-        };
-        const auto refill = [&] {
-          if (turn + STAGES - 1 < turns) ring.refill_behind(slot, lap);
-          ring.commit();
-        };
-        A::add(sums, ring.stage(slot), constants, lane, release, refill);
-      }
-      ring.next_lap();
-    }
-    A::finish(sums);
-    // compute-sanitizer's racecheck loses track of a block whose teams pass unequally many
-    // barriers.
-    if (WARPS > 1 && turns * TEAMS < count) ring.meet();
-
-    __syncthreads();  // the rings are done with: partial sums take their place
-    float* const partials = (float*)shared;
-    float* const mine =
-        partials + (team * TOKENS + lane % 4 * 2) * PITCH +
-        team_warp * TILES * TILE_ROWS + lane / 4;
-    if (TOKENS >= 8 || lane % 4 * 2 < TOKENS) {
-      UNROLL for (int t = 0; t < TILES; ++t)
-        UNROLL for (int o = 0; o < A::OCTETS; ++o)
-          UNROLL for (int i = 0; i < 4; ++i)
-            mine[(o * 8 + i % 2) * PITCH + t * TILE_ROWS + i / 2 * 8] = sums[t][o][i];
-    }
-    if (CAPABILITY >= HOPPER && gridDim.x > 1) sync_cluster();
-    else __syncthreads();
-    if constexpr (MIXES) write_mixed(args, batch, partials, constants.gain * constants.output_gain);
-    else write_outputs(args, batch, partials, constants.gain);
-    // A block's shared memory goes when it exits.
-    if (CAPABILITY >= HOPPER && gridDim.x > 1) meet_cluster();
-  }
 };
 
 // E is an Encoding, B a ThreadBlock and F an Epilogue. Without CONSTANTS the layer's are not read.
 template <typename T, typename E, typename B, typename F, bool CONSTANTS>
 __global__ void __launch_bounds__(B::THREADS, 1)
 quantdock_multiply(const __grid_constant__ Arguments<B::TMA> args) {
+  using S = Slots<T, E, B, F>;
+  using A = typename S::A;
+  using O = Outputs<T, E, B, F>;
+  constexpr int TOKENS = B::TOKENS, TILES = B::TILES, TEAMS = B::TEAMS, STAGES = B::STAGES;
   extern __shared__ __align__(1024) u8 shared[];
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const int first = int(blockIdx.z) * B::TOKENS;
-  Batch batch = {0, first, min(B::TOKENS, args.tokens - first)};
+  const u32 team = TEAMS == 1 ? 0 : warp / B::WARPS, team_warp = warp % B::WARPS;
+
+  Batch batch = {0, int(blockIdx.z) * TOKENS, min(TOKENS, args.tokens - int(blockIdx.z) * TOKENS)};
   if constexpr (F::ROUTED) {
     if (!args.routing_is_old) await_previous_kernel();
     if (args.batches) batch = read_batch(args.batches + blockIdx.z);
     else batch = {__ldcg(args.experts + blockIdx.z), int(blockIdx.z), 1};
     if (batch.count == 0 || u32(batch.expert) >= args.expert_count) return await_previous_kernel();
   }
-  Multiply<T, E, B, F, CONSTANTS>::run(args, batch, shared, warp, lane);
+  const int expert = batch.expert;
+  const int units = u32(args.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
+  const int row_tiles = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS;
+  const int begin = blockIdx.x * args.share;
+  const int count = max(0, min(units - begin, args.share));
+  const int turns = (count + TEAMS - 1 - team) / TEAMS;
+  const typename S::Work work = {
+      expert * row_tiles + int(blockIdx.y) * S::TILE_RUN,
+      S::GATE_APART ? row_tiles / 2 - 1 : (expert + 1) * row_tiles - 1,
+      begin + int(team),
+      units,
+      batch.first,
+      batch.count};
+
+  Either<B::TMA, EngineRing<S>, ThreadRing<S>> ring(
+      opaque_shared(shared), team, team_warp, lane, args, work);
+  if (turns > 0) ring.fill_weights(0);  // no more: the first inputs would queue behind them
+  const bool early = F::ROUTED && args.routing_is_old;  // unless they are far off
+  UNROLL for (int slot = 1; slot < STAGES - 1; ++slot)
+    if (early && slot < turns) ring.fill_weights(slot);
+  Constants constants = {{}, 1.0f};
+  if constexpr (CONSTANTS) constants = args.constants[expert];
+  if (E::ROW_FACTORS && threadIdx.x < S::TEAM_TILES)
+    prefetch(args.divisors + u64(work.tile(threadIdx.x)) * TILE_ROWS);
+  await_previous_kernel();
+  admit_next_kernel();
+  UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {
+    if (slot < turns) {
+      if (slot > 0 && !early) ring.fill_weights(slot);
+      ring.fill_inputs(slot);
+    }
+    ring.commit();
+  }
+
+  float sums[TILES][A::OCTETS][4] = {};
+  A::start(sums);
+  UNROLL_BY(1) for (int lap = 0; lap * STAGES < turns; ++lap) {
+    UNROLL for (int slot = 0; slot < STAGES; ++slot) {  // unrolled, so addresses are constants
+      const int turn = lap * STAGES + slot;
+      if (turn >= turns) break;
+      ring.await(slot, lap);
+      const auto release = [&] {
+        if (turn > 0) ring.release(S::slot_before(slot));
+      };
+      const auto refill = [&] {
+        if (turn + STAGES - 1 < turns) ring.refill_behind(slot, lap);
+        ring.commit();
+      };
+      A::add(sums, ring.stage(slot), constants, lane, release, refill);
+    }
+    ring.next_lap();
+  }
+  A::finish(sums);
+  // compute-sanitizer's racecheck loses track of a block whose teams pass unequally many
+  // barriers.
+  if (B::WARPS > 1 && turns * TEAMS < count) ring.meet();
+
+  __syncthreads();  // the rings are done with: partial sums take their place
+  float* const partials = (float*)shared;
+  float* const mine =
+      partials + (team * TOKENS + lane % 4 * 2) * S::PITCH +
+      team_warp * TILES * TILE_ROWS + lane / 4;
+  if (TOKENS >= 8 || lane % 4 * 2 < TOKENS) {
+    UNROLL for (int t = 0; t < TILES; ++t)
+      UNROLL for (int o = 0; o < A::OCTETS; ++o)
+        UNROLL for (int i = 0; i < 4; ++i)
+          mine[(o * 8 + i % 2) * S::PITCH + t * TILE_ROWS + i / 2 * 8] = sums[t][o][i];
+  }
+  if (CAPABILITY >= HOPPER && gridDim.x > 1) sync_cluster();
+  else __syncthreads();
+  if constexpr (O::MIXES)
+    O::write_mixed(args, batch, partials, constants.gain * constants.output_gain);
+  else O::write_outputs(args, batch, partials, constants.gain);
+  // A block's shared memory goes when it exits.
+  if (CAPABILITY >= HOPPER && gridDim.x > 1) meet_cluster();
 }
