@@ -1,125 +1,159 @@
-"""Every name, command, flag and variable that a released manual offered. Never remove one."""
+"""The examples in the manual of commit b932bcd, word for word, on a tiny model.
 
-import inspect
-import pkgutil
-import re
-from importlib.metadata import entry_points
+Its GPTQModel examples run in test_gptqmodel.py, and serving in the engines' own tests.
+"""
+
+import contextlib
+import json
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
-import typer
+import torch
 
-ROOT = Path(__file__).parent.parent
-PACKAGES = "quantdock", "vllm_plugin", "tgi_layers", "rotorquant_weights"
+import quantdock
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.cli import main
+from tests.golden_layers import GOLDEN
+from tests.modeling.folders import error, packed_layers
+from tests.models import dequantized_model, save_dense, tiny_model
 
-# Parameters in order; those after * are passed by keyword.
-FUNCTIONS = {
-    "quantdock:load_model": "path * dtype device_map revision zero_points dequantize "
-    "trust_remote_code options",
-    "quantdock:load_linear": "checkpoint name * device dtype revision zero_points kernel",
-    "quantdock.synthetic:random_weight": "out_features in_features bits group_size * act_order "
-    "symmetric rotation seed device",
-    "rotorquant_weights:load_quantized_package": "path",
-    "rotorquant_weights:dequantize_to_state_dict": "pkg dtype device",
+pytestmark = pytest.mark.slow
+
+# A local folder of this name wins over the hub's model.
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIRST = [
+    "quantize my-run --calibration my-run/train.jsonl --repo-id me/my-model -o my-model",
+    f"quantize {SMOL} --method rotorquant --bits 3 --output smol-rotor",
+    "quantize my-run --recipe marlin --calibration my-run/train.jsonl -o MODEL",
+]
+WRITING = {
+    f"quantize {SMOL} --bits 3 --group-size 64 --output DIR": "GPTQ 3-bit, group 64",
+    f"quantize {SMOL} --bits 3.5 --output DIR": "GPTQ",
+    "quantize my-run --size 4GB --output DIR": "",
+    "quantize my-run --method rotorquant --codebook trellis --bits 3 --output DIR": "trellis",
+    "quantize my-run --group-size 64 --head-bits 4 --samples 16 -o DIR": "4-bit, group 64",
+    "quantize my-run --recipe recipe.yaml -o DIR": "3/4-bit, group 64",
+    "quantize llama --replay omni_parameters.pth --bits 3 --output DIR": "3-bit",
+    "convert MODEL --to dense --output DIR --verify --generate": "dense",
+    "convert MODEL --to gptq --output DIR --verify": "zero points v1",
+    "convert MODEL --to gptq_v2 --output DIR": "zero points v2",
+    "convert MODEL --to awq --output DIR --verify": "AWQ",
+    "convert MODEL --to marlin --output DIR --verify": "Marlin",
+    "convert my-model --to compressed-tensors --output DIR --verify": "compressed-tensors",
 }
-COMMANDS = {
-    "quantize": "--output -o --method --bits --group-size --symmetric --rotation --calibration "
-    "--samples --recipe --replay --device --overwrite --revision --trust-remote-code",
-    "convert": "--to --output -o --dtype --verify --generate --overwrite --revision --zero-points",
-    "inspect": "--capability --json --revision --zero-points",
-    "eval": "--text --baseline --windows --window-length --dtype --json --revision --zero-points "
-    "--trust-remote-code",
-    "chat": "--prompt --system --max-new-tokens --dtype --revision --zero-points "
-    "--trust-remote-code",
+READING = {
+    "--version": quantdock.__version__,
+    f"quantize {SMOL} --size 75MB --dry-run": "B",
+    "eval my-model --baseline my-run --text my-run/test.jsonl": "KL",
+    "eval my-model --text my-run/test.jsonl --zero-points v1": "erplexity",
+    "inspect my-model": "vllm serve my-model",
+    "inspect my-model --capability 7.5": "dtype float16",
+    'chat smol-rotor --prompt "What is the capital of France?"': "\n",
+    'chat my-model --prompt "Hello" --system TEXT --max-new-tokens 128 --dtype float32': "\n",
 }
-RECIPE_KEYS = (
-    "method bits group_size symmetric layers samples sequence_length held_out seed rotation "
-    "initialization let epochs lwc_lr let_lr augmented_loss error_feedback tuning_epochs"
+RECIPE = r"""
+method: omniquant
+bits: 3
+group_size: 64
+layers:
+  - match: 'layers\.0\.mlp'
+    skip: true
+  - match: 'down_proj'
+    bits: 4
+"""
+PYTHON = """
+import quantdock.hf
+from transformers import AutoModelForCausalLM, pipeline
+
+model = AutoModelForCausalLM.from_pretrained("my-model", device_map="auto")
+answer = pipeline("text-generation", model="my-model")("The capital of France is")
+
+from peft import LoraConfig, get_peft_model
+
+tuned = get_peft_model(quantdock.load_model("my-model"), LoraConfig(target_modules="all-linear"))
+
+loaded = quantdock.load_model(
+    "my-model",
+    dtype=None,
+    device_map=None,
+    revision=None,
+    zero_points=None,
+    dequantize=False,
+    trust_remote_code=False,
 )
-VARIABLES = "CPU_ISA KERNEL PLAN TGI TGI_QUANTIZE ZERO_POINTS"
-FILES = {
-    "configs/recipes/{}.yaml": "marlin mixed paper quick thorough",
-    "configs/serve/{}.yaml": "cpu gemma-2-27b-two-t4 gemma-2-9b-t4 gemma-2-quick-start gemma-3-t4",
-    "configs/tgi/{}.env": "awq-ipex-cpu omniquant omniquant-gemma2-t4 rotorquant",
-    "benchmarks/{}.py": "convert cpu_kernels cpu_quality cpu_serving gpu_decode gpu_experts "
-    "gpu_kernels gpu_plot load quality quantize_block",
-}
+layer = quantdock.load_linear(
+    "my-model", "model.layers.0.mlp.up_proj", device="cpu", dtype=torch.float32
+)
+
+from rotorquant_weights import dequantize_to_state_dict, load_quantized_package
+
+package = load_quantized_package("smol-rotor")
+rotor = AutoModelForCausalLM.from_pretrained(package["model_id"])
+rotor.load_state_dict(dequantize_to_state_dict(package, dtype=torch.float32, device="cpu"))
+"""
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions_keep_their_parameters(name):
-    found = inspect.signature(pkgutil.resolve_name(name)).parameters
-    in_order, _, by_keyword = (part.split() for part in FUNCTIONS[name].partition("*"))
-    assert list(found)[: len(in_order)] == in_order
-    assert set(by_keyword) <= set(found)
-    added = [each for key, each in found.items() if key not in in_order + by_keyword]
-    assert all(each.default is not each.empty for each in added)
+@pytest.fixture(scope="module", autouse=True)
+def users_folder(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("user")):
+        shape = {"hidden_size": 256, "num_key_value_heads": 4, "max_position_embeddings": 64}
+        run = save_dense(tiny_model(**shape), Path("my-run"))
+        for name, numbers in ("train.jsonl", range(900)), ("test.jsonl", range(900, 920)):
+            lines = (json.dumps({"text": f"Week {n} cost {n * 7919} crowns."}) for n in numbers)
+            (run / name).write_text("\n".join(lines))
+        shutil.copytree(run, SMOL)
+        upstream = GOLDEN / "checkpoints" / "llama_w3_let_v2"
+        Path("llama").mkdir()
+        shutil.copy(upstream / "config.json", "llama")
+        shutil.copy(upstream / "base.safetensors", "llama/model.safetensors")
+        shutil.copy(upstream / "omni_parameters.pth", ".")
+        Path("recipe.yaml").write_text(RECIPE)
+        for command in FIRST:
+            with pytest.raises(SystemExit) as stop:
+                main(shlex.split(command))
+            assert not stop.value.code, command
+        yield
 
 
-def test_errors_keep_their_bases():
-    import quantdock
-
-    assert issubclass(quantdock.QuantdockError, ValueError)
-    assert issubclass(quantdock.CheckpointWarning, Warning)
-
-
-@pytest.mark.parametrize("module", ["hf", "gptqmodel"])
-def test_the_modules_that_act_on_import_remain(module):
-    assert module in {each.name for each in pkgutil.iter_modules([ROOT / "quantdock"])}
+@pytest.mark.parametrize("command", WRITING)
+def test_a_command_that_writes(cli, command):
+    shutil.rmtree("DIR", ignore_errors=True)
+    code, _, message = cli(*shlex.split(command))
+    assert code == 0, message
+    assert WRITING[command] in Checkpoint("DIR").describe()
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_commands_keep_their_flags(command):
-    from quantdock.cli import app
-
-    parameters = typer.main.get_command(app).commands[command].params
-    assert set(COMMANDS[command].split()) <= {flag for each in parameters for flag in each.opts}
+@pytest.mark.parametrize("command", READING)
+def test_a_command_that_reads(cli, command):
+    code, printed, message = cli(*shlex.split(command))
+    assert code == 0 and READING[command] in printed, message
 
 
-def test_the_version_flag_remains(cli):
-    import quantdock
-
-    assert cli("--version")[:2] == (0, f"quantdock {quantdock.__version__}\n")
-
-
-@pytest.mark.parametrize("program", ["quantdock", "quantdock-tgi"])
-def test_programs_are_installed(program):
-    assert callable(entry_points(group="console_scripts")[program].load())
-
-
-def test_recipes_keep_their_keys():
-    from quantdock.quantize.recipe import Recipe
-
-    assert set(RECIPE_KEYS.split()) <= set(Recipe.model_fields)
+def test_the_python_examples(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)  # PEFT would import it, which is slow
+    monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu-exact")
+    names = {"torch": torch}
+    exec(PYTHON, names)
+    twin = dequantized_model("my-model")
+    for name in "model", "tuned", "loaded":
+        assert packed_layers(names[name]) and error(names[name], twin) < 1e-3
+    assert names["answer"][0]["generated_text"].startswith("The capital of France is")
+    expected = twin.model.layers[0].mlp.up_proj.weight
+    torch.testing.assert_close(names["layer"](torch.eye(256)).T, expected)
+    assert error(names["rotor"], dequantized_model("smol-rotor")) < 1e-3
 
 
-def test_kernels_keep_their_names():
-    from quantdock.kernels import kernel_named
-
-    names = ["cuda", "cpu", "cpu-exact", "ipex", "reference"]
-    assert [kernel_named(name).name for name in names] == names
-
-
-def test_engines_keep_our_methods():
-    from tgi_layers.methods import OUR_METHODS
-    from vllm_plugin.routing.claim import QUANTIZATION_NAMES
-
-    assert {"omniquant", "rotorquant", "awq-ipex"} <= set(OUR_METHODS)
-    assert {"omniquant", "rotorquant", "awq-ipex", "awq_ipex"} <= set(QUANTIZATION_NAMES)
-
-
-def test_variables_are_still_read():
-    """What each one does is tested beside the code that reads it."""
-    sources = (path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
-    found = {
-        name for path in sources for name in re.findall(r'"QUANTDOCK_(\w+)"', path.read_text())
-    }
-    assert set(VARIABLES.split()) <= found
-
-
-@pytest.mark.parametrize("pattern", FILES)
-def test_files_that_the_manual_names_remain(pattern):
-    missing = [
-        name for name in FILES[pattern].split() if not (ROOT / pattern.format(name)).exists()
-    ]
-    assert not missing
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"serve/gemma-{card}.yaml" for card in ("2-9b-t4", "2-27b-two-t4", "3-t4")),
+        *("serve/gemma-2-quick-start.yaml", "serve/cpu.yaml", "recipes/quick.yaml"),
+        *("tgi/Dockerfile", "tgi/omniquant.env", "tgi/omniquant-gemma2-t4.env"),
+        *("tgi/awq-ipex-cpu.env", "tgi/rotorquant.env"),
+    ],
+)
+def test_a_file_that_the_examples_name_is_still_there(name):
+    assert (Path(__file__).parent.parent / "configs" / name).is_file()

@@ -1,4 +1,4 @@
-"""Folders that the first release wrote open whole, to the numbers that it gave."""
+"""Folders that each release wrote open whole, to the numbers that it gave."""
 
 import hashlib
 import json
@@ -11,11 +11,15 @@ import quantdock
 from quantdock.checkpoint.read.reader import Checkpoint
 from tests.models import prompt_logprobs
 
-RELEASED = Path(__file__).parent / "golden" / "f957712"
-EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+RELEASED = Path(__file__).parent / "golden"
+EXPECTED = {
+    f"{commit}/{folder}": expected
+    for commit in ("f957712", "b932bcd")
+    for folder, expected in json.loads((RELEASED / commit / "expected.json").read_text()).items()
+}
 
 pytestmark = [
-    pytest.mark.parametrize("name", ["rotorquant", "gptq", "awq", "marlin"]),
+    pytest.mark.parametrize("name", EXPECTED),
     pytest.mark.filterwarnings("error::quantdock.CheckpointWarning"),
 ]
 
