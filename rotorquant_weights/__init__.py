@@ -14,6 +14,7 @@ from torch import Tensor
 from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import locate
+from quantdock.checkpoint.write.privacy import REMOVED, without_paths
 from quantdock.errors import QuantdockError
 from quantdock.modeling import load_model
 from quantdock.modeling.conversion import convert_model
@@ -34,7 +35,7 @@ def load_quantized_package(path: str | Path) -> dict[str, Any]:
     if package is None or package.spec is None or package.spec.format != "rotorquant":
         raise QuantdockError(f"{path} is not a RotorQuant package written by quantdock: {_WAY_OUT}")
     spec, origin = package.spec, package.spec.model_id
-    is_known = origin and (not os.path.isabs(origin) or os.path.isdir(origin))
+    is_known = origin and (without_paths(origin) != REMOVED or os.path.isdir(origin))
     return {
         "model_id": origin if is_known else _decoded_copy(package),
         "bits": spec.bits,

@@ -1,4 +1,4 @@
-"""The examples in the manual of commit b932bcd, word for word, on a tiny model.
+"""The examples in the manual of commit b932bcd, on a tiny model and at its sizes.
 
 Its GPTQModel examples run in test_gptqmodel.py, and serving in the engines' own tests.
 """
@@ -32,7 +32,7 @@ FIRST = [
 WRITING = {
     f"quantize {SMOL} --bits 3 --group-size 64 --output DIR": "GPTQ 3-bit, group 64",
     f"quantize {SMOL} --bits 3.5 --output DIR": "GPTQ",
-    "quantize my-run --size 4GB --output DIR": "",
+    "quantize my-run --size 1MB --output DIR": "GPTQ",
     "quantize my-run --method rotorquant --codebook trellis --bits 3 --output DIR": "trellis",
     "quantize my-run --group-size 64 --head-bits 4 --samples 16 -o DIR": "4-bit, group 64",
     "quantize my-run --recipe recipe.yaml -o DIR": "3/4-bit, group 64",
@@ -46,7 +46,7 @@ WRITING = {
 }
 READING = {
     "--version": quantdock.__version__,
-    f"quantize {SMOL} --size 75MB --dry-run": "B",
+    f"quantize {SMOL} --size 0.75MB --dry-run": "B",
     "eval my-model --baseline my-run --text my-run/test.jsonl": "KL",
     "eval my-model --text my-run/test.jsonl --zero-points v1": "erplexity",
     "inspect my-model": "vllm serve my-model",

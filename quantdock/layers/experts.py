@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from quantdock.errors import QuantdockError
 from quantdock.kernels import choose_kernel, kernel_named
 from quantdock.kernels.activation import ACTIVATIONS, Activation
-from quantdock.kernels.base import GATE_ROWS, Kernel, Stack, dense_layout
+from quantdock.kernels.base import GATE_ROWS, Kernel, StackedProjection, dense_layout
 from quantdock.layers import operators
 from quantdock.layers.linear import KernelWeight
 from quantdock.weight import Layout, Weight
@@ -42,12 +42,14 @@ class _Projection(NamedTuple):
     kernel: Kernel
 
     @classmethod
-    def of(cls, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> "_Projection":
+    def of(
+        cls, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, computing: torch.device | None
+    ) -> "_Projection":
         device = matrix.codes.device if isinstance(matrix, Weight) else matrix.device
         if isinstance(matrix, KernelWeight):
             kernel = kernel_named(matrix.kernel)
         else:
-            kernel = choose_kernel(_layout(matrix), device, dtype, routed=True)
+            kernel = choose_kernel(_layout(matrix), computing or device, dtype, routed=True)
         return cls(matrix, None if bias is None else bias.to(device, dtype), kernel)
 
     def select(self, rows: Tensor) -> "_Projection":
@@ -90,10 +92,12 @@ def _first_products(expert: Expert) -> list[tuple[Matrix, Tensor | None]]:
     return [(gate, gate_bias), (up, up_bias)]
 
 
-def _projections(expert: Expert, dtype: torch.dtype) -> tuple[bool, list[_Projection]]:
+def _projections(
+    expert: Expert, dtype: torch.dtype, device: torch.device | None
+) -> tuple[bool, list[_Projection]]:
     """Whether one kernel call can run the whole expert, and its products in order."""
     products = [*_first_products(expert), (expert.down, expert.down_bias)]
-    parts = [_Projection.of(matrix, bias, dtype) for matrix, bias in products]
+    parts = [_Projection.of(matrix, bias, dtype, device) for matrix, bias in products]
     inner, kernel = _layout(expert.up).out_features, parts[0].kernel
     fused = len(parts) == 2 and parts[1].kernel is kernel and kernel.fuses_experts
     fused = fused and inner % GATE_ROWS == 0 and not any(_layout(m).is_exl3 for m, _ in products)
@@ -118,14 +122,14 @@ def _pack(alike: Sequence[_Projection], dtype: torch.dtype) -> list[_PackedProje
 
 
 def _packed_in_turn(
-    experts: Iterable[Expert], dtype: torch.dtype
+    experts: Iterable[Expert], dtype: torch.dtype, device: torch.device | None
 ) -> Iterator[tuple[bool, bool, tuple[_PackedProjection, ...]]]:
     """For each expert, whether it is fused, whether it has a gate, and its products."""
 
     def kind(expert: tuple[bool, bool, list[_Projection]]) -> tuple[bool, bool, list[Layout]]:
         return expert[0], expert[1], [_layout(part.matrix) for part in expert[2]]
 
-    prepared = ((expert.gate is not None, *_projections(expert, dtype)) for expert in experts)
+    prepared = ((each.gate is not None, *_projections(each, dtype, device)) for each in experts)
     for (gated, fused, layouts), run in groupby(prepared, kind):
         size = sum(layout.out_features * layout.columns for layout in layouts)
         at_once = max(1, _PACKED_AT_ONCE // size)
@@ -155,8 +159,10 @@ class StackedWeight(nn.Module):
         self.register_buffer("bias", torch.stack(biases) if biases else None, persistent=False)
 
     @property
-    def stack(self) -> Stack:
-        return Stack([getattr(self, name) for name in self._names], self.layout, self.bias)
+    def stack(self) -> StackedProjection:
+        return StackedProjection(
+            [getattr(self, name) for name in self._names], self.layout, self.bias
+        )
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         """[M, K] and [M, top_k] to [M, top_k, N]. A negative expert gives zeros."""
@@ -228,6 +234,7 @@ class QuantExperts(nn.Module):
 
     With ``weights_on_inputs``, as in Llama 4, a routing weight scales what an expert reads instead
     of what it gives. ``top_k`` and ``in_steps`` only tell ``compile_kernels`` what calls to expect.
+    ``device`` is the one that computes, if not the weights' own; they stay where they are.
     """
 
     slots: Tensor
@@ -237,6 +244,7 @@ class QuantExperts(nn.Module):
         experts: Iterable[Expert],
         *,
         dtype: torch.dtype,
+        device: torch.device | None = None,
         activation: str | Activation = "silu",
         weights_on_inputs: bool = False,
         top_k: int = 2,
@@ -252,7 +260,7 @@ class QuantExperts(nn.Module):
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
         self.top_k, self.in_steps = top_k, in_steps
         alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_PackedProjection]]] = {}
-        for number, (fused, gated, parts) in enumerate(_packed_in_turn(experts, dtype)):
+        for number, (fused, gated, parts) in enumerate(_packed_in_turn(experts, dtype, device)):
             kind = fused, gated, tuple(part.signature for part in parts)
             alike.setdefault(kind, {})[number] = list(parts)
         # Each expert's place in each group. The extra column takes the negative ids.

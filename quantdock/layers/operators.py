@@ -7,10 +7,10 @@ from torch import Tensor
 
 from quantdock.kernels import kernel_named
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.base import Stack
+from quantdock.kernels.base import StackedProjection
 from quantdock.weight import Layout
 
-_rehearsed: set[object] = set()
+_compiled: set[object] = set()
 
 
 def _linear(
@@ -38,11 +38,11 @@ def _gated(
     chosen = kernel_named(kernel)
     arguments = packed, Layout(*layout), bias, Activation(activation)
     kind = kernel, x.dtype, x.device, *layout, *(t.dtype for t in packed), activation, max_tokens
-    if kind not in _rehearsed:
-        _rehearsed.add(kind)
+    if kind not in _compiled:
+        _compiled.add(kind)
         sizes = chosen.batch_sizes(max_tokens)
         inputs = x.new_empty(sizes[-1], x.shape[1])
-        with chosen.rehearsal():
+        with chosen.dry_run():
             for tokens in sizes:
                 chosen.multiply_gated(inputs[:tokens], *arguments)
     return chosen.multiply_gated(x.contiguous(), *arguments)
@@ -81,7 +81,10 @@ def _experts(
     beta: float,
     kernel: str,
 ) -> Tensor:
-    stacks = Stack(up, Layout(*up_layout), up_bias), Stack(down, Layout(*down_layout), down_bias)
+    stacks = (
+        StackedProjection(up, Layout(*up_layout), up_bias),
+        StackedProjection(down, Layout(*down_layout), down_bias),
+    )
     function = Activation(activation, limit, alpha, beta)
     return kernel_named(kernel).run_experts(x, experts, weights, *stacks, function)
 
@@ -126,8 +129,8 @@ def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    up: Stack,
-    down: Stack,
+    up: StackedProjection,
+    down: StackedProjection,
     activation: Activation,
 ) -> Tensor:
     """``Kernel.run_experts`` as one node of a graph."""

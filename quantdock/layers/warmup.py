@@ -19,9 +19,9 @@ def compile_kernels(model: nn.Module, max_tokens: int) -> None:
     if not layers:
         return
     kernel = kernel_named("cuda")
-    with torch.inference_mode(), kernel.rehearsal():
+    with torch.inference_mode(), kernel.dry_run():
         for layer in layers.values():
-            _rehearse(layer, kernel.batch_sizes(max_tokens))
+            _dry_run(layer, kernel.batch_sizes(max_tokens))
 
 
 def _signature(layer: KernelWeight | QuantExperts) -> object:
@@ -36,7 +36,7 @@ def _signature(layer: KernelWeight | QuantExperts) -> object:
     return repr((settings, [(b.shape, b.dtype, b.device) for b in layer.buffers()]))
 
 
-def _rehearse(layer: KernelWeight | QuantExperts, sizes: list[int]) -> None:
+def _dry_run(layer: KernelWeight | QuantExperts, sizes: list[int]) -> None:
     like: dict[str, Any] = {"device": next(layer.buffers()).device, "dtype": layer.dtype}
     if isinstance(layer, KernelWeight):
         inputs = [torch.empty(sizes[-1], layer.layout.in_features, **like)]
