@@ -1,9 +1,29 @@
-"""The one error and the one warning that quantdock raises on purpose."""
+"""The errors and the one warning that quantdock raises on purpose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class QuantdockError(ValueError):
     """Bad input or an unsupported request, in one line: the place, the cause and the way out."""
 
 
+class UnsupportedFormat(QuantdockError):
+    """A method or layout that is not ours, and that an engine may know itself."""
+
+
+class MisreadFormat(QuantdockError):
+    """A setting that we cannot apply and that engines ignore, so the file must not go to them."""
+
+
 class CheckpointWarning(UserWarning):
-    """A checkpoint loads, but something in it deserves a look."""
+    """A checkpoint loads rightly, but something in it deserves a look."""
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Puts a file or a layer at the front of any of our errors."""
+    try:
+        yield
+    except QuantdockError as error:
+        raise type(error)(f"{place}: {error}") from error

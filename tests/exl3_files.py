@@ -61,6 +61,9 @@ def folder(root, family="llama", codebook="mul1", widths=range(1, 9), **shape):
         tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in packed.items()}
         stored = {f"{name}.{suffix}": {"shape": list(t.shape)} for suffix, t in packed.items()}
         storage[name] = {"stored_tensors": stored, "quant_format": "exl3", "bits_per_weight": bits}
+    if json.loads((path / "config.json").read_text()).get("tie_word_embeddings"):
+        head = {n.removeprefix("lm_head."): t for n, t in tensors.items() if "lm_head." in n}
+        table.copy_(oracle(head)[: len(table), : table.shape[1]])
     save_file(tensors, path / "model.safetensors", {"format": "pt"})
     settings = {"quant_method": "exl3", "version": "1.4.1", "bits": 4.15, "head_bits": 6}
     settings |= {"calibration": {"rows": 250, "cols": 2048}, "out_scales": "always"}

@@ -16,6 +16,9 @@ def settings_of(name):
         return json.loads(file.metadata()["settings"])
 
 
+INTACT = [name for name in NAMES if not settings_of(name).get("lossy")]
+
+
 def config_of(name):
     settings = settings_of(name)
     layout, config = (

@@ -194,7 +194,7 @@ def quantize_folder(
         extra = {"modules_to_not_convert": skipped} if target == "awq" else {"dynamic": dynamic}
         extra = {key: value for key, value in (extra | {"lm_head": lm_head}).items() if value}
         if target == "rotorquant":
-            extra |= {"rotation": rotation, "model_id": str(dense_folder), "version": 1 + trellis}
+            extra |= {"rotation": rotation, "version": 1 + trellis}
         config = quantization_config(target, bits, group_size, sym=sym, desc_act=act_order, **extra)
         writer.write_config(source.config, config)
     return Path(output)

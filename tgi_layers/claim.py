@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantdock.checkpoint.config.names import has_token_rows
+from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_head
 from quantdock.checkpoint.config.scheme import WHOLE
-from quantdock.checkpoint.config.spec import is_embedding, is_head
+from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
@@ -67,6 +67,15 @@ def _stated_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return stated if isinstance(stated, dict) else {}
 
 
+def _group_size(spec: Spec, inputs: int) -> int:
+    return min(spec.group_size, inputs) if spec.group_size and spec.group_size > 0 else inputs
+
+
+def _dense_modules(checkpoint: Checkpoint) -> list[str]:
+    stated = _stated_settings(checkpoint).get("modules_to_not_convert")
+    return list(map(str, stated)) if isinstance(stated, list) else []
+
+
 def _open_as(folder: Path, method: str) -> Checkpoint:
     checkpoint = Checkpoint(folder)
     if checkpoint.spec is None:
@@ -103,7 +112,7 @@ def _refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
         yield f"has no fast kernel for {'/'.join(map(str, sorted(widths)))}-bit weights"
     if (stated.get("bits"), stated.get("group_size")) != (spec.bits, spec.group_size):
         yield "finds no plain bits and group_size in config.json"
-    if spec.dynamic:
+    if any(each.group_size != _group_size(spec, each.in_features) for each in layers.values()):
         yield "ignores per-layer settings"
     has_own_model = launch.has_flash and model_type in models.OWN_MODEL_TYPES
     if not has_own_model or model_type in models.MISREAD_MODEL_TYPES:
@@ -145,7 +154,7 @@ def _layer_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
     for name, layer in checkpoint.layers.items():
         if is_head(name) or is_embedding(name) or has_token_rows(name) or models.is_router(name):
             yield f"expects {name} to be dense"
-        if any(part in name for part in spec.dense_modules):
+        if any(part in name for part in _dense_modules(checkpoint)):
             yield f"would take {name} for one of modules_to_not_convert"
         size = layer.group_size
         if size < layer.in_features and layer.in_features % (size * launch.shards):

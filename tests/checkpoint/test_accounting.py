@@ -92,9 +92,41 @@ def test_fp8_beside_packed_layers_gets_its_scales(suffix, shape, block, stated, 
     assert Checkpoint(folder).irregularities
 
 
-def test_fp8_that_has_lost_its_scales_is_named(tmp_path):
-    with pytest.warns(CheckpointWarning, match=r"down_proj\.weight in FP8 came with no"):
-        Checkpoint(sharded(tmp_path, PACKED | {f"{OTHER}.weight": fp8(8, 8)}))
+@pytest.mark.parametrize("shape", [(8, 8), (2, 8, 8)])
+def test_fp8_that_has_lost_its_scales_is_refused(shape, tmp_path):
+    with pytest.raises(QuantdockError, match=r"down_proj\.weight is in FP8, but .* is missing"):
+        Checkpoint(sharded(tmp_path, PACKED | {f"{OTHER}.weight": fp8(*shape)}))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "side_file", "cause"),
+    [
+        ({"weight": fp8(8, 8), "weight_scale": torch.ones(())}, True, "ModelOpt .*is FP8"),
+        ({"weight": fp8(8, 8), "weight_scale_inv": torch.ones(1, 1)}, False, r"weight \(FP8\)"),
+        ({"weight": fp8(8, 8)}, False, r"weight \(FP8\)"),
+        ({"weight": torch.ones(8, 8).char(), "SCB": torch.ones(8)}, False, r"weight \(int8\)"),
+        ({"weight": torch.ones(8, 8), "weight_scale": torch.ones(8)}, False, "weight_scale"),
+        ({"weight_packed": torch.ones(8, 1).int()}, False, r"weight_packed \(int32\)"),
+        ({"up_blocks": torch.ones(2, 8, 16).byte()}, False, r"up_blocks \(uint8\)"),
+    ],
+)
+def test_codes_that_no_config_describes_are_refused(tensors, side_file, cause, tmp_path):
+    folder = sharded(tmp_path, {f"{LAYER}.{name}": t for name, t in tensors.items()}, settings={})
+    if side_file:
+        (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(QuantdockError, match=cause):
+        Checkpoint(folder)
+    assert not holds_packed_layers(folder)  # an engine may know them
+
+
+def test_a_dense_models_masks_and_tables_are_no_codes(tmp_path):
+    tensors = NORM | {
+        "h.0.attn.bias": torch.ones(1, 1, 8, 8).tril().byte(),
+        "embeddings.position_ids": torch.arange(8)[None],
+        "layers.0.mlp.gate.tid2eid": torch.ones(8, 2).int(),
+        "d2t": torch.arange(8),
+    }
+    assert set(Checkpoint(sharded(tmp_path, tensors, settings={})).dense_names) == tensors.keys()
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,16 @@
 import io
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import quantdock
-from quantdock.checkpoint.config.spec import parse_spec
+from quantdock.checkpoint.config.reading import parse_spec
+from quantdock.checkpoint.read.dummy import random_weight
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
 from quantdock.cli.summary import summarize
@@ -17,7 +20,10 @@ from quantdock.errors import QuantdockError
 from tests import exl3_files
 from tests.exl3_files import CODEBOOKS, PADDED, oracle, twin
 from tests.models import dequantized_model, prompt_logprobs, save_tokenizer
+from tests.published.make_exl3 import original
 from tests.vllm_plugin.compare import TOKENS
+
+PUBLISHED = Path(__file__).parents[1] / "published/exl3"
 
 pytestmark = pytest.mark.filterwarnings("error::quantdock.CheckpointWarning")
 
@@ -88,6 +94,9 @@ DAMAGES = [
     ({}, {"bits": "many"}, "bits is 'many'"),
     ({}, {"config": {"quantization_config": None}}, "holds EXL3 layers, but no config says so"),
     ({}, {"config": {"text_config": {"model_type": "mistral4"}}}, "rescales the experts"),
+    ({}, {"config": {"model_type": "mimo_v2"}}, "rescales the experts of mimo_v2"),
+    ({}, {"config": {"model_type": "mimo_v2_flash"}}, "rescales the experts of mimo_v2_flash"),
+    ({"svh": torch.zeros(128).half()}, {}, "svh is all zeros"),
 ]
 
 
@@ -116,6 +125,31 @@ def test_a_model_runs_packed_and_converts(tmp_path, family, codebook, shape):
     wanted = prompt_logprobs(twin(folder), TOKENS)
     for model in packed, dequantized_model(folder):
         torch.testing.assert_close(prompt_logprobs(model, TOKENS), wanted, atol=1e-3, rtol=0)
+
+
+def test_a_stale_dense_file_beside_it_is_passed_over(tmp_path):
+    tensors = exl3_files.layer(128, 128, 2, "3inst")
+    (saved(tmp_path, tensors) / "model.safetensors").rename(tmp_path / "output.safetensors")
+    save_file({"layer.weight": torch.ones(128, 128)}, tmp_path / "model.safetensors")
+    assert_decodes(tmp_path, tensors)
+
+
+@pytest.mark.parametrize("variant", ["w2", "w4"])
+def test_a_head_may_be_dropped_only_if_it_is_the_embedding(variant, tmp_path):
+    """A layer that the real quantizer rounded stands for the head, and its original is tied."""
+    layer = "model.layers.0.mlp.up_proj"
+    stored = load_file(PUBLISHED / variant / "model.safetensors")
+    head = {n.replace(layer, "lm_head"): t for n, t in stored.items() if n.startswith(layer)}
+    shutil.copy(PUBLISHED / variant / "config.json", tmp_path)
+    table = original().get_submodule(layer).weight.detach()
+
+    def drop(embedding):
+        save_file(head | {"model.embed_tokens.weight": embedding}, tmp_path / "model.safetensors")
+        Checkpoint(tmp_path).drop_unplaced(["lm_head"])
+
+    drop(table)
+    with pytest.raises(QuantdockError, match="lm_head differs from the embedding"):
+        drop(table.roll(1, 0))
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +197,6 @@ def test_saving_it_packed_is_refused(folder, tmp_path, caplog):
 
 def test_dummy_weights_follow_the_config():
     spec = parse_spec({"quant_method": "exl3", "bits": 3.1, "head_bits": 6})
-    layouts = [spec.random_weight(name, 100, 128).layout for name in ("mlp.up_proj", "lm_head")]
+    layouts = [random_weight(spec, name, 100, 128).layout for name in ("mlp.up_proj", "lm_head")]
     assert [(each.bits, each.is_exl3) for each in layouts] == [(3, True), (6, True)]
-    assert parse_spec({"quant_method": "exl3"}).random_weight("lm_head", 128, 128) is None
+    assert random_weight(parse_spec({"quant_method": "exl3"}), "lm_head", 128, 128) is None

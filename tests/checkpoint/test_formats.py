@@ -1,10 +1,8 @@
-import warnings
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import quantdock
 from quantdock import CheckpointWarning, QuantdockError
@@ -14,15 +12,16 @@ from quantdock.weight.packing import pack_bits, unpack_bits
 from tests import awq_layouts
 from tests.golden_layers import (
     GOLDEN,
+    INTACT,
     LAYER,
     NAMES,
     config_of,
     expected_weight,
     golden_folder,
     packed_tensors,
-    settings_of,
     write_folder,
 )
+from tests.models import SMOL, round_affine
 
 
 def decoded(folder, **options):
@@ -48,14 +47,27 @@ def test_unpacking_inverts_packing(bits, rows, length, seed):
     assert torch.equal(unpack_bits(pack_bits(values, bits), bits)[:, :length], values.byte())
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_golden_layers_decode_bit_for_bit_and_only_lossy_ones_warn(name, tmp_path):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", CheckpointWarning)
-        assert torch.equal(decoded(golden_folder(tmp_path, name)), expected_weight(name))
-    messages = [str(warning.message) for warning in caught]
-    assert len(messages) == settings_of(name).get("lossy", False), messages
-    assert all("probably lost" in message and LAYER in message for message in messages)
+@pytest.mark.filterwarnings("error::quantdock.CheckpointWarning")
+@pytest.mark.parametrize("name", INTACT)
+def test_golden_layers_decode_bit_for_bit(name, tmp_path):
+    assert torch.equal(decoded(golden_folder(tmp_path, name)), expected_weight(name))
+
+
+@pytest.mark.parametrize("name", sorted({*NAMES} - {*INTACT}))
+def test_zero_points_that_the_packer_destroyed_are_read_only_on_request(name, tmp_path):
+    folder, convention = golden_folder(tmp_path, name), name.split("_")[1]
+    with pytest.raises(QuantdockError, match=f"{LAYER} has lost zero points.*-points {convention}"):
+        decoded(folder)
+    assert torch.equal(decoded(folder, zero_points=convention), expected_weight(name))
+
+
+def test_neighbours_may_truly_have_the_highest_zero_point(tmp_path):
+    dense = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    dense[:16, 0] = -40
+    weight = round_affine(dense, 2, 32)
+    folder = write_folder(tmp_path, write_layer("gptq_v2", weight), {"format": "gptq_v2"})
+    assert (weight.zeros[:16, 0] == 3).all()
+    assert torch.equal(decoded(folder), weight.dequantize(torch.float16))
 
 
 @pytest.mark.parametrize("version", ["gemv", "gemv_fast"])
@@ -73,9 +85,9 @@ def test_autoawqs_marlin_variant_is_marlin_under_other_names(tmp_path):
     assert torch.equal(decoded(folder), expected_weight("marlin_g128"))
 
 
-@pytest.mark.filterwarnings("ignore::quantdock.CheckpointWarning")
 @pytest.mark.parametrize(
-    "name", [n for n in NAMES if not n.startswith(("gptq_v2", "gptq_p", "awq_gemv"))]
+    "name",
+    [n for n in NAMES if n.startswith(("omniquant", "gptqmodel", "marlin", "awq_gemm", "awq_llm"))],
 )
 def test_golden_layers_decode_with_no_config_at_all(name, tmp_path):
     assert torch.equal(
@@ -83,8 +95,7 @@ def test_golden_layers_decode_with_no_config_at_all(name, tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("ignore::quantdock.CheckpointWarning")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", INTACT)
 def test_load_linear_multiplies_by_the_golden_weight(name, tmp_path):
     layer = quantdock.load_linear(golden_folder(tmp_path, name), LAYER)
     weight, bias = expected_weight(name).float(), packed_tensors(name).get("bias", torch.zeros(1))
@@ -134,22 +145,44 @@ def test_upstream_omniquant_folders_are_recognised(name, convention):
     )
 
 
-def test_random_codes_are_inconclusive_and_mean_v1(tmp_path):
-    found = Checkpoint(write_folder(tmp_path, packed_tensors("gptq_v2_triton_w2"), None))
-    with pytest.warns(CheckpointWarning, match="all ones"):
-        assert found.zero_points.convention == "v1"
-    assert "inconclusive" in found.zero_points.evidence
+def test_v1_is_assumed_only_for_autogptqs_own_configs(tmp_path):
+    name = "gptq_v1_cuda_w4"  # its random codes show no convention
+    for config in None, {"bits": 4}, {"quant_method": "omniquant"}:
+        with pytest.raises(QuantdockError, match="neither a config nor the tensors show"):
+            decoded(write_folder(tmp_path, packed_tensors(name), config))
+    for config in {"quant_method": "gptq"}, {"bits": 4, "sym": False}:
+        folder = write_folder(tmp_path, packed_tensors(name), config)
+        assert torch.equal(decoded(folder), expected_weight(name))
 
 
 @pytest.mark.parametrize(
-    ("name", "label", "step"), [("omniquant_v2_w4", "gptq", -1), ("omniquant_v1_w4", "gptq_v2", 1)]
+    ("name", "changes"),
+    [
+        ("omniquant_v2_w4", {"checkpoint_format": "gptq"}),
+        ("omniquant_v2_w2", {"checkpoint_format": None, "meta": {"quantizer": "gptqmodel:2.0"}}),
+        ("omniquant_v1_w4", {"checkpoint_format": "gptq_v2"}),
+    ],
 )
-def test_a_wrong_label_wins_loudly(name, label, step, tmp_path):
-    folder = golden_folder(tmp_path, name, checkpoint_format=label)
-    with pytest.warns(CheckpointWarning, match="PROBABLY WRONG"):
-        shift = decoded(folder).float() - expected_weight(name)
-    steps = packed_tensors(name)["scales"].T.repeat_interleave(32, 1)
-    assert (shift / steps).round().unique().tolist() == [step]
+def test_a_label_that_the_tensors_contradict_is_refused(name, changes, tmp_path):
+    folder, true = golden_folder(tmp_path, name, **changes), name.split("_")[1]
+    with pytest.raises(QuantdockError, match=f"clearly say {true}.*--zero-points {true}"):
+        decoded(folder)
+    assert torch.equal(decoded(folder, zero_points=true), expected_weight(name))
+
+
+@pytest.mark.parametrize("config", [None, {"quant_method": "gptq", "bits": 8}])
+@pytest.mark.parametrize("target", ["gptq", "gptq_v2"])
+@pytest.mark.filterwarnings("ignore:.*Reading them as v2")
+def test_eight_bit_files_of_autogptq_and_of_omniquants_fork_are_told_apart(
+    target, config, tmp_path
+):
+    """On real weights, whose means are worth a good part of so fine a step."""
+    source, tensors, weights = Checkpoint(SMOL), {}, {}
+    for name in [name for name in source.dense_names if name.endswith("proj.weight")][:42]:
+        weights[layer := name[:-7]] = round_affine(source.tensor(name)[:192, :576], 8, 64)
+        tensors |= {f"{layer}.{k}": t for k, t in write_layer(target, weights[layer]).items()}
+    save_file(tensors, write_folder(tmp_path, {}, config) / "model.safetensors")
+    assert torch.equal(Checkpoint(tmp_path).weight(layer).zeros, weights[layer].zeros)
 
 
 def test_a_bare_gptq_label_records_no_convention(tmp_path):
@@ -170,7 +203,8 @@ def test_the_user_overrides_the_label(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_gptqmodels_borrow_dialect_at_every_width(bits, tmp_path):
-    zeros = torch.randint(3, (4, 64), generator=torch.Generator().manual_seed(bits))
+    zeros = torch.randint(-3, 1 << bits, (4, 64), generator=torch.Generator().manual_seed(bits))
+    zeros = zeros.clamp(min=0)
     tensors = packed_tensors(f"gptq_v1_cuda_w{bits}")
     if bits == 3:
         tensors["qzeros"] = pack_bits((zeros - 1) % 8, 3)

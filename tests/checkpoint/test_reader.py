@@ -16,8 +16,8 @@ from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.weight.synthetic import random_weight
 from tests.golden_layers import (
+    INTACT,
     LAYER,
-    NAMES,
     config_of,
     expected_weight,
     golden_folder,
@@ -219,7 +219,7 @@ def test_a_hub_name_with_a_revision():
 
 
 def stored_layer(name):
-    if name in NAMES:
+    if name in INTACT:
         return packed_tensors(name), config_of(name)
     weight = random_weight(32, 64, bits=3, group_size=32, rotation=name)
     return write_layer("rotorquant", weight), quantization_config(
@@ -242,7 +242,7 @@ CHANGES = {
 
 
 @given(
-    st.sampled_from([*NAMES, "butterfly", "rotor", "planar"]),
+    st.sampled_from([*INTACT, "butterfly", "rotor", "planar"]),
     st.sampled_from(list(CHANGES)),
     st.data(),
 )

@@ -11,19 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock import CheckpointWarning, QuantdockError
+from quantdock.checkpoint.config.reading import parse_spec, read_spec
 from quantdock.checkpoint.config.rules import Rule
-from quantdock.checkpoint.config.spec import (
-    MisreadFormat,
-    Spec,
-    UnsupportedFormat,
-    parse_spec,
-    read_spec,
-)
+from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.store import files
+from quantdock.errors import MisreadFormat, UnsupportedFormat
 
 PLAIN = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
-EXPECTED = Spec("gptq", "gptq", 4, 128, sym=False, desc_act=True)
+EXPECTED = parse_spec(PLAIN)
 UP = "model.layers.0.mlp.up_proj"
+
+
+def stated(spec, layer):
+    return [scheme[:2] for scheme in spec.stated_schemes(layer)]
 
 
 def folder_with(path, **configs):
@@ -48,7 +48,12 @@ def folder_with(path, **configs):
     ],
 )
 def test_spellings_mean_the_same(config):
-    assert parse_spec(config) == EXPECTED == pickle.loads(pickle.dumps(EXPECTED))
+    spec = pickle.loads(pickle.dumps(parse_spec(config)))
+    assert (spec.format, spec.sym, spec.scheme_of(UP)) == (
+        "gptq",
+        False,
+        Scheme(4, 128, act_order=True),
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,8 +93,8 @@ def test_other_peoples_formats_are_told_from_bad_configs(config):
         ({"bits": True}, "bits is True"),
         ({"group_size": 0}, "group_size is 0"),
         ({"sym": "maybe"}, "sym is 'maybe'"),
-        ({"w_bit": 3}, "bits and w_bit disagree"),
-        ({"dynamic": {"+:(": {}}}, "pattern '.:.' is invalid"),
+        ({"w_bit": 3}, "bits is 4, but .* w_bit is 3"),
+        ({"dynamic": {"+:(": {}}}, "pattern '.' is invalid"),
         ({"dynamic": {"((a{999}){999}){999}": {}}}, "repeat counts"),
         ({"dynamic": {".*": 4}}, "expected an object"),
         ({"quant_method": "rotorquant", "version": 3}, "version 3 is newer.*upgrade"),
@@ -122,6 +127,8 @@ def test_the_first_dynamic_pattern_wins_and_is_anchored_at_the_start():
         ({"rotation": "random", "bits": 5, "format": "bitblas"}, "rotation 'random'"),
         ({"dynamic": {".*down_proj": {"rotation": "hadamard"}}}, "rotation 'hadamard'"),
         ({"adapter": {"name": "lora", "path": "eora", "rank": 8}}, "adapter"),
+        ({"dynamic": {".*": {"checkpoint_format": "gptq_v2"}}}, "their own layout"),
+        ({"online_hadamard": True}, "online_hadamard names a transform"),
         ({"checkpoint_format": "gptq_v3"}, "layout 'gptq_v3'"),
     ],
 )
@@ -134,10 +141,9 @@ def test_what_engines_would_misread_is_not_left_to_them(changes, message):
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"Input_Shift": 2}, "'Input_Shift'"),
+        ({"Input_Shift": 2}, "'input_shift'"),
         ({"unknown": 2}, "'unknown'"),
         ({"dynamic": {".*": {"bits": 8, "gain": 2}}}, "'gain'"),
-        ({"dynamic": {".*": {"checkpoint_format": "gptq_v2"}}}, "'layout'"),
         ({"activation": "fp8"}, "activation asks for quantized inputs"),
     ],
 )
@@ -162,9 +168,9 @@ def test_a_side_file_restores_the_order_that_transformers_sorted(tmp_path):
     ordered = PLAIN | {"dynamic": {"+:.*up_proj": {"bits": 8}, "+:.*mlp": {"bits": 2}}}
     as_saved = json.loads(json.dumps(ordered, sort_keys=True))
     folder_with(tmp_path, config={"quantization_config": as_saved})
-    assert read_spec(tmp_path).possible_settings(UP) == [(2, 128), (8, 128)]
+    assert stated(read_spec(tmp_path), UP) == [(2, 128), (8, 128)]
     folder_with(tmp_path, quantize_config=ordered)
-    assert read_spec(tmp_path).possible_settings(UP) == [(8, 128)]
+    assert stated(read_spec(tmp_path), UP) == [(8, 128)]
 
 
 PIECES = [
@@ -191,7 +197,7 @@ def test_the_index_finds_what_trying_every_pattern_finds(patterns):
     spec = parse_spec(PLAIN | {"dynamic": dict(sorted(dynamic.items()))})
     for name in map("".join, itertools.product(["", *"ab1."], repeat=3)):
         sizes = [dynamic[key]["group_size"] for key in sorted(dynamic) if re.match(key, name)]
-        assert spec.possible_settings(name) == [(4, size) for size in sizes or [128]]
+        assert stated(spec, name) == [(4, size) for size in sizes or [128]]
 
 
 @pytest.mark.parametrize(
@@ -209,12 +215,13 @@ def test_each_layer_is_tried_on_few_of_many_rules(key, monkeypatch):
     monkeypatch.setattr(Rule, "matches", lambda *given: tried.append(1) or matches(*given))
     for i, (block, expert) in enumerate(experts, 1):
         assert spec.layer_settings(f"model.layers.{block}.mlp.experts.{expert}.up_proj") == (4, i)
-    assert len(tried) <= 2 * len(experts)
+    assert len(tried) <= 4 * len(experts)  # with those for heads and embeddings
 
 
 def test_whole_names_do_not_count_as_patterns(monkeypatch):
     monkeypatch.setattr("quantdock.checkpoint.config.rules.MAX_PATTERNS", 2)
-    assert len(parse_spec(PLAIN | {"dynamic": {rf"-:a\.{i}$": {} for i in range(3)}}).dynamic) == 3
+    spec = parse_spec(PLAIN | {"dynamic": {rf"-:a\.{i}$": {} for i in range(3)}})
+    assert spec.scheme_of("a.2") is None
     with pytest.raises(QuantdockError, match="3 patterns, above the limit of 2"):
         parse_spec(PLAIN | {"dynamic": {rf"-:.*\.{i}$": {} for i in range(3)}})
 
@@ -266,12 +273,17 @@ def test_a_disagreement_names_both_files(changes, tmp_path):
         read_spec(tmp_path)
 
 
-def test_a_harmless_disagreement_only_warns(tmp_path):
-    folder_with(
-        tmp_path, config={"quantization_config": PLAIN}, quantize_config=PLAIN | {"desc_act": False}
-    )
-    with pytest.warns(CheckpointWarning, match="the tensors decide"):
-        assert read_spec(tmp_path) == EXPECTED
+def test_files_must_agree_on_awqs_layout_too(tmp_path):
+    config = {"quant_method": "awq", "version": "gemm"}
+    folder_with(tmp_path, config={"quantization_config": config}, quant_config={"version": "gemv"})
+    with pytest.raises(QuantdockError, match=r"version is 'gemm', but .* version is 'gemv'"):
+        read_spec(tmp_path)
+
+
+def test_act_order_counts_if_any_file_states_it(tmp_path):
+    config = PLAIN | {"desc_act": False}
+    folder_with(tmp_path, config={"quantization_config": config}, quantize_config=PLAIN)
+    assert read_spec(tmp_path).scheme_of(UP).act_order
 
 
 @pytest.mark.parametrize(

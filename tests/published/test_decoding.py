@@ -66,9 +66,9 @@ def test_it_converts_to_compressed_tensors_exactly(folder, tmp_path):
     source = Checkpoint(folder)
     if source.has_act_order:
         with pytest.raises(quantdock.QuantdockError, match="activation order"):
-            convert(source, "compressed-tensors", tmp_path / "out")
+            convert(source, "compressed-tensors", tmp_path / "out", mixed_widths=True)
         return
-    convert(source, "compressed-tensors", tmp_path / "out")
+    convert(source, "compressed-tensors", tmp_path / "out", mixed_widths=True)
     written = Checkpoint(tmp_path / "out")
     assert not written.irregularities
     for layer in source.layers:

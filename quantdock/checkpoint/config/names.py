@@ -6,6 +6,7 @@ HEAD = r"(^|\.)(lm_head|embed_out)$"
 EMBEDDING = r"(^|\.)(embed_(tokens\w*|in|positions)|\w*embeddings?|wte|wpe)$"
 # Ends the name of an embedding that is packed as a head is, with a row for each token.
 TOKEN_ROWS = ".rows"
+_TOKEN_EMBEDDING = r"(^|\.)(embed_tokens|embed_in|(word|tok)_embeddings|embeddings|wte)$"
 _RENAMED_EXPERT = re.compile(r"(\.block_sparse_moe\.experts\.\d+\.)(gate|down|up)_proj$")
 _NUMBERED = {"gate": "w1", "down": "w2", "up": "w3"}
 
@@ -16,6 +17,21 @@ def is_head(layer: str) -> bool:
 
 def is_embedding(layer: str) -> bool:
     return re.search(EMBEDDING, layer) is not None
+
+
+def is_token_matrix(layer: str) -> bool:
+    """A head, or an embedding of tokens and not of positions."""
+    return is_head(layer) or re.search(_TOKEN_EMBEDDING, layer) is not None
+
+
+def is_router(layer: str) -> bool:
+    """Of a mixture of experts, or a layer inside one."""
+    return re.search(r"(^|[._])(gate|router)(\.|$)", layer) is not None
+
+
+def is_expert(name: str) -> bool:
+    """Of a routed expert's layer or tensor."""
+    return ".experts." in name
 
 
 def has_token_rows(layer: str) -> bool:

@@ -1,17 +1,17 @@
-"""Per-layer settings, such as GPTQModel's ``dynamic``: an ordered list of patterns for names."""
+"""Which layers get which scheme: an ordered list of patterns for their names."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import regex
 
+from quantdock.checkpoint.config.names import EMBEDDING, HEAD
 from quantdock.checkpoint.config.scheme import Scheme
-from quantdock.checkpoint.config.settings import Settings
 from quantdock.errors import QuantdockError
 
 MAX_PATTERNS = 10_000  # among the rules; those that spell out one layer's name do not count
@@ -29,23 +29,9 @@ _LONGEST_OUTLINE = 256
 
 @dataclass(frozen=True)
 class Rule:
-    """One entry of ``dynamic``."""
-
-    key: str
-    skip: bool = False
-    bits: int | None = None
-    group_size: int | None = None
-    scheme: Scheme | None = None  # from a config that says more than bits and group size
-
-    @classmethod
-    def of(cls, pattern: str, scheme: Scheme | None) -> "Rule":
-        if scheme is None:
-            return cls(f"-:{pattern}", skip=True)
-        return cls(f"+:{pattern}", False, scheme.bits, scheme.group_size, scheme)
-
-    @property
-    def pattern(self) -> str:
-        return self.key[2:] if self.key.startswith(("+:", "-:")) else self.key
+    pattern: str  # matched at the start of a layer's name
+    scheme: Scheme | None  # None leaves the layer dense
+    is_unordered: bool = False  # its place among others that are may have been lost
 
     @property
     def whole_name(self) -> str | None:
@@ -68,7 +54,7 @@ class Rule:
             self._compiled  # noqa: B018
         except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
             raise QuantdockError(
-                f"{origin}: the {setting} pattern {self.key!r} is invalid: {error}"
+                f"{origin}: the {setting} pattern {self.pattern!r} is invalid: {error}"
             ) from error
 
     def matches(self, name: str) -> bool:
@@ -76,21 +62,16 @@ class Rule:
             return self._compiled.match(name, timeout=PATTERN_SECONDS) is not None
         except TimeoutError:
             raise QuantdockError(
-                f"the dynamic pattern {self.pattern!r} took over {PATTERN_SECONDS:g} s on {name}: "
+                f"the config's pattern {self.pattern!r} took over {PATTERN_SECONDS:g} s on {name}: "
                 "simplify it"
             ) from None
 
 
-def read_rules(entries: Mapping[str, Settings | None], origin: str) -> tuple[Rule, ...]:
-    """None stands for a layer that stays dense."""
-    rules = tuple(
-        Rule(key, skip=True) if each is None else Rule(key, False, each.bits, each.group_size)
-        for key, each in entries.items()
-    )
-    return checked_rules(rules, origin, "dynamic")
+DENSE_HEAD, DENSE_EMBEDDINGS = Rule(f".*{HEAD}", None), Rule(f".*{EMBEDDING}", None)
 
 
-def checked_rules(rules: Sequence[Rule], origin: str, setting: str) -> tuple[Rule, ...]:
+def checked_rules(stated: Iterable[Rule], origin: str, setting: str) -> tuple[Rule, ...]:
+    rules = tuple(stated)
     patterns = [rule for rule in rules if rule.whole_name is None]
     if len(patterns) > MAX_PATTERNS:
         raise QuantdockError(
@@ -99,12 +80,12 @@ def checked_rules(rules: Sequence[Rule], origin: str, setting: str) -> tuple[Rul
         )
     for rule in patterns:
         rule.check(origin, setting)
-    return tuple(rules)
+    return rules
 
 
-def is_sorted(keys: Sequence[Any]) -> bool:
+def is_sorted(keys: Iterable[Any]) -> bool:
     """Transformers sorts the keys when it saves a config, which loses the order of the rules."""
-    return list(keys) == sorted(keys)
+    return list(keys) == sorted(keys, key=str)
 
 
 class RuleIndex:

@@ -1,10 +1,11 @@
-"""How one layer is quantized, in a config that can say so for each layer."""
+"""How one layer is quantized, as far as a config says."""
 
 from typing import NamedTuple
 
 from quantdock.weight.floats import MXFP4_GROUP
 
 WHOLE = -1  # as a group size, all inputs; as a number of rows, all outputs
+UNSTATED = 0  # as bits or a group size: left to the tensors
 
 
 class Scheme(NamedTuple):
@@ -14,6 +15,7 @@ class Scheme(NamedTuple):
     rows: int = 1  # outputs that share a scale
     has_zeros: bool = False
     act_order: bool = False
+    codebook: str = ""  # in a format that has several
 
     @property
     def has_exponents(self) -> bool:
@@ -22,6 +24,8 @@ class Scheme(NamedTuple):
 
     def __str__(self) -> str:
         kind = f"FP{self.bits}" if self.is_float else f"{self.bits}-bit integers"
+        if UNSTATED in (self.bits, self.group_size):
+            return "integers"
         if self.group_size == WHOLE:
             return f"{kind} by {'tensor' if self.rows == WHOLE else 'channel'}"
         if self.rows == 1:
@@ -29,6 +33,7 @@ class Scheme(NamedTuple):
         return f"{kind} in blocks of {self.rows} x {self.group_size}"
 
 
+USUAL_FP8_BLOCK = 128, 128
 FP8_BY_CHANNEL = Scheme(8, is_float=True)
 FP8_BY_TENSOR = Scheme(8, is_float=True, rows=WHOLE)
 

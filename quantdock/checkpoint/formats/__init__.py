@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from quantdock.checkpoint.config.scheme import Scheme
+from quantdock.checkpoint.config.scheme import UNSTATED, Scheme
 from quantdock.checkpoint.config.spec import ROTOR_VERSION
 from quantdock.checkpoint.formats import awq, compressed_tensors, exl3, floats, gptq, marlin, rotor
 from quantdock.checkpoint.formats.layer import Format, StoredLayer
@@ -15,12 +15,13 @@ from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 
+# In the order in which they are asked whether unlabelled tensors are theirs.
 FORMATS: dict[str, Format] = {
-    "gptq": gptq.FORMAT,
-    "gptq_p": gptq.PLANAR,
+    "awq_gemv_fast": awq.GEMV_FAST,
     "awq_gemm": awq.GEMM,
     "awq_gemv": awq.GEMV,
-    "awq_gemv_fast": awq.GEMV_FAST,
+    "gptq": gptq.FORMAT,
+    "gptq_p": gptq.PLANAR,
     "awq_marlin": marlin.AUTOAWQ,
     "marlin": marlin.LEGACY,
     "rotorquant": rotor.FORMAT,
@@ -30,6 +31,10 @@ FORMATS: dict[str, Format] = {
 }
 # In the order in which they are asked. Only FP8 is also found beside GPTQ and its kin.
 MIXABLE = (floats.FP8_FORMAT, floats.NVFP4_FORMAT, floats.MXFP4_FORMAT, compressed_tensors.PLAIN)
+_EVERY = (*FORMATS.values(), *MIXABLE)
+PACKED_SUFFIXES = frozenset(suffix for each in _EVERY for suffix in each.suffixes) - {"weight"}
+# End the names of codes. FP8 and int8 are called weight, and show in their type instead.
+CODE_SUFFIXES = tuple(sorted({f".{each.required[0]}" for each in _EVERY} - {".weight"}))
 COMPRESSED_TENSORS = "compressed-tensors"
 
 
@@ -72,7 +77,7 @@ TARGETS = {
         {"quant_method": "rotorquant", "version": ROTOR_VERSION},
         rotor.FORMAT,
     ),
-    # Its config comes from configs.compressed_tensors.write, given each layer's scheme_of.
+    # Its config comes from its dialect's write, given each layer's scheme_of.
     COMPRESSED_TENSORS: Target(
         compressed_tensors.refusals,
         compressed_tensors.write,
@@ -103,12 +108,14 @@ def read_layer(
 ) -> Weight:
     """The inverse of ``write_layer``. compressed-tensors needs the layer's ``scheme``."""
     variant = rotation or ("v2" if target == "gptq_v2" else "v1")
-    layer = StoredLayer(_headers(tensors), tensors.__getitem__, None, None, variant, scheme)
+    scheme = scheme if scheme and target == COMPRESSED_TENSORS else Scheme(UNSTATED, UNSTATED)
+    layer = StoredLayer(_headers(tensors), tensors.__getitem__, scheme, variant)
     layout = layout_of(target, tensors)
     if missing := [suffix for suffix in layout.required if suffix not in tensors]:
         raise QuantdockError(f"the tensor {missing[0]} is missing")
     geometry = layout.measure(layer)
-    layout.check(layer)
+    layout.check(layer, geometry)
+    layout.check_scales(layer, may_be_dead=True)
     return layout.read(layer, geometry)
 
 

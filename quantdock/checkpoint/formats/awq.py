@@ -1,10 +1,12 @@
 """AutoAWQ's and llm-awq's 4-bit layouts. Zero points are stored as they are."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.config.scheme import WHOLE, Scheme
 from quantdock.checkpoint.formats.layer import (
     FLOATS,
     WORDS,
@@ -12,8 +14,9 @@ from quantdock.checkpoint.formats.layer import (
     Geometry,
     StoredLayer,
     affine_refusals,
-    checked_scales,
+    narrowed,
 )
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, round_up, unpack_bits
@@ -24,7 +27,7 @@ _OFFSETS = ("qzeros", "scaled_zeros")  # AutoAWQ's name and llm-awq's, for -scal
 
 def _weight(geometry: Geometry, codes: Tensor, scales: Tensor, zeros: Tensor) -> Weight:
     """From [N, K] codes, and scales and zeros that may be padded beyond G."""
-    scales, zeros = checked_scales(scales[:, : geometry.groups]), zeros[:, : geometry.groups]
+    scales, zeros = narrowed(scales[:, : geometry.groups]), zeros[:, : geometry.groups]
     return Weight(
         4,
         geometry.group_size,
@@ -45,6 +48,7 @@ def _pack_gemm(values: Tensor) -> Tensor:
 
 
 def _measure_gemm(layer: StoredLayer) -> Geometry:
+    layer.expect_bits(4)
     inputs, words = layer.matrix("qweight")
     geometry = Geometry(
         4, layer.whole_group_size(inputs, layer.matrix("scales")[0]), 8 * words, inputs
@@ -107,7 +111,7 @@ def _measure_gemv_fast(layer: StoredLayer) -> Geometry:
         layer.matrix("scales")
         groups = max(1, int(layer.load("scales").any(1).sum()))
         size = layer.stated_group_size(inputs, groups)
-        layer = replace(layer, group_size=size if groups > 1 or size < 128 else -1)
+        layer = replace(layer, scheme=Scheme(4, size if groups > 1 or size < 128 else WHOLE))
     geometry, padded = _padded_geometry(layer, 4 * rows, inputs)
     layer.expect("qweight", (rows, round_up(inputs, 64)), (torch.int16,))
     layer.expect("scales", (padded, 4 * rows), FLOATS)
@@ -119,7 +123,7 @@ def _read_gemv_fast(layer: StoredLayer, geometry: Geometry) -> Weight:
     # Axes: n // 4, k // 64, n % 4, k // 32 % 2, k % 8 // 2, k % 2, k % 32 // 8.
     nibbles = unpack_bits(layer.load("qweight"), 4).unflatten(1, (-1, 4, 2, 4, 2, 4))
     codes = nibbles.permute(0, 2, 1, 3, 6, 4, 5).reshape(geometry.out_features, -1)
-    scales = checked_scales(_check_padding(layer.load("scales").T, geometry))
+    scales = narrowed(_check_padding(layer.load("scales").T, geometry))
     offsets = layer.load(name := _offsets_name(layer)).T.float()
     exact = torch.where((scales == 0) & (offsets == 0), 0, -offsets / scales.float())
     zeros = exact.round()
@@ -152,8 +156,19 @@ def write(weight: Weight) -> dict[str, Tensor]:
     }
 
 
-GEMM = Format("AWQ GEMM", _TENSORS, _measure_gemm, _read_gemm)
+def _is_gemm(held: Mapping[str, Header]) -> bool:
+    """GPTQ has the same names, but its codes are as wide as its scales."""
+    codes, scales = held.get("qweight"), held.get("scales")
+    return bool(codes and scales and tuple(8 * n for n in codes.shape[1:]) == scales.shape[1:])
+
+
+GEMM = Format("AWQ GEMM", _TENSORS, _measure_gemm, _read_gemm, resembles=_is_gemm)
 GEMV = Format("AWQ GEMV", _TENSORS, _measure_gemv, _read_gemv)
 GEMV_FAST = Format(
-    "AWQ GEMV-fast", ("qweight", "scales"), _measure_gemv_fast, _read_gemv_fast, _OFFSETS
+    "AWQ GEMV-fast",
+    ("qweight", "scales"),
+    _measure_gemv_fast,
+    _read_gemv_fast,
+    _OFFSETS,
+    resembles=lambda held: "scaled_zeros" in held,
 )

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from quantdock.checkpoint.config.scheme import WHOLE, Scheme
-from quantdock.checkpoint.config.settings import UnsupportedFormat
 from quantdock.checkpoint.formats import floats, scales
 from quantdock.checkpoint.formats.layer import (
     FLOATS,
@@ -20,10 +19,10 @@ from quantdock.checkpoint.formats.layer import (
     Geometry,
     StoredLayer,
     affine_refusals,
-    checked_scales,
+    narrowed,
 )
 from quantdock.checkpoint.store.tensors import Header
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, UnsupportedFormat
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.sharding import COLUMN_BLOCK, sort_into_groups
@@ -67,7 +66,7 @@ def _pack(values: Tensor, bits: int) -> Tensor:
 
 
 def _measure_packed(layer: StoredLayer) -> Geometry:
-    bits = scales.stated_scheme(layer, is_float=False).bits
+    bits = layer.scheme.bits
     if len(layer.headers["weight_packed"].shape) == 3:
         raise UnsupportedFormat("experts that are packed as one stacked tensor are not supported")
     rows, words = layer.matrix("weight_packed")
@@ -82,7 +81,6 @@ def _measure_packed(layer: StoredLayer) -> Geometry:
 
 
 def _measure_plain(layer: StoredLayer) -> Geometry:
-    scales.stated_scheme(layer, is_float=False)
     outputs, inputs = layer.matrix("weight")
     return _measure_groups(layer, outputs, inputs, straddles=True)
 
@@ -99,9 +97,8 @@ def _measure_groups(layer: StoredLayer, outputs: int, inputs: int, straddles: bo
     return geometry
 
 
-def check_promises(layer: StoredLayer) -> None:
+def check_promises(layer: StoredLayer, _: Geometry) -> None:
     """A tensor that has gone missing must not pass for another group's settings."""
-    assert layer.scheme is not None
     if layer.scheme.has_zeros and _ZEROS not in layer.headers:
         raise QuantdockError(f"the config says it is not symmetric, but {_ZEROS} is missing")
     if layer.scheme.act_order and _GROUPS not in layer.headers:
@@ -126,7 +123,7 @@ def group_index(layer: StoredLayer, geometry: Geometry) -> Tensor | None:
 def _weight(layer: StoredLayer, geometry: Geometry, codes: Tensor, straddles: bool) -> Weight:
     bits, size, outputs, inputs = geometry
     middle = 1 << (bits - 1)
-    by_row = scales.by_row(checked_scales(layer.load("weight_scale")), layer, geometry)
+    by_row = scales.by_row(narrowed(layer.load("weight_scale")), layer, geometry)
     if _ZEROS not in layer.headers:
         zeros = torch.full_like(by_row, middle, dtype=torch.int16)
     elif layer.headers[_ZEROS].dtype in WORDS:
@@ -219,8 +216,11 @@ PACKED = Format(
     _measure_packed,
     _read_packed,
     ("weight_shape", _ZEROS, _GROUPS),
+    scales=("weight_scale",),
     check=check_promises,
     group_index=group_index,
+    keeps_token_rows=True,
+    describes_zero_points=False,
 )
 PLAIN = replace(
     PACKED,

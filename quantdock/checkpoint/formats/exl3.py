@@ -1,13 +1,12 @@
 """EXL3, as ExLlamaV3 and GPTQModel write it. docs/formats.md specifies the layout."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.formats.layer import WORDS, Format, Geometry, StoredLayer, checked_scales
+from quantdock.checkpoint.formats.layer import WORDS, Format, Geometry, StoredLayer, narrowed
 from quantdock.errors import QuantdockError
 from quantdock.weight import EXL3_3INST, EXL3_MCG, EXL3_MUL1, Weight
 from quantdock.weight.exl3 import MIXED, MULTIPLIERS, TILE, Exl3Weight
@@ -16,15 +15,16 @@ from quantdock.weight.packing import unpack_bits
 # A layer names its codebook by having a tensor of that name; the oldest has none.
 MARKERS = {"mcg": EXL3_MCG, "mul1": EXL3_MUL1}
 # ExLlamaV3 may divide these models' expert weights by 128, and its files do not say whether it did.
-_RESCALED_MODEL_TYPES = ("laguna", "mistral4")
+_RESCALED_MODEL_TYPES = ("laguna", "mistral4", "mimo_v2")  # and those that begin so
 
 
-def refuse_rescaled_experts(config: Mapping[str, Any], folder: Path) -> None:
+def refuse_rescaled_experts(config: Mapping[str, Any]) -> None:
     for level in config, config.get("text_config"):
-        if isinstance(level, Mapping) and level.get("model_type") in _RESCALED_MODEL_TYPES:
+        kind = str(level.get("model_type")) if isinstance(level, Mapping) else ""
+        if kind.startswith(_RESCALED_MODEL_TYPES):
             raise QuantdockError(
-                f"{folder}: ExLlamaV3 rescales the experts of {level['model_type']} models in a "
-                "way that the files do not record: run this one in ExLlamaV3"
+                f"ExLlamaV3 rescales the experts of {kind} models in a way that the files do not "
+                "record: run this one in ExLlamaV3"
             )
 
 
@@ -46,15 +46,14 @@ def measure(layer: StoredLayer) -> Geometry:
     return Geometry(shape[2] // TILE, MIXED, outputs, inputs)
 
 
-def check(layer: StoredLayer) -> None:
+def check(layer: StoredLayer, _: Geometry) -> None:
     """Any bits decode under any codebook, so nothing else would show that a marker was lost."""
     markers = [marker for marker in MARKERS if marker in layer.headers]
     if len(markers) > 1:
         raise QuantdockError("it has both mcg and mul1, which name different codebooks")
-    if not markers and layer.variant in MARKERS:
+    if not markers and (stated := layer.scheme.codebook) in MARKERS:
         raise QuantdockError(
-            f"the config gives it the {layer.variant} codebook, but its tensor {layer.variant} is "
-            "missing"
+            f"the config gives it the {stated} codebook, but its tensor {stated} is missing"
         )
     for marker in markers:
         layer.expect(marker, (1,) * len(layer.headers[marker].shape), WORDS)
@@ -71,7 +70,7 @@ def _hashing(layer: StoredLayer) -> int:
 
 def _scales(layer: StoredLayer, signs: str, scales: str) -> Tensor:
     if scales in layer.headers:
-        return checked_scales(layer.load(scales))
+        return narrowed(layer.load(scales))
     return 1 - 2 * unpack_bits(layer.load(signs), 1).half()
 
 
@@ -87,6 +86,14 @@ FORMAT = Format(
     measure,
     read,
     optional=("suh", "svh", "su", "sv", *MARKERS),
+    scales=("suh", "svh"),
     decoding=EXL3_3INST,
+    held_bits=lambda bits: bits,
+    resembles=lambda held: "trellis" in held and ("suh" in held or "su" in held),
+    needs_config=True,
+    check_model=refuse_rescaled_experts,
     check=check,
+    pads_to=MIXED,
+    has_groups=False,
+    describes_zero_points=False,
 )

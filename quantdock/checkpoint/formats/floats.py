@@ -1,6 +1,7 @@
 """Layers of FP8, NVFP4 and MXFP4, as compressed-tensors and those who follow it name them."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from quantdock.checkpoint.formats.layer import (
     Format,
     Geometry,
     StoredLayer,
-    checked_scales,
+    narrowed,
 )
+from quantdock.checkpoint.store import damage
 from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import FP8, MXFP4, NVFP4, Weight, floats
@@ -23,10 +25,6 @@ _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 # Despite its name, weight_scale_inv multiplies, like the others.
 _FP8_SCALES = ("weight_scale", "weight_scale_inv", "scale")
 _ZEROS = "weight_zero_point"  # some releases saved one of zeros
-
-
-def _has_nan(e4m3: Tensor) -> bool:
-    return bool((e4m3.view(torch.uint8) & 0x7F).amax() == 0x7F)
 
 
 def _check_no_zero_points(layer: StoredLayer) -> None:
@@ -45,7 +43,7 @@ def _fp8_scale(layer: StoredLayer) -> str:
 
 
 def _measure_fp8(layer: StoredLayer) -> Geometry:
-    scheme = scales.stated_scheme(layer, is_float=True, bits=8)
+    scheme = scales.expect_floats(layer, 8)
     dtypes = (*FLOATS, *(_EXPONENTS if scheme.has_exponents else _EXPONENTS[1:]))
     outputs, inputs = layer.matrix("weight")
     return scales.measure(layer, _fp8_scale(layer), dtypes, outputs, inputs)
@@ -53,22 +51,22 @@ def _measure_fp8(layer: StoredLayer) -> Geometry:
 
 def _read_fp8(layer: StoredLayer, geometry: Geometry) -> Weight:
     _check_no_zero_points(layer)
+    damage.check_finite("its weight", layer.load("weight"))
     codes, stored = layer.load("weight").view(torch.uint8), layer.load(_fp8_scale(layer))
-    if _has_nan(codes):
-        raise QuantdockError("its weight holds NaN: the file is damaged or the quantizer diverged")
-    stored = floats.mxfp4_scales(stored) if stored.dtype in _EXPONENTS else stored
+    if stored.dtype in _EXPONENTS:
+        damage.check_finite(_fp8_scale(layer), stored := floats.mxfp4_scales(stored))
     return Weight(
         8,
         geometry.group_size,
         geometry.in_features,
         codes,
-        scales.by_row(checked_scales(stored).float(), layer, geometry).contiguous(),
+        scales.by_row(narrowed(stored).float(), layer, geometry).contiguous(),
         codebook=floats.float_codebook(8, codes.device),
     )
 
 
 def _measure_fp4(layer: StoredLayer, size: int, dtypes: tuple[torch.dtype, ...]) -> Geometry:
-    if (scheme := scales.stated_scheme(layer, is_float=True, bits=4)).group_size != size:
+    if (scheme := scales.expect_floats(layer, 4)).group_size != size:
         raise QuantdockError(
             f"its weight_scale is for groups of {size}, but the config says {scheme}"
         )
@@ -78,7 +76,7 @@ def _measure_fp4(layer: StoredLayer, size: int, dtypes: tuple[torch.dtype, ...])
 
 def _fp4(layer: StoredLayer, geometry: Geometry, by_row: Tensor, divisors: Tensor | None) -> Weight:
     _check_no_zero_points(layer)
-    checked_scales(by_row)
+    damage.check_finite("weight_scale", by_row)
     codes = unpack_bits(layer.load("weight_packed"), 4)
     codebook = floats.float_codebook(4, codes.device)
     size, inputs = geometry.group_size, geometry.in_features
@@ -94,10 +92,8 @@ def _measure_nvfp4(layer: StoredLayer) -> Geometry:
 def _read_nvfp4(layer: StoredLayer, geometry: Geometry) -> Weight:
     stored = scales.by_row(layer.load("weight_scale").view(torch.uint8), layer, geometry)
     divisor = layer.load("weight_global_scale").float().reshape(1)
-    if _has_nan(stored) or not 0 < float(divisor) < torch.inf:
-        raise QuantdockError(
-            "its weight_scale holds NaN, or its weight_global_scale is not positive"
-        )
+    if not 0 < float(divisor) < torch.inf:
+        raise QuantdockError("its weight_global_scale is not positive")
     divisors = divisor.repeat(geometry.out_features)
     return _fp4(layer, geometry, floats.nvfp4_scales(stored, divisors), divisors)
 
@@ -167,16 +163,30 @@ def write(weight: Weight) -> dict[str, Tensor]:
 
 
 _FP4 = ("weight_packed", "weight_scale")
-FP8_FORMAT = Format(
-    "FP8", ("weight",), _measure_fp8, _read_fp8, (*_FP8_SCALES, _ZEROS), _is_fp8, FP8
+_format = partial(
+    Format,
+    optional=(_ZEROS,),
+    scales=_FP8_SCALES,
+    keeps_token_rows=True,
+    describes_zero_points=False,
 )
-NVFP4_FORMAT = Format(
+FP8_FORMAT = _format(
+    "FP8",
+    ("weight",),
+    _measure_fp8,
+    _read_fp8,
+    optional=(*_FP8_SCALES, _ZEROS),
+    recognises=_is_fp8,
+    decoding=FP8,
+)
+NVFP4_FORMAT = _format(
     "NVFP4",
     (*_FP4, "weight_global_scale"),
     _measure_nvfp4,
     _read_nvfp4,
-    (_ZEROS,),
-    _is_nvfp4,
-    NVFP4,
+    recognises=_is_nvfp4,
+    decoding=NVFP4,
 )
-MXFP4_FORMAT = Format("MXFP4", _FP4, _measure_mxfp4, _read_mxfp4, (_ZEROS,), _is_fp4, MXFP4)
+MXFP4_FORMAT = _format(
+    "MXFP4", _FP4, _measure_mxfp4, _read_mxfp4, recognises=_is_fp4, decoding=MXFP4
+)

@@ -5,20 +5,28 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.formats.layer import FLOATS, checked_scales
+from quantdock.checkpoint.config.scheme import USUAL_FP8_BLOCK
+from quantdock.checkpoint.formats.layer import FLOATS
 from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 
 TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-_USUAL_BLOCK = 128
 
 
-def scale_names(name: str, headers: Mapping[str, Header]) -> list[str]:
+def scale_of(name: str, headers: Mapping[str, Header]) -> str:
     """Despite its name, ``weight_scale_inv`` multiplies, like the others."""
     names = [f"{name}_scale_inv", f"{name}_scale"]
     if name.endswith(".weight"):
         names.append(name.removesuffix("weight") + "scale")
-    return [each for each in names if each in headers]
+    found = [each for each in names if each in headers]
+    if len(found) > 1:
+        raise QuantdockError(f"{name} has two scales, {' and '.join(found)}")
+    if not found:
+        raise QuantdockError(
+            f"{name} is in FP8, but {names[0]} or {names[1]} is missing: restore it from the model "
+            "that this one was made from, or store the tensor in bfloat16 if it never had a scale"
+        )
+    return found[0]
 
 
 def blocks(codes: Header, scales: Header, stated: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -31,7 +39,7 @@ def blocks(codes: Header, scales: Header, stated: tuple[int, ...] | None) -> tup
     )
     if len(counts) != len(codes.shape) or 0 in counts:
         raise misfit
-    usual = (*[1] * len(counts), *(stated or (_USUAL_BLOCK, _USUAL_BLOCK)))[-len(counts) :]
+    usual = (*[1] * len(counts), *(stated or USUAL_FP8_BLOCK))[-len(counts) :]
     sizes = []
     for length, count, size in zip(codes.shape, counts, usual, strict=False):
         if -(-length // size) != count:
@@ -44,7 +52,7 @@ def blocks(codes: Header, scales: Header, stated: tuple[int, ...] | None) -> tup
 
 
 def dequantize(codes: Tensor, scales: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    scales = checked_scales(scales).float()
+    scales = scales.float()
     scales = scales.view((*scales.shape, *[1] * (codes.ndim - scales.ndim)))
     for axis, size in enumerate(sizes):
         if scales.shape[axis] > 1:

@@ -1,19 +1,22 @@
 """What every format says about one layer's tensors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantdock.checkpoint.config.scheme import Scheme
+from quantdock.checkpoint.store import damage
 from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
-from quantdock.weight import AFFINE, Weight
+from quantdock.weight import AFFINE, FLOAT_NAMES, Weight, held_bits
 
 WORDS = (torch.int32, torch.uint32)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+_NEGLIGIBLE = 1e-3  # a weight below this may stand for a pruned one
 
 
 class Geometry(NamedTuple):
@@ -33,10 +36,18 @@ class StoredLayer:
 
     headers: Mapping[str, Header]
     load: Callable[[str], Tensor]
-    bits: int | None
-    group_size: int | None
-    variant: str = ""  # GPTQ's zero-point convention, RotorQuant's rotation or EXL3's codebook
-    scheme: Scheme | None = None
+    scheme: Scheme
+    variant: str = ""  # GPTQ's zero-point convention, or RotorQuant's rotation
+
+    @property
+    def group_size(self) -> int | None:
+        return self.scheme.group_size or None
+
+    def expect_bits(self, bits: int) -> None:
+        if self.scheme.bits and self.scheme.bits != bits:
+            raise QuantdockError(
+                f"the config says {self.scheme.bits} bits, but the tensors' shapes say {bits}"
+            )
 
     def matrix(self, suffix: str) -> tuple[int, ...]:
         shape = self.headers[suffix].shape
@@ -74,29 +85,69 @@ class StoredLayer:
 
 @dataclass(frozen=True)
 class Format:
+    """All that a reader must know of one way to store a layer. Tensors go by their suffixes."""
+
     title: str
-    required: tuple[str, ...]
+    required: tuple[str, ...]  # the codes come first
     measure: Callable[[StoredLayer], Geometry]  # checks every shape and type
     read: Callable[[StoredLayer, Geometry], Weight]
     optional: tuple[str, ...] = ()
+    scales: tuple[str, ...] = ("scales",)  # those that multiply the codes
+    decoding: int = AFFINE
+    held_bits: Callable[[int], int] = held_bits
     # For a format that can stand beside others in one file: whether a layer's tensors are of it.
     recognises: Callable[[Mapping[str, Header]], bool] | None = None
-    decoding: int = AFFINE
-    check: Callable[[StoredLayer], None] = lambda _: None  # once ``measure`` has settled a scheme
+    # The same, in a file whose config names no method.
+    resembles: Callable[[Mapping[str, Header]], bool] = lambda _: False
+    needs_config: bool = False
+    check_model: Callable[[Mapping[str, Any]], None] = lambda _: None  # given its config.json
+    check: Callable[[StoredLayer, Geometry], None] = lambda *_: None  # once a scheme is settled
     # Each input's group, where the file says.
     group_index: Callable[[StoredLayer, Geometry], Tensor | None] = lambda *_: None
+    pads_to: int = 1  # both sizes, without recording the true ones
+    keeps_token_rows: bool = False  # an embedding as it is, and not as a layer on one-hot tokens
+    has_groups: bool = True
+    describes_zero_points: bool = True
 
     @property
     def suffixes(self) -> tuple[str, ...]:
         return self.required + self.optional
 
+    @property
+    def has_floats(self) -> bool:
+        return self.decoding in FLOAT_NAMES
 
-def checked_scales(scales: Tensor) -> Tensor:
-    """Finite, contiguous, and in float16 whenever that loses nothing."""
-    if not scales.isfinite().all():
-        raise QuantdockError(
-            "its scales hold NaN or infinity: the file is damaged or the quantizer diverged"
-        )
+    def check_scales(self, layer: StoredLayer, *, may_be_dead: bool) -> None:
+        for suffix in (each for each in self.scales if each in layer.headers):
+            damage.check_scales(suffix, layer.load(suffix), may_be_dead=may_be_dead)
+
+    def read_checked(self, layer: StoredLayer, geometry: Geometry, *, may_be_dead: bool) -> Weight:
+        """``read``, unless the values show damage. It loads each tensor more than once."""
+        self.check_scales(layer, may_be_dead=may_be_dead)
+        weight = self.read(layer, geometry)
+        for suffix in (each for each, header in layer.headers.items() if len(header.shape) > 1):
+            if (zeros := damage.zero_blocks(tensor := layer.load(suffix))) is None:
+                continue
+            if suffix != self.required[0] or self.has_floats:
+                damage.check_zero_rows(suffix, tensor)
+            elif self._changes_weights(layer, geometry, weight, zeros):
+                raise QuantdockError(f"its {suffix} has a range of zeros: {damage.WAY_OUT}")
+        return weight
+
+    def _changes_weights(
+        self, layer: StoredLayer, geometry: Geometry, weight: Weight, zeros: Tensor
+    ) -> bool:
+        """Whether these blocks of the codes decode to anything. Other bytes show where they go."""
+        other = layer.load(codes := self.required[0]).clone(memory_format=torch.contiguous_format)
+        damage.blocks(other)[zeros] = 0xFF
+        probe = replace(layer, load=lambda suffix: other if suffix == codes else layer.load(suffix))
+        decoded = weight.decode()
+        is_there = decoded != self.read(probe, geometry).decode()
+        return bool((is_there & (decoded.abs() > _NEGLIGIBLE)).any())
+
+
+def narrowed(scales: Tensor) -> Tensor:
+    """Contiguous, and in float16 whenever that loses nothing."""
     narrow = scales.half()
     return (narrow if torch.equal(narrow.to(scales.dtype), scales) else scales).contiguous()
 

@@ -1,5 +1,7 @@
 """The legacy Marlin checkpoint: 4 bits, zero point 8, in tensor-core order."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,8 +13,9 @@ from quantdock.checkpoint.formats.layer import (
     Format,
     Geometry,
     StoredLayer,
-    checked_scales,
+    narrowed,
 )
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
@@ -48,7 +51,7 @@ def _measure(codes: str, scales: str, layer: StoredLayer) -> Geometry:
 def _read(codes: str, scales: str, layer: StoredLayer, geometry: Geometry) -> Weight:
     tiles = unpack_bits(layer.load(codes), 4).unflatten(1, (-1, *_STORED_TILE))
     matrix = tiles.permute(_TO_MATRIX).reshape(geometry.out_features, geometry.in_features)
-    steps = checked_scales(_swap_scale_order(layer.load(scales)).T)
+    steps = narrowed(_swap_scale_order(layer.load(scales)).T)
     zeros = torch.full_like(steps, ZERO, dtype=torch.int16)
     return Weight(4, geometry.group_size, geometry.in_features, matrix, steps, zeros)
 
@@ -78,8 +81,12 @@ def write(weight: Weight) -> dict[str, Tensor]:
 
 def _format(title: str, codes: str, scales: str) -> Format:
     measure, read = partial(_measure, codes, scales), partial(_read, codes, scales)
-    return Format(title, (codes, scales), measure, read, optional=("workspace",))
+    return Format(title, (codes, scales), measure, read, optional=("workspace",), scales=(scales,))
 
 
-LEGACY = _format("Marlin", "B", "s")
+def _is_legacy(held: Mapping[str, Header]) -> bool:
+    return "B" in held and held["B"].dtype == torch.int32 and "s" in held
+
+
+LEGACY = replace(_format("Marlin", "B", "s"), resembles=_is_legacy)
 AUTOAWQ = _format("AWQ Marlin", "qweight", "scales")

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.formats.layer import WORDS, Format, Geometry, StoredLayer, checked_scales
+from quantdock.checkpoint.formats.layer import WORDS, Format, Geometry, StoredLayer, narrowed
 from quantdock.errors import QuantdockError
 from quantdock.weight import MAX_LEVEL, Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
@@ -55,6 +55,7 @@ def measure(layer: StoredLayer) -> Geometry:
     is_trellis = layer.headers["codebook"].shape == CODEBOOK_SHAPE
     geometry = _trellis_geometry(layer) if is_trellis else _codebook_geometry(layer)
     bits, size, outputs, inputs = geometry
+    layer.expect_bits(bits)
     groups, kind = geometry.groups, cast(RotationKind, layer.variant)
     layer.expect("codes", (outputs, inputs * bits // 32), WORDS)
     layer.expect("scales", (outputs, 1 if is_trellis else groups), (torch.float16,))
@@ -109,7 +110,7 @@ def read(layer: StoredLayer, geometry: Geometry) -> Weight:
     rotation = Rotation(kind, size, layer.load("input_scales"), layer.load("rotation"))
     (_check_tables if codebook.ndim == 2 else _check_codebook)(codebook)
     _check_rotation(rotation)
-    codes, scales = unpack_bits(layer.load("codes"), bits), checked_scales(layer.load("scales"))
+    codes, scales = unpack_bits(layer.load("codes"), bits), narrowed(layer.load("scales"))
     return Weight(bits, size, inputs, codes, scales, codebook=codebook, rotation=rotation)
 
 
@@ -136,5 +137,12 @@ def write(weight: Weight) -> dict[str, Tensor]:
 
 
 FORMAT = Format(
-    "RotorQuant", ("codes", "scales", "codebook", "input_scales", "rotation"), measure, read
+    "RotorQuant",
+    ("codes", "scales", "codebook", "input_scales", "rotation"),
+    measure,
+    read,
+    scales=("scales", "input_scales"),
+    resembles=lambda held: "codes" in held and "codebook" in held,
+    needs_config=True,
+    describes_zero_points=False,
 )

@@ -10,19 +10,15 @@ from quantdock.checkpoint.formats.layer import Geometry, StoredLayer
 from quantdock.errors import QuantdockError
 
 
-def stated_scheme(layer: StoredLayer, *, is_float: bool, bits: int | None = None) -> Scheme:
-    """The layer's scheme, if it is of the kind that its tensors are."""
-    scheme = layer.scheme
-    if scheme is None or scheme.is_float != is_float or bits not in (None, scheme.bits):
-        found = f"FP{bits}" if is_float else "integers"
-        raise QuantdockError(f"its tensors hold {found}, but the config says {scheme or 'dense'}")
-    return scheme
+def expect_floats(layer: StoredLayer, bits: int) -> Scheme:
+    if layer.scheme.bits != bits:
+        raise QuantdockError(f"its tensors hold FP{bits}, but the config says {layer.scheme}")
+    return layer.scheme
 
 
 def measure(
     layer: StoredLayer, suffix: str, dtypes: tuple[torch.dtype, ...], outputs: int, inputs: int
 ) -> Geometry:
-    assert layer.scheme is not None
     size = inputs if layer.scheme.group_size == WHOLE else min(layer.scheme.group_size, inputs)
     geometry = Geometry(layer.scheme.bits, size, outputs, inputs)
     expect_grid(layer, geometry, suffix, dtypes)
@@ -44,7 +40,6 @@ def by_row(stored: Tensor, layer: StoredLayer, geometry: Geometry) -> Tensor:
 
 
 def _rows(layer: StoredLayer, geometry: Geometry) -> int:
-    assert layer.scheme is not None
     rows, outputs = layer.scheme.rows, geometry.out_features
     return outputs if rows == WHOLE else min(rows, outputs)
 

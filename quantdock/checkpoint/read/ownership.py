@@ -2,15 +2,11 @@
 
 from pathlib import Path
 
-from quantdock.checkpoint.config.spec import (
-    UnsupportedFormat,
-    may_be_ours,
-    read_spec,
-)
+from quantdock.checkpoint.config.reading import may_be_ours, read_spec
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.checkpoint.read.recognition import with_layout_of_tensors
+from quantdock.checkpoint.read.recognition import with_format_of_tensors
 from quantdock.checkpoint.store.tensors import TensorFiles
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, UnsupportedFormat
 
 
 def holds_packed_layers(folder: Path) -> bool:
@@ -24,7 +20,7 @@ def holds_packed_layers(folder: Path) -> bool:
         if may_be_ours(folder):
             raise
     try:
-        return with_layout_of_tensors(None, TensorFiles(folder).headers) is not None
+        return with_format_of_tensors(None, TensorFiles(folder).headers) is not None
     except QuantdockError:
         return False
 

@@ -1,4 +1,4 @@
-"""The true shapes of layers that ExLlamaV3 padded to multiples of 128, which no file records."""
+"""The true shapes of layers that a format padded without recording it."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,13 +10,12 @@ from quantdock.checkpoint.config.names import usual_name
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.errors import QuantdockError
-from quantdock.weight.exl3 import MIXED
 from quantdock.weight.packing import round_up
 
 Shape = tuple[int, int]  # outputs, inputs
 
 
-def unpadded_shapes(folder: Path, stored: Mapping[str, Shape]) -> dict[str, Shape]:
+def unpadded_shapes(folder: Path, stored: Mapping[str, Shape], multiple: int) -> dict[str, Shape]:
     """A size that the model does not explain stays as stored, and its host refuses any misfit."""
     try:
         with torch.device("meta"):
@@ -28,7 +27,7 @@ def unpadded_shapes(folder: Path, stored: Mapping[str, Shape]) -> dict[str, Shap
         if parameter.ndim > 1 and not name.endswith("bias"):
             for end in range(name.count(".") + 1):
                 sizes[name.rsplit(".", end)[0]].update(parameter.shape[-2:])
-    if not any(size % MIXED for each in sizes.values() for size in each):
+    if not any(size % multiple for each in sizes.values() for size in each):
         return dict(stored)
     modules, naming, shapes = dict(model.named_modules()), Naming(model), {}
     for layer, (outputs, inputs) in stored.items():
@@ -39,10 +38,13 @@ def unpadded_shapes(folder: Path, stored: Mapping[str, Shape]) -> dict[str, Shap
             while name and name not in sizes:
                 name = name.rpartition(".")[0]
             possible = sizes[name], sizes[name]
-        shapes[layer] = _unpadded(outputs, possible[0]), _unpadded(inputs, possible[1])
+        shapes[layer] = (
+            _unpadded(outputs, possible[0], multiple),
+            _unpadded(inputs, possible[1], multiple),
+        )
     return shapes
 
 
-def _unpadded(stored: int, possible: set[int]) -> int:
-    fitting = [size for size in possible if round_up(size, MIXED) == stored]
+def _unpadded(stored: int, possible: set[int], multiple: int) -> int:
+    fitting = [size for size in possible if round_up(size, multiple) == stored]
     return fitting[0] if len(fitting) == 1 else stored

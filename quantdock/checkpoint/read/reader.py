@@ -1,11 +1,9 @@
 """A model folder in any format that we read: its packed layers and its other tensors."""
 
 import os
-import re
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,32 +12,37 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.config import dialects as configs
-from quantdock.checkpoint.config.names import is_embedding, is_head
-from quantdock.checkpoint.config.settings import read_settings
-from quantdock.checkpoint.config.spec import (
-    Spec,
-    UnsupportedFormat,
-    read_spec,
+from quantdock.checkpoint.config.dialects import TITLES
+from quantdock.checkpoint.config.names import (
+    is_embedding,
+    is_expert,
+    is_head,
+    is_token_matrix,
+    usual_name,
 )
-from quantdock.checkpoint.formats import FORMATS, exl3, fp8, gptq
-from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
-from quantdock.checkpoint.formats.zero_points import OVERRIDE_VARIABLE, ZeroPoints, find_zero_points
+from quantdock.checkpoint.config.reading import parse_spec, read_spec
+from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.formats import FORMATS, fp8, gptq
+from quantdock.checkpoint.formats.gptq.zero_points import (
+    OVERRIDE_VARIABLE,
+    ZeroPoints,
+    find_zero_points,
+)
+from quantdock.checkpoint.read import dense
 from quantdock.checkpoint.read.recognition import (
-    format_of,
-    measured,
-    schemes_of_stray_fp8,
-    under_scheme,
-    with_layout_of_tensors,
+    Layer,
+    packed_layers,
+    tensor_name,
+    with_format_of_tensors,
 )
-from quantdock.checkpoint.store import leftovers
+from quantdock.checkpoint.store import damage, leftovers
 from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.checkpoint.store.tensors import Header, TensorFiles
-from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.weight import AFFINE, EXL3_HASHES, FLOAT_NAMES, Weight, held_bits
+from quantdock.errors import CheckpointWarning, QuantdockError, UnsupportedFormat, naming
+from quantdock.weight import AFFINE, FLOAT_NAMES, Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs
 
-_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32)
+_COMPARED_BLOCKS, _BLOCK_ROWS = 32, 128  # of a packed head, against the embedding
 
 
 class LayerInfo(NamedTuple):
@@ -53,17 +56,11 @@ class LayerInfo(NamedTuple):
     decoding: int  # AFFINE for any integers, EXL3_3INST for any EXL3, FP8, NVFP4 or MXFP4
 
 
-class _Layer(NamedTuple):
-    layout: Format
-    stored: StoredLayer
-    geometry: Geometry
-
-
 class Checkpoint:
-    """Opening reads configs and headers and checks every shape; tensors are read on demand.
+    """Opening checks configs, shapes and types. Values are read, and checked, on demand.
 
     Each tensor is part of one of ``layers``, is among ``dense_names``, is known to be harmless, or
-    is refused. A host that has no place for a dense one hands it to ``drop_unplaced``.
+    is refused. A host that has no place for one hands it to ``drop_unplaced``.
     """
 
     def __init__(
@@ -78,30 +75,23 @@ class Checkpoint:
         self.config = read_config(self.folder)
         labelled = read_spec(self.folder)
         self.files = open_files(self.folder, packed=labelled is not None)
-        self.spec = with_layout_of_tensors(labelled, self.files.headers)
-        self._override = (zero_points or os.environ.get(OVERRIDE_VARIABLE, "")).strip().lower()
-        self._stored: dict[str, _Layer] = {}
+        dense.refuse_unfinished_files(self.files)
+        self.spec = with_format_of_tensors(labelled, self.files.headers)
         self.layers: dict[str, LayerInfo] = {}
         # Why an engine's own loader would misread these tensors, or fail on them.
         self.irregularities = [f"the index overrules {n}" for n in self.files.overruled[:1]]
         # Quantized tensors that reach the model dense, and padded biases, each with its scale's
         # name. Only ``tensor`` gives the values of these.
         self.scaled: dict[str, str] = {}
+        self._override = (zero_points or os.environ.get(OVERRIDE_VARIABLE, "")).strip().lower()
+        self._stored: dict[str, Layer] = {}
         self._accounted = set(filter(leftovers.is_folded, self.files.headers))
         self._has_warned = False
-        if self.spec is not None:
-            self.spec = self._with_settings_in_tensors(self.spec)
-            self._find_layers(self.spec)
-            self.spec = self._with_settings_of_layers(self.spec)
-        self._find_scaled_tensors()
-        self.dense_names = [
-            n for n in self.files.headers if n not in self._accounted and not self._is_let_bias(n)
-        ]
-        if self.spec is not None:
-            self._check_dense_tensors(self.spec)
-        if self.spec is not None and self.spec.format == "exl3":
-            exl3.refuse_rescaled_experts(self.config, self.folder)
-            self._drop_padding()
+        if self.spec is None:
+            dense.refuse_unlabelled_codes(self.folder, self._unaccounted())
+        else:
+            self._open_packed(self.spec)
+        self.dense_names = [name for name in self._unaccounted() if not self._is_let_bias(name)]
 
     def weight(
         self,
@@ -113,38 +103,75 @@ class Checkpoint:
 
         ``tensors`` are those of the layer's that someone else has read already.
         """
-        if self.spec is None or name not in self.layers:
+        if name not in self.layers:
             known = (
                 f"packed layers are named like {next(iter(self.layers))}"
                 if self.layers
                 else "the model is dense"
             )
             raise QuantdockError(f"{self.folder} has no packed layer {name!r}; {known}")
-        return self._read(name, device, tensors or {})
+        weight, info = self._read(name, device, tensors or {}), self.layers[name]
+        if info.out_features < weight.out_features:
+            weight = cut_outputs(weight, 0, info.out_features)
+        return cut_inputs(weight, 0, info.in_features)
 
     def tensor(self, name: str) -> Tensor:
         """As stored, except that those in ``scaled`` come decoded, in float32."""
-        if (scale := self.scaled.get(name)) is None:
-            return self.files.load(name)
-        if (layer := name.removesuffix(".bias")) in self.layers:
-            return self.files.load(name)[: self.layers[layer].out_features]
-        if (table := name.removesuffix(".weight")) in self._stored:
-            return self._read(table, "cpu", {}).dequantize()
-        with self._naming(scale):
-            return fp8.dequantize(self.files.load(name), self.files.load(scale), self._blocks(name))
+        layer, scale = name.rpartition(".")[0], self.scaled.get(name)
+        if scale and layer in self._stored and layer not in self.layers:
+            return self._read(layer, "cpu", {}).dequantize()
+        tensor = self.checked(name, self.files.load(name))
+        if scale is None:
+            return tensor
+        if layer in self.layers:
+            return tensor[: self.layers[layer].out_features]
+        with naming(f"{self.folder}: {scale}"):
+            scales = self.files.load(scale)
+            damage.check_scales("it", scales, may_be_dead=is_expert(name) and tensor.ndim == 2)
+            return fp8.dequantize(tensor, scales, self._blocks(name))
+
+    def checked(self, name: str, tensor: Tensor) -> Tensor:
+        """The same tensor, whoever has read it, unless its values show damage."""
+        if leftovers.is_recomputed(name) or not tensor.numel():
+            return tensor
+        with naming(self.folder):
+            may_be_a_bound = tensor.ndim < 2 and not name.endswith("weight")
+            damage.check_finite(name, tensor, may_be_infinite=may_be_a_bound)
+            if tensor.ndim > 1 and damage.zero_blocks(tensor) is not None:
+                damage.check_zero_rows(name, tensor)
+                if is_token_matrix(name.removesuffix(".weight")) and damage.is_zero(tensor):
+                    raise QuantdockError(f"{name} is all zeros: {damage.WAY_OUT}")
+        return tensor
+
+    def check_dense_values(self) -> None:
+        for name in self.dense_names:
+            self.tensor(name)
+
+    def check_scales(self) -> None:
+        """Of every packed layer, for an engine that decodes them itself."""
+        for name, (format, stored, _) in self._stored.items():
+            with naming(f"{self.folder}: layer {name}"):
+                format.check_scales(stored, may_be_dead=is_expert(name))
 
     def drop_unplaced(self, names: Iterable[str]) -> None:
-        """Vouch for tensors that the model has no place for. Packers add biases of zeros."""
+        """Vouch for tensors or packed layers that the model has no place for."""
         for name in names:
             header = self.files.headers.get(name)
             is_bias = header is not None and name.endswith(".bias") and len(header.shape) == 1
             if (leftovers.is_recomputed(name) and not is_bias) or (header and not header.listed):
                 continue
-            if not is_bias:
+            if is_head(name.removesuffix(".weight")):
+                if not self._is_the_embedding(name):
+                    raise QuantdockError(
+                        f"{self.folder}: {name} differs from the embedding, which this engine's "
+                        "model uses as its head: run it in Transformers, or quantize a model whose "
+                        "head is tied"
+                    )
+            elif not is_bias:
                 raise QuantdockError(
                     f"{self.folder}: the model in config.json has no place for {name}"
                 )
-            if self.tensor(name).any():
+            elif self.tensor(name).any():  # packers add biases of zeros
                 raise QuantdockError(
                     f"{self.folder}: {name} is not zero, but the model in config.json has no such "
                     "bias; enable it there (attention_bias, mlp_bias) if the architecture allows"
@@ -152,20 +179,20 @@ class Checkpoint:
 
     @cached_property
     def zero_points(self) -> ZeroPoints:
-        layers = {n: each[1:] for n, each in self._stored.items() if each.layout is gptq.FORMAT}
+        layers = {n: each[1:] for n, each in self._stored.items() if each.format is gptq.FORMAT}
         if self.spec is None or not layers:
             return ZeroPoints("exact", "fixed by the format")
         self.has_act_order  # noqa: B018 - checks each g_idx under its layer's name
-        return find_zero_points(
-            layers, self.spec, None if self._override in ("", "auto") else self._override
-        )
+        override = None if self._override in ("", "auto") else self._override
+        with naming(self.folder):
+            return find_zero_points(layers, self.spec, override)
 
     @cached_property
     def has_act_order(self) -> bool:
         found = False
-        for name, (layout, stored, geometry) in self._stored.items():
-            with self._naming(f"layer {name}"):
-                index = layout.group_index(stored, geometry)
+        for name, (format, stored, geometry) in self._stored.items():
+            with naming(f"{self.folder}: layer {name}"):
+                index = format.group_index(stored, geometry)
             regular = torch.arange(geometry.in_features, device="cpu") // geometry.group_size
             found |= index is not None and not torch.equal(index.cpu(), regular)
         return found
@@ -175,105 +202,68 @@ class Checkpoint:
         return any(map(is_head, self.layers))
 
     def describe(self) -> str:
-        if self.spec is None:
+        if (spec := self.spec) is None:
             return "dense"
-        layers, spec = self.layers.values(), self.spec
-        if spec.format == "exl3":
-            return f"EXL3 {'/'.join(map(str, sorted({layer.bits for layer in layers})))}-bit"
-        stored = sorted({layer.stored_bits for layer in layers if layer.decoding == AFFINE})
-        kinds = [f"{'/'.join(map(str, stored))}-bit"] * bool(stored)
-        kinds += sorted({FLOAT_NAMES[each.decoding] for each in layers if each.decoding != AFFINE})
-        title = configs.TITLES.get(spec.label, FORMATS[spec.format].title)
+        format, layers = FORMATS[spec.format], self.layers.values()
+        widths = sorted({(i.stored_bits, i.bits) for i in layers if i.decoding not in FLOAT_NAMES})
+        kinds = [f"{'/'.join(str(stored) for stored, _ in widths)}-bit"] * bool(widths)
+        kinds += sorted({FLOAT_NAMES[i.decoding] for i in layers if i.decoding in FLOAT_NAMES})
+        title = TITLES.get(spec.label, format.title)
         facts = [title if kinds == [title] else f"{title} {' and '.join(kinds)}"]
-        facts.append(f"group {spec.group_size}")
-        facts += [
-            f"{bits}-bit held as {held_bits(bits)}-bit" for bits in stored if held_bits(bits) > bits
-        ]
-        if self.spec.rotation:
-            facts += [f"{self.spec.rotation} rotation", *["trellis codes"] * spec.has_trellis]
-        else:
-            facts += ["act-order"] * self.has_act_order
-        if not spec.rotation and spec.format not in ("compressed_tensors", "fp8"):
+        facts += [f"group {spec.group_size}"] * format.has_groups
+        facts += [f"{stored}-bit held as {held}-bit" for stored, held in widths if held > stored]
+        facts += [f"{spec.rotation} rotation"] * bool(spec.rotation)
+        facts += ["trellis codes"] * spec.has_trellis + ["act-order"] * self.has_act_order
+        if format.describes_zero_points:
             facts.append(f"zero points {self.zero_points.convention} ({self.zero_points.evidence})")
         return ", ".join(facts)
+
+    def _open_packed(self, spec: Spec) -> None:
+        format = FORMATS[spec.format]
+        self.spec = spec = self._with_settings_in_tensors(spec)
+        with naming(self.folder):
+            format.check_model(self.config)
+            for name in filter(leftovers.is_activation_scale, self.files.headers):
+                self._accept_activation_scale(name)
+            for name, layer in packed_layers(self._unaccounted(), spec, self.files.load):
+                self._add_layer(name, layer, spec)
+            if not self.layers:
+                raise UnsupportedFormat("only its embeddings are quantized")
+            self._find_scaled_tensors()
+        others = {n: header for n, header in self._unaccounted().items() if n not in self.scaled}
+        dense.refuse_strays(self.folder, others, self.layers, format.title)
+        self._note_irregularities(spec, others)
+        if format.pads_to > 1:
+            self._drop_padding(format.pads_to)
+        self.spec = self._with_settings_of_layers(spec)
 
     def _read(self, name: str, device: torch.device | str, tensors: Mapping[str, Tensor]) -> Weight:
         assert self.spec is not None
         if self.spec.changes and not self._has_warned:  # not before: a host may only be looking
             self._has_warned = True
             self._warn(self.spec.changes)
-        layout, stored, geometry = self._stored[name]
-
-        def load(suffix: str) -> Tensor:
-            given = tensors.get(f"{name}.{suffix}")
-            return (stored.load(suffix) if given is None else given).to(device)
-
+        format, stored, geometry = self._stored[name]
+        held = {}
+        for suffix in stored.headers:
+            given = tensors.get(tensor_name(name, suffix))
+            held[suffix] = (stored.load(suffix) if given is None else given).to(device)
         variant = self.spec.rotation or self.zero_points.convention
-        with self._naming(f"layer {name}"):
-            weight = layout.read(replace(stored, load=load, variant=variant), geometry).widened()
-        info = self.layers.get(name, geometry)
-        if info.out_features < weight.out_features:
-            weight = cut_outputs(weight, 0, info.out_features)
-        return cut_inputs(weight, 0, info.in_features)
+        stored = replace(stored, load=held.__getitem__, variant=variant)
+        with naming(f"{self.folder}: layer {name}"):
+            return format.read_checked(stored, geometry, may_be_dead=is_expert(name)).widened()
 
-    def _drop_padding(self) -> None:
-        from quantdock.checkpoint.read.padding import unpadded_shapes  # imports Transformers
-
-        stored = {name: (each.out_features, each.in_features) for name, each in self.layers.items()}
-        headers = self.files.headers
-        for name, (outputs, inputs) in unpadded_shapes(self.folder, stored).items():
-            self.layers[name] = self.layers[name]._replace(out_features=outputs, in_features=inputs)
-            if outputs < stored[name][0] and (bias := f"{name}.bias") in headers:
-                self.scaled[bias] = f"{name}.trellis"
-                headers[bias] = replace(headers[bias], shape=(outputs,))
-
-    @contextmanager
-    def _naming(self, place: str) -> Iterator[None]:
-        try:
-            yield
-        except QuantdockError as error:
-            raise type(error)(f"{self.folder}: {place}: {error}") from error
+    def _unaccounted(self) -> dict[str, Header]:
+        return {n: header for n, header in self.files.headers.items() if n not in self._accounted}
 
     def _warn(self, message: str) -> None:
         warnings.warn(f"{self.folder}: {message}", CheckpointWarning, stacklevel=3)
-
-    def _blocks(self, name: str) -> tuple[int, ...]:
-        headers, stated = self.files.headers, self.spec.fp8_block if self.spec else None
-        return fp8.blocks(headers[name], headers[self.scaled[name]], stated)
-
-    def _find_scaled_tensors(self) -> None:
-        headers, unscaled = self.files.headers, []
-        for name in (name for name, header in headers.items() if header.dtype in fp8.TYPES):
-            if name in self._accounted:
-                continue
-            scales = fp8.scale_names(name, headers)
-            if len(scales) > 1:
-                raise QuantdockError(
-                    f"{self.folder}: {name} has two scales, {' and '.join(scales)}"
-                )
-            if not scales:
-                unscaled.append(name)
-                continue
-            self.scaled[name] = scales[0]
-            with self._naming(scales[0]):
-                self._blocks(name)
-            # Inputs stay in the model's dtype, so they need no scale.
-            self._accounted |= {scales[0], f"{name.rpartition('.')[0]}.input_scale"}
-        if self.spec is None or not self.spec.schemes:
-            packed = [f"{n}.weight" for n, i in self.layers.items() if i.decoding in FLOAT_NAMES]
-            self.irregularities += [f"{name} is in FP8" for name in [*packed, *self.scaled][:1]]
-        if unscaled and self.spec is not None:
-            self._warn(
-                f"{leftovers.some(unscaled)} in FP8 came with no weight_scale_inv or "
-                "weight_scale: taking the stored values as they are"
-            )
 
     def _with_settings_in_tensors(self, spec: Spec) -> Spec:
         for name, key in leftovers.SETTINGS.items():
             if name not in self.files.headers:
                 continue
-            stored = self.tensor(name).squeeze().tolist()
-            value = getattr(read_settings({key: stored}, f"{self.folder}: the tensor {name}"), key)
+            stored = {"quant_method": "gptq", key: self.tensor(name).squeeze().tolist()}
+            value = getattr(parse_spec(stored, f"{self.folder}: the tensor {name}"), key)
             if key != "sym" and getattr(spec, key) not in (None, value):
                 raise QuantdockError(
                     f"{self.folder}: the config says {key} is {getattr(spec, key)}, but the tensor "
@@ -284,138 +274,84 @@ class Checkpoint:
             self.irregularities.append(f"the tensor {name} is a setting")
         return spec
 
-    def _find_layers(self, spec: Spec) -> None:
-        own, owners = FORMATS[spec.format], defaultdict[str, dict[str, Header]](dict)
-        for tensor, header in self.files.headers.items():
-            if leftovers.is_activation_scale(tensor):
-                self._refuse_activation_scales(tensor)
-            elif tensor not in self._accounted:
-                name, _, suffix = tensor.rpartition(".")
-                owners[name][suffix] = header
-        found = {n: layout for n, held in owners.items() if (layout := format_of(held, spec))}
-        if not any(layout.required[0] in owners[name] for name, layout in found.items()):
+    def _accept_activation_scale(self, name: str) -> None:
+        if (self.files.load(name) != 1).any():
             raise QuantdockError(
-                f"{self.folder}: the config says {own.title}, but no tensor is named "
-                f"*.{own.required[0] if own.recognises is None else 'weight_scale'}"
+                f"{name} rescales an activation function, as AutoAWQ does for Falcon, MPT, BLOOM "
+                "and GPT-NeoX; that is not supported: use a GPTQ version of the model"
             )
-        for name in sorted(found, key=_natural_order):
-            headers = {s: h for s, h in owners[name].items() if s in found[name].suffixes}
-            with self._naming(f"layer {name}"):
-                self._add_layer(name, found[name], headers, spec)
-        if not self.layers:
-            raise UnsupportedFormat(f"{self.folder}: only its embeddings are quantized")
+        self._accounted.add(name)
 
-    def _add_layer(self, name: str, layout: Format, headers: dict[str, Header], spec: Spec) -> None:
-        prefix = f"{name}." if name else ""
-        if missing := [suffix for suffix in layout.required if suffix not in headers]:
-            raise QuantdockError(f"the tensor {prefix}{missing[0]} is missing")
-        unstated = StoredLayer(
-            headers, lambda s: self.files.load(prefix + s), None, None, spec.rotation or ""
-        )
-        if layout.decoding in EXL3_HASHES:
-            stored = replace(unstated, variant=spec.codebooks.get(name, spec.codebooks[""]))
-            geometry = layout.measure(stored)
-        elif spec.schemes or layout.decoding != AFFINE:
-            schemes = spec.possible_schemes(name) or schemes_of_stray_fp8(spec)
-            stored, geometry = measured(layout, [under_scheme(unstated, each) for each in schemes])
-            if stored.scheme != schemes[0] and spec.label != "fp8" and spec.schemes:
-                self.irregularities.append(f"{name} does not follow the config's scheme for it")
-        else:
-            possible = spec.possible_settings(name)
-            stated = [each or (None, None) for each in sorted(possible, key=lambda s: s is None)]
-            stored, geometry = measured(
-                layout, [replace(unstated, bits=bits, group_size=size) for bits, size in stated]
-            )
-            if (stored.bits, stored.group_size) != possible[0]:
-                self.irregularities.append(f"{name} does not follow the first dynamic rule for it")
-        layout.check(stored)
-        grouped = geometry.group_size < geometry.in_features
-        if (
-            spec.desc_act
-            and "g_idx" in layout.optional
-            and grouped
-            and not gptq.has_group_index(stored)
-        ):
-            raise QuantdockError(f"the config says desc_act, but {prefix}g_idx is missing")
-        bias = self.files.headers.get(prefix + "bias")
-        if bias and bias.shape != (geometry.out_features,):
-            raise QuantdockError(
-                f"bias has shape {list(bias.shape)}; expected [{geometry.out_features}]"
-            )
-        self._stored[name] = _Layer(layout, stored, geometry)
-        names = tuple(prefix + suffix for suffix in headers)
+    def _add_layer(self, name: str, layer: Layer, spec: Spec) -> None:
+        self._stored[name] = layer
+        format, stored, geometry = layer
+        names = tuple(tensor_name(name, suffix) for suffix in stored.headers)
+        headers, weight = self.files.headers, tensor_name(name, "weight")
         self._accounted.update(names)
-        if stored.scheme is not None:
-            self._accounted.update(prefix + suffix for suffix in leftovers.ACTIVATION_SUFFIXES)
-        if is_embedding(name) and "qweight" not in headers and stored.scheme is not None:
-            self._add_table(name, names, geometry)
+        if spec.schemes or format.has_floats:
+            self._accounted.update(tensor_name(name, s) for s in leftovers.ACTIVATION_SUFFIXES)
+        if is_embedding(name) and format.keeps_token_rows:  # it reaches the model dense
+            if weight not in names and weight in headers:
+                raise QuantdockError(f"{weight} stands beside the same layer packed: remove one")
+            self.scaled[weight] = next(each for each in names if "scale" in each[len(name) :])
+            headers[weight] = Header(geometry[2:], torch.float32, headers[names[0]].path)
+            self._accounted.discard(weight)
             return
-        nbytes = sum(header.nbytes for header in headers.values())
-        bits = geometry.bits if layout.decoding in EXL3_HASHES else held_bits(geometry.bits)
+        nbytes = sum(header.nbytes for header in stored.headers.values())
         self.layers[name] = LayerInfo(
-            bits, *geometry[1:], nbytes, names, geometry.bits, layout.decoding
+            format.held_bits(geometry.bits),
+            *geometry[1:],
+            nbytes,
+            names,
+            geometry.bits,
+            format.decoding,
         )
-        if self._is_idle_group_index(prefix + "g_idx", geometry):
-            self._accounted.add(prefix + "g_idx")
-        if (dense := self.files.headers.get(prefix + "weight")) and not dense.nbytes:
-            self._accounted.add(prefix + "weight")
+        # Some packers save an empty weight, or a g_idx that says nothing in a format without one.
+        if weight in headers and not headers[weight].nbytes:
+            self._accounted.add(weight)
+        if (index := tensor_name(name, "g_idx")) in headers and index not in names:
+            regular = [k // geometry.group_size for k in range(geometry.in_features)]
+            self._accounted.update([index] * (self.files.load(index).tolist() in ([], regular)))
 
-    def _add_table(self, layer: str, tensors: tuple[str, ...], geometry: Geometry) -> None:
-        """An embedding with a row for each token reaches the model as its dense weight."""
-        name, headers = f"{layer}.weight", self.files.headers
-        if name not in tensors and name in headers:
-            raise QuantdockError(f"{name} stands beside the same layer packed: remove one")
-        self.scaled[name] = next(tensor for tensor in tensors if "scale" in tensor[len(layer) :])
-        headers[name] = Header(geometry[2:], torch.float32, headers[tensors[0]].path)
-        self._accounted.discard(name)
+    def _find_scaled_tensors(self) -> None:
+        for name, header in self._unaccounted().items():
+            if header.dtype in fp8.TYPES and name not in self._accounted:
+                self.scaled[name] = scale = fp8.scale_of(name, self.files.headers)
+                with naming(scale):
+                    self._blocks(name)
+                # Inputs stay in the model's dtype, so they need no scale.
+                self._accounted |= {scale, f"{name.rpartition('.')[0]}.input_scale"}
 
-    def _is_idle_group_index(self, name: str, geometry: Geometry) -> bool:
-        """In a format that has none, but from a packer that saves one."""
-        if name in self._accounted or name not in self.files.headers:
-            return False
-        index = self.tensor(name).tolist()
-        return index in ([], [k // geometry.group_size for k in range(geometry.in_features)])
-
-    def _check_dense_tensors(self, spec: Spec) -> None:
+    def _blocks(self, name: str) -> tuple[int, ...]:
+        assert self.spec is not None
         headers = self.files.headers
-        for name in self.dense_names:
-            layer, _, suffix = name.rpartition(".")
-            if layer in self.layers and suffix == "weight":
-                raise QuantdockError(
-                    f"{self.folder}: {name} stands beside the same layer packed, and no index "
-                    "says which is right: remove one"
-                )
-            is_integer_matrix = len(headers[name].shape) > 1 and headers[name].dtype in _INTEGERS
-            if (
-                (layer in self.layers and not leftovers.may_sit_on_a_packed_layer(suffix))
-                or leftovers.is_of_another_method(name)
-                or (suffix == "weight" and is_integer_matrix)
-            ):
-                raise QuantdockError(
-                    f"{self.folder}: the tensor {name} ({headers[name].dtype}) is no part of a "
-                    f"{FORMATS[spec.format].title} layer or of a dense one, and may change the "
-                    "weights: remove it if it is a leftover"
-                )
-            if (
-                suffix == "weight"
-                and not spec.schemes
-                and None in spec.possible_settings(layer)[1:]
-            ):
-                self.irregularities.append(f"{layer} does not follow the first dynamic rule for it")
-        if unlisted := [name for name, header in headers.items() if not header.listed]:
+        return fp8.blocks(headers[name], headers[self.scaled[name]], self.spec.fp8_block)
+
+    def _note_irregularities(self, spec: Spec, others: Mapping[str, Header]) -> None:
+        strays = [n for n, each in self._stored.items() if each.stored.scheme != spec.scheme_of(n)]
+        if not spec.schemes:
+            floats = [f"{n}.weight" for n, each in self._stored.items() if each.format.has_floats]
+            self.irregularities += [f"{name} is in FP8" for name in [*floats, *self.scaled][:1]]
+            owners = (name.removesuffix(".weight") for name in others if name.endswith(".weight"))
+            strays += [name for name in owners if None in spec.stated_schemes(name)[1:]]
+        if spec.label != "fp8":  # whose config does not say whether scales are by channel
+            self.irregularities += [f"{name} does not follow the config's rule" for name in strays]
+        if unlisted := [name for name, header in self.files.headers.items() if not header.listed]:
             self._warn(
                 f"the index omits {leftovers.some(unlisted)}: using what the shards hold, where "
                 "the model has a place for it"
             )
 
-    def _refuse_activation_scales(self, name: str) -> None:
-        if (self.tensor(name) != 1).any():
-            raise QuantdockError(
-                f"{self.folder}: {name} rescales an activation function, as AutoAWQ does for "
-                "Falcon, MPT, BLOOM and GPT-NeoX; that is not supported: use a GPTQ version of "
-                "the model"
-            )
-        self._accounted.add(name)
+    def _drop_padding(self, multiple: int) -> None:
+        from quantdock.checkpoint.read.padding import unpadded_shapes  # imports Transformers
+
+        stored = {name: (each.out_features, each.in_features) for name, each in self.layers.items()}
+        headers = self.files.headers
+        for name, (outputs, inputs) in unpadded_shapes(self.folder, stored, multiple).items():
+            self.layers[name] = self.layers[name]._replace(out_features=outputs, in_features=inputs)
+            if outputs < stored[name][0] and (bias := f"{name}.bias") in headers:
+                self.scaled[bias] = self.layers[name].tensor_names[0]
+                headers[bias] = replace(headers[bias], shape=(outputs,))
 
     def _with_settings_of_layers(self, spec: Spec) -> Spec:
         layers = [each for each in self.layers.values() if spec.schemes or each.decoding == AFFINE]
@@ -429,6 +365,29 @@ class Checkpoint:
             group_size=spec.group_size or (sizes.most_common(1)[0][0] if sizes else -1),
         )
 
+    def _is_the_embedding(self, head: str) -> bool:
+        """A packed head may differ by its own rounding. ExLlamaV3 packs a copy of a tied one."""
+        layer = head.removesuffix(".weight")
+        names = (name.removesuffix(".weight") for name in self.dense_names)
+        found = [name for name in names if is_token_matrix(usual_name(name)) and not is_head(name)]
+        if not found:
+            return False
+        table = self.tensor(f"{found[0]}.weight")
+        if layer not in self.layers:
+            return self.tensor(f"{layer}.weight").to(table.dtype).equal(table)
+        weight = self.weight(layer)
+        if (weight.out_features, weight.in_features) != table.shape:
+            return False
+        last, tolerance = (len(table) - 1) // _BLOCK_ROWS, min(0.9, 4 * 0.5**weight.bits + 2**-7)
+        typical = table[:: last + 1].float().square().mean().sqrt()
+        for block in {round(i * last / _COMPARED_BLOCKS) for i in range(_COMPARED_BLOCKS + 1)}:
+            rows = table[(start := block * _BLOCK_ROWS) : start + _BLOCK_ROWS].float()
+            error = cut_outputs(weight, start, start + len(rows)).dequantize() - rows
+            size = torch.maximum(typical, rows.square().mean().sqrt())
+            if error.square().mean().sqrt() > tolerance * size:
+                return False
+        return True
+
     def _is_let_bias(self, name: str) -> bool:
         return self._has_let_biases and name.endswith(".bias") and not self.tensor(name).any()
 
@@ -441,7 +400,3 @@ class Checkpoint:
             and not (config.get("attention_bias") or config.get("mlp_bias"))
             and any(name.endswith(".qkt_smooth_scale") for name in self.files.headers)
         )
-
-
-def _natural_order(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)

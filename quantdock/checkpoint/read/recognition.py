@@ -1,25 +1,78 @@
-"""Telling from tensors' names and shapes which format, and which settings, a layer has."""
+"""Telling from tensors' names and shapes which format, and which scheme, each layer has."""
 
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
-from quantdock.checkpoint.config.scheme import FP8_BY_CHANNEL, FP8_BY_TENSOR, Scheme, fp8_by_block
-from quantdock.checkpoint.config.spec import (
-    Spec,
-)
-from quantdock.checkpoint.formats import FORMATS, MIXABLE, floats, fp8, recognised
+from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.formats import FORMATS, floats, fp8, recognised
 from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
 from quantdock.checkpoint.store.tensors import Header
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, naming
 
 
-def format_of(headers: Mapping[str, Header], spec: Spec) -> Format | None:
+class Layer(NamedTuple):
+    format: Format
+    stored: StoredLayer
+    geometry: Geometry
+
+
+def tensor_name(layer: str, suffix: str) -> str:
+    """A file may hold one layer, with no name."""
+    return f"{layer}.{suffix}" if layer else suffix
+
+
+def with_format_of_tensors(spec: Spec | None, headers: Mapping[str, Header]) -> Spec | None:
+    """Where no config names a method, the first packed layer's tensors do."""
+    if spec is not None and (spec.label or spec.format != "gptq"):
+        return spec
+    for held in _by_module(headers).values():
+        for name, format in FORMATS.items():
+            if not format.resembles(held):
+                continue
+            if format.needs_config:
+                raise QuantdockError(
+                    f"{held[format.required[0]].path} holds {format.title} layers, but no config "
+                    "says so: restore config.json"
+                )
+            return replace(spec or Spec(name), format=name)
+    return spec
+
+
+def packed_layers(
+    headers: Mapping[str, Header], spec: Spec, load: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Layer]]:
+    """In the model's order, with every shape and type checked."""
+    own, modules = FORMATS[spec.format], _by_module(headers)
+    found = {name: format for name, held in modules.items() if (format := _format_of(held, spec))}
+    if not any(format.required[0] in modules[name] for name, format in found.items()):
+        raise QuantdockError(
+            f"the config says {own.title}, but no tensor is named "
+            f"*.{own.required[0] if own.recognises is None else 'weight_scale'}"
+        )
+    for name in sorted(found, key=_natural_order):
+        with naming(f"layer {name}"):
+            layer = _measured(name, found[name], modules[name], spec, load)
+        yield name, layer
+
+
+def _by_module(headers: Mapping[str, Header]) -> dict[str, dict[str, Header]]:
+    modules = defaultdict[str, dict[str, Header]](dict)
+    for tensor, header in headers.items():
+        name, _, suffix = tensor.rpartition(".")
+        modules[name][suffix] = header
+    return modules
+
+
+def _format_of(headers: Mapping[str, Header], spec: Spec) -> Format | None:
     """The format of a module's tensors; None if they are dense."""
     own = FORMATS[spec.format]
-    if spec.schemes and (layout := recognised(headers, MIXABLE)):
-        return layout
+    if spec.schemes and (format := recognised(headers)):
+        return format
     has_scale = not headers.keys().isdisjoint(floats.FP8_FORMAT.optional)
     if has_scale and own.required[0] not in headers and recognised(headers, [floats.FP8_FORMAT]):
         return floats.FP8_FORMAT
@@ -29,53 +82,33 @@ def format_of(headers: Mapping[str, Header], spec: Spec) -> Format | None:
     return None if headers.keys().isdisjoint(own.suffixes) else own
 
 
-def schemes_of_stray_fp8(spec: Spec) -> list[Scheme]:
-    """For FP8 that a quantizer left beside its own layers, as it found them in the base model."""
-    return [fp8_by_block(*spec.fp8_block or (128, 128)), FP8_BY_CHANNEL, FP8_BY_TENSOR]
-
-
-def under_scheme(layer: StoredLayer, scheme: Scheme) -> StoredLayer:
-    return replace(layer, bits=scheme.bits, group_size=scheme.group_size, scheme=scheme)
-
-
-def measured(layout: Format, possible: list[StoredLayer]) -> tuple[StoredLayer, Geometry]:
-    """The first of a layer's possible settings that its tensors bear out."""
-    errors = []
-    for stored in possible:
-        bits = stored.bits
+def _measured(
+    name: str, format: Format, held: Mapping[str, Header], spec: Spec, load: Callable[[str], Tensor]
+) -> Layer:
+    """Under the first of the config's schemes that its tensors bear out."""
+    if missing := [suffix for suffix in format.required if suffix not in held]:
+        raise QuantdockError(f"the tensor {tensor_name(name, missing[0])} is missing")
+    headers = {suffix: header for suffix, header in held.items() if suffix in format.suffixes}
+    possible, errors = spec.possible_schemes(name), []
+    for scheme in (each for each in possible if each.is_float == format.has_floats):
+        stored = StoredLayer(
+            headers, lambda suffix: load(tensor_name(name, suffix)), scheme, spec.rotation or ""
+        )
         try:
-            geometry = layout.measure(stored)
-            if bits in (None, geometry.bits):
-                return stored, geometry
-            raise QuantdockError(
-                f"the config says {bits} bits, but the tensors' shapes say {geometry.bits}"
-            )
+            geometry = format.measure(stored)
         except QuantdockError as error:
             errors.append(error)
-    raise errors[0]
+            continue
+        format.check(stored, geometry)
+        if (bias := held.get("bias")) and bias.shape != (geometry.out_features,):
+            raise QuantdockError(
+                f"bias has shape {list(bias.shape)}; expected [{geometry.out_features}]"
+            )
+        return Layer(format, stored, geometry)
+    kind = format.title if format.has_floats else "integers"
+    misfit = QuantdockError(f"its tensors hold {kind}, but the config says {possible[0]}")
+    raise errors[0] if errors else misfit
 
 
-def with_layout_of_tensors(spec: Spec | None, headers: dict[str, Header]) -> Spec | None:
-    """Where no config names a method, the first packed layer's tensors do."""
-    if spec is not None and (spec.label or spec.format != "gptq"):
-        return spec
-    for tensor, header in headers.items():
-        suffix = tensor.rpartition(".")[2]
-        prefix = tensor.removesuffix(suffix)
-        if suffix == "B" and header.dtype == torch.int32 and prefix + "s" in headers:
-            return replace(spec or Spec(""), format="marlin", sym=True)
-        if suffix == "codes" and prefix + "codebook" in headers:
-            raise QuantdockError(
-                f"{header.path} holds RotorQuant layers, but no config says so: restore config.json"
-            )
-        if suffix == "trellis" and {prefix + "suh", prefix + "su"} & headers.keys():
-            raise QuantdockError(
-                f"{header.path} holds EXL3 layers, but no config says so: restore config.json"
-            )
-        if suffix in ("qweight", "qzeros", "scaled_zeros"):
-            if prefix + "scaled_zeros" in headers:
-                return replace(spec or Spec(""), format="awq_gemv_fast")
-            codes, scales = headers.get(prefix + "qweight"), headers.get(prefix + "scales")
-            is_gemm = codes and scales and tuple(8 * n for n in codes.shape[1:]) == scales.shape[1:]
-            return replace(spec or Spec(""), format="awq_gemm" if is_gemm else "gptq")
-    return spec
+def _natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)

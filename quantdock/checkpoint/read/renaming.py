@@ -1,6 +1,7 @@
 """From a tensor's name in a checkpoint to its name in this version of Transformers' model."""
 
 import re
+from collections.abc import Container
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -33,6 +34,22 @@ class Naming:
         from transformers.core_model_loading import rename_source_key
 
         return rename_source_key(stored, *self._rules)[1] is not None
+
+    def targets(self, stored: str, known: Container[str]) -> tuple[str, ...]:
+        """Those of the model's tensors that this one fills, wholly or in part."""
+        names = [self._renamed(stored)]
+        if self._rules is not None:
+            from transformers.core_model_loading import rename_source_key
+
+            name, pattern = rename_source_key(stored, *self._rules)
+            rules = (rule for rule in self._rules[1] if pattern in rule.source_patterns)
+            parts = next((rule.target_patterns for rule in rules), [""])
+            names = [name.replace(parts[0], part) for part in parts]
+        for each in names, [stored]:
+            for spelled in each, list(map(self._prefixed, each)):
+                if spelled[0] in known:
+                    return tuple(name for name in spelled if name in known)
+        return ()
 
     def as_saved(self, name: str) -> str:
         """The inverse of `tensor`, for one that is not rearranged."""

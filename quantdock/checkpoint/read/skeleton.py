@@ -12,8 +12,8 @@ import transformers
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from quantdock.checkpoint.config.reading import without_quantization
 from quantdock.checkpoint.store.files import read_config, read_text
-from quantdock.checkpoint.write.writer import without_quantization
 from quantdock.errors import QuantdockError
 
 

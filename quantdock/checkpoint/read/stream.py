@@ -66,7 +66,11 @@ class Assembler:
             elif name in self._layer_of and self._is_first(name):
                 yield from self._gather(name, None if self._reads_anew(name) else tensor)
             elif name in self._dense and self._is_first(name):
-                yield name, self.checkpoint.tensor(name) if self._reads_anew(name) else tensor
+                source = self.checkpoint
+                yield (
+                    name,
+                    source.tensor(name) if self._reads_anew(name) else source.checked(name, tensor),
+                )
             elif (table := self._table_of.get(name)) and self._is_first(name):
                 yield table, self.checkpoint.tensor(table)
 

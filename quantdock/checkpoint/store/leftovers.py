@@ -1,7 +1,7 @@
 """What the names of a checkpoint's tensors say, for those that are not part of a packed layer."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 # Folded into the weights already (OmniQuant), or scratch space and constants of a packer's kernel.
 _FOLDED = re.compile(r".*(_smooth_(scale|shift)|\.weight_quantizer\.\w+|\.wf(_unsqueeze_\w+)?)")
@@ -10,14 +10,9 @@ _CACHE_SCALES = re.compile(r"(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point)")
 _RECOMPUTED = re.compile(
     r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)"
 )
-_PACKED_FORM = re.compile(
-    r"qweight|qzeros|scales|scaled_zeros|g_idx|B|s|codes|codebook|trellis|s[uv]h?|mcg|mul1"
-)
-_CODES = ("qweight", "B", "codes", "trellis", "weight_packed")
 _OF_OTHER_METHODS = re.compile(
-    r".*\.(qweight|qzeros|g_idx|scaled_zeros|weight_(packed|scale(_inv|_2)?|zero_point)"
-    r"|weight_(global_scale|g_idx|shape)"
-    r"|B_24|B_meta|W_q|SCB|q_weight|trellis|weight\.(absmax|quant_map|quant_state\.\w+))"
+    r".*\.(weight_scale_2|pre_quant_scale|qscale_weight|B_24|B_meta|W_q|SCB|q_weight"
+    r"|weight\.(absmax|quant_map|quant_state\.\w+))"
 )
 # A router's or an attention projection's own parameters, which stay beside its packed weight.
 _OF_THE_MODEL = re.compile(r"(\w+_)?bias|[qkv]_scale|per_expert_scale|tid2eid")
@@ -56,20 +51,6 @@ def is_of_another_method(name: str) -> bool:
 
 def may_sit_on_a_packed_layer(suffix: str) -> bool:
     return _OF_THE_MODEL.fullmatch(suffix) is not None
-
-
-def superseded(unlisted: Iterable[str], listed: Collection[str]) -> set[str]:
-    """Of the tensors that an index omits, those of a layer that it lists in its other form."""
-    stale = set()
-    for name in unlisted:
-        layer, _, suffix = name.rpartition(".")
-        if _PACKED_FORM.fullmatch(suffix) or suffix == "weight_packed":
-            others: tuple[str, ...] = ("weight",)
-        else:
-            others = _CODES if suffix.startswith("weight") else ()
-        if any(f"{layer}.{other}" in listed for other in others):
-            stale.add(name)
-    return stale
 
 
 def some(names: Collection[str]) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantdock.checkpoint.store.files import first_line, read_json, refuse_lfs_pointer
-from quantdock.checkpoint.store.leftovers import superseded
+from quantdock.checkpoint.store.leftovers import is_recomputed, may_sit_on_a_packed_layer
 from quantdock.errors import QuantdockError
 
 _DTYPES = {
@@ -38,7 +38,6 @@ _DTYPES = {
 _NOT_WEIGHTS = re.compile(r"\.|adapter_|training_args|optimizer|scheduler|scaler|rng_state")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
 _OPEN_FILES = 8  # opening one parses its whole header
-_PACKED_SUFFIXES = (".qweight", ".B", ".codes", ".weight_packed", ".weight_scale", "_scale_inv")
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,13 @@ class Header:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def holds_codes(name: str, header: Header) -> bool:
+    """Every format keeps its codes in a matrix of integers or of one-byte floats."""
+    is_plain = header.dtype.is_floating_point and header.dtype.itemsize > 1
+    is_table = is_recomputed(name) or may_sit_on_a_packed_layer(name.rpartition(".")[2])
+    return len(header.shape) > 1 and not (is_plain or is_table or header.dtype == torch.bool)
 
 
 def safetensors_header(path: Path, name: str, shape: Sequence[int], dtype: str) -> Header:
@@ -71,7 +77,7 @@ class TensorFiles:
         self.headers: dict[str, Header] = {}
         self._overruled: dict[Path, list[str]] = {}
         for headers in self._candidates(Path(folder), pattern):
-            if not packed or any(name.endswith(_PACKED_SUFFIXES) for name in headers):
+            if not packed or any(holds_codes(*each) for each in headers.items()):
                 self.headers = headers
                 break
             self.headers = self.headers or headers
@@ -156,9 +162,10 @@ class TensorFiles:
         for name, shard in shard_of.items():
             if name not in contents[shard]:
                 raise QuantdockError(f"{shard} lacks {name}, which {index.name} places there")
+        every = {name: header for held in contents.values() for name, header in held.items()}
+        superseded = _superseded(every, shard_of)
         for shard, held in contents.items():
-            stale = superseded((name for name in held if name not in shard_of), shard_of)
-            stale |= {name for name in held if shard_of.get(name, shard) != shard}
+            stale = {n for n in held if n in superseded or shard_of.get(n, shard) != shard}
             self._overruled[shard] = sorted(stale)
             for name in (name for name in held if name not in stale):
                 if name in headers:
@@ -185,6 +192,26 @@ class TensorFiles:
                     )
                 headers[name] = header
         return headers
+
+
+def _superseded(headers: Mapping[str, Header], index: Mapping[str, Path]) -> set[str]:
+    """Of the tensors that an index omits, those of a layer that it lists in its other form."""
+
+    def packed(names: Iterable[str]) -> set[str]:
+        return {name.rpartition(".")[0] for name in names if holds_codes(name, headers[name])}
+
+    if not (unlisted := headers.keys() - index.keys()):
+        return set()
+    now_packed, once_packed, stale = packed(index), packed(unlisted), set()
+    for name in unlisted:
+        layer, _, suffix = name.rpartition(".")
+        if layer in now_packed:
+            is_stale = suffix.startswith("weight") and f"{layer}.weight" in unlisted
+        else:
+            is_stale = layer in once_packed and f"{layer}.weight" in index
+        if is_stale and not may_sit_on_a_packed_layer(suffix):
+            stale.add(name)
+    return stale
 
 
 def _read_index(index: Path) -> dict[str, Path]:

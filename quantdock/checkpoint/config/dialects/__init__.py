@@ -1,13 +1,14 @@
-"""Configs with a vocabulary of their own, one file each. GPTQ's and its kin's is ``settings``."""
+"""One reader for each vocabulary in which a config can be written. Each gives a ``Spec``."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from quantdock.checkpoint.config.dialects import auto_round, compressed_tensors, exl3, fp8
-from quantdock.checkpoint.config.dialects.description import Description
-from quantdock.checkpoint.config.settings import as_word
+from quantdock.checkpoint.config.dialects import auto_round, compressed_tensors, exl3, fp8, gptq
+from quantdock.checkpoint.config.section import Configs, as_word
+from quantdock.checkpoint.config.spec import Spec
 
-READERS: dict[str, Callable[[Mapping[str, Any], str], Description]] = {
+# By quant_method. GPTQ's vocabulary serves several methods, and configs that name none.
+READERS: dict[str, Callable[[Configs], Spec]] = {
     "compressed_tensors": compressed_tensors.read,
     "auto_round": auto_round.read,
     "fp8": fp8.read,
@@ -15,6 +16,11 @@ READERS: dict[str, Callable[[Mapping[str, Any], str], Description]] = {
 }
 TITLES = {"compressed_tensors": "compressed-tensors", "auto_round": "AutoRound", "fp8": "FP8"}
 _OLDER_NAMES = {"intel/auto_round": "auto_round", "autoround": "auto_round"}
+
+
+def read(configs: Configs) -> Spec:
+    label = next(filter(None, map(label_of, configs.values())), None)
+    return READERS[label](configs) if label else gptq.read(configs)
 
 
 def label_of(config: Any) -> str | None:

@@ -1,17 +1,23 @@
 """AutoRound's config: one scheme, and ``extra_config`` for the layers that differ."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import PositiveInt
 
-from quantdock.checkpoint.config.dialects.description import Description, Section
-from quantdock.checkpoint.config.names import EMBEDDING, HEAD
-from quantdock.checkpoint.config.rules import Rule, checked_rules
+from quantdock.checkpoint.config.rules import DENSE_EMBEDDINGS, DENSE_HEAD, Rule, checked_rules
 from quantdock.checkpoint.config.scheme import WHOLE, Scheme, fp8_by_block
-from quantdock.checkpoint.config.settings import Flag, Names, Number, UnsupportedFormat, Word
-from quantdock.errors import QuantdockError
+from quantdock.checkpoint.config.section import (
+    Configs,
+    Flag,
+    Names,
+    Number,
+    Section,
+    Word,
+    report_unknown,
+)
+from quantdock.checkpoint.config.spec import Spec, ZeroPointLabel
+from quantdock.errors import QuantdockError, UnsupportedFormat
 from quantdock.weight.floats import MXFP4_GROUP, NVFP4_GROUP
 
 _UNQUANTIZED = 16  # bits
@@ -54,8 +60,8 @@ class _Config(_Layer):
     static_attention_dtype: Word | None = None
 
 
-def read(stated: Mapping[str, Any], origin: str) -> Description:
-    config = _Config.read(stated, origin)
+def read(configs: Configs) -> Spec:
+    config, origin = _Config.read(configs), " and ".join(configs)
     layers = {
         key: config.model_copy(update={name: getattr(own, name) for name in _stated_in(own)})
         for key, own in config.extra_config.items()
@@ -63,13 +69,13 @@ def read(stated: Mapping[str, Any], origin: str) -> Description:
     default = _scheme(config, origin)
     keys = sorted(layers, key=lambda key: not _WHOLE_NAME.fullmatch(key))
     rules = [
-        Rule.of(_pattern(key), _scheme(layers[key], f"{origin}: extra_config[{key!r}]"))
+        Rule(_pattern(key), _scheme(layers[key], f"{origin}: extra_config[{key!r}]"))
         for key in keys
     ]
     blocks = [name.strip() for each in config.block_name_to_quantize for name in each.split(",")]
-    rules.append(Rule.of(rf".*({HEAD}|{EMBEDDING})", None))
-    rules += [Rule.of(re.escape(block), default) for block in blocks]
-    rules.append(Rule.of("", None if blocks else default))
+    rules += [DENSE_HEAD, DENSE_EMBEDDINGS]
+    rules += [Rule(re.escape(block), default) for block in blocks]
+    rules.append(Rule("", None if blocks else default))
     if not any(rule.scheme for rule in rules):
         raise UnsupportedFormat(f"{origin}: bits is {config.bits}, which quantizes no weights")
     activations = (
@@ -80,13 +86,14 @@ def read(stated: Mapping[str, Any], origin: str) -> Description:
     layout, zero_points = _packing(config, origin)
     is_all_floats = all(rule.scheme.is_float for rule in rules if rule.scheme)
     cache = config.static_kv_dtype or config.static_attention_dtype
-    return Description(
+    report_unknown([config], origin)
+    return Spec.of_schemes(
         "compressed_tensors" if is_all_floats else layout,
+        "auto_round",
         checked_rules(rules, origin, "extra_config"),
-        zero_points,
+        zero_points=zero_points,
         activations=" and ".join(dict.fromkeys(activations)) or None,
         kv_cache=cache and cache.upper(),
-        unknown=tuple(config.unknown()),
     )
 
 
@@ -98,7 +105,7 @@ def _pattern(key: str) -> str:
     return f"{re.escape(key)}$" if _WHOLE_NAME.fullmatch(key) else f".*{key.removeprefix('.*')}"
 
 
-def _packing(config: _Config, origin: str) -> tuple[str, Literal["v1", "v2"] | None]:
+def _packing(config: _Config, origin: str) -> tuple[str, ZeroPointLabel | None]:
     """The layout of the integer layers, and the convention of their zero points."""
     older = config.backend if (config.backend or "").startswith(("auto_round", "gptq")) else None
     if (packing := config.packing_format or older) is None:

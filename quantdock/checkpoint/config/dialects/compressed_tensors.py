@@ -7,20 +7,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from quantdock.checkpoint.config.dialects.description import Description, Section
 from quantdock.checkpoint.config.names import EMBEDDING
 from quantdock.checkpoint.config.rules import Rule, checked_rules
 from quantdock.checkpoint.config.scheme import WHOLE, Scheme
-from quantdock.checkpoint.config.settings import (
+from quantdock.checkpoint.config.section import (
+    Configs,
     Flag,
     GroupSize,
     Names,
     Number,
-    UnsupportedFormat,
+    Section,
     Word,
     as_word,
+    report_unknown,
 )
-from quantdock.errors import QuantdockError
+from quantdock.checkpoint.config.spec import Spec
+from quantdock.errors import QuantdockError, UnsupportedFormat
 from quantdock.weight.floats import MXFP4_GROUP, NVFP4_GROUP
 
 _FORMATS = (
@@ -86,8 +88,8 @@ class _Config(Section):
     transform_config: Any = None
 
 
-def read(stated: Mapping[str, Any], origin: str) -> Description:
-    config = _Config.read(stated, origin)
+def read(configs: Configs) -> Spec:
+    config, origin = _Config.read(configs), " and ".join(configs)
     _refuse_what_we_cannot_apply(config, origin)
     schemes: dict[str, Scheme | None] = {}
     activations = []
@@ -106,14 +108,15 @@ def read(stated: Mapping[str, Any], origin: str) -> Description:
         raise UnsupportedFormat(f"{origin}: config_groups quantizes no weights")
     # The library's order: names, then patterns, then classes.
     targets = sorted(schemes, key=lambda each: (_is_class(each), each.startswith("re:"), each))
-    rules = [Rule.of(_pattern(target), None) for target in config.ignore]
-    rules += [Rule.of(_pattern(target), schemes[target]) for target in targets]
-    return Description(
+    rules = [Rule(_pattern(target), None) for target in config.ignore]
+    rules += [Rule(_pattern(target), schemes[target]) for target in targets]
+    report_unknown([config], origin)
+    return Spec.of_schemes(
         "compressed_tensors",
-        checked_rules([*rules, Rule.of("", None)], origin, "targets and ignore"),
+        "compressed_tensors",
+        checked_rules([*rules, Rule("", None)], origin, "targets and ignore"),
         activations=" and ".join(dict.fromkeys(activations)) or None,
         kv_cache=str(config.kv_cache_scheme) if config.kv_cache_scheme else None,
-        unknown=tuple(config.unknown()),
     )
 
 
@@ -123,7 +126,7 @@ def _refuse_what_we_cannot_apply(config: _Config, origin: str) -> None:
         raise UnsupportedFormat(f"{origin}: sparsity_config ({layout}) is not supported")
     if config.moe_sparsity_config:
         raise UnsupportedFormat(f"{origin}: moe_sparsity_config is not supported")
-    transforms = _Transforms.read(config.transform_config or {}, f"{origin}: transform_config")
+    transforms = _Transforms.read({f"{origin}: transform_config": config.transform_config or {}})
     for name, transform in transforms.config_groups.items():
         for location in (each.location for each in transform.apply):
             if location not in _FOLDED_TRANSFORMS:

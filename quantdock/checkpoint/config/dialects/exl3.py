@@ -1,14 +1,16 @@
 """``quant_method: exl3``, as ExLlamaV3 and GPTQModel write it. Widths are each layer's own."""
 
-from collections.abc import Mapping
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from quantdock.checkpoint.config.dialects.description import Description, Section
 from quantdock.checkpoint.config.names import HEAD
-from quantdock.checkpoint.config.rules import Rule
-from quantdock.checkpoint.config.settings import MisreadFormat, Word
+from quantdock.checkpoint.config.rules import DENSE_EMBEDDINGS, Rule
+from quantdock.checkpoint.config.scheme import Scheme
+from quantdock.checkpoint.config.section import Configs, Section, Word, report_unknown
+from quantdock.checkpoint.config.spec import Spec
+from quantdock.errors import MisreadFormat
 
 _CODEBOOKS = ("3inst", "mcg", "mul1")
 
@@ -35,8 +37,8 @@ class _Config(Section):
     adapter: Any = None
 
 
-def read(stated: Mapping[str, Any], origin: str) -> Description:
-    config = _Config.read(stated, origin)
+def read(configs: Configs) -> Spec:
+    config, origin = _Config.read(configs), " and ".join(configs)
     if config.codebook not in _CODEBOOKS:
         raise MisreadFormat(
             f"{origin}: the codebook {config.codebook!r} is not supported; known: "
@@ -48,11 +50,13 @@ def read(stated: Mapping[str, Any], origin: str) -> Description:
                 f"{origin}: {name} changes the weights at run time, which quantdock does not "
                 "apply: run the model on GPTQModel's own kernels"
             )
-    codebooks = {"": config.codebook}
+    report_unknown([config], origin)
+    usual, rules = Scheme(min(8, round(config.bits)), codebook=config.codebook), []
     for layer, entry in config.tensor_storage.items():
-        if f"{layer}.trellis" in entry.stored_tensors:
-            listed = (each for each in _CODEBOOKS if f"{layer}.{each}" in entry.stored_tensors)
-            codebooks[layer] = next(listed, _CODEBOOKS[0])
-    head = Rule(f".*{HEAD}", skip=config.head_bits > 8, bits=round(config.head_bits))
-    rules = head, Rule("", bits=min(8, round(config.bits)))
-    return Description("exl3", rules, codebooks=codebooks, unknown=tuple(config.unknown()))
+        listed = (each for each in _CODEBOOKS if f"{layer}.{each}" in entry.stored_tensors)
+        codebook = next(listed, _CODEBOOKS[0])
+        if f"{layer}.trellis" in entry.stored_tensors and codebook != config.codebook:
+            rules.append(Rule(f"{re.escape(layer)}$", usual._replace(codebook=codebook)))
+    head = None if config.head_bits > 8 else usual._replace(bits=round(config.head_bits))
+    rules += [Rule(f".*{HEAD}", head), DENSE_EMBEDDINGS, Rule("", usual)]
+    return Spec("exl3", "exl3", sym=True, rules=tuple(rules))

@@ -1,16 +1,15 @@
 """``quant_method: fp8``, as DeepSeek, Qwen and AutoFP8 write it."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import PositiveInt
 
-from quantdock.checkpoint.config.dialects.description import Description, Section
-from quantdock.checkpoint.config.names import EMBEDDING, HEAD
-from quantdock.checkpoint.config.rules import Rule, checked_rules
+from quantdock.checkpoint.config.rules import DENSE_EMBEDDINGS, DENSE_HEAD, Rule, checked_rules
 from quantdock.checkpoint.config.scheme import FP8_BY_CHANNEL, FP8_BY_TENSOR, fp8_by_block
-from quantdock.checkpoint.config.settings import Names, UnsupportedFormat, Word
+from quantdock.checkpoint.config.section import Configs, Names, Section, Word, report_unknown
+from quantdock.checkpoint.config.spec import Spec
+from quantdock.errors import UnsupportedFormat
 
 
 class _Config(Section):
@@ -30,20 +29,22 @@ class _Config(Section):
     store_dtype: Word = "fp8"
 
 
-def read(stated: Mapping[str, Any], origin: str) -> Description:
-    config = _Config.read(stated, origin)
+def read(configs: Configs) -> Spec:
+    config, origin = _Config.read(configs), " and ".join(configs)
     for name, known in ("fmt", ("e4m3", "float8_e4m3fn")), ("store_dtype", ("fp8",)):
         if (value := getattr(config, name)) not in known:
             raise UnsupportedFormat(f"{origin}: {name} {value!r} is not supported, only {known[0]}")
+    report_unknown([config], origin)
     block = config.weight_block_size
     dense = (*config.ignored_layers, *config.modules_to_not_convert)
-    rules = [Rule.of(f"{re.escape(name)}$", None) for name in dense]
-    rules.append(Rule.of(rf".*({HEAD}|{EMBEDDING})", None))
+    rules = [*(Rule(f"{re.escape(name)}$", None) for name in dense), DENSE_HEAD, DENSE_EMBEDDINGS]
     schemes = [fp8_by_block(*block)] if block else [FP8_BY_TENSOR, FP8_BY_CHANNEL]
-    return Description(
+    rules += [Rule("", each, is_unordered=True) for each in schemes]
+    return Spec.of_schemes(
         "fp8",
-        checked_rules([*rules, *(Rule.of("", each) for each in schemes)], origin, "ignored_layers"),
+        "fp8",
+        checked_rules(rules, origin, "ignored_layers"),
+        fp8_block=block,
         activations=None if config.activation_scheme == "none" else "FP8",
         kv_cache="FP8" if config.kv_cache_scheme else None,
-        unknown=tuple(config.unknown()),
     )

@@ -13,14 +13,16 @@ from quantdock.checkpoint.formats.layer import (
     Geometry,
     StoredLayer,
     affine_refusals,
-    checked_scales,
+    narrowed,
 )
+from quantdock.checkpoint.store.damage import WAY_OUT
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.sharding import sort_into_groups
 
 _WORDS = (*WORDS, torch.int16, torch.int8, torch.int64)  # GPTQModel's pack_dtype
+_LOST_INDEXES = 32  # groups may be uneven, but not by so many inputs
 
 
 def measure(layer: StoredLayer) -> Geometry:
@@ -29,9 +31,7 @@ def measure(layer: StoredLayer) -> Geometry:
     dtype = layer.headers["qweight"].dtype
     layer.expect("qweight", (rows, outputs), _WORDS)
     word = 8 * dtype.itemsize
-    known = (8, 4, 3, 2, *([layer.scheme.bits] if layer.scheme else []))  # AutoRound has 5 to 7
-    if layer.scheme and layer.scheme.is_float:
-        raise QuantdockError(f"its tensors hold integers, but the config says {layer.scheme}")
+    known = (8, 4, 3, 2, layer.scheme.bits)  # AutoRound has 5 to 7
     widths = [bits for bits in known if -(-outputs * bits // word) == zero_words]
     if not widths:
         raise QuantdockError(
@@ -41,7 +41,8 @@ def measure(layer: StoredLayer) -> Geometry:
     # A router's few outputs fill one word at any width; then g_idx or the config tells.
     listed = math.prod(layer.headers["g_idx"].shape) if has_group_index(layer) else 0
     fitting = [bits for bits in widths if listed * bits == rows * word]
-    bits = layer.bits if layer.bits in (fitting or widths) else (fitting or widths)[0]
+    bits = layer.scheme.bits if layer.scheme.bits in (fitting or widths) else (fitting or widths)[0]
+    layer.expect_bits(bits)
     inputs = rows * word // bits
     if 32 % bits and (inputs % 32 or outputs % 32 or word != 32):
         raise QuantdockError(
@@ -75,8 +76,18 @@ def group_index(layer: StoredLayer, groups: int) -> Tensor | None:
     return index if high else None
 
 
-def _group_of_each_input(layer: StoredLayer, _: Geometry) -> Tensor | None:
-    return group_index(layer, layer.headers["scales"].shape[0])
+def _check(layer: StoredLayer, geometry: Geometry) -> None:
+    if layer.scheme.act_order and geometry.groups > 1 and not has_group_index(layer):
+        raise QuantdockError("the config says desc_act, but its tensor g_idx is missing")
+
+
+def _checked_group_index(layer: StoredLayer, geometry: Geometry) -> Tensor | None:
+    index = group_index(layer, layer.headers["scales"].shape[0])
+    if index is None and layer.scheme.act_order and geometry.groups > 1:
+        raise QuantdockError(f"the config says desc_act, but its g_idx is all zeros: {WAY_OUT}")
+    if index is not None and (index == 0).sum() >= geometry.group_size + _LOST_INDEXES:
+        raise QuantdockError(f"its g_idx has a range of zeros: {WAY_OUT}")
+    return index
 
 
 def stored_zeros(layer: StoredLayer, geometry: Geometry) -> Tensor:
@@ -100,10 +111,10 @@ def _true_zeros(layer: StoredLayer, geometry: Geometry) -> Tensor:
 
 def read(layer: StoredLayer, geometry: Geometry) -> Weight:
     bits, size, _, inputs = geometry
-    scales = checked_scales(layer.load("scales").T)
+    scales = narrowed(layer.load("scales").T)
     codes = unpack_bits(layer.load("qweight").T, bits)
     weight = Weight(bits, size, inputs, codes, scales, _true_zeros(layer, geometry).T.contiguous())
-    index = group_index(layer, scales.shape[1])
+    index = _checked_group_index(layer, geometry)
     return weight if index is None else sort_into_groups(weight, index)
 
 
@@ -153,6 +164,8 @@ FORMAT = Format(
     measure,
     read,
     ("g_idx",),
-    group_index=_group_of_each_input,
+    resembles=lambda held: "qweight" in held or "qzeros" in held,
+    check=_check,
+    group_index=_checked_group_index,
 )
-PLANAR = replace(FORMAT, title="GPTQ planar", read=_read_planar)
+PLANAR = replace(FORMAT, title="GPTQ planar", read=_read_planar, resembles=lambda _: False)

@@ -1,0 +1,91 @@
+"""The tensors outside packed layers must be plain numbers, and the files must be whole."""
+
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from quantdock.checkpoint.config.names import is_expert
+from quantdock.checkpoint.formats import CODE_SUFFIXES, PACKED_SUFFIXES, fp8
+from quantdock.checkpoint.store import damage, leftovers
+from quantdock.checkpoint.store.tensors import Header, TensorFiles, holds_codes
+from quantdock.errors import QuantdockError, UnsupportedFormat
+
+MODELOPT_FILE = "hf_quant_config.json"
+
+_LONG_END = 256 << 20  # or a quarter of the file; shorter runs are judged tensor by tensor
+_LAST_NUMBERS = 64  # bytes of zeros that may end an intact tensor by chance
+# A model's own parameters may be called scale or codebook, but have no name of two such words.
+_OF_PACKED_LAYERS = frozenset(suffix for suffix in PACKED_SUFFIXES if "_" in suffix)
+
+
+def is_quantized(name: str, header: Header) -> bool:
+    """Whether a tensor means nothing alone: codes, or what decodes them."""
+    suffix = name.rpartition(".")[2]
+    if leftovers.is_recomputed(name):
+        return False
+    if suffix in _OF_PACKED_LAYERS or leftovers.is_of_another_method(name):
+        return True
+    if header.dtype in fp8.TYPES or (holds_codes(name, header) and header.dtype.itemsize == 1):
+        return True
+    is_parameter = suffix in ("weight", "bias") or name.endswith(CODE_SUFFIXES)
+    return is_parameter and not header.dtype.is_floating_point
+
+
+def refuse_unlabelled_codes(folder: Path, headers: Mapping[str, Header]) -> None:
+    """For a folder that no config calls quantized."""
+    found = [name for name, header in headers.items() if is_quantized(name, header)]
+    if not found:
+        return
+    name = min(found, key=lambda name: (not holds_codes(name, headers[name]), name))
+    kind = str(headers[name].dtype).removeprefix("torch.")
+    kind = "FP8" if headers[name].dtype in fp8.TYPES else kind
+    if (folder / MODELOPT_FILE).exists():
+        raise UnsupportedFormat(
+            f"{folder} was quantized by NVIDIA's ModelOpt ({MODELOPT_FILE}; {name} is {kind}), "
+            "which is not supported: use the model that it was made from"
+        )
+    raise QuantdockError(
+        f"{folder}: {name} ({kind}) is part of a quantized layer, but no config says how to decode "
+        "it: restore quantization_config in config.json, or use the model that it was made from"
+    )
+
+
+def refuse_strays(
+    folder: Path, headers: Mapping[str, Header], layers: Collection[str], title: str
+) -> None:
+    """``headers`` are of the tensors that stand beside ``layers``, which are packed."""
+    for name, header in headers.items():
+        layer, _, suffix = name.rpartition(".")
+        if layer in layers and suffix == "weight":
+            raise QuantdockError(
+                f"{folder}: {name} stands beside the same layer packed, and no index says which "
+                "is right: remove one"
+            )
+        is_foreign = layer in layers and not leftovers.may_sit_on_a_packed_layer(suffix)
+        if is_foreign or is_quantized(name, header):
+            raise QuantdockError(
+                f"{folder}: the tensor {name} ({header.dtype}) is no part of a {title} layer or of "
+                "a dense one, and may change the weights: remove it if it is a leftover"
+            )
+
+
+def refuse_unfinished_files(files: TensorFiles) -> None:
+    """A download that stops leaves zeros in the room that it took. Dead experts do too."""
+    for path in (each for each in files.paths if each.is_file()):
+        count, size = damage.zeros_at_the_end(path), path.stat().st_size
+        if count >= min(size // 4, _LONG_END) and not _may_be_dead(files.contents(path), count):
+            raise QuantdockError(
+                f"{path} ends in {count:,} zero bytes of {size:,}, as a download that stopped "
+                "does: download or copy it again"
+            )
+
+
+def _may_be_dead(contents: Mapping[str, Header], last_bytes: int) -> bool:
+    for name, header in reversed(list(contents.items())):
+        if last_bytes < header.nbytes:
+            row = math.prod(header.shape[-1:]) * header.dtype.itemsize
+            return (last_bytes % row if is_expert(name) else last_bytes) < _LAST_NUMBERS
+        if not is_expert(name) and len(header.shape) > 1:
+            return False
+        last_bytes -= header.nbytes
+    return True

@@ -1,0 +1,36 @@
+"""What ``--load-format dummy`` puts in a layer: random weights, packed as the config says."""
+
+import torch
+
+from quantdock.checkpoint.config.spec import Spec
+from quantdock.weight import FP8, MXFP4, NVFP4, Weight, held_bits, synthetic
+from quantdock.weight.trellis import STREAM
+
+
+def random_weight(
+    spec: Spec, name: str, out_features: int, in_features: int, device: torch.device | str = "cpu"
+) -> Weight | None:
+    scheme, settings = spec.scheme_of(name), spec.layer_settings(name)
+    if scheme is None or settings is None:
+        return None
+    bits, group_size = settings
+    if scheme.codebook:
+        return synthetic.random_exl3_weight(out_features, in_features, bits, device=device)
+    if scheme.is_float:
+        decoding = FP8 if bits == 8 else MXFP4 if scheme.has_exponents else NVFP4
+        return synthetic.random_float_weight(
+            out_features, in_features, decoding, group_size, device=device
+        )
+    if spec.rotation:
+        group_size = min(group_size, in_features & -in_features)
+    weight = synthetic.random_weight(
+        out_features,
+        in_features,
+        held_bits(bits),
+        group_size,
+        act_order=scheme.act_order and group_size != -1,
+        symmetric=not scheme.has_zeros if spec.schemes else bool(spec.sym),
+        rotation=spec.rotation,
+        device=device,
+    )
+    return synthetic.with_trellis(weight) if spec.has_trellis and group_size >= STREAM else weight
