@@ -1,4 +1,7 @@
 /* The activation pass: widen, gather, rotate and round each token while it is in the cache. */
+#pragma once
+
+#include "vector.h"
 
 enum { PER_BLOCK = BLOCK / LANES, MARGIN = BLOCK };
 /* Times a token's typical scale. About one real segment in 25 is above it, with half the error. */
@@ -45,10 +48,10 @@ INLINE void band_row(const Layer *layer, const float *from, float *to) {
 }
 
 /* Leaves the result in `row` or `spare`, with zeros up to the end of the last block. */
-INLINE float *transform_row(const Product *product, const char *x, float *row, float *spare) {
-    const Layer *layer = product->layer;
+INLINE float *transform_row(const Matmul *matmul, const char *x, float *row, float *spare) {
+    const Layer *layer = matmul->layer;
     float *widened = layer->has_gather ? spare : row;
-    convert(widened, FLOAT32, x, product->x.type, layer->inputs);
+    convert(widened, FLOAT32, x, matmul->x.type, layer->inputs);
     if (layer->has_gather)
         gather_row(layer, widened, row);
     memset(row + layer->columns, 0, MARGIN * sizeof(float));
@@ -131,23 +134,23 @@ INLINE void load_segment(const Layer *layer, const float *row, int64_t group, in
 }
 
 /* Returns the geometric mean of the scales that are not zero: a float's bits are its logarithm. */
-INLINE float write_segments(const Product *product, const float *row, char *to, int64_t stride) {
+INLINE float write_segments(const Matmul *matmul, const float *row, char *to, int64_t stride) {
     int64_t logarithms = 0, count = 0;
-    for (int64_t group = 0; group < product->groups; group++) {
+    for (int64_t group = 0; group < matmul->groups; group++) {
         float sum = 0;
-        int64_t block = first_block(product->layer, group),
-                stop = stop_block(product->layer, group);
+        int64_t block = first_block(matmul->layer, group),
+                stop = stop_block(matmul->layer, group);
         for (; block < stop; block++, to += stride) {
             floats values[PER_BLOCK];
-            load_segment(product->layer, row, group, block, values);
-            if (product->exact) {
+            load_segment(matmul->layer, row, group, block, values);
+            if (matmul->exact) {
                 UNROLL
                 for (int i = 0; i < PER_BLOCK; i++)
                     store(to, i * LANES, FLOAT32, values[i]);
                 continue;
             }
             Segment *segment = (Segment *)to;
-            segment->group_sum = sum += round_segment(values, product->center, segment);
+            segment->group_sum = sum += round_segment(values, matmul->center, segment);
             logarithms += four_bytes(&segment->scale);
             count += segment->scale != 0;
         }
@@ -156,25 +159,25 @@ INLINE float write_segments(const Product *product, const float *row, char *to, 
 }
 
 /* Refines the segments whose scale is above `limit`, and counts them. */
-INLINE int32_t write_refinements(const Product *product, const float *row, const char *from,
+INLINE int32_t write_refinements(const Matmul *matmul, const float *row, const char *from,
                                  int64_t stride, float limit, Refinement *to) {
     int32_t count = 0;
-    for (int64_t group = 0; group < product->groups; group++) {
-        int64_t block = first_block(product->layer, group),
-                stop = stop_block(product->layer, group);
+    for (int64_t group = 0; group < matmul->groups; group++) {
+        int64_t block = first_block(matmul->layer, group),
+                stop = stop_block(matmul->layer, group);
         for (; block < stop; block++, from += stride) {
             const Segment *segment = (const Segment *)from;
             if (!(segment->scale > limit))
                 continue;
             floats values[PER_BLOCK];
-            load_segment(product->layer, row, group, block, values);
+            load_segment(matmul->layer, row, group, block, values);
             UNROLL
             for (int i = 0; i < PER_BLOCK; i++) {
                 ints rounded = (ints)(widen_bytes(segment->values + i * LANES) << 24) >> 24;
                 values[i] -= to_floats(rounded) * segment->scale;
             }
             Refinement *next = to + count++;
-            next->remainder.group_sum = round_segment(values, product->center, &next->remainder);
+            next->remainder.group_sum = round_segment(values, matmul->center, &next->remainder);
             next->group = group;
             next->block = block;
         }
@@ -183,26 +186,26 @@ INLINE int32_t write_refinements(const Product *product, const float *row, const
 }
 
 TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
-    Product *product = context;
-    const Layer *layer = product->layer;
+    Matmul *matmul = context;
+    const Layer *layer = matmul->layer;
     int64_t length = ceil_div(MAX(layer->inputs, layer->columns), BLOCK) * BLOCK + 2 * MARGIN;
     float *scratch = malloc(2 * length * sizeof(float));
     if (!scratch) {
-        product->out_of_memory = true;
+        matmul->out_of_memory = true;
         return;
     }
     memset(scratch, 0, MARGIN * sizeof(float));
     for (int64_t token = first; token < stop; token++) {
-        const char *x = element(&product->x, output_row(product, token) / product->fan_out, 0);
-        const float *row = transform_row(product, x, scratch + MARGIN, scratch + length);
-        int64_t start = token - token % product->chunk, bytes = segment_bytes(product);
-        char *to = product->activations + (start * product->segments + token - start) * bytes;
-        int64_t stride = MIN(product->chunk, product->tokens - start) * bytes;
-        float limit = OUTLIER * write_segments(product, row, to, stride);
-        Refinement *refinements = product->refinements + token * product->segments;
-        if (!product->exact)
-            product->refinement_counts[token] =
-                write_refinements(product, row, to, stride, limit, refinements);
+        const char *x = element(&matmul->x, output_row(matmul, token) / matmul->fan_out, 0);
+        const float *row = transform_row(matmul, x, scratch + MARGIN, scratch + length);
+        int64_t start = token - token % matmul->chunk, bytes = segment_bytes(matmul);
+        char *to = matmul->activations + (start * matmul->segments + token - start) * bytes;
+        int64_t stride = MIN(matmul->chunk, matmul->tokens - start) * bytes;
+        float limit = OUTLIER * write_segments(matmul, row, to, stride);
+        Refinement *refinements = matmul->refinements + token * matmul->segments;
+        if (!matmul->exact)
+            matmul->refinement_counts[token] =
+                write_refinements(matmul, row, to, stride, limit, refinements);
     }
     free(scratch);
 }

@@ -1,5 +1,8 @@
 /* The fast mode on AMX, for up to 16 tokens at a time. A decoded block is already in the layout
  * that AMX multiplies by. The sums are scaled as in integer.h, so they have the same bits. */
+#pragma once
+
+#include "decode.h"
 
 enum { AMX_TOKENS = 16, AMX_FEWEST_TOKENS = 8 };
 /* Each block is decoded, multiplied, stored and scaled in different turns, so that none waits. */
@@ -69,16 +72,16 @@ INLINE void follow_up(Turn ring[RING], uint64_t now, uint64_t count, bool codebo
 }
 
 /* Rows past `tokens` read other segments, or the slack after the last, and are dropped. */
-INLINE void amx_tile(const Product *product, int64_t tile, const Segment *segments, int64_t stride,
+INLINE void amx_tile(const Matmul *matmul, int64_t tile, const Segment *segments, int64_t stride,
                      int64_t tokens, Sums *result, int bits, Codebook codebook) {
-    const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
+    const words tables[2] = {repeat_table(matmul->tables[0]), repeat_table(matmul->tables[1])};
     Turn ring[RING];
     floats sums[AMX_TOKENS] = {0};
     uint64_t now = 0;
-    for (int64_t index = 0; index < product->groups; index++) {
-        Group group = group_at(product, tile, index, bits, codebook);
-        const char *block = block_at(product, tile, first_block(product->layer, index), bits);
-        const char *last = block_at(product, tile, stop_block(product->layer, index) - 1, bits);
+    for (int64_t index = 0; index < matmul->groups; index++) {
+        Group group = group_at(matmul, tile, index, bits, codebook);
+        const char *block = block_at(matmul, tile, first_block(matmul->layer, index), bits);
+        const char *last = block_at(matmul, tile, stop_block(matmul->layer, index) - 1, bits);
         for (; block <= last; block += bits * TILE * 4, segments += stride) {
             prefetch_block(block, bits);
             for (int high = bits == 8; high >= 0; high--, now++) { /* 8 bits are two planes of 4 */

@@ -1,4 +1,6 @@
 /* The operations of vector.h on AVX-512 with VNNI. */
+#pragma once
+
 #include <immintrin.h>
 
 #define LANES 16

@@ -1,4 +1,7 @@
 /* float32 tokens times a row-major 16-bit matrix: an output head at half the bytes, unrounded. */
+#pragma once
+
+#include "vector.h"
 
 enum { DENSE_TOKENS = 3 }; /* with DENSE_ROWS, fills AVX2's 16 registers */
 

@@ -1,5 +1,7 @@
 /* The exact mode: each block becomes floats in the cache, and meets every token of the chunk. */
-#include "blocks.h"
+#pragma once
+
+#include "decode.h"
 
 INLINE floats widen_e4m3(words codes) {
     ints size = (ints)(codes & 0x7f);
@@ -7,10 +9,10 @@ INLINE floats widen_e4m3(words codes) {
     return (floats)((words)value | (codes & 0x80) << 24);
 }
 
-INLINE void expand_block(const Product *product, const char *block, Codebook codebook,
+INLINE void expand_block(const Matmul *matmul, const char *block, Codebook codebook,
                          const floats *scales, const floats *zeros, Sums weights[BLOCK]) {
-    const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
-    int bits = product->layer->bits;
+    const words tables[2] = {repeat_table(matmul->tables[0]), repeat_table(matmul->tables[1])};
+    int bits = matmul->layer->bits;
     for (int part = 0; part < PER_TILE; part++, block += sizeof(words)) {
         words steps[STEPS], high[STEPS];
         if (bits == 2)
@@ -25,8 +27,8 @@ INLINE void expand_block(const Product *product, const char *block, Codebook cod
             for (int step = 0; step < STEPS; step++)
                 steps[step] |= high[step] << 4;
         }
-        floats zero = zeros[part] + (float)product->center, scale = scales[part];
-        if (bits == 8 && product->layer->decoding == FP8) {
+        floats zero = zeros[part] + (float)matmul->center, scale = scales[part];
+        if (bits == 8 && matmul->layer->decoding == FP8) {
             UNROLL
             for (int column = 0; column < BLOCK; column++)
                 weights[column][part] = widen_e4m3(steps[column / 4] >> column % 4 * 8) * scale;
@@ -71,17 +73,17 @@ INLINE void add_expanded(const Sums weights[BLOCK], const float *x, int64_t toke
         add_floats(weights, x + token * BLOCK, 1, sums + token);
 }
 
-INLINE void add_tile(const Product *product, int64_t tile, const float *x, int64_t tokens,
+INLINE void add_tile(const Matmul *matmul, int64_t tile, const float *x, int64_t tokens,
                      Sums *sums, Codebook codebook) {
-    const Layer *layer = product->layer;
+    const Layer *layer = matmul->layer;
     int bits = layer->bits;
-    for (int64_t group = 0; group < product->groups; group++) {
+    for (int64_t group = 0; group < matmul->groups; group++) {
         Sums scales, zeros, weights[BLOCK];
-        load_group(product, tile * product->groups + group, bits, layer->decoding, scales, zeros);
+        load_group(matmul, tile * matmul->groups + group, bits, layer->decoding, scales, zeros);
         int64_t stop = stop_block(layer, group);
         for (int64_t block = first_block(layer, group); block < stop; block++) {
-            prefetch_block(block_at(product, tile, block, bits), 4);
-            expand_block(product, block_at(product, tile, block, bits),
+            prefetch_block(block_at(matmul, tile, block, bits), 4);
+            expand_block(matmul, block_at(matmul, tile, block, bits),
                          codebook_at(codebook, block), scales, zeros, weights);
             add_expanded(weights, x, tokens, sums);
             x += tokens * BLOCK;
@@ -89,13 +91,13 @@ INLINE void add_tile(const Product *product, int64_t tile, const float *x, int64
     }
 }
 
-OUTLINE void exact_tile(const Product *product, int64_t tile, const void *x, int64_t tokens,
+OUTLINE void exact_tile(const Matmul *matmul, int64_t tile, const void *x, int64_t tokens,
                         Sums *sums) {
-    add_tile(product, tile, x, tokens, sums, product->center != 0);
+    add_tile(matmul, tile, x, tokens, sums, matmul->center != 0);
 }
 
 /* Apart, because its decoder among the others slows them by 3%. */
-OUTLINE void exact_trellis_tile(const Product *product, int64_t tile, const void *x, int64_t tokens,
+OUTLINE void exact_trellis_tile(const Matmul *matmul, int64_t tile, const void *x, int64_t tokens,
                                 Sums *sums) {
-    add_tile(product, tile, x, tokens, sums, STREAM_START);
+    add_tile(matmul, tile, x, tokens, sums, STREAM_START);
 }

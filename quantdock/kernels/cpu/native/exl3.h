@@ -2,6 +2,10 @@
  *
  * Sixteen columns of it are uint32[bits][16]. Each of the 16 lanes is an eighth of a tile's stream:
  * 32 windows, at the same bits in every lane, that belong to two rows. */
+#pragma once
+
+#include "activations.h"
+#include "exact.h"
 
 typedef Sums Exl3Block[2][BLOCK]; /* each lane's first row, then its second */
 typedef void Expand(const char *block, int64_t decoding, Exl3Block weights);
@@ -77,18 +81,18 @@ INLINE void add_halves(const Exl3Block weights, const float *x, floats *first, f
 TARGET static void multiply_exl3(void *context, int64_t first, int64_t stop) {
     static Expand *const expands[] = {NULL,    expand1, expand2, expand3, expand4,
                                       expand5, expand6, expand7, expand8};
-    const Product *product = context;
-    const Layer *layer = product->layer;
+    const Matmul *matmul = context;
+    const Layer *layer = matmul->layer;
     for (int64_t item = first; item < stop; item++) {
-        int64_t pair = item % product->tiles, start = item / product->tiles * product->chunk;
-        int64_t tokens = MIN(product->chunk, product->tokens - start);
-        const float *x = (const float *)product->activations + start * layer->columns;
+        int64_t pair = item % matmul->tiles, start = item / matmul->tiles * matmul->chunk;
+        int64_t tokens = MIN(matmul->chunk, matmul->tokens - start);
+        const float *x = (const float *)matmul->activations + start * layer->columns;
         Sums sums[2][CHUNK];
         for (int half = 0; half < 2; half++)
             memset(sums[half], 0, tokens * sizeof(Sums));
-        for (int64_t block = 0; block < product->blocks; block++, x += tokens * BLOCK) {
+        for (int64_t block = 0; block < matmul->blocks; block++, x += tokens * BLOCK) {
             Exl3Block weights;
-            const char *from = block_at(product, pair, block, 2 * layer->bits);
+            const char *from = block_at(matmul, pair, block, 2 * layer->bits);
             expands[layer->bits](from, layer->decoding, weights);
             int64_t in_fours = tokens & -4;
             for (int half = 0; half < 2; half++)
@@ -98,7 +102,7 @@ TARGET static void multiply_exl3(void *context, int64_t first, int64_t stop) {
         }
         for (int64_t token = 0; token < tokens; token++)
             for (int half = 0; half < 2; half++)
-                memcpy(product->unmixed + (start + token) * layer->rows + (2 * pair + half) * TILE,
+                memcpy(matmul->unmixed + (start + token) * layer->rows + (2 * pair + half) * TILE,
                        sums[half][token], sizeof(Sums));
     }
 }
@@ -106,22 +110,22 @@ TARGET static void multiply_exl3(void *context, int64_t first, int64_t stop) {
 /* The rows are in the lanes' order, which swaps two bits of their numbers. A Hadamard transform
  * commutes with that, so only the picks need to know. */
 TARGET static void mix_outputs(void *context, int64_t first, int64_t stop) {
-    const Product *product = context;
-    const Layer *layer = product->layer;
+    const Matmul *matmul = context;
+    const Layer *layer = matmul->layer;
     const uint32_t *picks = (const uint32_t *)section(layer, layer->levels);
     const char *scales = section(layer, layer->scales);
     for (int64_t token = first; token < stop; token++) {
-        float *row = product->unmixed + token * layer->rows;
+        float *row = matmul->unmixed + token * layer->rows;
         butterfly_row(row, NULL, layer->rows, MIXED_ROWS);
-        char *y = element(&product->y, output_row(product, token), 0);
+        char *y = element(&matmul->y, output_row(matmul, token), 0);
         for (int64_t at = 0, outputs = layer->outputs; at < outputs; at += LANES) {
             floats values = {0};
             for (int lane = 0; lane < MIN(LANES, outputs - at); lane++)
                 values[lane] = picks[at + lane] < layer->rows ? row[picks[at + lane]] : 0;
             values *= load_within(scales, at, outputs, layer->scale_type) * 0.08838834764831845f;
-            if (product->bias.count)
-                values += load_within(product->bias.data, at, outputs, product->bias.type);
-            store_within(y, at, outputs, product->y.type, values);
+            if (matmul->bias.count)
+                values += load_within(matmul->bias.data, at, outputs, matmul->bias.type);
+            store_within(y, at, outputs, matmul->y.type, values);
         }
     }
 }

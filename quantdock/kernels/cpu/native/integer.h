@@ -1,12 +1,13 @@
 /* The fast mode: a tile of outputs times a chunk of rounded tokens. Each block is decoded once and
  * meets every token. The arithmetic of a token does not depend on its batch. */
-#include "blocks.h"
+#pragma once
+
+#include "decode.h"
+#ifdef USES_AMX
+#include "amx.h"
+#endif
 
 enum { TOKENS_AT_ONCE = 4 };
-
-typedef struct {
-    floats scales[PER_TILE], offsets[PER_TILE]; /* an offset is the scale times the zero point */
-} Group;
 
 /* Parts `first` to `stop` of the tile. The counts are constants, so the sums stay in registers. */
 INLINE void add_tokens(const words steps[PER_TILE][STEPS], int first, int stop, Codebook codebook,
@@ -87,24 +88,13 @@ INLINE void add_planes(const char *block, int bits, Codebook codebook, const wor
     add_block(block, MIN(bits, 4), codebook, tables, group, ends_group, segments, tokens, sums);
 }
 
-INLINE Group group_at(const Product *product, int64_t tile, int64_t index, int bits,
-                      Codebook codebook) {
-    Group group;
-    load_group(product, tile * product->groups + index, bits, codebook, group.scales,
-               group.offsets);
-    UNROLL
-    for (int part = 0; part < PER_TILE; part++)
-        group.offsets[part] *= group.scales[part];
-    return group;
-}
-
-INLINE void integer_tile(const Product *product, int64_t tile, const Segment *segments,
+INLINE void integer_tile(const Matmul *matmul, int64_t tile, const Segment *segments,
                          int64_t tokens, Sums *sums, int bits, Codebook codebook) {
-    const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
-    for (int64_t index = 0; index < product->groups; index++, segments += tokens) {
-        Group group = group_at(product, tile, index, bits, codebook);
-        const char *block = block_at(product, tile, first_block(product->layer, index), bits);
-        const char *last = block_at(product, tile, stop_block(product->layer, index) - 1, bits);
+    const words tables[2] = {repeat_table(matmul->tables[0]), repeat_table(matmul->tables[1])};
+    for (int64_t index = 0; index < matmul->groups; index++, segments += tokens) {
+        Group group = group_at(matmul, tile, index, bits, codebook);
+        const char *block = block_at(matmul, tile, first_block(matmul->layer, index), bits);
+        const char *last = block_at(matmul, tile, stop_block(matmul->layer, index) - 1, bits);
         for (; block < last; block += bits * TILE * 4, segments += tokens) {
             prefetch_block(block, bits);
             add_planes(block, bits, codebook, tables, &group, false, segments, tokens, sums);
@@ -120,53 +110,49 @@ INLINE void integer_tile(const Product *product, int64_t tile, const Segment *se
     }
 }
 
-#ifdef USES_AMX
-#include "amx.h"
-#endif
-
-INLINE void batch_tile(const Product *product, int64_t tile, const Segment *segments,
+INLINE void batch_tile(const Matmul *matmul, int64_t tile, const Segment *segments,
                        int64_t tokens, Sums *sums, int bits, Codebook codebook) {
 #ifdef USES_AMX
     if (tokens >= AMX_FEWEST_TOKENS) {
         for (int64_t at = 0; at < tokens; at += AMX_TOKENS)
-            amx_tile(product, tile, segments + at, tokens, tokens - at, sums + at, bits, codebook);
+            amx_tile(matmul, tile, segments + at, tokens, tokens - at, sums + at, bits, codebook);
         return;
     }
 #endif
-    integer_tile(product, tile, segments, tokens, sums, bits, codebook);
+    integer_tile(matmul, tile, segments, tokens, sums, bits, codebook);
 }
 
-INLINE void refine_tile(const Product *product, int64_t tile, const Refinement *refinements,
+INLINE void refine_tile(const Matmul *matmul, int64_t tile, const Refinement *refinements,
                         int64_t count, Sums *sums, int bits, Codebook codebook) {
-    const words tables[2] = {repeat_table(product->tables[0]), repeat_table(product->tables[1])};
+    const words tables[2] = {repeat_table(matmul->tables[0]), repeat_table(matmul->tables[1])};
     for (const Refinement *next = refinements; next < refinements + count; next++) {
-        Group group = group_at(product, tile, next->group, bits, codebook);
-        const char *block = block_at(product, tile, next->block, bits);
+        Group group = group_at(matmul, tile, next->group, bits, codebook);
+        const char *block = block_at(matmul, tile, next->block, bits);
         add_planes(block, bits, codebook_at(codebook, next->block), tables, &group, true,
                    &next->remainder, 1, sums);
     }
 }
 
-typedef void TileLoop(const Product *, int64_t tile, const void *segments, int64_t count, Sums *);
+typedef void TileLoop(const Matmul *, int64_t tile, const void *segments, int64_t count, Sums *);
 
 typedef struct {
     TileLoop *one, *many, *refine;
 } Loops;
 
-#define TILE_LOOP(name)                                                                          \
-    OUTLINE void name(const Product *product, int64_t tile, const void *segments, int64_t count, \
+#define TILE_LOOP(name)                                                                            \
+    OUTLINE void name(const Matmul *matmul, int64_t tile, const void *segments, int64_t count,     \
                       Sums *sums)
 
 /* Separate functions for one token and for many give each its own register allocation. */
 #define INTEGER_LOOPS(name, bits, codebook)                                                        \
     TILE_LOOP(name##_one) {                                                                        \
         Sums in_registers[1] = {0};                                                                \
-        integer_tile(product, tile, segments, 1, in_registers, bits, codebook);                    \
+        integer_tile(matmul, tile, segments, 1, in_registers, bits, codebook);                     \
         memcpy(sums, in_registers, count * sizeof(Sums));                                          \
     }                                                                                              \
-    TILE_LOOP(name##_many) { batch_tile(product, tile, segments, count, sums, bits, codebook); }   \
+    TILE_LOOP(name##_many) { batch_tile(matmul, tile, segments, count, sums, bits, codebook); }    \
     TILE_LOOP(name##_refine) {                                                                     \
-        refine_tile(product, tile, segments, count, sums, bits, codebook);                         \
+        refine_tile(matmul, tile, segments, count, sums, bits, codebook);                          \
     }                                                                                              \
     static const Loops name = {name##_one, name##_many, name##_refine};
 

@@ -118,12 +118,12 @@ typedef struct {
     const int64_t *rows; /* of y, for routed tokens; row r reads row r / fan_out of x */
     int64_t fan_out;
     _Atomic bool out_of_memory;
-} Product;
+} Matmul;
 
-static inline int64_t output_row(const Product *product, int64_t token) {
-    return product->rows ? product->rows[product->first + token] : product->first + token;
+static inline int64_t output_row(const Matmul *matmul, int64_t token) {
+    return matmul->rows ? matmul->rows[matmul->first + token] : matmul->first + token;
 }
 
-static inline int64_t segment_bytes(const Product *product) {
-    return product->exact ? BLOCK * sizeof(float) : sizeof(Segment);
+static inline int64_t segment_bytes(const Matmul *matmul) {
+    return matmul->exact ? BLOCK * sizeof(float) : sizeof(Segment);
 }

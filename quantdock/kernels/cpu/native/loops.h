@@ -1,11 +1,14 @@
 /* Every loop, compiled for the instruction set of the file that includes this one. */
+#pragma once
+
+#include "paged.h"
 #include "activations.h"
 #include "attention.h"
 #include "dense.h"
+#include "exl3.h"
 #include "search.h"
 #include "stages.h"
 #include "tiles.h"
-#include "exl3.h"
 
 const Isa ISA = {
     .prepare_tokens = prepare_tokens,

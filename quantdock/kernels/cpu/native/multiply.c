@@ -9,23 +9,23 @@ typedef struct {
     int64_t expert_rows, top_k;
 } Routed;
 
-static Error read_codebook(Product *product) {
-    const Layer *layer = product->layer;
+static Error read_codebook(Matmul *matmul) {
+    const Layer *layer = matmul->layer;
     const int8_t *levels = (const int8_t *)section(layer, layer->levels);
     int count = 1 << layer->bits, top = levels[count - 1];
     for (int code = 0; code < count; code++)
         REQUIRE(levels[code] & 1 && abs(levels[code]) <= top && top <= MAX_LEVEL,
                 "codebook levels must be odd, ascending and within 63");
-    product->center = (top + 1) / 2, product->zero = -0.5f, product->unit = 2;
+    matmul->center = (top + 1) / 2, matmul->zero = -0.5f, matmul->unit = 2;
     for (int nibble = 0; nibble < 16; nibble++) {
-        product->tables[0][nibble] = (levels[nibble & (count - 1)] + top) / 2;
-        product->tables[1][nibble] = (levels[nibble >> 2] + top) / 2;
+        matmul->tables[0][nibble] = (levels[nibble & (count - 1)] + top) / 2;
+        matmul->tables[1][nibble] = (levels[nibble >> 2] + top) / 2;
     }
     return NULL;
 }
 
-static Error read_trellis_tables(Product *product) {
-    const Layer *layer = product->layer;
+static Error read_trellis_tables(Matmul *matmul) {
+    const Layer *layer = matmul->layer;
     const int8_t *levels = (const int8_t *)section(layer, layer->levels);
     int top = 0;
     for (int table = 0; table < 2; table++, levels += 16) {
@@ -36,85 +36,85 @@ static Error read_trellis_tables(Product *product) {
         }
         for (int nibble = 0; nibble < 16; nibble++) {
             int at = table && layer->bits == 4 ? nibble ^ nibble >> 1 : nibble; /* see trellis.h */
-            product->tables[table][nibble] = (levels[at % count] + peak) / 2;
+            matmul->tables[table][nibble] = (levels[at % count] + peak) / 2;
         }
         top += peak;
     }
     REQUIRE(top <= MAX_LEVEL, "a trellis's levels must be within 63");
-    product->center = (top + 1) / 2, product->zero = -0.5f, product->unit = 2;
+    matmul->center = (top + 1) / 2, matmul->zero = -0.5f, matmul->unit = 2;
     return NULL;
 }
 
-static void use_four_bit_floats(Product *product) {
+static void use_four_bit_floats(Matmul *matmul) {
     static const uint8_t halves[8] = {0, 1, 2, 3, 4, 6, 8, 12};
-    product->center = halves[7], product->unit = 0.5f;
+    matmul->center = halves[7], matmul->unit = 0.5f;
     for (int code = 0; code < 16; code++)
-        product->tables[0][code] = product->center + (code < 8 ? 1 : -1) * halves[code % 8];
+        matmul->tables[0][code] = matmul->center + (code < 8 ? 1 : -1) * halves[code % 8];
 }
 
-static Error describe(Product *product, const Multiply *call, const Layer *layer) {
+static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) {
     TRY(check_layer(layer, call->linear.layer_bytes));
     REQUIRE(is_float_type(call->x.type), "x must be float32, float16 or bfloat16");
     REQUIRE(has_shape(&call->x, call->x.count, layer->inputs),
             "x does not have the layer's number of inputs");
-    REQUIRE(has_shape(&call->y, call->x.count * product->fan_out, layer->outputs),
+    REQUIRE(has_shape(&call->y, call->x.count * matmul->fan_out, layer->outputs),
             "y does not have the layer's number of outputs");
     REQUIRE(!call->linear.bias.count || has_shape(&call->linear.bias, 1, layer->outputs),
             "the bias must hold one float for each output");
-    product->layer = layer;
-    product->tiles = is_exl3(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
-    product->segments = product->blocks = ceil_div(layer->columns, BLOCK);
-    product->groups = ceil_div(layer->columns, layer->scale_span);
+    matmul->layer = layer;
+    matmul->tiles = is_exl3(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
+    matmul->segments = matmul->blocks = ceil_div(layer->columns, BLOCK);
+    matmul->groups = ceil_div(layer->columns, layer->scale_span);
     if (layer->scale_span % BLOCK)
-        for (int64_t group = 1; group < product->groups; group++)
-            product->segments += stop_block(layer, group - 1) - first_block(layer, group);
+        for (int64_t group = 1; group < matmul->groups; group++)
+            matmul->segments += stop_block(layer, group - 1) - first_block(layer, group);
     /* No byte holds the levels of the last two. */
-    product->exact = call->linear.exact || layer->decoding == FP8 || is_exl3(layer);
-    product->x = call->x;
-    product->y = call->y;
-    product->bias = call->linear.bias;
-    product->unit = 1;
+    matmul->exact = call->linear.exact || layer->decoding == FP8 || is_exl3(layer);
+    matmul->x = call->x;
+    matmul->y = call->y;
+    matmul->bias = call->linear.bias;
+    matmul->unit = 1;
     if (layer->decoding == NVFP4 || layer->decoding == MXFP4)
-        use_four_bit_floats(product);
+        use_four_bit_floats(matmul);
     if (layer->decoding == TRELLIS)
-        return read_trellis_tables(product);
-    return layer->decoding == INTEGER_LEVELS ? read_codebook(product) : NULL;
+        return read_trellis_tables(matmul);
+    return layer->decoding == INTEGER_LEVELS ? read_codebook(matmul) : NULL;
 }
 
-static Error run(Product *product, int64_t tokens) {
+static Error run(Matmul *matmul, int64_t tokens) {
     if (!tokens)
         return NULL;
-    int64_t segments = MIN(tokens, BATCH) * product->segments;
+    int64_t segments = MIN(tokens, BATCH) * matmul->segments;
     int64_t slack = TILE * sizeof(Segment); /* AMX reads 16 tokens, however few there are */
-    int64_t bytes = segments * (segment_bytes(product) + sizeof(Refinement)) + slack;
-    int64_t unmixed_rows = is_exl3(product->layer) ? product->layer->rows : 0;
-    product->activations = malloc(bytes + MIN(tokens, BATCH) * unmixed_rows * sizeof(float));
-    REQUIRE(product->activations, "out of memory");
-    product->refinements = (Refinement *)(product->activations + segments * segment_bytes(product));
-    product->unmixed = (float *)(product->activations + bytes);
-    for (product->first = 0; product->first < tokens; product->first += BATCH) {
-        product->tokens = MIN(tokens - product->first, BATCH);
-        int64_t chunks = ceil_div(product->tokens, CHUNK), step = isa->token_step;
-        product->chunk = MIN(product->tokens, ceil_div(product->tokens, step * chunks) * step);
-        parallel_for(isa->prepare_tokens, product, product->tokens, product->segments * 8);
-        if (product->out_of_memory)
+    int64_t bytes = segments * (segment_bytes(matmul) + sizeof(Refinement)) + slack;
+    int64_t unmixed_rows = is_exl3(matmul->layer) ? matmul->layer->rows : 0;
+    matmul->activations = malloc(bytes + MIN(tokens, BATCH) * unmixed_rows * sizeof(float));
+    REQUIRE(matmul->activations, "out of memory");
+    matmul->refinements = (Refinement *)(matmul->activations + segments * segment_bytes(matmul));
+    matmul->unmixed = (float *)(matmul->activations + bytes);
+    for (matmul->first = 0; matmul->first < tokens; matmul->first += BATCH) {
+        matmul->tokens = MIN(tokens - matmul->first, BATCH);
+        int64_t chunks = ceil_div(matmul->tokens, CHUNK), step = isa->token_step;
+        matmul->chunk = MIN(matmul->tokens, ceil_div(matmul->tokens, step * chunks) * step);
+        parallel_for(isa->prepare_tokens, matmul, matmul->tokens, matmul->segments * 8);
+        if (matmul->out_of_memory)
             break;
-        int64_t tile_cost = product->segments * (8 + product->chunk * (product->exact ? 12 : 4));
+        int64_t tile_cost = matmul->segments * (8 + matmul->chunk * (matmul->exact ? 12 : 4));
         if (unmixed_rows) {
-            parallel_for(isa->multiply_exl3, product, chunks * product->tiles, 4 * tile_cost);
-            parallel_for(isa->mix_outputs, product, product->tokens, unmixed_rows);
+            parallel_for(isa->multiply_exl3, matmul, chunks * matmul->tiles, 4 * tile_cost);
+            parallel_for(isa->mix_outputs, matmul, matmul->tokens, unmixed_rows);
         } else {
-            parallel_for(isa->multiply_tiles, product, chunks * product->tiles, tile_cost);
+            parallel_for(isa->multiply_tiles, matmul, chunks * matmul->tiles, tile_cost);
         }
     }
-    free(product->activations);
-    return product->out_of_memory ? "out of memory" : NULL;
+    free(matmul->activations);
+    return matmul->out_of_memory ? "out of memory" : NULL;
 }
 
 EXPORT Error qd_multiply(const Multiply *call) {
-    Product product = {.fan_out = 1};
-    TRY(describe(&product, call, call->linear.layer));
-    return run(&product, call->x.count);
+    Matmul matmul = {.fan_out = 1};
+    TRY(describe(&matmul, call, call->linear.layer));
+    return run(&matmul, call->x.count);
 }
 
 static Error run_expert(const Routed *routed, int64_t expert, int64_t *rows) {
@@ -125,10 +125,10 @@ static Error run_expert(const Routed *routed, int64_t expert, int64_t *rows) {
             rows[count++] = row;
     if (!count)
         return NULL;
-    Product product = {.rows = rows, .fan_out = routed->top_k};
+    Matmul matmul = {.rows = rows, .fan_out = routed->top_k};
     const char *layer = section(first->layer, expert * first->layer_bytes);
-    TRY(describe(&product, &routed->call, (const Layer *)layer));
-    return run(&product, count);
+    TRY(describe(&matmul, &routed->call, (const Layer *)layer));
+    return run(&matmul, count);
 }
 
 /* Rows of y whose expert is negative are left as they are. */

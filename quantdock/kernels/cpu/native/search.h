@@ -3,6 +3,9 @@
  * A state is the last few codes, the newest in its top bits, and a window is one code more. The
  * states that differ only in their oldest code compete for the same successors. Each survivor
  * keeps its own `pending`: the targets to come, with its errors so far fed back into them. */
+#pragma once
+
+#include "vector.h"
 
 typedef struct {
     const Search *search;

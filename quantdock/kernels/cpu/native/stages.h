@@ -1,4 +1,8 @@
 /* What a decoder layer does between its products: norms, rotary positions and the gate. */
+#pragma once
+
+#include "decoder.h"
+#include "vector.h"
 
 INLINE float *row_of(const Rows *rows, int64_t token) { return (float *)element(rows, token, 0); }
 

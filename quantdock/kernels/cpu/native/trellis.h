@@ -2,6 +2,8 @@
  * are the nibbles of one word, and the codes before theirs are the same nibbles of earlier words. */
 #pragma once
 
+#include "blocks.h"
+
 enum { PLACES = 8, LONGEST_DELAY = 5 };
 
 /* The stream goes on from a column's last code to the next column's first. */

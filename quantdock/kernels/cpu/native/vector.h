@@ -1,7 +1,9 @@
 /* Vectors of LANES 32-bit values. An isa_*.c file defines LANES and TARGET, includes this file,
  * defines the few operations declared here, and includes loops.h. */
-#include "decoder.h"
+#pragma once
+
 #include "isa.h"
+#include "layer.h"
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define OUTLINE static __attribute__((noinline)) TARGET
