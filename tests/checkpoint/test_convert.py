@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import json
 import signal
@@ -241,8 +240,8 @@ def test_stock_transformers_never_misreads_an_export(cli, tmp_path, family, sett
         assert cli("convert", packed, *flags)[0] == 0
         return tmp_path / name
 
-    def error(folder):
-        config = CompressedTensorsConfig(dequantize=True)
+    def error(folder, dequantize=True):
+        config = CompressedTensorsConfig(dequantize=dequantize)
         model = in_stock_transformers(folder, quantization_config=config)
         return relative_error(all_logprobs(model), expected)
 
@@ -251,8 +250,12 @@ def test_stock_transformers_never_misreads_an_export(cli, tmp_path, family, sett
     assert {name: each[:2] for name, each in Checkpoint(mixed).layers.items()} == {
         name: each[:2] for name, each in Checkpoint(packed).layers.items()
     }
-    with contextlib.suppress(RuntimeError, IndexError):
-        assert error(mixed) < 2e-3
+    for folder, dequantize in (tmp_path / "one", False), (mixed, False), (mixed, True):
+        try:
+            found = error(folder, dequantize)
+        except Exception:  # it may fail in any way, but must not give other numbers
+            continue
+        assert found < 2e-3
 
 
 def test_a_symmetric_layer_among_others_gets_its_zero_points(tmp_path):

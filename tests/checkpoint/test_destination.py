@@ -108,7 +108,10 @@ def test_any_file_survives_overwrite_or_the_run_is_refused(tmp_path_factory, nam
 @pytest.mark.parametrize("name", ["chat_template.jinja", "vocab.txt", "adapter_model.safetensors"])
 def test_what_would_be_lost_or_loaded_is_named(cli, output, command, name):
     before = contents(write(output, {name: "edited"}))
-    code, _, error = cli(*command.split(), SOURCE, "-o", output, "--overwrite")
+    source = SOURCE
+    if command.startswith("quantize"):
+        convert(Checkpoint(SOURCE), "dense", source := output.parent / "dense")
+    code, _, error = cli(*command.split(), source, "-o", output, "--overwrite")
     assert code == 1 and f"holds {name}, which" in error and contents(output) == before
 
 

@@ -165,11 +165,14 @@ def test_token_false_reaches_the_hub(folders, monkeypatch):
     assert set(asked) == {False}
 
 
-def test_a_hub_model_with_no_label_does_not_get_random_weights(tmp_path):
+def test_a_hub_model_with_no_label_does_not_get_random_weights(tmp_path, monkeypatch):
     folder, repository = GOLDEN / "checkpoints/llama_w4_v1", tmp_path / "models--someone--model"
     shutil.copytree(folder, repository / "snapshots" / ("0" * 40))
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("0" * 40)
+    # As at a first download, when only the config has arrived.
+    config = shutil.copy(folder / "config.json", tmp_path)
+    monkeypatch.setattr("quantdock.hf.cached_file", lambda *_, **__: config)
     model = AutoModelForCausalLM.from_pretrained(
         "someone/model", cache_dir=tmp_path, local_files_only=True
     )
