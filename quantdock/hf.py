@@ -14,7 +14,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from quantdock.checkpoint.config.dialects import label_of
-from quantdock.checkpoint.config.spec import quantization_configs, read_spec
+from quantdock.checkpoint.config.reading import quantization_configs, read_spec
 from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import locate

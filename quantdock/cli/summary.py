@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
+from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.overview import Sizes
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.kernels import choose_kernel
 
 
 def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict[str, Any]:
-    """Reads every layer, so a checkpoint that passes here holds no damage that we can detect."""
+    """Reads every tensor, so a checkpoint that passes here holds no damage that we can detect."""
+    check_against_model(checkpoint)
+    checkpoint.check_dense_values()
     spec, sizes = checkpoint.spec, Sizes.of(checkpoint)
     if spec is None:
         return {

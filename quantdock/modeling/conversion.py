@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.checkpoint.write.convert import DenseExperts, convert
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan.facts import OVERFLOWING_FAMILIES, Model
+from quantdock.modeling.placement import dense_stacks
 
 
 def convert_model(source: Checkpoint, target: str, output: str | Path, **options: Any) -> None:
@@ -25,9 +27,6 @@ def _stacks(checkpoint: Checkpoint) -> list[DenseExperts]:
     """Only the model's class knows whether Transformers reads its dense experts one by one."""
     if not any(".experts." in name for name in checkpoint.layers):
         return []
-    from quantdock.checkpoint.read.skeleton import empty_model
-    from quantdock.modeling.placement import dense_stacks
-
     try:
         return dense_stacks(empty_model(checkpoint.folder), checkpoint)
     except QuantdockError:  # one that Transformers does not know keeps the names that it has

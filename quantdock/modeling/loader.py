@@ -18,12 +18,13 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from quantdock.checkpoint.config.reading import without_quantization
+from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
-from quantdock.checkpoint.read.skeleton import config_error, config_of, empty_model
+from quantdock.checkpoint.read.skeleton import config_error, config_of
 from quantdock.checkpoint.store.files import locate, read_json
 from quantdock.checkpoint.store.leftovers import is_recomputed, some
-from quantdock.checkpoint.write.writer import without_quantization
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.modeling import float16, parallel
 from quantdock.modeling.adapters import find_adapter
@@ -89,15 +90,17 @@ def load_checkpoint(
     **options: Any,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and Transformers' report on what it loaded."""
+    check_against_model(checkpoint)
     config, source = copy.deepcopy(config), None
     if not (checkpoint.layers or checkpoint.scaled):
+        checkpoint.check_dense_values()
         source = checkpoint.folder
     else:
         parallel.check_request(options)
         # Transformers gets the dense tensors from us: it cannot find AutoGPTQ's files by name.
         # FP8 ones are scaled later, once the model's dtype is known.
         options["state_dict"] = {
-            name: checkpoint.files.load(name)
+            name: checkpoint.tensor(name)
             for name in checkpoint.dense_names
             if name not in checkpoint.scaled
         }
@@ -115,12 +118,7 @@ def load_checkpoint(
     for key in {"dtype", "torch_dtype"} & options.keys() or [DTYPE]:
         if options.get(key, _UNSTATED) == "auto":
             options[key] = float16.default_dtype(config)
-    try:
-        model, report = stock_from_pretrained(model_class, source, *arguments, **options)
-    except (KeyError, TypeError, AttributeError, ZeroDivisionError):
-        if "auto_map" not in checkpoint.config:
-            empty_model(checkpoint.folder)  # names the line, if config.json is the cause
-        raise
+    model, report = stock_from_pretrained(model_class, source, *arguments, **options)
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     _refuse_gaps(model, checkpoint, report)
     float16.protect(model, checkpoint.folder)

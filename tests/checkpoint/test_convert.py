@@ -156,7 +156,8 @@ def test_shards_companions_and_both_configs(tmp_path):
 def test_dense_fp16_never_overflows_silently(tmp_path):
     weight = random_weight(8, 32, symmetric=True)
     weight = replace(weight, scales=weight.scales.float() * 1e7)
-    source = Checkpoint(write_folder(tmp_path / "source", write_layer("gptq", weight), {"bits": 4}))
+    config = {"quant_method": "gptq", "checkpoint_format": "gptq", "bits": 4}
+    source = Checkpoint(write_folder(tmp_path / "source", write_layer("gptq", weight), config))
     with pytest.raises(QuantdockError, match=f"{LAYER}.weight overflows"):
         convert(source, "dense", tmp_path / "out")
 

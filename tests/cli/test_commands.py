@@ -1,18 +1,19 @@
 import io
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import quantdock
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.modeling.generation import Generator
 from quantdock.weight.rotation import ROTATION_KINDS
 from tests.golden_layers import GOLDEN, golden_folder
-from tests.models import save_dense, tiny_model
+from tests.models import quantize_folder, save_dense, tiny_model
 
 
 def test_inspect_an_unlabelled_folder(cli):
@@ -58,7 +59,7 @@ def test_inspect_plans_from_a_config_alone(cli, tmp_path):
 
 
 def test_a_warning_is_one_line(cli, tmp_path):
-    code, _, err = cli("inspect", golden_folder(tmp_path, "gptq_v1_triton_w4_zero0"))
+    code, _, err = cli("inspect", golden_folder(tmp_path, "gptq_v1_triton_w4", my_note=1))
     assert code == 0 and err.startswith("warning: ") and err.count("\n") == 1
 
 
@@ -120,6 +121,54 @@ def test_a_bad_config_is_blamed_by_line_and_key(cli, tmp_path, change, flags):
     (key,) = change
     line = text[: text.index(key)].count("\n") + 1
     assert code == 1 and error.startswith(f"error: {folder}/config.json, line {line}: {key} is")
+
+
+def without_a_layer(config, tensors):
+    return config, {n: t for n, t in tensors.items() if "layers.1.mlp.up_proj" not in n}
+
+
+def as_phi3_in_parts(config, tensors):
+    return config | {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"]}, tensors
+
+
+def with_nan(config, tensors):
+    tensors["model.norm.weight"][3] = torch.nan
+    return config, tensors
+
+
+def with_a_misspelt_activation(config, tensors):
+    return config | {"hidden_act": "sillu"}, tensors
+
+
+def with_a_wrong_label(config, tensors):
+    config["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    return config, tensors
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (without_a_layer, r"layers\.1\.mlp\.up_proj.* missing"),
+        (as_phi3_in_parts, r"gate_up_proj.* missing"),
+        (with_nan, r"model\.norm\.weight.*NaN"),
+        (with_a_misspelt_activation, 'hidden_act is "sillu"'),
+        (with_a_wrong_label, "zero points"),
+    ],
+)
+def test_what_would_load_wrongly_is_not_passed_or_rewritten(cli, tmp_path, change, message):
+    folder = quantize_folder(save_dense(tiny_model(), tmp_path / "dense"), tmp_path / "packed")
+    weights, config = folder / "model.safetensors", folder / "config.json"
+    held = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    stated, tensors = change(json.loads(config.read_text()), held)
+    (folder / "quantize_config.json").unlink()
+    config.write_text(json.dumps(stated))
+    save_file(tensors, weights)
+    flags = "--verify", "-o", tmp_path / "out"
+    for command in ["inspect"], *(["convert", "--to", to, *flags] for to in ("gptq_v2", "dense")):
+        code, _, error = cli(*command, folder)
+        assert code == 1 and re.search(message, error) and not (tmp_path / "out").exists()
+    with pytest.raises(quantdock.QuantdockError, match=message):
+        quantdock.load_model(folder)
 
 
 def test_chat_without_a_prompt_is_a_conversation(cli, tmp_path, monkeypatch):

@@ -220,8 +220,8 @@ def test_autogptq_file_names_and_a_side_file(folder, folders):
     ("changes", "message"),
     [
         ({"attention_bias": False}, r"k_proj\.bias is not zero"),
-        ({"mlp_bias": True}, r"down_proj\.bias is missing"),
-        ({"intermediate_size": 512}, "down_proj is 256 x 256, but config.json implies 256 x 512"),
+        ({"mlp_bias": True}, r"down_proj\.bias .* missing"),
+        ({"intermediate_size": 512}, r"down_proj contradicts .* not \[256, 512\]"),
         ({"num_hidden_layers": 3}, r"layers\.2\..* missing"),
         ({"num_hidden_layers": 1}, r"no place for model\.layers\.1"),
         ({"vocab_size": 300}, "contradicts config.json"),

@@ -167,7 +167,9 @@ def test_zero_points_that_only_their_own_format_holds_are_saved(tmp_path):
     tensors[f"{name}.qzeros"] = tensors[f"{name}.qzeros"].index_fill(0, torch.tensor(0), -1)
     save_file(tensors, folder / "other.tmp")
     (folder / "other.tmp").replace(folder / "model.safetensors")
-    assert Checkpoint(folder).weight(name).zeros.max() == 16
-    model = quantdock.load_model(folder)
+    assert Checkpoint(folder, zero_points="v1").weight(name).zeros.max() == 16
+    model = quantdock.load_model(folder, zero_points="v1")
     model.save_pretrained(tmp_path / "saved")
-    assert error(quantdock.load_model(tmp_path / "saved"), model) == 0
+    assert error(quantdock.load_model(tmp_path / "saved", zero_points="v1"), model) == 0
+    with pytest.raises(QuantdockError, match="lost zero points"):  # saving hides no damage
+        quantdock.load_model(tmp_path / "saved")

@@ -1,4 +1,4 @@
-"""Rewriting a checkpoint in another format, one layer at a time and with no model class."""
+"""Rewriting a checkpoint in another format, one layer at a time."""
 
 import re
 from collections import defaultdict
@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 
 from quantdock.checkpoint.config.dialects import TITLES, compressed_tensors
-from quantdock.checkpoint.config.names import has_token_rows, usual_name
+from quantdock.checkpoint.config.names import has_token_rows, is_embedding, usual_name
+from quantdock.checkpoint.config.reading import quantization_configs
 from quantdock.checkpoint.config.scheme import Scheme
-from quantdock.checkpoint.config.spec import (
-    TRELLIS_VERSION,
-    Spec,
-    is_embedding,
-    quantization_configs,
-)
+from quantdock.checkpoint.config.spec import TRELLIS_VERSION, Spec
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS, quantization_config
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.checkpoint.read.overview import Sizes
@@ -69,6 +65,7 @@ def convert(
     if source.spec is None:
         raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
     _refuse_unaccounted(source)
+    _check_against_model(source)
     runs_in = dtype or _own_dtype(source)
     runs_in = instead_of_float16 if runs_in == torch.float16 else runs_in
 
@@ -84,6 +81,7 @@ def convert(
             _write_packed(source, source.spec, writer, names, target, mixed_widths)
         writer.finish()
         written = Checkpoint(writer.folder, zero_points="auto")
+        _check_against_model(written)
         if verify:
             names = progress([*source.layers, *source.dense_names], "Verifying")
             if target == "dense":
@@ -95,6 +93,13 @@ def convert(
         title = TITLES.get(source.spec.label, FORMATS[source.spec.format].title)
         origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
         writer.write_card(model_card(written, origin, repo_id))
+
+
+def _check_against_model(checkpoint: Checkpoint) -> None:
+    if "model_type" in checkpoint.config:  # Transformers takes seconds to import
+        from quantdock.checkpoint.read.architecture import check_against_model
+
+        check_against_model(checkpoint)
 
 
 def _own_dtype(source: Checkpoint) -> torch.dtype:
@@ -145,7 +150,7 @@ def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str
         tensor = tensor.T.contiguous() if is_embedding(name) or is_conv1d else tensor
         name = f"{usual_name(name)}.weight" if name else "weight"
     else:
-        tensor = _plain_tensor(source, name)
+        tensor = source.tensor(name)
     if not tensor.is_floating_point():
         return name, tensor
     cast = tensor.to(dtype)
@@ -180,19 +185,7 @@ def dense_tensors(
         elif casts_all or name in source.layers or name in source.scaled:
             yield dense_tensor(source, name, dtype)
         else:
-            yield name, _plain_tensor(source, name)  # such as a router's bias, in float32
-
-
-def _plain_tensor(source: Checkpoint, name: str) -> Tensor:
-    """Refuses the codes of another quantization, which mean nothing without their scales."""
-    tensor = source.tensor(name)
-    is_codes = tensor.itemsize == 1 or not tensor.is_floating_point()
-    if is_codes and tensor.ndim > 1 and name.endswith((".weight", ".weight_packed", ".qweight")):
-        raise QuantdockError(
-            f"{source.folder}: {name} holds {str(tensor.dtype).removeprefix('torch.')} codes of "
-            "another quantization, which cannot be converted: start from the dense model"
-        )
-    return tensor
+            yield name, source.tensor(name)  # such as a router's bias, in float32
 
 
 def _write_dense(
@@ -240,7 +233,7 @@ def _write_packed(
     for name in names:
         if name not in source.layers:
             if not refused:
-                writer.add(name, _plain_tensor(source, name))
+                writer.add(name, source.tensor(name))
             continue
         weight = source.weight(name)
         weight = one_scheme.under(common, weight) if common else weight

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from quantdock.checkpoint.config.reading import without_quantization
 from quantdock.checkpoint.formats import write_layer
 from quantdock.checkpoint.store.files import first_line
 from quantdock.checkpoint.write.companions import CARD, needed_files
@@ -166,10 +167,3 @@ class CheckpointWriter:
             f"could not write {self.output}, so nothing was changed: {first_line(error)}"
             + "; make room, or choose another output folder" * bool(is_full)
         )
-
-
-def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key.lower() != "quantization_config"}
-    if isinstance(kept.get("text_config"), dict):
-        kept["text_config"] = without_quantization(kept["text_config"])
-    return kept
