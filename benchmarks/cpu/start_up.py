@@ -5,6 +5,7 @@
 The target is five times Python's start-up or half a second, whichever is longer.
 """
 
+import argparse
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,7 @@ def seconds(command: list[str]) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rounds = [[seconds(command) for command in COMMANDS.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     target = max(5 * medians[0], 0.5)

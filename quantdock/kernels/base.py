@@ -158,9 +158,3 @@ class Kernel(ABC):
     def batch_sizes(self, max_tokens: int) -> list[int]:
         """In rising order, enough of them for a dry run of every batch of up to ``max_tokens``."""
         return [max_tokens]
-
-    def rehearsal(self) -> AbstractContextManager[None]:
-        return self.dry_run()
-
-
-Stack = StackedProjection

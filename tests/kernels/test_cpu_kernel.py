@@ -1,9 +1,11 @@
 """The native kernel against float64 on the dequantized weight, on every instruction set here."""
 
 import os
+import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,7 +70,7 @@ def weights(draw):
     return replace(weight, scales=weight.scales.to(draw(st.sampled_from(DTYPES))))
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=max(100, settings().max_examples))
 @given(
     weight=weights(),
     tokens=st.sampled_from([0, 1, 1, 2, 5, 33, 70]),
@@ -174,11 +176,17 @@ def test_every_size_of_batch_gives_the_same_bits(isa, bits, group_size, rotation
         assert torch.equal(FAST.multiply(x[:tokens], packed, weight.layout, None), alone[:tokens])
 
 
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="reads /proc/cpuinfo"
+)
 def test_the_widest_instructions_are_chosen_with_no_setting(monkeypatch):
     monkeypatch.delenv(ISA_VARIABLE, raising=False)
     before = library().isa
-    best = next(filter(library().supports, ("amx", "avx512", "avx2", "neon", "portable")))
-    assert library.__wrapped__().isa == best
+    flags = Path("/proc/cpuinfo").read_text().split()
+    needs = {"amx": "amx_int8", "avx512": "avx512_vnni", "avx2": "avx2", "portable": "sse2"}
+    if not library().supports("amx"):  # an old compiler or kernel
+        del needs["amx"]
+    assert library.__wrapped__().isa == next(isa for isa, flag in needs.items() if flag in flags)
     library().select(before)
 
 

@@ -25,6 +25,7 @@ from quantdock.kernels.cuda.linear.transform import (
 from quantdock.kernels.cuda.runtime import compiler
 from quantdock.kernels.cuda.runtime.compiler import Variant
 from quantdock.kernels.cuda.runtime.driver import Gpu
+from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import (
     BUTTERFLY,
     EXL3_MUL1,
@@ -153,9 +154,11 @@ def slow(*cases):
         ("sm_75", Encoding(3, 1, 128, HALF), HALF, 16, True),
         ("sm_90a", Encoding(4, 0, 128, HALF), HALF, 1, False),
         ("sm_90a", Encoding(4, NVFP4, 16, torch.float32), torch.bfloat16, 64, False),
-        ("sm_90a", Encoding(5, EXL3_MUL1, 128, HALF), torch.bfloat16, 2048, False),
-        ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 64, True),
+        ("sm_90a", Encoding(2, EXL3_MUL1, 128, HALF), HALF, 1, False),
+        ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 16, True),
         *slow(
+            ("sm_90a", Encoding(5, EXL3_MUL1, 128, HALF), torch.bfloat16, 2048, False),
+            ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 64, True),
             ("sm_75", Encoding(2, 0, 64, HALF), HALF, 1, False),
             ("sm_75", Encoding(4, 0, 128, HALF), HALF, 64, False),
             ("sm_75", Encoding(8, 0, 32, torch.float32), HALF, 32, False),
@@ -265,6 +268,16 @@ def test_refusals_give_their_reason(monkeypatch, capability, dtype, group_size, 
     layout = random_weight(16, 384, 4, group_size).layout
     found = KERNEL.refusal(layout, torch.device("cuda"), dtype)
     assert found is None if reason is None else reason in found
+
+
+@needs_nvrtc
+def test_experts_in_host_memory_are_packed_for_the_gpu_that_computes(monkeypatch):
+    monkeypatch.delenv("QUANTDOCK_KERNEL", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    experts = [Expert(*[random_weight(128, 128)] * 3)] * 2
+    assert QuantExperts(experts, dtype=HALF).kernel == "cpu"
+    layer = QuantExperts(experts, dtype=HALF, device=torch.device("cuda", 0))
+    assert layer.kernel == "cuda" and all(tensor.is_cpu for tensor in layer.buffers())
 
 
 @needs_nvrtc

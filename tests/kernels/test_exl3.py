@@ -37,7 +37,7 @@ def test_every_width(isa, hashing):
             assert_multiplies(kernel, weight, weight.dequantize(), inputs(6, 384))
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=settings().max_examples // 2)
 @given(
     bits=st.integers(1, 8),
     rows=st.lists(st.integers(0, 399), min_size=1, max_size=40),

@@ -85,7 +85,7 @@ def test_an_outlier_in_either_half_of_a_stream(isa, bits, column):
     assert_multiplies(weight, weight.dequantize(), x)
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=settings().max_examples // 2)
 @given(
     bits=st.sampled_from(WIDTHS),
     group_size=st.sampled_from([64, 128]),
