@@ -58,7 +58,7 @@ class WheelForAnyPython(bdist_wheel):
 
 setup(
     ext_modules=[
-        Extension("quantdock.kernels.cpu.libquantdock", sorted(map(str, NATIVE.glob("*.c"))))
+        Extension("quantdock.kernels.cpu.libquantdock", sorted(map(str, NATIVE.rglob("*.c"))))
     ],
     cmdclass={
         "build_ext": BuildLibrary,

@@ -120,7 +120,7 @@ def prepare(contender: Contender, weight: Weight) -> tuple[Run, list[Tensor]]:
         return exllama(weight)
     if contender.kernel == "ExLlamaV3":
         return exllama_v3(weight)
-    kernels = {
+    kernels: dict[str, Any] = {
         OURS: KERNEL,
         "Marlin": MARLIN,
         "Machete": MACHETE,

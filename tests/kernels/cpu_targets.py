@@ -19,7 +19,7 @@ from quantdock.errors import QuantdockError
 from quantdock.kernels import cpu
 from quantdock.kernels.cpu.library import ISAS, library
 
-SOURCES = [*Path(cpu.__file__).parent.glob("native/*.c"), Path(__file__).with_name("cpu_host.c")]
+SOURCES = [*Path(cpu.__file__).parent.glob("native/**/*.c"), Path(__file__).with_name("cpu_host.c")]
 HOSTS = {  # the compiler, then what runs its program
     "sanitized": (
         "cc -O1 -fsanitize=address,undefined -fno-sanitize-recover=all",
