@@ -49,7 +49,7 @@ def _decoded_copy(package: Checkpoint) -> str:
     """A package does not say where a local original was, since it may be published."""
     scratch = tempfile.mkdtemp(prefix="quantdock-")
     owner = os.getpid()  # a forked worker must not remove it
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(scratch, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(scratch, True) if os.getpid() == owner else None)
     convert_model(package, "dense", copy := os.path.join(scratch, "decoded"))
     return copy
 

@@ -90,7 +90,8 @@ class ExpertLayers(nn.ModuleDict):
         biases: Callable[[], list[Tensor]],
         changed: Callable[[], None],
     ) -> None:
-        super().__init__(layers)
+        super().__init__()
+        self._modules.update(layers)
         self._activate, self._biases, self._changed = activate, biases, changed
 
     def forward(self, x: Tensor) -> Tensor:
@@ -103,6 +104,10 @@ class ExpertLayers(nn.ModuleDict):
         super().__setattr__(name, value)
         if isinstance(value, nn.Module):
             self._changed()
+
+    def __setitem__(self, name: str, layer: nn.Module) -> None:
+        super().__setitem__(name, layer)
+        self._changed()
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         self._changed()
@@ -198,7 +203,7 @@ class SplitExperts(nn.ModuleList):
         if any(matrix is None for expert in matrices for matrix in expert):
             return
         if len({(matrix.device, matrix.dtype) for expert in matrices for matrix in expert}) == 1:
-            experts = (Expert(*[None, *expert][-3:]) for expert in matrices)
+            experts = (Expert(gate[0] if gate else None, up, down) for *gate, up, down in matrices)
             self._together = (QuantExperts(experts, dtype=matrices[0][0].dtype),)
 
 

@@ -11,7 +11,7 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.modeling.layers import LinearSlot
 from tests.conformance.tiny import tiny
 from tests.modeling.folders import TOKENS, error, packed_layers
-from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
+from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
 from tests.quantize.tiny import quantize
 
 MIXED = {r"0\..*experts\.1\.": None, r"experts\.2\.w2": None, r"experts\.3\.w1": {"bits": 8}}
@@ -83,3 +83,11 @@ def test_new_weights_and_adapters_take_effect(mixed, tmp_path, monkeypatch):
         changes = [expert.w2.get_delta_weight("default") for expert in block.mlp.experts]
         dense.mlp.experts.down_proj.data += torch.stack(changes)
     assert error(model, twin) < 1e-3 and error(model, dequantized_model(other)) > 0.01
+
+
+@pytest.mark.gpu
+def test_experts_move_to_a_gpu(mixed, without_loop, monkeypatch):
+    monkeypatch.delenv("QUANTDOCK_KERNEL")
+    model = without_loop(quantdock.load_model(mixed).to("cuda", torch.float16))
+    found, expected = (prompt_logprobs(each, TOKENS) for each in (model, dequantized_model(mixed)))
+    assert (found - expected).abs().median() < 0.02  # a near tie may route a token otherwise
