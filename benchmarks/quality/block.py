@@ -73,7 +73,9 @@ def main() -> None:
             )
             if device == "cuda":
                 torch.cuda.reset_peak_memory_stats()
-            report = driver.quantize(source, Path(scratch, method), recipe, calibration=str(text))
+            report = driver.quantize(
+                source, Path(scratch, method), recipe, calibration=str(text), allow_damage=True
+            )
             peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
             results[method] = {
                 "seconds": round(seconds[-1], 2),

@@ -59,7 +59,8 @@ def settings_of(run: str) -> dict:
 def quantize(model: str, run: str, output: Path, calibration: str) -> dict:
     recipe = load_recipe(**settings_of(run))
     cpu, wall = time.process_time(), time.perf_counter()
-    driver.quantize(model, output, recipe, calibration=None if "quick" in run else calibration)
+    text = None if "quick" in run else calibration
+    driver.quantize(model, output, recipe, calibration=text, allow_damage=True)
     return {
         "cpu_seconds": round(time.process_time() - cpu),
         "wall_seconds": round(time.perf_counter() - wall),

@@ -115,6 +115,9 @@ def quantize(
         str | None,
         typer.Option(help="cpu, cuda or cuda:N; the GPU if there is one.", metavar="NAME"),
     ] = None,
+    allow_damage: Annotated[
+        bool, typer.Option("--allow-damage", help="Write the model even if rounding destroyed it.")
+    ] = False,
     repo_id: RepoId = None,
     overwrite: Overwrite = False,
     revision: Revision = None,
@@ -174,12 +177,13 @@ def quantize(
         )
         if dry_run or output is None:
             return _print_lines(run.plan())
-        report = run.quantize(output, overwrite, repo_id, _print_lines)
+        report = run.quantize(output, overwrite, repo_id, _print_lines, allow_damage)
     print(f"Wrote {output}", *report.lines(), sep="\n")
     if report.left_out:
         print(f"Left out, as loading does not need them: {some_of(report.left_out)}")
     folder = str(output if not str(output).startswith("-") else output.absolute())
-    print(f"Serve it with: {shlex.join(['vllm', 'serve', folder, '--host', '127.0.0.1'])}")
+    if not report.damage:
+        print(f"Serve it with: {shlex.join(['vllm', 'serve', folder, '--host', '127.0.0.1'])}")
     return None
 
 

@@ -21,17 +21,15 @@ from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize import output as written_model
-from quantdock.quantize.data.calibration import first_release_windows
+from quantdock.quantize.damage import FEWEST_UNMEASURED_BITS, damage_in
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.data.texts import (
-    OWN_TEXT,
     Texts,
     given_texts,
     kinds_to_write,
-    names_of,
     with_own_text,
 )
-from quantdock.quantize.journal import Journal, open_journal
+from quantdock.quantize.journal import REJECTED, Journal, open_journal
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model.lazy import StreamedModel
@@ -42,8 +40,6 @@ from quantdock.quantize.report import (
     Report,
     dense_parts,
     plan_lines,
-    provenance,
-    rotor_version,
     unscaled_layers,
 )
 from quantdock.quantize.sizing import sensitivity
@@ -101,6 +97,7 @@ class Run:
         overwrite: bool = False,
         repo_id: str | None = None,
         announce: Callable[[list[str]], None] = lambda _: None,
+        allow_damage: bool = False,
     ) -> Report:
         """``announce`` is given the plan, if there is a budget."""
         model = self.model
@@ -108,25 +105,37 @@ class Run:
         shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
         writer = CheckpointWriter(output, overwrite, model.folder, shard_bytes=shard_bytes)
         method = self._open()
-        with open_journal(writer.output, self._settings(), self._first_format) as journal:
+        with open_journal(writer.output, self._settings()) as journal:
             texts = self._resumed_texts(journal)
             plan, lines = self._settle(texts, journal)
             if self._recipe.has_budget:
                 announce(lines)
+            if not allow_damage:
+                _refuse_blind_rounding(plan, texts)
+            journal_bytes = 0 if journal.started else plan.code_bytes()
+            writer.require_room(self._budget.file_bytes(plan) + journal_bytes)
             with Passes(model, self._survey, plan, texts, journal) as passes:
                 passes.quantize(method, self._block_counter(journal))
                 by_text, errors = passes.held_out_quality(), passes.held_out_errors()
-            replayed = self._replay is not None
-            stated = provenance(self._source, plan.recipe, replayed, self._origin(), by_text)
+            if (damage := damage_in(by_text, errors)) and not allow_damage:
+                journal.save(REJECTED, {})
+                raise QuantdockError(
+                    f"{damage} Nothing was written: give it more bits, or a calibrated method. "
+                    f"To have it all the same, add --allow-damage; its blocks are kept in "
+                    f"{journal.folder}"
+                )
+            replayed, hub_name = self._replay is not None, hub_name_of(self._source)
+            meta = written_model.metadata(plan.recipe, self._sources, replayed, by_text, damage)
+            stated = written_model.method_settings(plan.recipe, replayed, hub_name) | {"meta": meta}
             with writer:
                 target = written_model.write(writer, model, self._survey, plan, journal, stated)
                 written = Checkpoint(writer.folder, zero_points="auto")
-                made = Origin(model.folder, hub_name_of(self._source), stated["meta"])
+                made = Origin(model.folder, hub_name, meta)
                 writer.write_card(model_card(written, made, repo_id))
                 sizes, refusals = Sizes.of(written), stock_refusals(written)
         return Report(
             target,
-            sum(header.nbytes for header in model.files.headers.values()),
+            sum(header.nbytes for header in model.headers.values()),
             sizes.total_bytes,
             sizes.bits_per_weight,
             by_text,
@@ -135,7 +144,8 @@ class Run:
             unscaled_layers(self._survey, plan) if self._trains else [],
             refusals,
             left_out(model.folder, model.weight_files),
-            rotor_version(self._recipe),
+            written_model.rotor_version(self._recipe),
+            damage,
         )
 
     def _open(self) -> Method:
@@ -159,15 +169,6 @@ class Run:
             "the model's checksum": self.model.checksum(),
             "the calibration text's checksum": _checksum(self._given.windows.numpy().tobytes()),
             "the replayed file's checksum": self._replay and _checksum(self._replay.read_bytes()),
-        }
-
-    def _first_format(self) -> dict[str, Any]:
-        model, read = self.model, first_release_windows
-        then = given_texts(self._sources, self._tokenizer, model, self._recipe, read)
-        return {
-            "quantdock": "0.1.0",
-            "the model's checksum": model.sampled_checksum(),
-            "the calibration text's checksum": _checksum(then.windows.numpy().tobytes()),
         }
 
     def _texts(self) -> Texts:
@@ -196,10 +197,7 @@ class Run:
         state, blocks = journal.load("state"), len(self._survey.blocks)
         finished = sum(map(journal.has_block, range(blocks)))
         logger.warning("Resuming after block %d of %d", finished, blocks)
-        # An earlier release did not save where its held-out windows came from.
-        names = self._given.held_out + [OWN_TEXT] * len(state["windows"])
-        held_out = state.get("held_out", names[: len(state["windows"]) - state["trained"]])
-        return Texts(state["windows"], state["trained"], held_out)
+        return Texts(**state)
 
     def _settle(self, texts: Texts, journal: Journal | None) -> tuple[Allocation, list[str]]:
         allocation, estimate = self._allocation, None
@@ -249,13 +247,6 @@ class Run:
 
         return advance
 
-    def _origin(self) -> str | None:
-        if self._replay is not None:
-            return f"none; replayed from {self._replay.name}"
-        if not self._recipe.samples:
-            return None
-        return ", ".join(names_of(self._sources)) or OWN_TEXT
-
 
 def quantize(
     source: str | Path,
@@ -264,10 +255,13 @@ def quantize(
     *,
     overwrite: bool = False,
     repo_id: str | None = None,
+    allow_damage: bool = False,
     **options: Any,
 ) -> Report:
     """``options`` are those of `Run`."""
-    return Run(source, recipe, **options).quantize(output, overwrite, repo_id)
+    return Run(source, recipe, **options).quantize(
+        output, overwrite, repo_id, allow_damage=allow_damage
+    )
 
 
 def _choose_device(name: str | None) -> torch.device:
@@ -287,6 +281,16 @@ def _check_replay(recipe: Recipe) -> None:
         raise QuantdockError(f"--replay is for --method omniquant, not {recipe.method}")
     if recipe.has_budget:
         raise QuantdockError("--replay needs the one width that it was trained for: give --bits")
+
+
+def _refuse_blind_rounding(plan: Allocation, texts: Texts) -> None:
+    bits = min((each.bits for each in plan.packed().values()), default=FEWEST_UNMEASURED_BITS)
+    if plan.recipe.method == "rtn" and bits < FEWEST_UNMEASURED_BITS and not texts.held_out:
+        raise QuantdockError(
+            f"rounding to nearest at {bits} bits destroys most models, and no text is held out to "
+            f"measure this one: use {FEWEST_UNMEASURED_BITS} bits or more, give --calibration to "
+            "a model that reads text, or add --allow-damage"
+        )
 
 
 def _replaying(replay: Replay, recipe: Recipe) -> Recipe:

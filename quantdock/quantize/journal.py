@@ -6,8 +6,7 @@ import json
 import logging
 import os
 import shutil
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -18,14 +17,30 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from quantdock.checkpoint.store.files import first_line
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import Rotation
 
 logger = logging.getLogger("quantdock")
 
-_FORMAT = {"the format of the saved run": 2}
+REJECTED = "rejected"  # marks a destroyed model, which a run with other settings may replace
+
+
+def save_tensors(value: Any, path: Path, durably: bool = False) -> None:
+    """As ``torch.save``, but a full disk gets one line."""
+    try:
+        with path.open("wb") as file:
+            torch.save(value, file)
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
+    except (OSError, RuntimeError) as error:  # torch reports a short write as the latter
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise QuantdockError(
+            f"could not write to {path.parent}: {first_line(cause)}; "
+            "make room and run the same command to resume"
+        ) from error
 
 
 class Journal:
@@ -38,17 +53,8 @@ class Journal:
     def save(self, name: str, value: dict[str, Any]) -> None:
         partial = self.folder / "partial"
         try:
-            with partial.open("wb") as file:
-                torch.save(value, file)
-                file.flush()
-                os.fsync(file.fileno())
+            save_tensors(value, partial, durably=True)
             partial.replace(self.folder / name)
-        except (OSError, RuntimeError) as error:  # torch reports a short write as the latter
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise QuantdockError(
-                f"could not write to {self.folder.parent}: {first_line(cause)}; "
-                "make room and run the same command to resume"
-            ) from error
         finally:
             partial.unlink(missing_ok=True)
 
@@ -95,14 +101,9 @@ def _restore(flat: dict[str, Any]) -> Weight:
 
 
 @contextmanager
-def open_journal(
-    output: Path, settings: dict[str, Any], first_format: Callable[[], dict[str, Any]] = dict
-) -> Iterator[Journal]:
-    """The folder goes when the run succeeds, or fails before it has finished a block.
-
-    ``first_format`` gives the checksums as version 0.1 took them, for a run that it started.
-    """
-    journal = Journal(output.parent / f".{output.name[:100]}.resume")
+def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
+    """The folder goes when the run succeeds, or fails before it has finished a block."""
+    journal = Journal(output.parent / f".{output.name[:100]}.quantdock-resume")
     journal.folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(journal.folder / "lock")
     try:
@@ -111,12 +112,16 @@ def open_journal(
         raise QuantdockError(f"another run is writing {output}: choose another folder") from None
     finished = False
     try:
-        if journal.started:
-            _refuse_changes(journal, settings, first_format)
-        else:
-            for stale in journal.folder.glob("block-*"):
-                stale.unlink()
-            journal.save("settings", settings | _FORMAT)
+        change = journal.started and _first_change(journal.load("settings"), settings)
+        if change and not journal.has(REJECTED):
+            raise QuantdockError(
+                f"cannot resume: {change}; restore it, or delete {journal.folder} to start again"
+            )
+        if change or not journal.started:
+            # The state goes first: without it, what is left counts for nothing.
+            for name in "state", "costs", REJECTED, *journal.folder.glob("block-*"):
+                (journal.folder / name).unlink(missing_ok=True)
+            journal.save("settings", settings)
         yield journal
         finished = True
     except (KeyboardInterrupt, SystemExit):
@@ -135,23 +140,8 @@ def open_journal(
         lock.release()
 
 
-def _refuse_changes(
-    journal: Journal, settings: dict[str, Any], first_format: Callable[[], dict[str, Any]]
-) -> None:
-    before = journal.load("settings")
-    is_first_format = not before.keys() & _FORMAT.keys()
-    settings = settings | (first_format() if is_first_format else _FORMAT)
-    for key in settings | before:
-        if before.get(key) != settings.get(key):
-            raise QuantdockError(
-                f"cannot resume: {key} was {json.dumps(before.get(key))} and is now "
-                f"{json.dumps(settings.get(key))}; restore it, or delete {journal.folder} "
-                "to start again"
-            )
-    if is_first_format:
-        warnings.warn(
-            "an earlier release started this run, and recorded only a sample of the weights: "
-            f"if they have changed since, delete {journal.folder}",
-            CheckpointWarning,
-            stacklevel=4,
-        )
+def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    for key in now | before:
+        if before.get(key) != now.get(key):
+            return f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
+    return None

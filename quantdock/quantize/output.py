@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
+from quantdock import __version__
+from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
 from quantdock.checkpoint.store.files import read_config
 from quantdock.checkpoint.write.writer import CheckpointWriter
+from quantdock.modeling.evaluation import Quality
+from quantdock.quantize.data.text import TextSource
+from quantdock.quantize.data.texts import OWN_TEXT, names_of
 from quantdock.quantize.journal import Journal
 from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.passes import EMBEDDINGS, HEAD
+from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.sizing.schemes import Allocation
+
+_REPLAYED = ("method", "bits", "group_size", "symmetric", "layers", "head_bits", "embedding_bits")
 
 
 def write(
@@ -29,7 +39,7 @@ def write(
     replaced = {model.sources[path].written for path in paths}
     for name, stored in model.stored_tensors().items():
         if name not in replaced:
-            writer.add(name, model.files.load(stored))
+            writer.add(name, model.checkpoint.tensor(stored))
     for part in parts:
         weights, dense = journal.load_block(part)
         for name, weight in weights.items():
@@ -60,3 +70,42 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _untied(config["text_config"])
     return config
+
+
+def rotor_version(recipe: Recipe) -> int:
+    return TRELLIS_VERSION if recipe.asks_for_trellis else ROTOR_VERSION
+
+
+def metadata(
+    recipe: Recipe,
+    sources: Sequence[TextSource],
+    replayed: bool,
+    by_text: Mapping[str, Quality],
+    damage: str | None,
+) -> dict[str, Any]:
+    """How the model was made. It gets published, so it names no local file."""
+    settings = recipe.in_effect()
+    public = dict(zip(names_of(sources), names_of(sources, public=True), strict=True))
+    calibration = (", ".join(public.values()) or OWN_TEXT) if recipe.samples else None
+    if replayed:
+        settings = {key: settings[key] for key in _REPLAYED if key in settings}
+        calibration = "none; replayed from OmniQuant's parameters"
+    return {
+        "quantizer": [f"quantdock:{__version__}"],
+        "method": recipe.method,
+        "calibration": calibration,
+        "recipe": settings,
+        "quality": {
+            public.get(text, text): {key: round(value, 5) for key, value in asdict(each).items()}
+            for text, each in by_text.items()
+        },
+    } | ({"damage": damage} if damage else {})
+
+
+def method_settings(recipe: Recipe, replayed: bool, hub_name: str | None) -> dict[str, Any]:
+    """What the quantization config says besides the layout and the metadata."""
+    if recipe.method == "rotorquant":
+        origin = {"model_id": hub_name} if hub_name else {}
+        return {"version": rotor_version(recipe), "rotation": recipe.rotation, **origin}
+    # Upstream's symmetric zero point is one less than the one that GPTQ's `sym` promises.
+    return {"sym": recipe.symmetric and not replayed}

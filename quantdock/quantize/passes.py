@@ -17,9 +17,9 @@ from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.memory import free_bytes
-from quantdock.quantize.model.observe import fast_products
 from quantdock.quantize.model.streams import Call, Streams, main_part
 from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.rounding.hessian import fast_products, moment_of, tied_hessian
 from quantdock.quantize.sizing.schemes import Allocation
 from quantdock.weight import Weight
 
@@ -131,7 +131,7 @@ class Passes(ExitStack):
                     _answer(self._survey.blocks[name], streams.calls)
                 streams.advance()
             inputs = (call.hidden for call in streams.calls)
-            return tables.tied_hessian(tables.moment_of(inputs, features, self._model.device))
+            return tied_hessian(moment_of(inputs, features, self._model.device))
 
     def _quantize_head(self) -> None:
         """Last, so that it can make up for the blocks' errors."""
@@ -216,6 +216,6 @@ def _as_stored(block: Block, packed: Mapping[str, Weight]) -> dict[str, Tensor]:
         ):
             source = block.source(name)
             if source.written not in stored:
-                stored[source.written] = block.model.files.load(source.stored).clone()
+                stored[source.written] = block.model.checkpoint.tensor(source.stored).clone()
             source.view(stored[source.written]).copy_(tensor)
     return stored

@@ -1,32 +1,21 @@
-"""What a run says about its plan and its result, on the terminal and in its config."""
+"""What a run says about its plan and its result on the terminal."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
-from typing import Any
 
-from quantdock import __version__
 from quantdock.checkpoint.config.names import TOKEN_ROWS
-from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
 from quantdock.checkpoint.read.overview import size_text
 from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.survey import Survey
-from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.sizing.schemes import Allocation, Matrix
 
-_LAYOUTS = {
-    "gptq": "GPTQ (v1 zero points)",
-    "gptq_v2": "GPTQ (v2 zero points)",
-    "awq": "AWQ GEMM",
-    "rotorquant": "RotorQuant version {}",
-}
-_REPLAYED = ("method", "bits", "group_size", "symmetric", "layers", "head_bits", "embedding_bits")
+_LAYOUTS = {"gptq": "GPTQ (v1 zero points)", "gptq_v2": "GPTQ (v2 zero points)", "awq": "AWQ GEMM"}
 _KINDS_SHOWN = 8
 
 
@@ -42,7 +31,8 @@ class Report:
     unscaled_layers: list[str]  # for which no fold was proven
     stock_refusals: dict[str, str | None]
     left_out: list[str]
-    version: int = ROTOR_VERSION
+    rotor_version: int
+    damage: str | None  # why the model counts as destroyed
 
     @property
     def kl_divergence(self) -> float | None:
@@ -52,8 +42,9 @@ class Report:
         return total / tokens if tokens else None
 
     def lines(self) -> list[str]:
+        layout = _LAYOUTS.get(self.target, f"RotorQuant version {self.rotor_version}")
         lines = [
-            f"Format: {_LAYOUTS[self.target].format(self.version)}",
+            f"Format: {layout}",
             f"Size: {size_text(self.source_bytes)} before, {size_text(self.size_bytes)} after, "
             f"{self.bits_per_weight:.2f} bits per weight in the quantized layers",
         ]
@@ -67,6 +58,10 @@ class Report:
             f"Its output differs from the original's by {error:.1%} on held-out windows of {text}"
             for text, error in self.output_errors.items()
         ]
+        if not (self.by_text or self.output_errors):
+            lines.append("Its quality was not measured, as no text was held out")
+        if self.damage:
+            lines.append(self.damage)
         if self.dense_layers:
             reason = "being routers, tiny, or unused on text"
             lines.append(f"Left dense, {reason}: {_kinds(self.dense_layers)}")
@@ -130,37 +125,3 @@ def dense_parts(model: StreamedModel, survey: Survey, plan: Allocation) -> list[
 def unscaled_layers(survey: Survey, plan: Allocation) -> list[str]:
     unfolded = {path for path, stage in survey.stages().items() if stage.fold is None}
     return [m.name for m in plan.packed() if m.path in unfolded and plan.recipe.folds_scales]
-
-
-def rotor_version(recipe: Recipe) -> int:
-    return TRELLIS_VERSION if recipe.asks_for_trellis else ROTOR_VERSION
-
-
-def provenance(
-    source: str | Path,
-    recipe: Recipe,
-    replayed: bool,
-    calibration: str | None,
-    by_text: dict[str, Quality],
-) -> dict[str, Any]:
-    """What the quantization config says besides the layout."""
-    settings = recipe.in_effect()
-    meta = {
-        "quantizer": [f"quantdock:{__version__}"],
-        "method": recipe.method,
-        "calibration": calibration,
-        "recipe": {key: settings[key] for key in _REPLAYED if key in settings}
-        if replayed
-        else settings,
-        "quality": {
-            text: {key: round(value, 5) for key, value in asdict(quality).items()}
-            for text, quality in by_text.items()
-        },
-    }
-    if recipe.method == "rotorquant":
-        path = Path(source).expanduser()
-        model_id = str(path.resolve() if path.exists() else source)
-        version = rotor_version(recipe)
-        return {"version": version, "rotation": recipe.rotation, "model_id": model_id, "meta": meta}
-    # Upstream's symmetric zero point is one less than the one that GPTQ's `sym` promises.
-    return {"sym": recipe.symmetric and not replayed, "meta": meta}

@@ -19,8 +19,7 @@ from tests.conformance import quantized
 from tests.conformance.sweep import WORKS
 from tests.conformance.tiny import tiny
 from tests.models import save_dense
-from tests.quantize.test_driver import contents, interrupt, stop_at
-from tests.quantize.tiny import TOKENS, divergence, quantize
+from tests.quantize.tiny import TOKENS, contents, divergence, interrupt, quantize, stop_at
 
 CPU = torch.device("cpu")
 # Its last blocks reuse the keys of earlier ones, and each has experts beside a dense layer.

@@ -18,8 +18,7 @@ from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.budget import best_mix
 from tests.conformance.tiny import tiny
 from tests.models import dequantized_model, save_dense, tiny_model
-from tests.quantize.test_driver import contents
-from tests.quantize.tiny import SMALL, divergence, quantize
+from tests.quantize.tiny import SMALL, contents, divergence, quantize
 
 UNIT = st.lists(st.tuples(st.integers(0, 50), st.integers(0, 99)), min_size=1, max_size=3)
 

@@ -16,34 +16,11 @@ from quantdock.quantize import driver
 from quantdock.quantize.data.calibration import read_windows
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.journal import open_journal
-from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.recipe import load_recipe
 from tests.models import dequantized_model, save_dense, tiny_model
-from tests.quantize.tiny import quantize
+from tests.quantize.tiny import contents, interrupt, quantize, stop_at
 
 TEXT = " ".join(f"Sentence {number * 7919} has words." for number in range(100))
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def stop_at(monkeypatch, method, index, stop):
-    """Gives the list of blocks that the method is then asked for."""
-    real, seen = driver.METHODS[method], []
-
-    def stopping(task):
-        seen.append(task.block.index)
-        if seen == list(range(index + 1)):
-            stop()
-        return real(task)
-
-    monkeypatch.setitem(driver.METHODS, method, stopping)
-    return seen
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def test_the_command_writes_a_standard_folder_and_reports_it(cli, dense, tmp_path):
@@ -57,7 +34,7 @@ def test_the_command_writes_a_standard_folder_and_reports_it(cli, dense, tmp_pat
     assert config == json.loads((output / "quantize_config.json").read_text())
     labels = [config[key] for key in ("quant_method", "checkpoint_format", "bits", "desc_act")]
     assert labels == ["gptq", "gptq", 3, False]
-    assert config["meta"]["method"] == "omniquant" and config["meta"]["calibration"] == "text.txt"
+    assert config["meta"]["method"] == "omniquant" and config["meta"]["calibration"] == "local text"
     checkpoint = Checkpoint(output)
     assert checkpoint.zero_points.all_ones == 0 and (output / "tokenizer.json").exists()
     assert not list(tmp_path.glob(".*"))
@@ -103,21 +80,21 @@ def test_changed_settings_refuse_to_resume(dense, tmp_path, monkeypatch):
     ]:
         with pytest.raises(QuantdockError, match=f"{message}.* delete .*resume"):
             quantize(source, tmp_path / "out", method="awq", **change)
-    assert (tmp_path / ".out.resume" / "block-0").exists()
+    assert (tmp_path / ".out.quantdock-resume" / "block-0").exists()
 
 
 def test_one_changed_norm_refuses_to_resume(cli, dense, tmp_path, monkeypatch, caplog):
-    source = Path(shutil.copytree(dense(hidden_size=512, intermediate_size=512), tmp_path / "in"))
+    source = Path(shutil.copytree(dense(), tmp_path / "in"))
     edit_tensors(lambda _: None)(source)
     stop_at(monkeypatch, "rtn", 1, interrupt)
     command = ["quantize", source, "--method", "rtn", "--recipe", tmp_path / "recipe.yaml"]
     command += ["--output", tmp_path / "out"]
     (tmp_path / "recipe.yaml").write_text("held_out: 0")
     assert cli(*command)[0] == 130
-    assert f"Saved 1 of 2 blocks in {tmp_path / '.out.resume'}: run the same" in caplog.text
-    sampled = StreamedModel(source, torch.device("cpu")).sampled_checksum()
+    assert (
+        f"Saved 1 of 2 blocks in {tmp_path / '.out.quantdock-resume'}: run the same" in caplog.text
+    )
     edit_tensors(lambda t: t["model.layers.0.input_layernorm.weight"][7].add_(1))(source)
-    assert StreamedModel(source, torch.device("cpu")).sampled_checksum() == sampled
     code, _, error = cli(*command)
     assert code == 1 and "the model's checksum" in error
 
@@ -136,7 +113,7 @@ def test_a_full_disk_leaves_no_output_and_loses_no_block(dense, tmp_path, monkey
     with monkeypatch.context() as patch, pytest.raises(QuantdockError, match="No space left"):
         patch.setattr("quantdock.checkpoint.write.writer.save_file", full)
         quantize(dense(), tmp_path / "out", method="rtn")
-    assert [path.name for path in tmp_path.iterdir()] == [".out.resume"]
+    assert [path.name for path in tmp_path.iterdir()] == [".out.quantdock-resume"]
     quantize(dense(), tmp_path / "out", method="rtn")
     assert seen == [0, 1, 1]
 

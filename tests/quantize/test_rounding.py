@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 
 from quantdock import QuantdockError
 from quantdock.checkpoint.formats import write_layer
-from quantdock.quantize.model.observe import SecondMoment
 from quantdock.quantize.rounding import data_free
 from quantdock.quantize.rounding.data_free import quantize_uncalibrated
-from quantdock.quantize.rounding.gptq import Rounder, damped
+from quantdock.quantize.rounding.gptq import Rounder
 from quantdock.quantize.rounding.grid import (
     affine_grid,
     group_range,
@@ -16,6 +15,7 @@ from quantdock.quantize.rounding.grid import (
     search_affine,
     split_groups,
 )
+from quantdock.quantize.rounding.hessian import SecondMoment, damped
 from quantdock.weight import gaussian_codebook
 from quantdock.weight.rotation import ROTATION_KINDS
 

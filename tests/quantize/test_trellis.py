@@ -12,13 +12,13 @@ from quantdock.checkpoint.write.convert import convert
 from quantdock.errors import QuantdockError
 from quantdock.quantize.methods.task import Scheme
 from quantdock.quantize.recipe import load_recipe
-from quantdock.quantize.rounding.gptq import damped
+from quantdock.quantize.rounding.hessian import damped
 from quantdock.quantize.rounding.matrix import rotated_rounding, solve
 from quantdock.weight import INTEGER_LEVELS, TRELLIS
 from tests.kernels.test_trellis import WIDTHS, inputs, level_by_the_manual, trellis_weight
 from tests.models import dequantized_model, prompt_logprobs
-from tests.quantize.test_driver import TEXT, contents, interrupt, stop_at
-from tests.quantize.tiny import TOKENS, quantize
+from tests.quantize.test_driver import TEXT
+from tests.quantize.tiny import TOKENS, contents, interrupt, quantize, stop_at
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
 PLAIN = {"method": "rotorquant", "group_size": 64}

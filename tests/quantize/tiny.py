@@ -39,3 +39,25 @@ def divergence(original, model, tokens=TOKENS):
     with torch.no_grad():
         true, own = (each(tokens[None]).logits[0].log_softmax(-1) for each in (original, model))
     return float((true.exp() * (true - own)).sum(-1).mean())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def stop_at(monkeypatch, method, index, stop):
+    """Gives the list of blocks that the method is then asked for."""
+    real, seen = driver.METHODS[method], []
+
+    def stopping(task):
+        seen.append(task.block.index)
+        if seen == list(range(index + 1)):
+            stop()
+        return real(task)
+
+    monkeypatch.setitem(driver.METHODS, method, stopping)
+    return seen
+
+
+def interrupt():
+    raise KeyboardInterrupt

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import random
 import re
-import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ from torch import Tensor
 
 from quantdock.modeling.evaluation import cut_windows, encode, leading_tokens, render_chat
 from quantdock.quantize.data.text import Chat, Document, TextSource, characters_for
-from quantdock.quantize.data.text.records import PlainText
 
 _PASSAGE = 20_000  # characters that stay together
 _SURPLUS = 16  # windows are drawn from this many times the text needed, for variety
@@ -27,20 +24,14 @@ def read_windows(source: TextSource, tokenizer: Any, count: int, length: int, se
     documents = source.documents(characters_for(count * length))
     passages = _passages("".join(_as_text(document, tokenizer) for document in documents))
     random.Random(seed).shuffle(passages)
-    return _draw(passages, tokenizer, count, length, seed)
-
-
-def first_release_windows(
-    source: TextSource, tokenizer: Any, count: int, length: int, seed: int
-) -> Tensor:
-    """As version 0.1 drew them, to recognise the text of a run that it started."""
-    room = 4 * characters_for(count * length) if source.is_on_hub else sys.maxsize
-    order = list(source.documents(room))
-    if isinstance(order[0], PlainText):
-        order = list(_passages("".join(map(str, order))))
-    if not source.is_on_hub:
-        random.Random(seed).shuffle(order)
-    return _draw((_as_text(each, tokenizer) for each in order), tokenizer, count, length, seed)
+    ids: list[int] = []
+    for passage in filter(str.strip, passages):
+        ids += encode(tokenizer, _whole_lines(passage))
+        if len(ids) >= _SURPLUS * count * length:
+            break
+    windows = cut_windows(ids, length, leading_tokens(tokenizer))
+    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))
+    return windows[order[:count]]
 
 
 def _as_text(document: Document, tokenizer: Any) -> str:
@@ -55,14 +46,3 @@ def _whole_lines(text: str) -> str:
 
 def _passages(text: str) -> list[str]:
     return re.findall(rf"(?s).{{1,{_PASSAGE}}}[^\n]{{0,{_PASSAGE}}}\n?", text)
-
-
-def _draw(passages: Iterable[str], tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
-    ids: list[int] = []
-    for passage in filter(str.strip, passages):
-        ids += encode(tokenizer, _whole_lines(passage))
-        if len(ids) >= _SURPLUS * count * length:
-            break
-    windows = cut_windows(ids, length, leading_tokens(tokenizer))
-    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))
-    return windows[order[:count]]

@@ -16,7 +16,7 @@ from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import check_vocabulary, encode, leading_tokens, render_chat
 from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.memory import free_bytes
-from quantdock.quantize.model.observe import fast_products
+from quantdock.quantize.rounding.hessian import fast_products
 
 _LANES = {"cpu": 32, "cuda": 128}  # texts written side by side
 _SHORTEST, _LONGEST = 96, 256  # tokens in each: attention over a long cache is slow

@@ -29,11 +29,11 @@ class Texts:
     held_out: list[str]  # the text that each of those comes from
 
 
-def names_of(sources: Sequence[TextSource]) -> list[str]:
+def names_of(sources: Sequence[TextSource], public: bool = False) -> list[str]:
     """Files in different folders may have one name."""
     if twice := [each for each, count in Counter(map(str, sources)).items() if count > 1]:
         raise QuantdockError(f"--calibration names {twice[0]} twice: give each text once")
-    names = [source.name for source in sources]
+    names = [source.public_name if public else source.name for source in sources]
     counts = (names[: place + 1].count(name) for place, name in enumerate(names))
     return [f"{name} ({n})" if n > 1 else name for name, n in zip(names, counts, strict=True)]
 
@@ -43,7 +43,6 @@ def given_texts(
     tokenizer: Any,
     model: StreamedModel,
     recipe: Recipe,
-    read: Callable[..., Tensor] = read_windows,
 ) -> Texts:
     """The sources take turns, and the longer ones make up for one that runs out."""
     samples, length = recipe.samples or 0, recipe.sequence_length
@@ -57,8 +56,8 @@ def given_texts(
     names, listed = names_of(sources), " and ".join(map(str, sources))
     if tokenizer is None:
         raise QuantdockError(f"{model.folder} has no tokenizer, so it cannot read {listed}")
-    count = samples + recipe.held_out
-    drawn = [read(source, tokenizer, count, length, recipe.seed) for source in sources]
+    count = max(1, samples + recipe.held_out)
+    drawn = [read_windows(source, tokenizer, count, length, recipe.seed) for source in sources]
     for source, windows in zip(sources, drawn, strict=True):
         if not len(windows) and len(sources) > 1:
             raise QuantdockError(f"{source} is shorter than one window of {length} tokens")

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from quantdock.quantize.methods.task import Scheme, Task
 from quantdock.quantize.model.anatomy import Fold
-from quantdock.quantize.model.observe import SecondMoment, fast_products, observe, watching
+from quantdock.quantize.model.observe import observe, watching
 from quantdock.quantize.rounding.grid import Grid, group_range, split_groups, storable
+from quantdock.quantize.rounding.hessian import SecondMoment, damped, fast_products
 from quantdock.quantize.rounding.transform import centred, fold_scale, per_channel, per_column
 from quantdock.weight import Weight
 
@@ -27,7 +28,7 @@ def quantize_block(task: Task) -> dict[str, Weight]:
     with watching(block, [(layer, moments[s].add) for s in stages for layer in s.inputs]):
         reference = observe(block, task.original, traced=False)
 
-    hessians = {stage: moments.pop(stage).total() for stage in stages}
+    hessians = {stage: damped(moments.pop(stage).total(), 0.0) for stage in stages}
     for fold, readers in anatomy.folds().items():
         if readers := [stage for stage in readers if stage in hessians]:
             magnitudes, hessian = reference.magnitudes[readers[0]], hessians[readers[0]]

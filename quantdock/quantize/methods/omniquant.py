@@ -14,7 +14,7 @@ from quantdock.quantize.methods.sequential import fit_block
 from quantdock.quantize.methods.task import Task
 from quantdock.quantize.methods.training import Objective, train, tune
 from quantdock.quantize.model.anatomy import Fold
-from quantdock.quantize.model.observe import Reference, fast_products, observe
+from quantdock.quantize.model.observe import Reference, observe
 from quantdock.quantize.rounding import transform
 from quantdock.quantize.rounding.grid import (
     Grid,
@@ -23,6 +23,7 @@ from quantdock.quantize.rounding.grid import (
     range_to_grid,
     split_groups,
 )
+from quantdock.quantize.rounding.hessian import fast_products
 from quantdock.quantize.rounding.matrix import CLIPPING_POWER, affine_rounding
 from quantdock.quantize.rounding.transform import Tensors
 from quantdock.weight import Weight

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.block import Block
-from quantdock.quantize.model.observe import Reference, SecondMoment, Watcher, topping_up, watching
+from quantdock.quantize.model.observe import Reference, Watcher, topping_up, watching
 from quantdock.quantize.model.streams import Call, StopForward, kept_on, replaced_forward
-from quantdock.quantize.rounding.matrix import Rounding, correction, hessian_of, solve
+from quantdock.quantize.rounding.hessian import SecondMoment, correction, hessian_of
+from quantdock.quantize.rounding.matrix import Rounding, solve
 from quantdock.weight import Weight
 
 # The input of layers that saw the same tokens, and the weights that would best give their outputs.

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quantdock.quantize.methods.task import Scheme
-from quantdock.quantize.model.observe import SecondMoment, fast_products
 from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.rounding.hessian import (
+    correction,
+    fast_products,
+    hessian_of,
+    moment_of,
+)
 from quantdock.quantize.rounding.matrix import (
     affine_rounding,
-    correction,
-    hessian_of,
     rotated_rounding,
     round_to_nearest,
     solve,
@@ -47,21 +49,6 @@ def _joined(parts: list[Weight]) -> Weight:
         scales=torch.cat([part.scales for part in parts]),
         zeros=torch.cat(zeros) if zeros else None,
     )
-
-
-def moment_of(inputs: Iterable[Tensor], columns: int, device: torch.device) -> SecondMoment:
-    moment = SecondMoment(columns, device)
-    with fast_products():
-        for x in inputs:
-            moment.add(x.reshape(-1, columns).to(device))
-    return moment
-
-
-def tied_hessian(moment: SecondMoment) -> Tensor:
-    """Error feedback hides the head's errors in directions that the embedding does use."""
-    hessian = hessian_of(moment)
-    hessian.diagonal().add_(hessian.diagonal().median())
-    return hessian
 
 
 def fit_head(

@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
-from quantdock.quantize.model.observe import fast_products
 from quantdock.quantize.model.streams import Call
 from quantdock.quantize.rounding.grid import split_groups, storable
+from quantdock.quantize.rounding.hessian import fast_products
 from quantdock.weight import Weight
 
 _PROBE_WINDOWS = 2  # decide which epoch's state is kept

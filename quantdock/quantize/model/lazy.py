@@ -14,19 +14,24 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.checkpoint.store.files import read_config
-from quantdock.checkpoint.store.tensors import TensorFiles
+from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import Stacking
 from quantdock.quantize.model.sources import Source, is_for_another_host, match_sources
 
 
+def _already_quantized(folder: Path) -> QuantdockError:
+    return QuantdockError(f"{folder} is already quantized: give the dense model it came from")
+
+
 def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
     """The model that config.json describes, with empty parameters."""
     if read_config(folder).get("quantization_config"):
-        raise QuantdockError(f"{folder} is already quantized: give the dense model it came from")
+        raise _already_quantized(folder)  # before any weights are fetched
     model = empty_model(folder, trust_remote_code)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # only the plain attention applies it
@@ -100,13 +105,22 @@ class StreamedModel:
         return max(4 * sum(p.numel() for p in each.parameters()) for each in self.blocks.values())
 
     @cached_property
-    def files(self) -> TensorFiles:
-        return TensorFiles(self.folder)
+    def checkpoint(self) -> Checkpoint:
+        """Every tensor comes through it, and so through its checks."""
+        checkpoint = Checkpoint(self.folder)
+        if checkpoint.layers or checkpoint.scaled:
+            raise _already_quantized(self.folder)
+        checkpoint.check_dense_values()
+        return checkpoint
+
+    @property
+    def headers(self) -> Mapping[str, Header]:
+        return self.checkpoint.files.headers
 
     def open_files(self) -> None:
         """Find every tensor, and load the vectors outside the blocks, which stay."""
-        naming, headers = Naming(self.module), self.files.headers
-        self.sources = match_sources(self.module, self.files)
+        naming, headers = Naming(self.module), self.headers
+        self.sources = match_sources(self.module, self.checkpoint)
         for source in self.sources.values():
             if (found := tuple(headers[source.stored].shape)) != source.shape:
                 raise QuantdockError(
@@ -133,7 +147,7 @@ class StreamedModel:
 
     def _check_unplaced(self, stored: str, name: str) -> None:
         """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
-        if not stored.endswith((".weight", ".bias")) or not self.files.load(stored).any():
+        if not stored.endswith((".weight", ".bias")) or not self.checkpoint.tensor(stored).any():
             return
         inside = any(name.startswith(f"{each.rpartition('.')[0]}.") for each in self.blocks)
         if inside or name.rpartition(".")[0] in dict(self.module.named_modules()):
@@ -170,7 +184,7 @@ class StreamedModel:
 
     @property
     def weight_files(self) -> list[Path]:
-        return sorted({header.path for header in self.files.headers.values()})
+        return self.checkpoint.files.paths
 
     def checksum(self) -> str:
         """Of the config and every byte of the weights."""
@@ -180,17 +194,6 @@ class StreamedModel:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:12]
 
-    def sampled_checksum(self) -> str:
-        """What the stopped runs of version 0.1 recorded."""
-        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in self.weight_files:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(4096, size // 1024)):
-                    file.seek(offset)
-                    digest.update(file.read(4096))
-        return digest.hexdigest()[:12]
-
     def read(self, names: list[str]) -> dict[str, Tensor]:
         """On the device, in float32. Tied names get one tensor."""
         readers: dict[str, list[str]] = defaultdict(list)
@@ -198,16 +201,10 @@ class StreamedModel:
             readers[self.source_of(name).stored].append(name)
         tensors = {}
         for stored, sharing in readers.items():
-            whole, made = self.files.load(stored), {}
+            whole, made = self.checkpoint.tensor(stored), {}
             for name in sharing:
                 if (source := self.sources[name]) not in made:
                     made[source] = self.on_device(source.view(whole))
-                    if made[source].isnan().any() or (
-                        whole.ndim > 1 and made[source].sum().isinf()
-                    ):
-                        raise QuantdockError(
-                            f"{stored} holds NaN or infinity: fetch the model again"
-                        )
                 tensors[name] = made[source]
         return tensors
 

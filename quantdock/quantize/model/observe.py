@@ -14,22 +14,11 @@ from torch import Tensor
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.streams import Call
+from quantdock.quantize.rounding.hessian import energy, fast_products, floored
 
 Watcher = tuple[str, Callable[[Tensor], None]]
 
-_PANEL = 192
 _TOP_UP_PER_INPUT = 2  # tokens that an expert sees at least, for each input of its widest layer
-
-
-@contextmanager
-def fast_products() -> Iterator[None]:
-    """TF32 on a GPU: float32's range, and ample precision for sums over thousands of tokens."""
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = True
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 @contextmanager
@@ -78,30 +67,6 @@ def _distinct(rows: Tensor) -> Tensor:
     """A token goes to several experts."""
     sums, order = rows.sum(1).sort(stable=True)
     return rows[order[sums.diff(prepend=sums[:1] - 1) != 0]]
-
-
-class SecondMoment:
-    """The sum of ``x^T x``. A CPU computes only the lower triangle, which halves the work."""
-
-    def __init__(self, size: int, device: torch.device):
-        self._sum = torch.zeros(size, size, device=device)
-        self._panel = _PANEL if device.type == "cpu" else size
-        self.tokens = 0
-
-    def add(self, x: Tensor) -> None:
-        self.tokens += len(x)
-        for start in range(0, x.shape[1], self._panel):
-            stop = start + self._panel
-            self._sum[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
-
-    def total(self) -> Tensor:
-        return self._sum.tril() + self._sum.tril(-1).T
-
-
-def energy(x: Tensor) -> Tensor:
-    """The sum of ``x^2`` for each channel, with every token scaled to the same length."""
-    squares = x.square()
-    return squares.mean(1).clamp(min=1e-20).reciprocal() @ squares
 
 
 @dataclass
@@ -153,6 +118,8 @@ def observe(block: Block, calls: list[Call], traced: bool) -> Reference:
                 stack.enter_context(layer.register_forward_hook(partial(written, stage)))
         with watching(block, watchers), topping_up(block, stages, len(calls)):
             outputs = [block.answer(call) for call in calls]
-    magnitudes = {stage: total[0] / max(1, tokens[stage]) for stage, total in sums.items()}
-    energies = {stage: total[1] / max(1, tokens[stage]) for stage, total in sums.items()}
+    means = {stage: total / max(1, tokens[stage]) for stage, total in sums.items()}
+    magnitudes = {stage: floored(mean[0].square()).sqrt() for stage, mean in means.items()}
+    energies = {stage: floored(mean[1]) for stage, mean in means.items()}
+    peaks = {stage: floored(peak.square()).sqrt() for stage, peak in peaks.items()}
     return Reference(outputs, magnitudes, energies, peaks, dict(traces))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
-from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.modeling.experts import SplitExperts, Stacking
 
 
@@ -31,13 +31,13 @@ class Source:
         return self.expert or self.written.removesuffix(".weight")
 
 
-def match_sources(model: Any, files: TensorFiles) -> dict[str, Source]:
+def match_sources(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
     """By name in the model, whose stacked experts and Conv1D layers become linear layers.
 
     A tensor that is missing, or that Transformers rearranges as it loads, gets no entry.
     """
     naming = Naming(model)
-    stored = {naming.tensor(name): name for name in files.headers}
+    stored = {naming.tensor(name): name for name in checkpoint.files.headers}
     plain = {name: each for name, each in stored.items() if not naming.is_rearranged(each)}
     # A file that holds only the base model's tensors lacks their prefix, which engines want.
     prefix = f"{model.base_model_prefix}."
@@ -58,7 +58,11 @@ def match_sources(model: Any, files: TensorFiles) -> dict[str, Source]:
                 sources[f"{name}.weight"] = replace(source, view=torch.t)
     for name, other in _ties(model):
         own, theirs = sources.get(name), sources.get(other)
-        if own and theirs and not files.load(own.stored).equal(files.load(theirs.stored)):
+        if (
+            own
+            and theirs
+            and not checkpoint.tensor(own.stored).equal(checkpoint.tensor(theirs.stored))
+        ):
             continue  # Transformers keeps both then
         if source := theirs or own:
             sources[name] = sources[other] = source

@@ -16,15 +16,6 @@ from quantdock.quantize.rounding.grid import Grid, nearest_level, storable
 _PANEL = 32  # columns rounded between two matrix products
 
 
-def damped(hessian: Tensor, strength: float) -> Tensor:
-    """Trust the diagonal more than the correlations. With no input at all, give the identity."""
-    diagonal = hessian.diagonal()
-    floor = 1e-3 * float(diagonal.median()) or 1e-6 * float(diagonal.max()) or 1.0
-    result = hessian.clone()
-    result.diagonal().add_(strength * diagonal + floor)
-    return result
-
-
 class Rounder:
     """Factors one positive definite H, for all the layers that read the same input."""
 

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from quantdock.quantize.methods.task import Scheme
-from quantdock.quantize.model.observe import SecondMoment
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.rounding.data_free import draw_rotation
-from quantdock.quantize.rounding.gptq import Rounder, damped
+from quantdock.quantize.rounding.gptq import Rounder
 from quantdock.quantize.rounding.grid import (
     Grid,
     affine_grid,
@@ -35,8 +34,6 @@ Key = TypeVar("Key")
 
 # Which norm of a group its best clipping follows: the fewer the bits, the more is clipped.
 CLIPPING_POWER = {2: 4.0, 3: 6.0, 4: 8.0, 8: 8.0}
-_DAMPING = 3.0  # times inputs per token: the fewer the tokens, the less their correlations count
-_RIDGE = 10.0  # likewise, for the correction towards the original model
 
 
 @dataclass(frozen=True)
@@ -74,16 +71,6 @@ def round_to_nearest(matrix: Tensor, scheme: Scheme, symmetric: bool) -> Weight:
     low, high = group_range(split_groups(matrix, scheme.group_size), symmetric)
     grid = affine_grid(low, high, *scheme, symmetric)
     return grid.to_weight(grid.round(matrix))
-
-
-def hessian_of(moment: SecondMoment, strength: float = _DAMPING) -> Tensor:
-    total = moment.total()
-    return damped(total, max(0.01, strength * len(total) / max(1, moment.tokens)))
-
-
-def correction(moment: SecondMoment, cross: Tensor) -> Tensor:
-    """The matrix that best gives ``wanted`` from x, where ``cross`` sums ``wanted^T x``."""
-    return torch.cholesky_solve(cross.T, torch.linalg.cholesky(hessian_of(moment, _RIDGE))).T
 
 
 def solve(

@@ -70,6 +70,9 @@ class Allocation:
     def packed(self) -> dict[Matrix, Setting]:
         return {matrix: setting for matrix in self.matrices if (setting := matrix.choices[0])}
 
+    def code_bytes(self) -> int:
+        return sum(math.prod(m.shape) * each.bits for m, each in self.packed().items()) // 8
+
     def schemes(self) -> dict[str, Scheme]:
         """By path."""
         return {each.path: self.scheme(each, setting) for each, setting in self.packed().items()}

@@ -22,18 +22,25 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from quantdock.errors import QuantdockError
+from quantdock.quantize.journal import save_tensors
 from quantdock.quantize.methods import tables
 from quantdock.quantize.methods.task import Scheme
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.memory import release_freed_memory
-from quantdock.quantize.model.observe import energy, fast_products
 from quantdock.quantize.model.streams import hidden_first, replaced_forward, run_on
 from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.rounding.hessian import (
+    energy,
+    fast_products,
+    floored,
+    hessian_of,
+    moment_of,
+    tied_hessian,
+)
 from quantdock.quantize.rounding.matrix import (
     CLIPPING_POWER,
     affine_rounding,
-    hessian_of,
     rotated_rounding,
     solve,
 )
@@ -151,7 +158,7 @@ class Sensitivity:
     def _receive_tied_head(
         self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor
     ) -> None:
-        self._of_tied_head = tables.tied_hessian(tables.moment_of([x], x.shape[1], x.device))
+        self._of_tied_head = tied_hessian(moment_of([x], x.shape[1], x.device))
         if matrix.path not in self._costs:
             rounded = partial(self._rounded_rows, self._of_tied_head)
             self._head_cost = self._of_layer(matrix, weight, x, gradient, rounded)
@@ -184,10 +191,10 @@ class Sensitivity:
         if self._allocation.recipe.method == "rtn":
             return partial(self._rounded_rows, None)
         unit_rows = x * x.square().mean(1, keepdim=True).clamp(min=1e-20).rsqrt()
-        hessian = hessian_of(tables.moment_of([unit_rows], x.shape[1], x.device))
+        hessian = hessian_of(moment_of([unit_rows], x.shape[1], x.device))
         if path not in self._stages:
             return partial(self._rounded_rows, hessian)
-        return partial(self._rounded, self._stages[path], hessian, energy(x))
+        return partial(self._rounded, self._stages[path], hessian, floored(energy(x)))
 
     def _rounded(
         self, stage: Stage, hessian: Tensor, energies: Tensor, weight: Tensor, scheme: Scheme
@@ -252,8 +259,7 @@ class _Spill:
         def pack(tensor: Tensor) -> Tensor | Path:
             if tensor.data_ptr() != hidden.data_ptr() or tensor.shape != hidden.shape:
                 return tensor
-            with (path := next(self._paths)).open("wb") as file:
-                torch.save(tensor.detach(), file)
+            save_tensors(tensor.detach(), path := next(self._paths))
             return path
 
         def unpack(saved: Tensor | Path) -> Tensor:

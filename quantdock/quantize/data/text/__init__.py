@@ -39,11 +39,15 @@ class TextSource:
 
     @property
     def name(self) -> str:
-        """Without the folders above it, as it goes into files that get published."""
-        if not self.is_on_hub:
-            return Path(os.path.abspath(self._path)).name
-        name, colon, rest = self.location.removeprefix(HUB_PREFIX).partition(":")
-        return HUB_PREFIX + (Path(name).name if os.path.exists(name) else name) + colon + rest
+        """For the terminal."""
+        return self.location if self.is_on_hub else Path(os.path.abspath(self._path)).name
+
+    @property
+    def public_name(self) -> str:
+        """For files that get published. Even a file's own name can be a person's."""
+        name = self.location.removeprefix(HUB_PREFIX).partition(":")[0]
+        is_public = self.is_on_hub and not os.path.exists(os.path.expanduser(name))
+        return self.location if is_public else "local text"
 
     def check(self) -> None:
         """Find mistakes before any slow work. A pipe can be read only once, so it must wait."""
