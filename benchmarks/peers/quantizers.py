@@ -1,8 +1,8 @@
-"""Quantize SmolLM2-135M-Instruct with a peer, for quality.py to score.
+"""Quantize SmolLM2-135M-Instruct with a peer, for quality/methods.py to score.
 
     python -m benchmarks.peers.quantizers WORK gptqmodel-3
 
-Run it in an environment that has the peer, after quality.py has left its calibration windows in
+Run it in an environment that has the peer, after methods.py has left its calibration windows in
 WORK. Each peer keeps its defaults, with our groups and zero points so that the sizes are equal.
 """
 
@@ -13,7 +13,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from exl3_peer import exl3
+
+from benchmarks.peers.exl3 import exl3
 
 MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
 

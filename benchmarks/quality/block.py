@@ -18,7 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from quantdock.quantize import driver
 from quantdock.quantize.passes import Passes
-from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.recipe_file import load_recipe
 
 VOCABULARY = 20_000  # enough distinct tokens for inputs of full rank
 FIRST_CHARACTER = 0x4E00

@@ -4,9 +4,9 @@
         --text eval.txt [--runs NAME...]
 
 Each model and its figures stay in the folder WORK, and what is already there is not redone.
-A run is METHOD-BITS, mix-SIZE for a size plan, whole-BITS-GROUP for one width with the embedding
-packed too, or a folder that quality_peers.py has made. Perplexity is what `quantdock eval` prints
-by default: 32 windows of 512 tokens, in float32.
+A run is METHOD-BITS, mix-SIZE for a mix of widths, whole-BITS-GROUP for one width with the
+embedding packed too, or a folder that peers/quantizers.py has made. Perplexity is what
+`quantdock eval` prints by default: 32 windows of 512 tokens, in float32.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from quantdock.modeling import evaluation, load_model
 from quantdock.quantize import driver
 from quantdock.quantize.data.calibration import read_windows
 from quantdock.quantize.data.text import TextSource
-from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.recipe_file import load_recipe
 from quantdock.quantize.rounding.data_free import quantize_uncalibrated
 
 MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64

@@ -1,4 +1,4 @@
-"""Draws the first table of docs/quality.md, which quality.py's runs fill.
+"""Draws the first table of docs/quality.md, which methods.py's runs fill.
 
 python -m benchmarks.quality.plot
 """

@@ -143,7 +143,7 @@ def quantize(
     if output is not None and not dry_run:
         check_output(output, overwrite, found, repo_id)
 
-    from quantdock.quantize.recipe import load_recipe
+    from quantdock.quantize.recipe_file import load_recipe
 
     settings = load_recipe(
         recipe,
@@ -176,7 +176,7 @@ def quantize(
             progress=progress,
         )
         if dry_run or output is None:
-            return _print_lines(run.plan())
+            return _print_lines(run.dry_run())
         report = run.quantize(output, overwrite, repo_id, _print_lines, allow_damage)
     print(f"Wrote {output}", *report.lines(), sep="\n")
     if report.left_out:

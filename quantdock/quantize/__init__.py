@@ -1,1 +1,1 @@
-"""The quantizers. `driver.quantize` runs any of them; nothing is imported until it is asked for."""
+"""The quantizers, which `driver.quantize` runs. Nothing is imported until it is asked for."""

@@ -20,31 +20,28 @@ from quantdock.checkpoint.write.companions import left_out, locate_whole
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
-from quantdock.quantize import output as written_model
 from quantdock.quantize.damage import FEWEST_UNMEASURED_BITS, damage_in
-from quantdock.quantize.data.text import TextSource
-from quantdock.quantize.data.texts import (
+from quantdock.quantize.data.mixture import (
     Texts,
     given_texts,
     kinds_to_write,
     with_own_text,
 )
+from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.journal import REJECTED, Journal, open_journal
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import survey
+from quantdock.quantize.output import metadata, method_settings, rotor_version, write_model
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.report import (
-    Report,
-    dense_parts,
-    plan_lines,
-    unscaled_layers,
-)
+from quantdock.quantize.report import Report, dense_parts, unscaled_layers
 from quantdock.quantize.sizing import sensitivity
+from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.quantize.sizing.budget import Budget
-from quantdock.quantize.sizing.schemes import Allocation, allocate
+from quantdock.quantize.sizing.choices import allocate
+from quantdock.quantize.sizing.summary import allocation_lines
 
 logger = logging.getLogger("quantdock")
 
@@ -84,7 +81,7 @@ class Run:
         self._given = given_texts(self._sources, self._tokenizer, model, self._recipe)
 
     @torch.no_grad()
-    def plan(self) -> list[str]:
+    def dry_run(self) -> list[str]:
         """What `quantize` would do. It writes nothing."""
         self._open()
         texts = self._texts() if self._recipe.has_budget else self._given
@@ -99,7 +96,7 @@ class Run:
         announce: Callable[[list[str]], None] = lambda _: None,
         allow_damage: bool = False,
     ) -> Report:
-        """``announce`` is given the plan, if there is a budget."""
+        """``announce`` is given the widths, if there is a budget."""
         model = self.model
         # A shard waits in memory until it is full, so it should not outweigh the block at work.
         shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
@@ -107,14 +104,14 @@ class Run:
         method = self._open()
         with open_journal(writer.output, self._settings()) as journal:
             texts = self._resumed_texts(journal)
-            plan, lines = self._settle(texts, journal)
+            allocation, lines = self._settle(texts, journal)
             if self._recipe.has_budget:
                 announce(lines)
             if not allow_damage:
-                _refuse_blind_rounding(plan, texts)
-            journal_bytes = 0 if journal.started else plan.code_bytes()
-            writer.require_room(self._budget.file_bytes(plan) + journal_bytes)
-            with Passes(model, self._survey, plan, texts, journal) as passes:
+                _refuse_blind_rounding(allocation, texts)
+            journal_bytes = 0 if journal.started else allocation.code_bytes()
+            writer.require_room(self._budget.file_bytes(allocation) + journal_bytes)
+            with Passes(model, self._survey, allocation, texts, journal) as passes:
                 passes.quantize(method, self._block_counter(journal))
                 by_text, errors = passes.held_out_quality(), passes.held_out_errors()
             if (damage := damage_in(by_text, errors)) and not allow_damage:
@@ -124,11 +121,11 @@ class Run:
                     f"To have it all the same, add --allow-damage; its blocks are kept in "
                     f"{journal.folder}"
                 )
-            replayed, hub_name = self._replay is not None, hub_name_of(self._source)
-            meta = written_model.metadata(plan.recipe, self._sources, replayed, by_text, damage)
-            stated = written_model.method_settings(plan.recipe, replayed, hub_name) | {"meta": meta}
+            hub_name, replayed = hub_name_of(self._source), self._replay is not None
+            meta = metadata(self._recipe, self._sources, replayed, by_text, damage)
+            stated = method_settings(self._recipe, replayed, hub_name) | {"meta": meta}
             with writer:
-                target = written_model.write(writer, model, self._survey, plan, journal, stated)
+                target = write_model(writer, model, self._survey, allocation, journal, stated)
                 written = Checkpoint(writer.folder, zero_points="auto")
                 made = Origin(model.folder, hub_name, meta)
                 writer.write_card(model_card(written, made, repo_id))
@@ -140,11 +137,11 @@ class Run:
             sizes.bits_per_weight,
             by_text,
             errors,
-            dense_parts(model, self._survey, plan),
-            unscaled_layers(self._survey, plan) if self._trains else [],
+            dense_parts(model, self._survey, allocation),
+            unscaled_layers(self._survey, allocation) if self._trains else [],
             refusals,
             left_out(model.folder, model.weight_files),
-            written_model.rotor_version(self._recipe),
+            rotor_version(self._recipe),
             damage,
         )
 
@@ -203,15 +200,17 @@ class Run:
         allocation, estimate = self._allocation, None
         if not allocation.is_settled:
             costs = self._costs(texts, journal)
-            plan = self._budget.choose(costs)
-            chosen = zip(allocation.matrices, plan.matrices, strict=True)
+            best = self._budget.choose(costs)
+            chosen = zip(allocation.matrices, best.matrices, strict=True)
             estimate = sum(
                 costs[m.path][m.choices.index(own.choices[0])]
                 for m, own in chosen
                 if m.path in costs
             )
-            allocation = plan
-        return allocation, plan_lines(allocation, self._budget.file_bytes(allocation), estimate)
+            allocation = best
+        return allocation, allocation_lines(
+            allocation, self._budget.file_bytes(allocation), estimate
+        )
 
     def _costs(self, texts: Texts, journal: Journal | None) -> dict[str, list[float]]:
         costs = journal.load("costs") if journal and journal.has("costs") else {}
@@ -283,9 +282,9 @@ def _check_replay(recipe: Recipe) -> None:
         raise QuantdockError("--replay needs the one width that it was trained for: give --bits")
 
 
-def _refuse_blind_rounding(plan: Allocation, texts: Texts) -> None:
-    bits = min((each.bits for each in plan.packed().values()), default=FEWEST_UNMEASURED_BITS)
-    if plan.recipe.method == "rtn" and bits < FEWEST_UNMEASURED_BITS and not texts.held_out:
+def _refuse_blind_rounding(allocation: Allocation, texts: Texts) -> None:
+    bits = min((each.bits for each in allocation.packed().values()), default=FEWEST_UNMEASURED_BITS)
+    if allocation.recipe.method == "rtn" and bits < FEWEST_UNMEASURED_BITS and not texts.held_out:
         raise QuantdockError(
             f"rounding to nearest at {bits} bits destroys most models, and no text is held out to "
             f"measure this one: use {FEWEST_UNMEASURED_BITS} bits or more, give --calibration to "
@@ -309,8 +308,8 @@ def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe
     enough = max(_FEWEST_SAMPLES, -(-_TOKENS_PER_INPUT * model.widest_input // length))
     samples: int | None = recipe.samples or enough
     if not trains:
-        to_plan = sensitivity.TOKENS // min(length, sensitivity.LONGEST_WINDOW)
-        samples = to_plan if recipe.has_budget else None
+        to_measure = sensitivity.TOKENS // min(length, sensitivity.LONGEST_WINDOW)
+        samples = to_measure if recipe.has_budget else None
     tuning = recipe.tuning_epochs
     if tuning is None:
         usual = 1.0 if recipe.bits < 3 else 0.5

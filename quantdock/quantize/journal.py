@@ -24,6 +24,7 @@ from quantdock.weight.rotation import Rotation
 
 logger = logging.getLogger("quantdock")
 
+EMBEDDINGS, HEAD = "embeddings", "head"  # saved beside the blocks, which have numbers
 REJECTED = "rejected"  # marks a destroyed model, which a run with other settings may replace
 
 

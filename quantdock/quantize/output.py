@@ -11,30 +11,29 @@ from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
 from quantdock.checkpoint.store.files import read_config
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.modeling.evaluation import Quality
+from quantdock.quantize.data.mixture import OWN_TEXT, names_of
 from quantdock.quantize.data.text import TextSource
-from quantdock.quantize.data.texts import OWN_TEXT, names_of
-from quantdock.quantize.journal import Journal
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.journal import EMBEDDINGS, HEAD, Journal
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import Survey
-from quantdock.quantize.passes import EMBEDDINGS, HEAD
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.sizing.schemes import Allocation
+from quantdock.quantize.sizing.allocation import Allocation
 
 _REPLAYED = ("method", "bits", "group_size", "symmetric", "layers", "head_bits", "embedding_bits")
 
 
-def write(
+def write_model(
     writer: CheckpointWriter,
     model: StreamedModel,
     survey: Survey,
-    plan: Allocation,
+    allocation: Allocation,
     journal: Journal,
     stated: dict[str, Any],
 ) -> str:
     """Gives the format that it wrote."""
     parts = list(filter(journal.has_block, [EMBEDDINGS, *range(len(survey.blocks)), HEAD]))
-    target = _target(plan, journal, parts)
-    paths = [f"{matrix.path}.weight" for matrix in plan.packed()]
+    target = _target(allocation, journal, parts)
+    paths = [f"{matrix.path}.weight" for matrix in allocation.packed()]
     paths += [name for block in survey.blocks for name in model.names_in(block)]
     replaced = {model.sources[path].written for path in paths}
     for name, stored in model.stored_tensors().items():
@@ -47,19 +46,19 @@ def write(
         for name, tensor in dense.items():
             writer.add(name, tensor)
     config = read_config(model.folder)
-    if journal.has_block(EMBEDDINGS) and plan.head and not plan.tied:
+    if journal.has_block(EMBEDDINGS) and allocation.head and not allocation.tied:
         config = _untied(config)
-    writer.write_config(config, plan.config(target, **stated))
+    writer.write_config(config, allocation.config(target, **stated))
     writer.finish()
     return target
 
 
-def _target(plan: Allocation, journal: Journal, parts: list[Any]) -> str:
-    if plan.recipe.method in ("awq", "rotorquant"):
-        return plan.recipe.method
+def _target(allocation: Allocation, journal: Journal, parts: list[Any]) -> str:
+    if allocation.recipe.method in ("awq", "rotorquant"):
+        return allocation.recipe.method
     # Only a replay can give a zero point of 0, which the first version cannot store.
     weights = (weight for part in parts for weight in journal.load_block(part)[0].values())
-    has_zero = plan.recipe.samples is None and plan.recipe.method == "omniquant"
+    has_zero = allocation.recipe.samples is None and allocation.recipe.method == "omniquant"
     has_zero = has_zero and any(w.zeros is not None and not w.zeros.all() for w in weights)
     return "gptq_v2" if has_zero else "gptq"
 

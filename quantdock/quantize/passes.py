@@ -10,20 +10,20 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import Quality, measure
-from quantdock.quantize.data.texts import Texts
-from quantdock.quantize.journal import Journal
-from quantdock.quantize.methods import Method, tables
+from quantdock.quantize.data.mixture import Texts
+from quantdock.quantize.journal import EMBEDDINGS, HEAD, Journal
+from quantdock.quantize.methods import Method
 from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
-from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.memory import free_bytes
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import Call, Streams, main_part
 from quantdock.quantize.model.survey import Survey
-from quantdock.quantize.rounding.hessian import fast_products, moment_of, tied_hessian
-from quantdock.quantize.sizing.schemes import Allocation
+from quantdock.quantize.rounding.hessian import allowing_tf32, moment_of, tied_hessian
+from quantdock.quantize.rounding.vocabulary import fit_head, round_rows
+from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.weight import Weight
 
-EMBEDDINGS, HEAD = "embeddings", "head"  # in the journal, beside the blocks' numbers
 _COPIES = 12  # of the hidden states, that a block's work may hold
 _TOKENS_PER_FEATURE = 10
 
@@ -32,12 +32,17 @@ class Passes(ExitStack):
     """Whatever the journal holds already is run again from there, and not quantized again."""
 
     def __init__(
-        self, model: StreamedModel, survey: Survey, plan: Allocation, texts: Texts, journal: Journal
+        self,
+        model: StreamedModel,
+        survey: Survey,
+        allocation: Allocation,
+        texts: Texts,
+        journal: Journal,
     ) -> None:
         super().__init__()
-        self._model, self._survey, self._plan = model, survey, plan
-        self._texts, self._journal, self._schemes = texts, journal, plan.schemes()
-        self._names = {matrix.path: matrix.name for matrix in plan.matrices}
+        self._model, self._survey, self._allocation = model, survey, allocation
+        self._texts, self._journal, self._precisions = texts, journal, allocation.precisions()
+        self._names = {matrix.path: matrix.name for matrix in allocation.matrices}
         width = getattr(model.config, "hidden_size", model.widest_input)
         roomy = _COPIES * 4 * texts.windows.numel() * width < free_bytes(model.device) // 2
         self._store = model.device if roomy else torch.device("cpu")
@@ -65,16 +70,18 @@ class Passes(ExitStack):
         original, quantized = self._original.calls, self._quantized.calls
         is_new, trained = not self._journal.has_block(block.index), self._texts.trained
         prefix = f"{block.name}."
-        schemes = {
-            n: self._schemes[prefix + n]
+        precisions = {
+            n: self._precisions[prefix + n]
             for n in block.anatomy.layers
-            if prefix + n in self._schemes
+            if prefix + n in self._precisions
         }
-        calibrates = is_new and schemes and self._plan.recipe.method != "rtn"
+        calibrates = is_new and precisions and self._allocation.recipe.method != "rtn"
         _answer(block, original[trained:] if calibrates else original)
         if is_new:
-            task = Task(block, self._plan.recipe, schemes, original[:trained], quantized[:trained])
-            weights = method(task) if schemes else {}
+            task = Task(
+                block, self._allocation.recipe, precisions, original[:trained], quantized[:trained]
+            )
+            weights = method(task) if precisions else {}
             packed, dense = self._by_name(weights, prefix), _as_stored(block, weights)
         else:
             packed, dense = self._journal.load_block(block.index)
@@ -107,22 +114,22 @@ class Passes(ExitStack):
 
     def _quantize_embeddings(self) -> None:
         """First, so that the blocks can make up for their errors."""
-        paths = [path for path in self._survey.tables if path in self._schemes]
+        paths = [path for path in self._survey.embeddings if path in self._precisions]
         if not paths or self._journal.has_block(EMBEDDINGS):
             return
         weights = {}
         for path in paths:
-            hessian = self._tied_hessian() if path == self._plan.tied else None
-            matrix, scheme = self._matrix(path), self._schemes[path]
-            weights[path] = tables.round_rows(matrix, scheme, self._plan.recipe, hessian)
+            hessian = self._tied_hessian() if path == self._allocation.tied else None
+            matrix, precision = self._matrix(path), self._precisions[path]
+            weights[path] = round_rows(matrix, precision, self._allocation.recipe, hessian)
         self._journal.save_block(EMBEDDINGS, self._by_name(weights), {})
 
     def _tied_hessian(self) -> Tensor | None:
         """From a pass of the original model over some of the windows."""
-        assert self._plan.head is not None
+        assert self._allocation.head is not None
         windows = self._texts.windows[: self._texts.trained]
-        features = self._model.module.get_submodule(self._plan.head).in_features
-        if self._plan.recipe.method == "rtn" or not len(windows):
+        features = self._model.module.get_submodule(self._allocation.head).in_features
+        if self._allocation.recipe.method == "rtn" or not len(windows):
             return None
         with self._streams() as streams:
             streams.start(windows[: -(-_TOKENS_PER_FEATURE * features // windows.shape[1])])
@@ -135,14 +142,14 @@ class Passes(ExitStack):
 
     def _quantize_head(self) -> None:
         """Last, so that it can make up for the blocks' errors."""
-        path, trained = self._plan.head, self._texts.trained
-        if path in self._schemes and not self._journal.has_block(HEAD):
+        path, trained = self._allocation.head, self._texts.trained
+        if path in self._precisions and not self._journal.has_block(HEAD):
             original, quantized = (
                 [call.hidden for call in each.calls[:trained]]
                 for each in (self._original, self._quantized)
             )
-            recipe, scheme = self._plan.recipe, self._schemes[path]
-            weight = tables.fit_head(self._matrix(path), scheme, recipe, original, quantized)
+            recipe, precision = self._allocation.recipe, self._precisions[path]
+            weight = fit_head(self._matrix(path), precision, recipe, original, quantized)
             self._journal.save_block(HEAD, self._by_name({path: weight}), {})
         for streams in self._original, self._quantized:
             streams.keep(slice(trained, None))
@@ -156,8 +163,8 @@ class Passes(ExitStack):
             f"{paths[name]}.weight": weight.to(self._model.device).dequantize()
             for name, weight in self._journal.load_block(part)[0].items()
         }
-        if (table := f"{self._plan.tied}.weight") in tensors:
-            tensors[f"{self._plan.head}.weight"] = tensors[table]
+        if (embedding := f"{self._allocation.tied}.weight") in tensors:
+            tensors[f"{self._allocation.head}.weight"] = tensors[embedding]
         return tensors
 
     def held_out_quality(self) -> dict[str, Quality]:
@@ -201,7 +208,7 @@ def _places(name: str, names: list[str]) -> list[int]:
 
 
 def _answer(block: Block, calls: list[Call]) -> None:
-    with fast_products():
+    with allowing_tf32():
         for call in calls:
             block.answer(call)
 

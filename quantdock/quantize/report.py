@@ -1,19 +1,16 @@
-"""What a run says about its plan and its result on the terminal."""
+"""What a run says about its result on the terminal."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections import defaultdict
 from dataclasses import dataclass
-from itertools import groupby
 
-from quantdock.checkpoint.config.names import TOKEN_ROWS
 from quantdock.checkpoint.read.overview import size_text
 from quantdock.modeling.evaluation import Quality
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import Survey
-from quantdock.quantize.sizing.schemes import Allocation, Matrix
+from quantdock.quantize.sizing.allocation import Allocation
+from quantdock.quantize.sizing.summary import without_numbers
 
 _LAYOUTS = {"gptq": "GPTQ (v1 zero points)", "gptq_v2": "GPTQ (v2 zero points)", "awq": "AWQ GEMM"}
 _KINDS_SHOWN = 8
@@ -75,53 +72,23 @@ class Report:
         ]
 
 
-def plan_lines(allocation: Allocation, file_bytes: int, estimate: float | None) -> list[str]:
-    """A line for each kind of unit, which says the blocks that get each width."""
-    packed = allocation.packed()
-    counts = [math.prod(matrix.shape) for matrix in packed] or [1]
-    bits = sum(n * s.bits for n, s in zip(counts, packed.values(), strict=False)) / sum(counts)
-    title = f"Plan: {size_text(file_bytes)}, with {bits:.2f} bits for each code on average"
-    units: dict[object, list[Matrix]] = defaultdict(list)
-    for matrix in allocation.matrices:
-        units[matrix.unit, matrix.choices].append(matrix)
-    kinds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for unit in units.values():
-        first, setting = unit[0], unit[0].choices[0]
-        name, *rest = dict.fromkeys(_without_numbers(each.name) for each in unit)
-        kind = ", ".join([name.removesuffix(TOKEN_ROWS), *(n.rpartition(".")[2] for n in rest)])
-        kind += " and the head" * (first.path == allocation.tied)
-        width = f"{setting.bits} bits" if setting else "dense"
-        width += f"/{setting.group_size}" if setting and allocation.recipe.plans_groups else ""
-        kinds[kind][width] += map(int, re.findall(r"\.(\d+)\.", first.name)[:1])
-    lines = [title + ("" if estimate is None else f", and a measured cost of {estimate:.4f} in KL")]
-    for kind, widths in kinds.items():
-        shares = [f"{width} in {_ranges(blocks)}" for width, blocks in sorted(widths.items())]
-        lines.append(f"  {kind}: {'; '.join(shares if len(widths) > 1 else widths)}")
-    return lines
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
-
-
-def _ranges(numbers: list[int]) -> str:
-    places = enumerate(sorted(set(numbers)))
-    runs = [[n for _, n in run] for _, run in groupby(places, lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-
-
 def _kinds(layers: list[str]) -> str:
-    kinds = list(dict.fromkeys(map(_without_numbers, layers)))
+    kinds = list(dict.fromkeys(map(without_numbers, layers)))
     more = f" and {len(kinds) - _KINDS_SHOWN} more kinds" * (len(kinds) > _KINDS_SHOWN)
     return ", ".join(kinds[:_KINDS_SHOWN]) + more
 
 
-def dense_parts(model: StreamedModel, survey: Survey, plan: Allocation) -> list[str]:
+def dense_parts(model: StreamedModel, survey: Survey, allocation: Allocation) -> list[str]:
     """A tower is named by its blocks, and not layer by layer."""
     idle = {s.layer for n, s in model.sources.items() if model.block_of(n) not in survey.blocks}
-    return [re.sub(r"(\.\d+)\..*", r"\1", name) if name in idle else name for name in plan.unpacked]
+    return [
+        re.sub(r"(\.\d+)\..*", r"\1", name) if name in idle else name
+        for name in allocation.unpacked
+    ]
 
 
-def unscaled_layers(survey: Survey, plan: Allocation) -> list[str]:
+def unscaled_layers(survey: Survey, allocation: Allocation) -> list[str]:
     unfolded = {path for path, stage in survey.stages().items() if stage.fold is None}
-    return [m.name for m in plan.packed() if m.path in unfolded and plan.recipe.folds_scales]
+    return [
+        m.name for m in allocation.packed() if m.path in unfolded and allocation.recipe.folds_scales
+    ]

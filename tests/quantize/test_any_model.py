@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import quantdock.hf
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.observe import observe, watching
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import Streams
 from quantdock.quantize.model.survey import survey
 from quantdock.quantize.recipe import Recipe
@@ -19,7 +19,7 @@ from tests.conformance import quantized
 from tests.conformance.sweep import WORKS
 from tests.conformance.tiny import tiny
 from tests.models import save_dense
-from tests.quantize.tiny import TOKENS, contents, divergence, interrupt, quantize, stop_at
+from tests.quantize.tiny import TOKENS, contents, divergence, interrupt, quantize, slow, stop_at
 
 CPU = torch.device("cpu")
 # Its last blocks reuse the keys of earlier ones, and each has experts beside a dense layer.
@@ -114,8 +114,7 @@ def test_an_expert_that_no_token_is_routed_to_is_calibrated_too(tmp_path):
     [
         ("Gemma4ForCausalLM", GEMMA_4, "omniquant"),
         ("GptOssForCausalLM", {}, "rotorquant"),
-        ("Llama4ForCausalLM", {}, "awq"),
-        ("GraniteMoeHybridForCausalLM", {}, "omniquant"),
+        *slow(("Llama4ForCausalLM", {}, "awq"), ("GraniteMoeHybridForCausalLM", {}, "omniquant")),
     ],
 )
 def test_the_file_is_the_model_that_was_measured(

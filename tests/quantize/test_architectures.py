@@ -3,18 +3,20 @@ import torch
 
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.quantize.methods.omniquant import EquivalentTransform
-from quantdock.quantize.methods.task import Scheme, Task
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.observe import observe
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import Streams
 from quantdock.quantize.model.survey import survey
 from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.rounding.grid import Precision
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
-from tests.quantize.tiny import FAMILIES, TOKENS, divergence, quantize
+from tests.quantize.tiny import FAMILIES, TOKENS, divergence, quantize, slow
 
 CPU = torch.device("cpu")
 OPT_350M = {"do_layer_norm_before": False, "word_embed_proj_dim": 64}
+QUICK = [("llama", "omniquant"), ("mixtral", "rotorquant"), ("llama", "awq")]
 SHAPES = [
     *((family, {}) for family in FAMILIES),
     ("opt", OPT_350M),
@@ -37,7 +39,7 @@ def test_folding_any_scales_leaves_the_function_unchanged(dense, family, config,
             block, calls = found.blocks[name], streams.calls
             with model.loaded(name):
                 task = Task(
-                    block, recipe, dict.fromkeys(block.anatomy.layers, Scheme(4, 32)), [], []
+                    block, recipe, dict.fromkeys(block.anatomy.layers, Precision(4, 32)), [], []
                 )
                 let = EquivalentTransform(task, observe(block, calls, traced=False))
                 assert (let.key_logs is None) == (initialization != "paper" or family.endswith("3"))
@@ -71,8 +73,14 @@ def quantized(dense, tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        *((family, "omniquant") for family in FAMILIES),
-        *((f, m) for f in ("llama", "gemma2", "opt", "mixtral") for m in ("rotorquant", "awq")),
+        *QUICK,
+        ("gemma2", "omniquant"),
+        ("opt", "awq"),
+        *slow(
+            *((family, "omniquant") for family in ("qwen2", "qwen3", "mistral", "gemma3", "opt"))
+        ),
+        *slow(("gemma2", "rotorquant"), ("gemma2", "awq"), ("opt", "rotorquant")),
+        *slow(("llama", "rotorquant"), ("mixtral", "omniquant"), ("mixtral", "awq")),
     ],
 )
 def test_each_method_beats_plain_rounding(dense, quantized, family, method):
@@ -98,9 +106,8 @@ def test_fused_layers_share_one_transform(quantized):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        *((family, "omniquant") for family in FAMILIES if family != "gemma3"),
-        ("llama", "rotorquant"),
-        ("llama", "awq"),
+        *QUICK,
+        *slow(*((family, "omniquant") for family in FAMILIES if family not in ("llama", "gemma3"))),
     ],
 )
 def test_real_vllm_serves_the_output(quantized, family, method):

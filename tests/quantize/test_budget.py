@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from quantdock import QuantdockError
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.quantize import driver
-from quantdock.quantize.methods.task import Scheme
-from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.recipe_file import load_recipe
+from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.matrix import round_to_nearest
 from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.budget import best_mix
@@ -62,7 +62,7 @@ def test_a_measured_cost_is_the_divergence_that_rounding_that_layer_gives(tmp_pa
     for path in paths + ["lm_head"] * (not tied):
         changed = dequantized_model(source)
         weight = changed.get_parameter(f"{path}.weight").data
-        weight.copy_(round_to_nearest(weight, Scheme(4, 32), False).dequantize())
+        weight.copy_(round_to_nearest(weight, Precision(4, 32), False).dequantize())
         true = [divergence(model, changed, window) for window in run._given.windows[:16]]
         assert costs[path][2] == pytest.approx(sum(true) / 16, rel=0.3), path
         assert costs[path] == sorted(costs[path], reverse=True) and costs[path][-1] == 0

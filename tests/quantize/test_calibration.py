@@ -8,9 +8,9 @@ from quantdock import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize.data import self_calibration
 from quantdock.quantize.data.calibration import read_windows
+from quantdock.quantize.data.mixture import given_texts
 from quantdock.quantize.data.text import TextSource
-from quantdock.quantize.data.texts import given_texts
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.recipe import Recipe
 from tests.quantize.tiny import quantize
 

@@ -16,7 +16,7 @@ from quantdock.quantize import driver
 from quantdock.quantize.data.calibration import read_windows
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.journal import open_journal
-from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.recipe_file import load_recipe
 from tests.models import dequantized_model, save_dense, tiny_model
 from tests.quantize.tiny import contents, interrupt, quantize, stop_at
 

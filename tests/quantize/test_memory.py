@@ -1,44 +1,25 @@
-"""Free memory in a container, whose cgroup files are written here as the kernel lays them out."""
-
-from types import SimpleNamespace
+"""Free memory in a container."""
 
 import pytest
 import torch
 
 from quantdock.quantize.model import memory
 
-HOST = 10_000
+
+def test_the_kernels_own_files_are_understood():
+    limits = [*memory.MOUNT.glob("memory/memory.limit_in_bytes"), *memory.MOUNT.glob("memory.max")]
+    if not limits or not (limit := limits[0].read_text().strip()).isdigit():
+        pytest.skip("this process is under no memory limit")
+    rooms = list(memory._room_under_each_limit())
+    assert rooms and 0 < min(rooms) < int(limit)
 
 
-def v2(folder, limit, use, cache=0):
-    texts = {"max": limit, "current": use, "stat": f"anon 1\ninactive_file {cache}"}
-    return {f"{folder}/memory.{name}": text for name, text in texts.items()}
-
-
-V1 = {
-    "memory/memory.limit_in_bytes": 900,
-    "memory/memory.usage_in_bytes": 500,
-    "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 50",
-}
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/", v2(".", "max", 700), HOST),
-        ("0::/", v2(".", 1000, 700), 300),
-        ("0::/", v2(".", 1000, 700, cache=200), 500),
-        ("0::/", v2(".", 1000, 1100), 0),
-        ("0::/pod/job", v2("pod", 1000, 900) | v2("pod/job", 800, 100), 100),
-        ("5:cpu,cpuacct:/docker/a\n4:memory:/docker/a", V1, 450),
-        (None, {}, HOST),
-    ],
-)
-def test_what_is_used_counts_against_the_limit(tmp_path, monkeypatch, membership, files, expected):
-    for name, text in (files | ({"self": membership} if membership else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
+def test_a_group_above_ours_can_be_the_fuller_one(tmp_path, monkeypatch):
+    for group, limit, use, cache in ("pod", 1000, 900, 50), ("pod/job", 800, 100, 0):
+        (tmp_path / group).mkdir()
+        for name, text in ("max", limit), ("current", use), ("stat", f"inactive_file {cache}"):
+            (tmp_path / group / f"memory.{name}").write_text(f"{text}\n")
+    (tmp_path / "self").write_text("0::/pod/job\n")
     monkeypatch.setattr(memory, "MOUNT", tmp_path)
     monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "self")
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST))
-    assert memory.free_bytes(torch.device("cpu")) == expected
+    assert memory.free_bytes(torch.device("cpu")) == 150

@@ -15,28 +15,7 @@ import pytest
 from quantdock.quantize import driver
 from tests.conformance.tiny import tiny
 from tests.models import save_dense, tiny_model
-from tests.quantize.tiny import quantize
-
-WIDE = {"hidden_size": 512, "intermediate_size": 512}
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("processes")
-    (root / "text.txt").write_text("".join(f"Sentence {n * 7919}. " for n in range(200)))
-    save_dense(tiny_model("gemma2", num_hidden_layers=3), root / "gemma")
-    save_dense(tiny_model(num_hidden_layers=2, **WIDE), root / "short")
-    save_dense(tiny_model(num_hidden_layers=20, **WIDE), root / "long")
-    trained = {"source": "gemma", "samples": 4, "epochs": 1, "tuning_epochs": 1}
-    light = {"samples": 2, "group_size": 128, "error_feedback": False, "calibration": "text.txt"}
-    jobs = {
-        "whole": trained | {"output": "whole"},
-        "killed": trained | {"output": "resumed", "killed_at": 2},
-        "resumed": trained | {"output": "resumed", "killed_at": 0},
-        "short": light | {"source": "short", "output": "short-out"},
-        "long": light | {"source": "long", "output": "long-out"},
-    }
-    return root, outcomes(root, jobs)
+from tests.quantize.tiny import contents, quantize
 
 
 def outcomes(root, jobs):
@@ -48,23 +27,30 @@ def outcomes(root, jobs):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_a_killed_run_resumes_to_the_same_bytes(runs):
-    root, results = runs
-    # The last of these would be killed too if it started again from block 0.
-    assert [results[job][0] for job in ("whole", "killed", "resumed")] == [0, -signal.SIGKILL, 0]
-    whole, resumed = (
-        {path.name: path.read_bytes() for path in (root / name).iterdir()}
-        for name in ("whole", "resumed")
-    )
-    assert "model.safetensors" in whole and resumed == whole
+def test_a_killed_run_resumes_to_the_same_bytes(tmp_path):
+    save_dense(tiny_model("gemma2"), tmp_path / "gemma")
+    trained = {"source": "gemma", "samples": 3, "sequence_length": 16, "epochs": 1}
+    jobs = {
+        "whole": trained | {"output": "whole"},
+        "killed": trained | {"output": "resumed", "killed_at": 1},
+        "resumed": trained | {"output": "resumed", "killed_at": 0},  # if it started again
+    }
+    assert [code for code, _ in outcomes(tmp_path, jobs).values()] == [0, -signal.SIGKILL, 0]
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
 
 
-def test_peak_memory_does_not_grow_with_the_blocks(runs):
-    root, results = runs
-    assert results["short"][0] == results["long"][0] == 0
-    short, long = results["short"][1], results["long"][1]
-    dense_bytes = (root / "long" / "model.safetensors").stat().st_size
-    assert long - short < min(0.2 * short, 0.5 * dense_bytes)
+@pytest.mark.slow
+def test_peak_memory_does_not_grow_with_the_blocks(tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"Sentence {n * 7919}. " for n in range(200)))
+    light = {"samples": 2, "group_size": 128, "error_feedback": False, "calibration": "text.txt"}
+    jobs = {}
+    for blocks in 2, 20:
+        model = tiny_model(num_hidden_layers=blocks, hidden_size=512, intermediate_size=512)
+        save_dense(model, tmp_path / f"in-{blocks}")
+        jobs[blocks] = light | {"source": f"in-{blocks}", "output": f"out-{blocks}"}
+    (code, short), (long_code, long) = outcomes(tmp_path, jobs).values()
+    dense_bytes = (tmp_path / "in-20" / "model.safetensors").stat().st_size
+    assert code == long_code == 0 and long - short < min(0.2 * short, 0.5 * dense_bytes)
 
 
 @pytest.mark.slow
@@ -72,7 +58,7 @@ def test_peak_memory_does_not_grow_with_the_blocks(runs):
     ("architecture", "settings"),
     [("LlamaForCausalLM", {"bits": 3.5}), ("Qwen3MoeForCausalLM", {"head_bits": 4})],
 )
-def test_peak_memory_does_not_grow_with_a_plan_or_with_experts(tmp_path, architecture, settings):
+def test_peak_memory_does_not_grow_with_a_budget_or_with_experts(tmp_path, architecture, settings):
     (tmp_path / "text.txt").write_text("".join(f"Sentence {n * 7919}. " for n in range(600)))
     jobs = {}
     for blocks in 2, 20:

@@ -5,7 +5,7 @@ import pytest
 from quantdock import CheckpointWarning, QuantdockError
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.quantize import driver
-from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.recipe_file import load_recipe
 from tests.models import dequantized_model
 from tests.quantize.tiny import divergence, quantize
 
@@ -22,9 +22,13 @@ def test_each_shipped_recipe_runs_and_its_config_describes_its_tensors(dense, tm
             layer = name.removesuffix(".weight")
             info = checkpoint.layers.get(layer)
             found = info and (info.bits, info.group_size)
-            rule = recipe.rule_for(layer)
-            stated = (rule.bits or recipe.bits, rule.group_size or recipe.group_size)
-            assert found == (None if rule.skip else stated) == checkpoint.spec.layer_settings(layer)
+            override = recipe.override_for(layer)
+            stated = (override.bits or recipe.bits, override.group_size or recipe.group_size)
+            assert (
+                found
+                == (None if override.skip else stated)
+                == checkpoint.spec.layer_settings(layer)
+            )
     assert checkpoint.spec.sym == recipe.symmetric
     assert divergence(dequantized_model(dense()), dequantized_model(tmp_path / "out")) < 1.5
 

@@ -10,8 +10,8 @@ from quantdock.checkpoint.formats import read_layer, write_layer
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
 from quantdock.errors import QuantdockError
-from quantdock.quantize.methods.task import Scheme
-from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.recipe_file import load_recipe
+from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.hessian import damped
 from quantdock.quantize.rounding.matrix import rotated_rounding, solve
 from quantdock.weight import INTEGER_LEVELS, TRELLIS
@@ -37,7 +37,7 @@ def stated(folder):
 
 def rounded(matrix, hessian, bits, **settings):
     rounding = rotated_rounding(
-        Scheme(bits, 64), load_recipe(**settings), [matrix], hessian.diagonal()
+        Precision(bits, 64), load_recipe(**settings), [matrix], hessian.diagonal()
     )
     return solve(hessian, {0: matrix}, {0: rounding})[0]
 
@@ -95,6 +95,7 @@ def test_experts_and_tuning_beat_version_1_which_stays_the_default(dense, text, 
     assert "codebook" not in stated(tmp_path / "plain")["meta"]["recipe"]
 
 
+@pytest.mark.slow
 def test_a_size_is_met_and_a_stopped_run_gives_the_same_bytes(dense, text, tmp_path, monkeypatch):
     source, size = dense(**SHAPE), 160_000
     settings = STREAMS | {"calibration": text, "size": size}

@@ -1,10 +1,11 @@
 """Small runs of the real driver."""
 
+import pytest
 import torch
 
 from quantdock.quantize import driver
 from quantdock.quantize.data.text import TextSource
-from quantdock.quantize.recipe import load_recipe
+from quantdock.quantize.recipe_file import load_recipe
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "opt", "mixtral"]
 SMALL = {"group_size": 32, "samples": 16, "sequence_length": 64, "held_out": 2}
@@ -32,6 +33,7 @@ def quantize(source, output, *, calibration=None, device="cpu", overwrite=False,
         calibration=list(map(TextSource, sources)),
         device=device,
         overwrite=overwrite,
+        allow_damage=True,  # random models lose far more to rounding than trained ones
     )
 
 
@@ -61,3 +63,7 @@ def stop_at(monkeypatch, method, index, stop):
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import check_vocabulary, encode, leading_tokens, render_chat
-from quantdock.quantize.model.lazy import StreamedModel
 from quantdock.quantize.model.memory import free_bytes
-from quantdock.quantize.rounding.hessian import fast_products
+from quantdock.quantize.model.streamed_model import StreamedModel
+from quantdock.quantize.rounding.hessian import allowing_tf32
 
 _LANES = {"cpu": 32, "cuda": 128}  # texts written side by side
 _SHORTEST, _LONGEST = 96, 256  # tokens in each: attention over a long cache is slow
@@ -111,7 +111,7 @@ def write_windows(
     chance = random.Random(seed)
     generator = torch.Generator().manual_seed(seed)
     written = []
-    with _whole_model(model), fast_products():
+    with _whole_model(model), allowing_tf32():
         # A few pieces over the count of lanes would otherwise take a whole round to themselves.
         for batch in torch.arange(pieces).tensor_split(max(1, round(pieces / lanes))):
             steps = []

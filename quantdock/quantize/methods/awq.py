@@ -8,12 +8,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from quantdock.quantize.methods.task import Scheme, Task
-from quantdock.quantize.model.anatomy import Fold
+from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.observe import observe, watching
-from quantdock.quantize.rounding.grid import Grid, group_range, split_groups, storable
-from quantdock.quantize.rounding.hessian import SecondMoment, damped, fast_products
-from quantdock.quantize.rounding.transform import centred, fold_scale, per_channel, per_column
+from quantdock.quantize.rounding.channel_scales import centred
+from quantdock.quantize.rounding.folds import Fold, fold_scale, per_channel, per_column
+from quantdock.quantize.rounding.grid import Grid, Precision, group_range, split_groups, storable
+from quantdock.quantize.rounding.hessian import SecondMoment, allowing_tf32, damped
 from quantdock.weight import Weight
 
 _EXPONENTS = [step / 20 for step in range(20)]
@@ -43,48 +43,56 @@ def quantize_block(task: Task) -> dict[str, Weight]:
     weights = {}
     for stage in stages:
         for layer in task.layers_of(stage):
-            weight, scheme, hessian = block.weight(layer), task.schemes[layer], hessians[stage]
-            grid = _min_max(weight, scheme) if layer in spared else _clip(weight, scheme, hessian)
+            weight, precision, hessian = (
+                block.weight(layer),
+                task.precisions[layer],
+                hessians[stage],
+            )
+            grid = (
+                _min_max(weight, precision)
+                if layer in spared
+                else _clip(weight, precision, hessian)
+            )
             weights[layer] = grid.to_weight(grid.round(weight))
     return weights
 
 
-def _min_max(weight: Tensor, scheme: Scheme) -> Grid:
-    low, high = group_range(split_groups(weight, scheme.group_size))
-    return _grid(low, high, scheme)
+def _min_max(weight: Tensor, precision: Precision) -> Grid:
+    low, high = group_range(split_groups(weight, precision.group_size))
+    return _grid(low, high, precision)
 
 
-def _grid(low: Tensor, high: Tensor, scheme: Scheme) -> Grid:
+def _grid(low: Tensor, high: Tensor, precision: Precision) -> Grid:
     """Unlike GPTQ's layout, AWQ's can store a zero point of 0."""
-    top = (1 << scheme.bits) - 1
+    top = (1 << precision.bits) - 1
     scales = storable((high - low) / top)
-    return Grid(*scheme, scales, (-low / scales).round().clamp(0, top))
+    return Grid(*precision, scales, (-low / scales).round().clamp(0, top))
 
 
 def _search_scale(
     task: Task, layers: list[str], fold: Fold, magnitudes: Tensor, hessian: Tensor
 ) -> Tensor:
-    scheme = task.schemes[layers[0]]
+    precision = task.precisions[layers[0]]
     stride = max(1, sum(len(task.block.weight(layer)) for layer in layers) // _SEARCH_ROWS)
     rows = torch.cat([task.block.weight(layer)[::stride] for layer in layers])
-    sizes = split_groups(rows.abs(), scheme.group_size)
+    sizes = split_groups(rows.abs(), precision.group_size)
     shares = (sizes / sizes.amax(-1, keepdim=True).clamp(min=1e-20)).flatten(1).mean(0)
     magnitudes, shares = per_channel(magnitudes, fold), per_channel(shares, fold)
 
     def error_of(scale: Tensor) -> float:
         columns = per_column(scale, fold)
         scaled = rows * columns
-        grid = _min_max(scaled, scheme)
+        grid = _min_max(scaled, precision)
         missed = grid.values(grid.round(scaled)) / columns - rows
-        with fast_products():
+        with allowing_tf32():
             return float((missed @ hessian * missed).sum())
 
     return min((centred(magnitudes**r / shares ** (1 - r)) for r in _EXPONENTS), key=error_of)
 
 
-def _clip(weight: Tensor, scheme: Scheme, hessian: Tensor) -> Grid:
+def _clip(weight: Tensor, precision: Precision, hessian: Tensor) -> Grid:
     """For each group, the limit on magnitude that least changes the group's part of the output."""
-    size = scheme.group_size
+    size = precision.group_size
     spans = [slice(start, start + size) for start in range(0, len(hessian), size)]
     diagonal_blocks = torch.stack([hessian[span, span] for span in spans])
     low, high = group_range(split_groups(weight, size))
@@ -92,8 +100,8 @@ def _clip(weight: Tensor, scheme: Scheme, hessian: Tensor) -> Grid:
     errors = []
     for clipping in _CLIPPINGS:
         limit = largest * clipping
-        grid = _grid(low.maximum(-limit), high.minimum(limit), scheme)
+        grid = _grid(low.maximum(-limit), high.minimum(limit), precision)
         missed = split_groups(grid.values(grid.round(weight)) - weight, size).transpose(0, 1)
         errors.append((missed @ diagonal_blocks * missed).sum(-1).T)
     limit = largest * largest.new_tensor(_CLIPPINGS)[torch.stack(errors).argmin(0)]
-    return _grid(low.maximum(-limit), high.minimum(limit), scheme)
+    return _grid(low.maximum(-limit), high.minimum(limit), precision)

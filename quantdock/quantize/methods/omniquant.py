@@ -13,9 +13,17 @@ from torch import Tensor
 from quantdock.quantize.methods.sequential import fit_block
 from quantdock.quantize.methods.task import Task
 from quantdock.quantize.methods.training import Objective, train, tune
-from quantdock.quantize.model.anatomy import Fold
 from quantdock.quantize.model.observe import Reference, observe
-from quantdock.quantize.rounding import transform
+from quantdock.quantize.rounding.channel_scales import balanced_scale, centred
+from quantdock.quantize.rounding.folds import (
+    Fold,
+    Tensors,
+    fold_query_key,
+    fold_scale,
+    per_channel,
+    per_column,
+    per_key_channel,
+)
 from quantdock.quantize.rounding.grid import (
     Grid,
     affine_grid,
@@ -23,9 +31,8 @@ from quantdock.quantize.rounding.grid import (
     range_to_grid,
     split_groups,
 )
-from quantdock.quantize.rounding.hessian import fast_products
+from quantdock.quantize.rounding.hessian import allowing_tf32
 from quantdock.quantize.rounding.matrix import CLIPPING_POWER, affine_rounding
-from quantdock.quantize.rounding.transform import Tensors
 from quantdock.weight import Weight
 
 _FIRST_LOGIT = 4.0
@@ -48,13 +55,13 @@ class EquivalentTransform:
             if not layers or (paper and first not in anatomy.stages[:_PAPER_STAGES]):
                 continue
             if paper:
-                peaks = transform.per_channel(reference.peaks[first], fold)
-                largest = transform.per_channel(block.weight(first.layers[0]).abs().amax(0), fold)
-                scale = transform.centred((peaks / largest).sqrt())
+                peaks = per_channel(reference.peaks[first], fold)
+                largest = per_channel(block.weight(first.layers[0]).abs().amax(0), fold)
+                scale = centred((peaks / largest).sqrt())
             else:
-                bits, size = task.schemes[layers[0]]
+                bits, size = task.precisions[layers[0]]
                 matrices = [block.weight(layer) for stage in stages for layer in stage.layers]
-                scale = transform.balanced_scale(
+                scale = balanced_scale(
                     matrices, reference.energies[first], size, CLIPPING_POWER[bits], fold
                 )
             self.logs[fold] = scale.log()
@@ -67,11 +74,11 @@ class EquivalentTransform:
 
     def fold(self, tensors: Tensors) -> Tensors:
         for fold, logs in self.logs.items():
-            tensors = transform.fold_scale(tensors, fold, logs.exp())
+            tensors = fold_scale(tensors, fold, logs.exp())
         if self.key_logs is None or self.pair is None:
             return tensors
-        scale = transform.per_key_channel(self.key_logs.exp(), self.pair)
-        return transform.fold_query_key(tensors, self.pair, scale)
+        scale = per_key_channel(self.key_logs.exp(), self.pair)
+        return fold_query_key(tensors, self.pair, scale)
 
 
 class Clipping:
@@ -107,7 +114,7 @@ def quantize_block(task: Task) -> dict[str, Weight]:
     reference = observe(block, task.original, traced=recipe.error_feedback)
     targets = [reference.outputs]
     if recipe.augmented_loss:
-        with fast_products():
+        with allowing_tf32():
             targets.append([block(call).to(call.hidden.device) for call in task.quantized])
     let, clippings = _learn(task, reference, targets)
     block.assign(let.fold(block.tensors()))
@@ -115,10 +122,12 @@ def quantize_block(task: Task) -> dict[str, Weight]:
     if recipe.error_feedback:
         for stage, traces in reference.traces.items():
             if stage.fold in let.logs and not stage.writes:
-                scale = transform.per_column(let.logs[stage.fold].exp(), stage.fold)
+                scale = per_column(let.logs[stage.fold].exp(), stage.fold)
                 reference.traces[stage] = [trace / scale.to(trace.device) for trace in traces]
         # Ranges learned for plain rounding do worse here than searched ones.
-        roundings = {n: affine_rounding(scheme, recipe) for n, scheme in task.schemes.items()}
+        roundings = {
+            n: affine_rounding(precision, recipe) for n, precision in task.precisions.items()
+        }
         weights = fit_block(block, task.quantized, reference, roundings)
     else:
         weights = {}
@@ -136,7 +145,7 @@ def _learn(
     let, tensors = EquivalentTransform(task, reference), block.tensors()
     clippings = {
         layer: Clipping(block.weight(layer), *width, recipe.symmetric)
-        for layer, width in task.schemes.items()
+        for layer, width in task.precisions.items()
     }
 
     def build() -> Tensors:

@@ -14,12 +14,16 @@ from torch import Tensor
 
 from quantdock.checkpoint.store.files import refuse_lfs_pointer
 from quantdock.errors import CheckpointWarning, QuantdockError
-from quantdock.quantize.methods.task import Scheme, Task
+from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.survey import Survey
-from quantdock.quantize.rounding import transform
-from quantdock.quantize.rounding.grid import Grid, split_groups
-from quantdock.quantize.rounding.transform import Tensors
+from quantdock.quantize.rounding.folds import (
+    Tensors,
+    fold_query_key,
+    fold_scale,
+    fold_shift,
+)
+from quantdock.quantize.rounding.grid import Grid, Precision, split_groups
 from quantdock.weight import Weight
 
 _SMALLEST_SCALE = 0.01
@@ -77,12 +81,12 @@ class Replay:
         tensors = self._fold(block, {n: t.half() for n, t in block.tensors().items()}, saved)
         block.assign(tensors)
         weights = {}
-        for layer, scheme in task.schemes.items():
+        for layer, precision in task.precisions.items():
             weight = tensors[f"{layer}.weight"]
-            count = len(weight) * -(-weight.shape[1] // scheme.group_size)
+            count = len(weight) * -(-weight.shape[1] // precision.group_size)
             owner = _saved_name(block, layer)
             factors = [self._take(saved, f"{owner}.{name}", count) for name in _FACTORS]
-            weights[layer] = _round(weight, factors, scheme, task.recipe.symmetric, layer)
+            weights[layer] = _round(weight, factors, precision, task.recipe.symmetric, layer)
         if left := [name for name in saved if name.rsplit(".", 2)[0] not in self._shapes]:
             raise QuantdockError(f"{self.path}: the model has no place for {left[0]}")
         return weights
@@ -102,13 +106,13 @@ class Replay:
                 continue
             shift = self._take(saved, f"{name}_smooth_shift", fold.channels)
             if shift is not None and shift.any():
-                tensors = transform.fold_shift(tensors, fold, shift)
+                tensors = fold_shift(tensors, fold, shift)
             if (scale := self._take(saved, f"{name}_smooth_scale", fold.channels)) is not None:
-                tensors = transform.fold_scale(tensors, fold, _away_from_zero(scale))
+                tensors = fold_scale(tensors, fold, _away_from_zero(scale))
         if pair := block.anatomy.query_key:
             keys = len(tensors[f"{pair.key}.weight"])
             if (scale := self._take(saved, "qkt_smooth_scale", keys)) is not None:
-                tensors = transform.fold_query_key(tensors, pair, _away_from_zero(scale))
+                tensors = fold_query_key(tensors, pair, _away_from_zero(scale))
         return tensors
 
 
@@ -121,9 +125,9 @@ def _away_from_zero(scale: Tensor) -> Tensor:
 
 
 def _round(
-    weight: Tensor, factors: list[Tensor | None], scheme: Scheme, symmetric: bool, layer: str
+    weight: Tensor, factors: list[Tensor | None], precision: Precision, symmetric: bool, layer: str
 ) -> Weight:
-    groups, top = split_groups(weight, scheme.group_size), (1 << scheme.bits) - 1
+    groups, top = split_groups(weight, precision.group_size), (1 << precision.bits) - 1
     low, high = (
         bound if factor is None else factor.sigmoid().view_as(bound) * bound
         for bound, factor in zip((groups.amin(-1), groups.amax(-1)), factors, strict=True)
@@ -144,5 +148,5 @@ def _round(
         )
         widened = ((high.clamp(min=0) - low.clamp(max=0)) / top).clamp(1e-5, 1e4)
         scales, zeros = torch.where(outside, widened, scales), zeros.clamp(0, top)
-    levels = Grid(*scheme, scales, zeros).round(weight)
-    return Grid(*scheme, scales.float(), zeros.float()).to_weight(levels.float())
+    levels = Grid(*precision, scales, zeros).round(weight)
+    return Grid(*precision, scales.float(), zeros.float()).to_weight(levels.float())

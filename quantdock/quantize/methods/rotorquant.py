@@ -17,11 +17,11 @@ def quantize_block(task: Task) -> dict[str, Weight]:
         if layers := task.layers_of(stage):
             # These scales are stored with the layer, so they need no fold.
             matrices = [block.weight(layer) for layer in stage.layers]
-            schemes = {task.schemes[layer] for layer in layers}
+            precisions = {task.precisions[layer] for layer in layers}
             alike = {
                 each: rotated_rounding(each, task.recipe, matrices, reference.energies[stage])
-                for each in schemes
+                for each in precisions
             }
-            roundings |= {layer: alike[task.schemes[layer]] for layer in layers}
+            roundings |= {layer: alike[task.precisions[layer]] for layer in layers}
     weights = fit_block(block, task.quantized, reference, roundings)
     return tune(task, weights, [reference.outputs])

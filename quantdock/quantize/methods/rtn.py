@@ -7,6 +7,6 @@ from quantdock.weight import Weight
 
 def quantize_block(task: Task) -> dict[str, Weight]:
     return {
-        layer: round_to_nearest(task.block.weight(layer), scheme, task.recipe.symmetric)
-        for layer, scheme in task.schemes.items()
+        layer: round_to_nearest(task.block.weight(layer), precision, task.recipe.symmetric)
+        for layer, precision in task.precisions.items()
     }

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.streams import Call
 from quantdock.quantize.recipe import Recipe
-
-
-class Scheme(NamedTuple):
-    bits: int
-    group_size: int  # never -1, and at most the layer's inputs
+from quantdock.quantize.rounding.grid import Precision
 
 
 @dataclass(frozen=True)
@@ -25,9 +20,9 @@ class Task:
 
     block: Block
     recipe: Recipe
-    schemes: dict[str, Scheme]  # the layers to quantize, by their names within the block
+    precisions: dict[str, Precision]  # the layers to quantize, by their names within the block
     original: list[Call]  # the block's input in the original model, for each window
     quantized: list[Call]  # its input after the blocks quantized so far
 
     def layers_of(self, *stages: Stage) -> list[str]:
-        return [layer for stage in stages for layer in stage.layers if layer in self.schemes]
+        return [layer for stage in stages for layer in stage.layers if layer in self.precisions]

@@ -14,7 +14,7 @@ from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.streams import Call
 from quantdock.quantize.rounding.grid import split_groups, storable
-from quantdock.quantize.rounding.hessian import fast_products
+from quantdock.quantize.rounding.hessian import allowing_tf32
 from quantdock.weight import Weight
 
 _PROBE_WINDOWS = 2  # decide which epoch's state is kept
@@ -65,7 +65,7 @@ def train(
     # The backward passes of a GPU's fused attention are not repeatable bit for bit.
     on_cpu = objective.block.device.type == "cpu"
     attention = [SDPBackend.MATH, *[SDPBackend.FLASH_ATTENTION] * on_cpu]
-    with fast_products(), sdpa_kernel(attention):
+    with allowing_tf32(), sdpa_kernel(attention):
         least, best = probe(), [tensor.clone() for tensor in every]
         for tensor in every:
             tensor.requires_grad_()

@@ -6,17 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-
-@dataclass(frozen=True, eq=False)
-class Fold:
-    """A way to scale the inputs of some layers that leaves the block's output as it is."""
-
-    producer: str  # the norm or layer whose last ``channels`` outputs absorb the inverse
-    readers: tuple[str, ...]  # all that read those outputs, dense ones such as routers too
-    channels: int
-    repeats: int = 1  # how often the readers' inputs hold each head of ``head_dim`` channels
-    head_dim: int = 1
-    offset: float = 0.0  # Gemma's norms multiply by 1 + weight
+from quantdock.quantize.rounding.folds import Fold, QueryKey
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +36,6 @@ class Stage:
         """The same for stages that differ only in their expert."""
         first = self.layers[0]
         return first if self.experts is None else first.replace(self.expert_of(first), self.experts)
-
-
-@dataclass(frozen=True)
-class QueryKey:
-    query: str
-    key: str
-    head_dim: int
-    tied_channels: int | None = None  # that must share a scale: 2 if rotary, None if it cannot fold
 
 
 @dataclass(frozen=True, eq=False)

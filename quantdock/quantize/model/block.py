@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from quantdock.quantize.model.anatomy import Anatomy
-from quantdock.quantize.model.lazy import StreamedModel
-from quantdock.quantize.model.sources import Source
+from quantdock.quantize.model.sources import TensorSource
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import Call, kept_on, main_part
 
 
@@ -49,7 +49,7 @@ class Block:
         call.output = kept_on(call.hidden.device, self.run(call))
         return main_part(call.output)
 
-    def source(self, tensor: str) -> Source:
+    def source(self, tensor: str) -> TensorSource:
         return self.model.sources[f"{self.name}.{tensor}"]
 
     def weight(self, layer: str) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.streams import Call
-from quantdock.quantize.rounding.hessian import energy, fast_products, floored
+from quantdock.quantize.rounding.hessian import allowing_tf32, energy, floored
 
 Watcher = tuple[str, Callable[[Tensor], None]]
 
@@ -31,7 +31,7 @@ def watching(block: Block, watchers: list[Watcher]) -> Iterator[None]:
                     lambda _, args, watcher=watcher: watcher(args[0].reshape(-1, args[0].shape[-1]))
                 )
             )
-        stack.enter_context(fast_products())
+        stack.enter_context(allowing_tf32())
         yield
 
 

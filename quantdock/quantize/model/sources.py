@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.read.architecture import tied_tensors
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.modeling.experts import SplitExperts, Stacking
 
 
 @dataclass(frozen=True)
-class Source:
+class TensorSource:
     stored: str
     written: str  # the stored tensor's name in the output
     shape: tuple[int, ...]  # that the stored tensor must have
@@ -31,7 +31,7 @@ class Source:
         return self.expert or self.written.removesuffix(".weight")
 
 
-def match_sources(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
+def match_sources(model: Any, checkpoint: Checkpoint) -> dict[str, TensorSource]:
     """By name in the model, whose stacked experts and Conv1D layers become linear layers.
 
     A tensor that is missing, or that Transformers rearranges as it loads, gets no entry.
@@ -44,7 +44,7 @@ def match_sources(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
     is_base = all(name in (each, prefix + each) for name, each in stored.items())
     written = {each: name if is_base else each for name, each in stored.items()}
     sources = {
-        name: Source(plain[name], written[plain[name]], tuple(tensor.shape))
+        name: TensorSource(plain[name], written[plain[name]], tuple(tensor.shape))
         for name, tensor in model.state_dict().items()
         if name in plain
     }
@@ -56,7 +56,7 @@ def match_sources(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
             layer.bias = module.bias
             if source := sources.get(f"{name}.weight"):
                 sources[f"{name}.weight"] = replace(source, view=torch.t)
-    for name, other in _ties(model):
+    for name, other in tied_tensors(model):
         own, theirs = sources.get(name), sources.get(other)
         if (
             own
@@ -79,8 +79,8 @@ def _split(
     stacking: Stacking,
     stored: dict[str, str],
     written: dict[str, str],
-    sources: dict[str, Source],
-) -> dict[str, Source]:
+    sources: dict[str, TensorSource],
+) -> dict[str, TensorSource]:
     apart = [each for each in stacking.spellings if f"{name}.0.{each[0]}.weight" in stored]
     parts = (apart or stacking.spellings)[0]
     stacks = {key: sources.pop(f"{name}.{key}", None) for key in (stacking.first, "down_proj")}
@@ -89,7 +89,7 @@ def _split(
         for part, layer in enumerate(parts):
             own, key = f"{name}.{expert}.{layer}.weight", stacking.parameter_of(part)
             if own in stored:
-                found[own] = Source(stored[own], written[stored[own]], tuple(shapes[part]))
+                found[own] = TensorSource(stored[own], written[stored[own]], tuple(shapes[part]))
             elif stack := stacks[key]:
                 owner = stack.written.removesuffix(f".{key}")
                 owner = name if owner == stack.written else owner
@@ -98,24 +98,3 @@ def _split(
     experts = [dict(zip(parts, map(_linear, shapes), strict=True)) for _ in range(stacking.count)]
     model.set_submodule(name, SplitExperts(stacking, experts))
     return found
-
-
-def _ties(model: Any) -> list[tuple[str, str]]:
-    if (ties := getattr(model, "all_tied_weights_keys", None)) is not None:
-        return list(ties.items())
-    head = model.get_output_embeddings()  # Transformers 4
-    if head is None or not model.config.get_text_config().tie_word_embeddings:
-        return []
-    names = {module: name for name, module in model.named_modules()}
-    return [(f"{names[head]}.weight", f"{names[model.get_input_embeddings()]}.weight")]
-
-
-def is_for_another_host(model: Any, stored: str) -> bool:
-    """A part that Transformers leaves out and an engine may use, such as a draft's blocks."""
-    owners = (getattr(each, "_keys_to_ignore_on_load_unexpected", None) for each in model.modules())
-    if any(re.search(pattern, stored) for patterns in owners for pattern in patterns or ()):
-        return True
-    text, block = model.config.get_text_config(), re.search(r"\.layers\.(\d+)\.", stored)
-    if block is not None and getattr(text, "num_nextn_predict_layers", None):
-        return bool(int(block[1]) >= text.num_hidden_layers)
-    return stored.startswith("mtp.")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from quantdock.errors import QuantdockError
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.streamed_model import StreamedModel
 
 
 class StopForward(Exception):
@@ -113,10 +113,10 @@ class Streams:
         name = self.calls[0].name if self.calls else None
         return name if name in self._model.blocks else None
 
-    def start(self, windows: Tensor, tables: Mapping[str, Tensor] | None = None) -> None:
-        """``tables`` take the place of the embeddings in the files."""
+    def start(self, windows: Tensor, embeddings: Mapping[str, Tensor] | None = None) -> None:
+        """``embeddings`` take the place of those in the files."""
         self._passes = [greenlet(partial(run_on, self._model, each[None])) for each in windows]
-        self._go_on([()] * len(windows), tables or {})
+        self._go_on([()] * len(windows), embeddings or {})
 
     def advance(self) -> None:
         """Once every call has its output."""
@@ -146,13 +146,13 @@ class Streams:
         self._passes, self.calls, self.outputs = kept, self.calls[numbers], self.outputs[numbers]
 
     def _go_on(
-        self, answers: Iterable[tuple[Any, ...]], tables: Mapping[str, Tensor] | None
+        self, answers: Iterable[tuple[Any, ...]], embeddings: Mapping[str, Tensor] | None
     ) -> None:
-        """The matrices outside the blocks are loaded unless ``tables`` is None."""
+        """The matrices outside the blocks are loaded unless ``embeddings`` is None."""
         with ExitStack() as stack:
-            if tables is not None and self._passes:
+            if embeddings is not None and self._passes:
                 stack.enter_context(self._model.loaded(None))
-                stack.enter_context(self._model.holding(tables))
+                stack.enter_context(self._model.holding(embeddings))
             for name, module in self._pauses.items():
                 stack.enter_context(replaced_forward(module, partial(_pause, name, module)))
             for each, answer in zip(self._passes, answers, strict=True):

@@ -1,4 +1,4 @@
-"""What a model does with text: which blocks run, what is in them, and which tables it reads."""
+"""What a model does with text: which blocks run, what is in them, and which embeddings it reads."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from quantdock.checkpoint.store.files import first_line
 from quantdock.errors import CheckpointWarning, QuantdockError
 from quantdock.quantize.model import tracing
-from quantdock.quantize.model.anatomy import Anatomy, QueryKey, Stage
+from quantdock.quantize.model.anatomy import Anatomy, Stage
 from quantdock.quantize.model.block import Block
-from quantdock.quantize.model.folds import FoldFinder, heads_around
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.fold_search import FoldFinder, heads_around
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import Call, Streams
 from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.rounding.folds import QueryKey
 
 _PROBE_TOKENS = 16
 _ORDINARY_TOKENS = 4096  # tokenizers keep their special ones first or last
@@ -32,7 +33,7 @@ class Survey:
     """Names are the model's own. A tower does not run on text, so none of it is here."""
 
     blocks: dict[str, Block]  # in the order in which they first run
-    tables: tuple[str, ...] = ()  # the embeddings that token ids index
+    embeddings: tuple[str, ...] = ()  # that token ids index
     head: str | None = None  # the layer that gives a logit for each token of the vocabulary
     reads_text: bool = True
 
@@ -73,12 +74,12 @@ def _probe(model: StreamedModel, recipe: Recipe, advance: Callable[[], None]) ->
     seeded = torch.Generator().manual_seed(0)
     tokens = torch.randint(highest // 4, highest, (1, _PROBE_TOKENS), generator=seeded)
     blocks: dict[str, Block] = {}
-    tables: dict[str, None] = {}
+    embeddings: dict[str, None] = {}
 
     def looked_up(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         # Some models first put padding in place of the ids that stand for images.
         if args and args[0].shape == tokens.shape and (args[0].cpu() == tokens).sum() > 8:
-            tables[name] = None
+            embeddings[name] = None
 
     head = _head_of(model)
     with ExitStack() as stack, Streams(model, model.device, head) as streams:
@@ -96,7 +97,7 @@ def _probe(model: StreamedModel, recipe: Recipe, advance: Callable[[], None]) ->
             streams.advance()
         head = head if streams.calls else None
     _refuse_shared_tensors(model, blocks)
-    return Survey(blocks, tuple(tables), head)
+    return Survey(blocks, tuple(embeddings), head)
 
 
 def _head_of(model: StreamedModel) -> str | None:

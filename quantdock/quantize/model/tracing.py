@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantdock.checkpoint.config.names import is_router
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.streams import Call, main_part
 
-_ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")
 _NARROWEST = 32
 _TINY_OUTPUTS, _TINY_RATIO = 128, 32  # such as the gates of linear attention, one for each head
 
@@ -80,7 +80,7 @@ def has_unseen_layers(block: Block, events: list[Event]) -> bool:
 
 def is_worth_packing(name: str, layer: nn.Module) -> bool:
     """Routers and tiny projections save little, and are sensitive to rounding."""
-    if not isinstance(layer, nn.Linear) or _ROUTER.search(name):
+    if not isinstance(layer, nn.Linear) or is_router(name):
         return False
     outputs, inputs = layer.weight.shape
     is_tiny = outputs < _TINY_OUTPUTS and inputs >= _TINY_RATIO * outputs

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,11 @@ _SPREADS = {
     3: (0.8, 0.9, 1.0, 1.1, 1.2, 1.35, 1.6),
     4: (0.75, 0.82, 0.89, 0.96, 1.03, 1.1, 1.2, 1.32, 1.5, 1.8),
 }
+
+
+class Precision(NamedTuple):
+    bits: int
+    group_size: int  # a config may say -1, or more than a layer's inputs; rounding is never told so
 
 
 def split_groups(matrix: Tensor, group_size: int) -> Tensor:

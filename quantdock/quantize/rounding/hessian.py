@@ -17,7 +17,7 @@ _FLOOR = 0.03
 
 
 @contextmanager
-def fast_products() -> Iterator[None]:
+def allowing_tf32() -> Iterator[None]:
     """TF32 on a GPU: float32's range, and ample precision for sums over thousands of tokens."""
     before = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = True
@@ -80,7 +80,7 @@ def correction(moment: SecondMoment, cross: Tensor) -> Tensor:
 
 def moment_of(inputs: Iterable[Tensor], columns: int, device: torch.device) -> SecondMoment:
     moment = SecondMoment(columns, device)
-    with fast_products():
+    with allowing_tf32():
         for x in inputs:
             moment.add(x.reshape(-1, columns).to(device))
     return moment

@@ -11,19 +11,19 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from quantdock.quantize.methods.task import Scheme
 from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.rounding.channel_scales import balanced_scale, levelled
 from quantdock.quantize.rounding.data_free import draw_rotation
 from quantdock.quantize.rounding.gptq import Rounder
 from quantdock.quantize.rounding.grid import (
     Grid,
+    Precision,
     affine_grid,
     group_range,
     search_affine,
     search_codebook,
     split_groups,
 )
-from quantdock.quantize.rounding.transform import balanced_scale, levelled
 from quantdock.quantize.rounding.trellis import round_streams
 from quantdock.weight import Weight
 from quantdock.weight.rotation import Rotation
@@ -40,36 +40,40 @@ CLIPPING_POWER = {2: 4.0, 3: 6.0, 4: 8.0, 8: 8.0}
 class Rounding:
     """How to quantize one layer."""
 
-    scheme: Scheme
+    precision: Precision
     choose_grid: Callable[[Tensor, Tensor], Grid]  # from the weight and each column's importance
     rotation: Rotation | None = None
     has_trellis: bool = False  # which needs no grid
 
 
-def affine_rounding(scheme: Scheme, recipe: Recipe) -> Rounding:
-    return Rounding(scheme, partial(search_affine, **scheme._asdict(), symmetric=recipe.symmetric))
+def affine_rounding(precision: Precision, recipe: Recipe) -> Rounding:
+    return Rounding(
+        precision, partial(search_affine, **precision._asdict(), symmetric=recipe.symmetric)
+    )
 
 
-def gets_trellis(scheme: Scheme, recipe: Recipe) -> bool:
+def gets_trellis(precision: Precision, recipe: Recipe) -> bool:
     """A layer whose groups are too small for a stream keeps the plain codebook."""
-    return recipe.asks_for_trellis and scheme.group_size >= STREAM
+    return recipe.asks_for_trellis and precision.group_size >= STREAM
 
 
 def rotated_rounding(
-    scheme: Scheme, recipe: Recipe, matrices: list[Tensor], energies: Tensor
+    precision: Precision, recipe: Recipe, matrices: list[Tensor], energies: Tensor
 ) -> Rounding:
     """For all of ``matrices``, which read one input with these ``energies``."""
-    size, has_trellis = scheme.group_size, gets_trellis(scheme, recipe)
+    size, has_trellis = precision.group_size, gets_trellis(precision, recipe)
     scale = balanced_scale(matrices, energies, size, 2)
     if has_trellis:
         scale = levelled(scale, matrices, size)
     rotation = draw_rotation(recipe.rotation, size, 1 / scale, recipe.seed)
-    return Rounding(scheme, partial(search_codebook, **scheme._asdict()), rotation, has_trellis)
+    return Rounding(
+        precision, partial(search_codebook, **precision._asdict()), rotation, has_trellis
+    )
 
 
-def round_to_nearest(matrix: Tensor, scheme: Scheme, symmetric: bool) -> Weight:
-    low, high = group_range(split_groups(matrix, scheme.group_size), symmetric)
-    grid = affine_grid(low, high, *scheme, symmetric)
+def round_to_nearest(matrix: Tensor, precision: Precision, symmetric: bool) -> Weight:
+    low, high = group_range(split_groups(matrix, precision.group_size), symmetric)
+    grid = affine_grid(low, high, *precision, symmetric)
     return grid.to_weight(grid.round(matrix))
 
 
@@ -82,7 +86,7 @@ def solve(
     """Layers of one width and group size are rounded together, which shares the column loop."""
     alike = defaultdict(list)
     for layer in targets:
-        alike[roundings[layer].scheme].append(layer)
+        alike[roundings[layer].precision].append(layer)
     weights = {}
     for layers in alike.values():
         own, matrices = hessian, [targets[layer] for layer in layers]
@@ -92,7 +96,7 @@ def solve(
         if roundings[layers[0]].has_trellis:
             assert rotation is not None
             joined = round_streams(
-                torch.cat(matrices), own, roundings[layers[0]].scheme.bits, rotation
+                torch.cat(matrices), own, roundings[layers[0]].precision.bits, rotation
             )
         else:
             rounder = Rounder(own)

@@ -13,10 +13,10 @@ import torch
 from quantdock.checkpoint.formats import TARGETS
 from quantdock.checkpoint.read.overview import size_text
 from quantdock.errors import QuantdockError
-from quantdock.quantize.methods.task import Scheme
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.streamed_model import StreamedModel
+from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.matrix import gets_trellis
-from quantdock.quantize.sizing.schemes import Allocation, Matrix, Setting
+from quantdock.quantize.sizing.allocation import Allocation, Matrix
 from quantdock.weight.synthetic import random_weight, with_trellis
 
 Costs = Mapping[str, Sequence[float]]  # by a matrix's path, for each of its choices
@@ -32,7 +32,7 @@ class Budget:
         self._model, self._allocation = model, allocation
         self._units: dict[object, list[Matrix]] = defaultdict(list)
         for matrix in allocation.matrices:
-            widths = tuple(setting and setting.bits for setting in matrix.choices)
+            widths = tuple(stated and stated.bits for stated in matrix.choices)
             self._units[matrix.unit, widths].append(matrix)
         stored = model.stored_tensors()
         self._dense_bytes = sum(
@@ -55,18 +55,18 @@ class Budget:
         chosen = zip(units, picks, strict=True)
         return self._allocation.settled({m.path: m.choices[i] for unit, i in chosen for m in unit})
 
-    def _growth(self, matrix: Matrix, setting: Setting | None) -> int:
+    def _growth(self, matrix: Matrix, stated: Precision | None) -> int:
         """What packing a matrix adds to the files, which is less than nothing."""
-        if setting is None:
+        if stated is None:
             return 0
         recipe, source = self._allocation.recipe, self._model.sources[f"{matrix.path}.weight"]
-        scheme = self._allocation.scheme(matrix, setting)
+        precision = self._allocation.precision(matrix, stated)
         size, tensors = _packed_size(
             matrix.shape,
-            scheme,
+            precision,
             recipe.method,
             recipe.rotation,
-            gets_trellis(scheme, recipe),
+            gets_trellis(precision, recipe),
         )
         dense = math.prod(matrix.shape) * self._model.headers[source.stored].dtype.itemsize
         return size + tensors * (len(matrix.name) + _HEADER_BYTES) - dense
@@ -74,10 +74,10 @@ class Budget:
     def _loads(self, unit: list[Matrix]) -> list[int]:
         """What each choice takes of the budget."""
 
-        def load(matrix: Matrix, setting: Setting | None) -> int:
+        def load(matrix: Matrix, stated: Precision | None) -> int:
             if self._allocation.recipe.size:
-                return self._growth(matrix, setting)
-            bits = setting.bits if setting else _DENSE_BITS * any(matrix.choices)
+                return self._growth(matrix, stated)
+            bits = stated.bits if stated else _DENSE_BITS * any(matrix.choices)
             return bits * math.prod(matrix.shape)
 
         return [sum(load(m, m.choices[i]) for m in unit) for i in range(len(unit[0].choices))]
@@ -109,14 +109,14 @@ class Budget:
 
 @functools.cache
 def _packed_size(
-    shape: tuple[int, int], scheme: Scheme, method: str, rotation: str, has_trellis: bool
+    shape: tuple[int, int], precision: Precision, method: str, rotation: str, has_trellis: bool
 ) -> tuple[int, int]:
     """Bytes and tensors, as the format itself writes them. They grow in step with the rows."""
     kind = {"rotation": rotation} if method == "rotorquant" else {}
     write = TARGETS[method if method in TARGETS else "gptq"].write
     with torch.random.fork_rng(devices=[]):
         weights = [
-            random_weight(rows, shape[1], *scheme, **kind)  # type: ignore[arg-type]
+            random_weight(rows, shape[1], *precision, **kind)  # type: ignore[arg-type]
             for rows in (32, 64)
         ]
     one, two = (write(with_trellis(each) if has_trellis else each).values() for each in weights)

@@ -7,32 +7,29 @@ prices every layer, and each is really rounded at each width to find ``d``.
 
 from __future__ import annotations
 
-import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 from quantdock.errors import QuantdockError
-from quantdock.quantize.journal import save_tensors
-from quantdock.quantize.methods import tables
-from quantdock.quantize.methods.task import Scheme
 from quantdock.quantize.model.anatomy import Stage
-from quantdock.quantize.model.lazy import StreamedModel
-from quantdock.quantize.model.memory import release_freed_memory
-from quantdock.quantize.model.streams import hidden_first, replaced_forward, run_on
+from quantdock.quantize.model.streamed_model import StreamedModel
+from quantdock.quantize.model.streams import replaced_forward, run_on
 from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.rounding.channel_scales import balanced_scale
+from quantdock.quantize.rounding.folds import per_column
+from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.hessian import (
+    allowing_tf32,
     energy,
-    fast_products,
     floored,
     hessian_of,
     moment_of,
@@ -44,15 +41,16 @@ from quantdock.quantize.rounding.matrix import (
     rotated_rounding,
     solve,
 )
-from quantdock.quantize.rounding.transform import balanced_scale, per_column
-from quantdock.quantize.sizing.schemes import Allocation, Matrix
+from quantdock.quantize.rounding.vocabulary import round_rows
+from quantdock.quantize.sizing.allocation import Allocation, Matrix
+from quantdock.quantize.sizing.recomputation import Spill, recomputed
 
 TOKENS, LONGEST_WINDOW = 4096, 256
 _TRIED_EXPERTS = 8  # of a block; the others cost in proportion to their inputs and gradients
 _TRIED_ROWS, _TRIED_TOKENS = 256, 4096  # of a block's layer, and of the head
 _TOKENS_AT_ONCE = 256
 
-_Rounder = Callable[[Tensor, Scheme], Tensor]
+_Rounder = Callable[[Tensor, Precision], Tensor]
 _Receiver = Callable[[Tensor, Tensor, Tensor], None]  # a layer's weight, input and output gradient
 
 
@@ -96,17 +94,17 @@ class Sensitivity:
     def measure(self, windows: Tensor, scratch: Path | None) -> None:
         model, recipe = self._model, self._allocation.recipe
         with ExitStack() as stack:
-            spill = _Spill(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))))
+            spill = Spill(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))))
             stack.enter_context(model.loaded(None))
             for name in self._survey.blocks:
-                forward = partial(_forgetful, model, name, spill, model.blocks[name].forward)
+                forward = partial(recomputed, model, name, spill, model.blocks[name].forward)
                 stack.enter_context(replaced_forward(model.blocks[name], forward))
-            for path in {*self._open, *self._survey.tables, *filter(None, [self._survey.head])}:
+            for path in {*self._open, *self._survey.embeddings, *filter(None, [self._survey.head])}:
                 tap = partial(self._tap, path)
                 stack.enter_context(model.module.get_submodule(path).register_forward_hook(tap))
             # The backward passes of a GPU's fused attention are not repeatable bit for bit.
             fused = [SDPBackend.FLASH_ATTENTION] * (model.device.type == "cpu")
-            with fast_products(), sdpa_kernel([SDPBackend.MATH, *fused]), torch.enable_grad():
+            with allowing_tf32(), sdpa_kernel([SDPBackend.MATH, *fused]), torch.enable_grad():
                 output = run_on(model, windows)
                 self._tokens = output.shape[:-1].numel()
                 output.backward(_drawn_gradient(output.data, model, recipe.seed))
@@ -128,8 +126,8 @@ class Sensitivity:
             return None
         self._enter(self._model.block_of(path))
         matrix = self._open[path]
-        if path in self._survey.tables:
-            cost = self._of_table(matrix, weight, x.flatten(), gradient)
+        if path in self._survey.embeddings:
+            cost = self._of_embedding(matrix, weight, x.flatten(), gradient)
         elif self._stands_back(matrix, x := x.flatten(0, -2), gradient):
             return None
         else:
@@ -137,8 +135,8 @@ class Sensitivity:
         self._pending[path] = self._pending.get(path, 0) + cost
         return None
 
-    def _schemes(self, matrix: Matrix) -> list[Scheme]:
-        return [self._allocation.scheme(matrix, each) for each in matrix.choices if each]
+    def _precisions(self, matrix: Matrix) -> list[Precision]:
+        return [self._allocation.precision(matrix, each) for each in matrix.choices if each]
 
     def _of_layer(
         self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor, rounded: _Rounder
@@ -151,7 +149,7 @@ class Sensitivity:
         most = _TRIED_ROWS if matrix.path in self._stages else _TRIED_TOKENS
         covered, chosen = masses.topk(min(most, len(masses)))
         weight, gradient = weight[chosen], gradient[:, chosen]
-        trials = (rounded(weight, scheme) - weight for scheme in self._schemes(matrix))
+        trials = (rounded(weight, precision) - weight for precision in self._precisions(matrix))
         costs = torch.stack([(gradient @ missed * x).sum(1).square().sum() for missed in trials])
         return costs * masses.sum() / covered.sum().clamp(min=1e-30)
 
@@ -163,19 +161,21 @@ class Sensitivity:
             rounded = partial(self._rounded_rows, self._of_tied_head)
             self._head_cost = self._of_layer(matrix, weight, x, gradient, rounded)
 
-    def _of_table(self, matrix: Matrix, weight: Tensor, tokens: Tensor, gradient: Tensor) -> Tensor:
-        table = self._model.module.get_submodule(matrix.path)
+    def _of_embedding(
+        self, matrix: Matrix, weight: Tensor, tokens: Tensor, gradient: Tensor
+    ) -> Tensor:
+        embedding = self._model.module.get_submodule(matrix.path)
         present, places = tokens.unique(return_inverse=True)
         rows, is_tied = weight[present], matrix.path == self._allocation.tied
-        # Some tables scale what they look up.
-        scale = table.forward(present[None]).norm() / rows.norm().clamp(min=1e-20)
+        # Some embeddings scale what they look up.
+        scale = embedding.forward(present[None]).norm() / rows.norm().clamp(min=1e-20)
         rounded = partial(self._rounded_rows, self._of_tied_head if is_tied else None)
-        trials = (rounded(rows, scheme) - rows for scheme in self._schemes(matrix))
+        trials = (rounded(rows, precision) - rows for precision in self._precisions(matrix))
         costs = torch.stack([(each[places] * gradient).sum(1).square().sum() for each in trials])
         return costs * scale**2 + (self._head_cost if is_tied else 0)
 
-    def _rounded_rows(self, hessian: Tensor | None, rows: Tensor, scheme: Scheme) -> Tensor:
-        return tables.round_rows(rows, scheme, self._trial_recipe, hessian, sweeps=0).dequantize()
+    def _rounded_rows(self, hessian: Tensor | None, rows: Tensor, precision: Precision) -> Tensor:
+        return round_rows(rows, precision, self._trial_recipe, hessian, sweeps=0).dequantize()
 
     def _stands_back(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> bool:
         """Whether enough of the experts beside this layer have been tried."""
@@ -197,15 +197,15 @@ class Sensitivity:
         return partial(self._rounded, self._stages[path], hessian, floored(energy(x)))
 
     def _rounded(
-        self, stage: Stage, hessian: Tensor, energies: Tensor, weight: Tensor, scheme: Scheme
+        self, stage: Stage, hessian: Tensor, energies: Tensor, weight: Tensor, precision: Precision
     ) -> Tensor:
         recipe = self._trial_recipe
-        rounding, scale = affine_rounding(scheme, recipe), torch.ones_like(weight[0])
+        rounding, scale = affine_rounding(precision, recipe), torch.ones_like(weight[0])
         if recipe.method == "rotorquant":
-            rounding = rotated_rounding(scheme, recipe, [weight], energies)
+            rounding = rotated_rounding(precision, recipe, [weight], energies)
         elif stage.fold:
-            power = CLIPPING_POWER[scheme.bits]
-            scale = balanced_scale([weight], energies, scheme.group_size, power, stage.fold)
+            power = CLIPPING_POWER[precision.bits]
+            scale = balanced_scale([weight], energies, precision.group_size, power, stage.fold)
             scale = per_column(scale, stage.fold)
         solved = solve(hessian / scale / scale[:, None], {0: weight * scale}, {0: rounding}, 0)
         return solved[0].dequantize() / scale
@@ -220,11 +220,11 @@ class Sensitivity:
             tried[self._open[path].unit] += mass * (path in self._pending)
         for path in {*self._pending, *self._masses}:
             matrix = self._open[path]
-            found = self._pending.get(path, torch.zeros(len(self._schemes(matrix))))
+            found = self._pending.get(path, torch.zeros(len(self._precisions(matrix))))
             if not found.isfinite().all():
                 raise QuantdockError(
-                    f"the model's gradient at {matrix.name} is NaN or infinite, so no plan can be "
-                    "made: give --bits 2, 3, 4 or 8"
+                    f"the model's gradient at {matrix.name} is NaN or infinite, so no widths can "
+                    "be chosen: give --bits 2, 3, 4 or 8"
                 )
             share = whole[matrix.unit] / tried[matrix.unit] if tried[matrix.unit] else 1.0
             costs = iter((found * share / (2 * self._tokens)).tolist())
@@ -246,41 +246,3 @@ def _drawn_gradient(output: Tensor, model: StreamedModel, seed: int) -> Tensor:
         drawn = torch.searchsorted(logits.cumsum(-1), uniform).clamp(max=logits.shape[1] - 1)
         logits.scatter_add_(1, drawn, -torch.ones_like(uniform))
     return output
-
-
-class _Spill:
-    """Keeps each block's input on disk between the forward pass and the backward one."""
-
-    def __init__(self, folder: Path) -> None:
-        self._paths = (folder / str(number) for number in itertools.count())
-
-    @contextmanager
-    def saving(self, hidden: Tensor) -> Iterator[None]:
-        def pack(tensor: Tensor) -> Tensor | Path:
-            if tensor.data_ptr() != hidden.data_ptr() or tensor.shape != hidden.shape:
-                return tensor
-            save_tensors(tensor.detach(), path := next(self._paths))
-            return path
-
-        def unpack(saved: Tensor | Path) -> Tensor:
-            return torch.load(saved, weights_only=True) if isinstance(saved, Path) else saved
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            yield
-        hidden = hidden.new_empty(0)  # the graph keeps the hooks
-
-
-def _forgetful(
-    model: StreamedModel, name: str, spill: _Spill, forward: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Runs a block without keeping it. The backward pass loads it and runs it again."""
-
-    def load_and_run(hidden: Tensor, *others: Any) -> Any:
-        release_freed_memory()
-        with model.loaded(name):
-            return forward(hidden.clone(), *others, **kwargs)
-
-    block: nn.Module = model.blocks[name]
-    args = hidden_first(block, args, kwargs)
-    with spill.saving(args[0]):
-        return checkpoint(load_and_run, *args, use_reentrant=False)

@@ -16,7 +16,7 @@ from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.synthetic import random_weight
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs, save_dense, tiny_model
-from tests.quantize.tiny import TOKENS, divergence, quantize
+from tests.quantize.tiny import TOKENS, divergence, quantize, slow
 
 TABLE, HEAD = "model.embed_tokens.rows", "lm_head"
 CASES = {
@@ -27,7 +27,7 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=["tied", "untied", *slow(["scaled"], ["awq"])])
 def case(request, dense, tmp_path_factory):
     family, tied, settings, widths = CASES[request.param]
     source, output = dense(family, tie_word_embeddings=tied), tmp_path_factory.mktemp("out") / "m"

@@ -16,7 +16,7 @@ from quantdock.modeling.evaluation import check_vocabulary
 from quantdock.quantize.data.calibration import read_windows
 from quantdock.quantize.data.self_calibration import KINDS, write_windows
 from quantdock.quantize.data.text import TextSource
-from quantdock.quantize.model.lazy import StreamedModel
+from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.recipe import Recipe
 
 OWN_TEXT = "text that the model wrote"

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.read.architecture import is_for_another_host
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
@@ -21,7 +22,7 @@ from quantdock.checkpoint.store.files import read_config
 from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import Stacking
-from quantdock.quantize.model.sources import Source, is_for_another_host, match_sources
+from quantdock.quantize.model.sources import TensorSource, match_sources
 
 
 def _already_quantized(folder: Path) -> QuantdockError:
@@ -70,7 +71,7 @@ class StreamedModel:
         for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, TensorSource] = {}
         self._rearranged: list[
             str
         ] = []  # stored tensors that are copied as they are, like the next
@@ -157,7 +158,7 @@ class StreamedModel:
             )
         self._carried.append(stored)  # a whole part that this class lacks, such as a pooler
 
-    def source_of(self, name: str) -> Source:
+    def source_of(self, name: str) -> TensorSource:
         if name in self.sources:
             return self.sources[name]
         if self._rearranged:

@@ -9,11 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from quantdock.quantize.model.anatomy import Fold, QueryKey
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.streams import Call
 from quantdock.quantize.model.tracing import Event, in_each_expert, reads_the_routed_tokens
-from quantdock.quantize.rounding import transform
+from quantdock.quantize.rounding.channel_scales import WIDEST_RATIO
+from quantdock.quantize.rounding.folds import (
+    Fold,
+    QueryKey,
+    Tensors,
+    fold_query_key,
+    fold_scale,
+    per_key_channel,
+)
 
 _NEAREST_LAYERS = 4
 # Of the change that half the fold makes. Rounding leaves about a millionth.
@@ -57,8 +64,8 @@ class FoldFinder:
         tensors, keys = self._block.tensors(), len(self._block.weight(pair.key))
         for tied in 1, 2:
             guess = replace(pair, tied_channels=tied)
-            scale = transform.per_key_channel(self._random_scale(keys // tied), guess)
-            if self._is_proven(transform.fold_query_key(tensors, guess, scale), pair.key):
+            scale = per_key_channel(self._random_scale(keys // tied), guess)
+            if self._is_proven(fold_query_key(tensors, guess, scale), pair.key):
                 return guess
         return pair
 
@@ -106,7 +113,7 @@ class FoldFinder:
     def _first_proven(self, guesses: Iterator[Fold]) -> Fold | None:
         def is_right(fold: Fold) -> bool:
             scale = self._random_scale(fold.channels)
-            folded = transform.fold_scale(self._block.tensors(), fold, scale)
+            folded = fold_scale(self._block.tensors(), fold, scale)
             return self._is_proven(folded, fold.producer)
 
         return next(filter(is_right, guesses), None)
@@ -114,20 +121,20 @@ class FoldFinder:
     def _random_scale(self, channels: int) -> Tensor:
         """As wide as any that a method chooses, so that it meets the same clamps."""
         exponents = torch.rand(channels, generator=torch.Generator().manual_seed(0)) * 2 - 1
-        return (transform.WIDEST_RATIO**exponents).to(self._block.device)
+        return (WIDEST_RATIO**exponents).to(self._block.device)
 
-    def _is_proven(self, folded: transform.Tensors, half: str) -> bool:
+    def _is_proven(self, folded: Tensors, half: str) -> bool:
         """Half the fold must show, or the probe says nothing about this part of the block."""
         halved = {name: tensor for name, tensor in folded.items() if name.startswith(f"{half}.")}
         return self._change(folded) < _TOLERANCE * min(1.0, self._change(halved))
 
-    def _change(self, tensors: transform.Tensors) -> float:
+    def _change(self, tensors: Tensors) -> float:
         return sum(
             float(((new - old).norm(dim=-1) / old.norm(dim=-1).clamp(min=1e-20)).mean())
             for new, old in zip(self._results(tensors), self._expected, strict=True)
         )
 
-    def _results(self, tensors: transform.Tensors) -> list[Tensor]:
+    def _results(self, tensors: Tensors) -> list[Tensor]:
         """With what the block leaves for later ones in its arguments."""
         output = self._block.run(self._call, tensors)
         given = (*self._call.args, *self._call.kwargs.values())

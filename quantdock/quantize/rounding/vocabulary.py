@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantdock.quantize.methods.task import Scheme
 from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.hessian import (
+    allowing_tf32,
     correction,
-    fast_products,
     hessian_of,
     moment_of,
 )
@@ -27,17 +27,21 @@ _ELEMENTS_AT_ONCE = 1 << 25
 
 
 def round_rows(
-    matrix: Tensor, scheme: Scheme, recipe: Recipe, hessian: Tensor | None = None, sweeps: int = 1
+    matrix: Tensor,
+    precision: Precision,
+    recipe: Recipe,
+    hessian: Tensor | None = None,
+    sweeps: int = 1,
 ) -> Weight:
     """``hessian`` is of the head's input. An embedding has none: all its errors count alike."""
     chunks = matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1]))
     if recipe.method == "rtn":
-        return _joined([round_to_nearest(rows, scheme, recipe.symmetric) for rows in chunks])
+        return _joined([round_to_nearest(rows, precision, recipe.symmetric) for rows in chunks])
     if hessian is None:
         hessian = torch.eye(matrix.shape[1], device=matrix.device)
-    rounding = affine_rounding(scheme, recipe)
+    rounding = affine_rounding(precision, recipe)
     if recipe.method == "rotorquant":
-        rounding = rotated_rounding(scheme, recipe, [matrix], hessian.diagonal())
+        rounding = rotated_rounding(precision, recipe, [matrix], hessian.diagonal())
     return _joined([solve(hessian, {0: rows}, {0: rounding}, sweeps)[0] for rows in chunks])
 
 
@@ -52,16 +56,20 @@ def _joined(parts: list[Weight]) -> Weight:
 
 
 def fit_head(
-    matrix: Tensor, scheme: Scheme, recipe: Recipe, original: list[Tensor], quantized: list[Tensor]
+    matrix: Tensor,
+    precision: Precision,
+    recipe: Recipe,
+    original: list[Tensor],
+    quantized: list[Tensor],
 ) -> Weight:
     """On the quantized model's final states, to give the original's logits."""
     if not quantized:
-        return round_rows(matrix, scheme, recipe)
+        return round_rows(matrix, precision, recipe)
     moment = moment_of(quantized, matrix.shape[1], matrix.device)
     cross = matrix.new_zeros(matrix.shape[1], matrix.shape[1])
-    with fast_products():
+    with allowing_tf32():
         for pair in zip(original, quantized, strict=True):
             wanted, x = (each.flatten(0, -2).to(matrix.device) for each in pair)
             cross.addmm_((wanted - x).T, x)
     target = torch.addmm(matrix, matrix, correction(moment, cross))
-    return round_rows(target, scheme, recipe, hessian_of(moment))
+    return round_rows(target, precision, recipe, hessian_of(moment))
