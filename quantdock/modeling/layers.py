@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from quantdock.checkpoint.formats import TARGETS, layout_of, read_layer
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.errors import QuantdockError
+from quantdock.layers.dense_view import DenseView
 from quantdock.layers.embedding import ROW_KERNEL, look_up_rows
 from quantdock.layers.linear import QuantLinear
-from quantdock.modeling.dense_view import DenseView
 from quantdock.weight import Weight
 
 
