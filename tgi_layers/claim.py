@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_head
+from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_expert, is_head
 from quantdock.checkpoint.config.scheme import WHOLE
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.read.ownership import holds_packed_layers
@@ -44,7 +44,7 @@ def open_packed(folder: Path, quantize: str | None) -> Checkpoint | None:
     return checkpoint
 
 
-def claim_reason(checkpoint: Checkpoint, launch: Launch) -> str | None:
+def reason_to_load(checkpoint: Checkpoint, launch: Launch) -> str | None:
     """Why we load a packed checkpoint. None leaves it to TGI."""
     if launch.quantize in OUR_METHODS:
         return f"--quantize {launch.quantize}"
@@ -152,7 +152,12 @@ def _layer_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
     if files != set(checkpoint.folder.glob("*.safetensors")):
         yield "would also read a stray weights file"
     for name, layer in checkpoint.layers.items():
-        if is_head(name) or is_embedding(name) or has_token_rows(name) or models.is_router(name):
+        if (
+            is_head(name)
+            or is_embedding(name)
+            or has_token_rows(name)
+            or models.is_read_directly(name)
+        ):
             yield f"expects {name} to be dense"
         if any(part in name for part in _dense_modules(checkpoint)):
             yield f"would take {name} for one of modules_to_not_convert"
@@ -161,7 +166,7 @@ def _layer_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
             yield f"cannot split the {layer.in_features} inputs of {name} into whole groups"
         if spec.format == "gptq" and f"{name}.g_idx" not in layer.tensor_names:
             yield f"needs a g_idx for {name}"
-        if models.is_expert(name) and not (launch.has_marlin and (spec.sym or spec.label == "awq")):
+        if is_expert(name) and not (launch.has_marlin and (spec.sym or spec.label == "awq")):
             yield "would run every expert for every token"
     blocks = tuple({name.rsplit(".", 2)[0] + "." for name in checkpoint.layers})
     for name in checkpoint.dense_names:

@@ -34,7 +34,7 @@ class _PatchingFinder(MetaPathFinder):
 
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
-            getattr(import_module("tgi_layers.patches"), _PATCHES[name])(module)
+            getattr(import_module("tgi_layers.shard.patches"), _PATCHES[name])(module)
 
         loader.exec_module = execute_and_patch
         return spec

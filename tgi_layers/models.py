@@ -1,5 +1,7 @@
 """What TGI's own models can and cannot do with a packed checkpoint. Imports no TGI."""
 
+from quantdock.checkpoint.config.names import is_router
+
 # TGI has its own code for these. It hands every other model type to Transformers.
 OWN_MODEL_TYPES = (
     *("baichuan", "bloom", "cohere", "dbrx", "deepseek_v2", "deepseek_v3", "falcon", "galactica"),
@@ -15,10 +17,6 @@ MISREAD_MODEL_TYPES = (*DENSE_ONLY_MODEL_TYPES, "gpt_neox", "mpt")
 BIAS_FREE_MODEL_TYPES = ("gemma", "gemma2", "gemma3_text", "llama", "mistral", "mixtral", "phi3")
 
 
-def is_router(layer: str) -> bool:
-    """Or OPT's projections, which TGI reads in the same way, without asking its loader."""
-    return layer.endswith((".gate", ".project_in", ".project_out"))
-
-
-def is_expert(layer: str) -> bool:
-    return ".experts." in layer
+def is_read_directly(layer: str) -> bool:
+    """TGI reads routers, and OPT's projections, without asking its loader."""
+    return is_router(layer) or layer.endswith((".project_in", ".project_out"))

@@ -15,10 +15,11 @@ from safetensors.torch import load_file, save_file
 
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
+from tests.checkpoint.damages import NAMED_DAMAGE
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.tgi_layers import real
 from tests.tgi_layers.layers import edit_config, edit_tensors
-from tgi_layers.accounting import check_unread
+from tgi_layers.loading.accounting import check_unread
 
 TOLERANCE = 0.02
 LAYER = "model.layers.1.mlp.up_proj"
@@ -66,8 +67,6 @@ def error(folder, loader, reference):
         ("model.layers.1.enorm.weight", {"num_nextn_predict_layers": 1}, False),
         ("vision_tower.vision_model.post_layernorm.weight", {}, True),
         ("vision_tower.vision_model.embeddings.class_embedding", {}, False),
-        ("lm_head.weight", {"tie_word_embeddings": True}, True),
-        ("lm_head.weight", {}, False),
     ],
 )
 def test_what_tgi_may_leave_unread(packed, tmp_path, name, config, harmless):
@@ -81,6 +80,26 @@ def test_what_tgi_may_leave_unread(packed, tmp_path, name, config, harmless):
     else:
         with pytest.raises(QuantdockError, match=f"no place for {name}"):
             check_unread(checkpoint, read)
+
+
+def test_a_head_may_go_unread_only_if_it_is_the_embedding(packed, tmp_path):
+    folder = copy(packed, "ours", tmp_path)
+    edit_config(folder, {"tie_word_embeddings": True})
+    read = set(Checkpoint(folder).files.headers) - {"lm_head.weight"}
+    with pytest.raises(QuantdockError, match=r"lm_head\.weight differs from the embedding"):
+        check_unread(Checkpoint(folder), read)
+    edit_tensors(folder, lambda t: t["lm_head.weight"].copy_(t["model.embed_tokens.weight"]))
+    check_unread(Checkpoint(folder), read)
+
+
+@in_tgi
+@each_loader
+@pytest.mark.parametrize("damage", NAMED_DAMAGE)
+def test_damaged_values_are_refused(packed, loader, damage, tmp_path):
+    change, cause = NAMED_DAMAGE[damage]
+    change(folder := copy(packed, loader, tmp_path))
+    with pytest.raises(QuantdockError, match=cause):
+        real.load(folder, LOADERS[loader][1])
 
 
 @in_tgi

@@ -140,14 +140,14 @@ def drop_layer(tensors):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (drop_layer, f"layer {LAYER} is missing"),
+        (drop_layer, f"{LAYER}.weight is missing"),
         (lambda all_: all_.pop(f"{LAYER}.qzeros"), f"{LAYER}.qzeros is missing"),
-        (lambda all_: all_.pop("model.norm.weight"), "model.norm.weight does not exist"),
+        (lambda all_: all_.pop("model.norm.weight"), "model.norm.weight is missing"),
         (lambda all_: all_[f"{LAYER}.scales"][0].fill_(torch.nan), f"{LAYER}: .*(NaN|finite)"),
         (lambda all_: all_[f"{LAYER}.g_idx"].fill_(-1), f"{LAYER}: .*g_idx"),
         (lambda all_: all_.update({f"{LAYER}.bias": torch.ones(256)}), f"{LAYER}.bias is not zero"),
         (lambda all_: all_["model.norm.weight"].fill_(1e5), "norm.weight is beyond float16"),
-        ({"intermediate_size": 512}, r"_proj.weight is \[.*config.json says \[.*512"),
+        ({"intermediate_size": 512}, r"_proj contradicts config.json: .* not \[.*512"),
         ({"num_hidden_layers": 1, "model_type": "mistral"}, "no place for model.layers.1"),
     ],
 )
@@ -157,5 +157,5 @@ def test_damage_is_refused_at_load_by_name(damage, message, tmp_path):
         edit_tensors(folder, damage)
     else:
         edit_config(folder, damage)
-    with pytest.raises((QuantdockError, RuntimeError), match=message):
+    with pytest.raises(QuantdockError, match=message):
         real.load(folder, "omniquant")

@@ -9,15 +9,15 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.tgi_layers.layers import edit_config, edit_tensors
-from tgi_layers import folders
-from tgi_layers.claim import Launch, checkpoint_refusal, claim_reason, open_packed
+from tgi_layers.claim import Launch, checkpoint_refusal, open_packed, reason_to_load
+from tgi_layers.shard import folders
 
 LAYER = "model.layers.0.mlp.up_proj"
 
 
 def claim(folder, launch):
     checkpoint = open_packed(folder, launch.quantize)
-    return checkpoint and claim_reason(checkpoint, launch)
+    return checkpoint and reason_to_load(checkpoint, launch)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,8 @@ def test_what_tgi_would_skip_or_trip_over_is_ours_to_judge(dense, tmp_path):
     folder = quantize_folder(dense, tmp_path / "q")
     edit_tensors(folder, lambda tensors: tensors.update({f"{LAYER}.bias": torch.zeros(256)}))
     assert claim(folder, Launch("gptq")) is None
-    edit_tensors(folder, lambda tensors: tensors[f"{LAYER}.scales"][0].fill_(torch.nan))
+    huge = {f"{LAYER}.scales": torch.full((4, 256), 1e5)}
+    edit_tensors(folder, lambda tensors: tensors.update(huge))
     assert f"{LAYER}.scales" in claim(folder, Launch("gptq"))
     edit_tensors(folder, lambda tensors: tensors[f"{LAYER}.bias"].fill_(1))
     assert f"drop {LAYER}.bias" in claim(folder, Launch("gptq"))

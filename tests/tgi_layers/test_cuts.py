@@ -10,9 +10,9 @@ from quantdock.errors import QuantdockError
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.synthetic import random_weight
 from tests.tgi_layers.layers import LAYERS, inputs, open_layer, relative_error, write_checkpoint
-from tgi_layers.accounting import check_unread
-from tgi_layers.cuts import Rank, separate_heads
-from tgi_layers.tensors import TensorSource
+from tgi_layers.loading.accounting import check_unread
+from tgi_layers.loading.cuts import Rank, separate_heads
+from tgi_layers.loading.tensors import TensorSource
 
 TWO = Rank(0, 2), Rank(1, 2)
 

@@ -11,7 +11,7 @@ from tests.tgi_layers.layers import (
     edit_config,
 )
 from tests.tgi_layers.tiny import NO_WINDOW, TOLERANCE, quantized
-from tgi_layers import planning
+from tgi_layers.shard import planning
 
 pytestmark = [pytest.mark.engine, real.needs_server]
 exact_arithmetic = tiny.exact_arithmetic

@@ -12,8 +12,8 @@ from tests.tgi_layers.layers import (
     edit_tensors,
 )
 from tests.tgi_layers.tiny import NO_WINDOW, TOLERANCE, error_of, quantized
-from tgi_layers import patches
 from tgi_layers.models import OWN_MODEL_TYPES
+from tgi_layers.shard import patches
 
 pytestmark = [pytest.mark.engine, real.needs_server]
 exact_arithmetic = tiny.exact_arithmetic
@@ -118,7 +118,7 @@ def test_mixtral_with_a_dense_expert(tmp_path):
 
 def test_deepseek_v3_routing_is_refused_by_name():
     real.import_models()
-    from tgi_layers.moe import RoutedLayer
+    from tgi_layers.loading.moe import RoutedLayer
 
     with pytest.raises(QuantdockError, match=r"mlp\.experts: sigmoid routing"):
         RoutedLayer(prefix="mlp.experts", weights=None, n_experts=8, scoring_func="sigmoid")

@@ -8,13 +8,15 @@ from unittest import mock
 
 import pytest
 
+from quantdock.errors import QuantdockError
 from quantdock.hosting.patching import locate, probe
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.tgi_layers import real
 from tests.tgi_layers.layers import edit_tensors
-from tgi_layers import features, patches
+from tgi_layers import features
 from tgi_layers.features import FEATURES
 from tgi_layers.methods import METHOD_VARIABLE
+from tgi_layers.shard import patches
 
 pytestmark = [pytest.mark.engine, real.needs_server]
 
@@ -162,6 +164,6 @@ def test_loading_leaves_tgi_as_it_was_even_when_it_fails(folders, tmp_path):
     before = targets()
     folder = quantize_folder(folders["dense"][0], tmp_path / "packed", bits=3)
     edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
-    with pytest.raises(RuntimeError, match=r"model\.norm\.weight"):
+    with pytest.raises(QuantdockError, match=r"model\.norm\.weight"):
         real.load(folder)
     assert targets() == before

@@ -4,8 +4,8 @@ import pytest
 
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices, Device
-from tgi_layers import planning
 from tgi_layers.claim import Launch
+from tgi_layers.shard import planning
 
 GEMMA2 = {"model_type": "gemma2", "torch_dtype": "bfloat16", "head_dim": 256}
 LLAMA = {"model_type": "llama", "torch_dtype": "bfloat16", "head_dim": 128}

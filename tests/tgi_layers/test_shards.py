@@ -28,7 +28,7 @@ def test_the_four_cuts_match_the_whole_layer_on_two_ranks(case, tmp_path):
     from text_generation_server.utils.dist import FakeGroup
     from text_generation_server.utils.weights import Weights
 
-    from tgi_layers.loader import Loader
+    from tgi_layers.loading.loader import Loader
 
     checkpoint, name = open_layer(case, tmp_path)
     dense = checkpoint.weight(name).dequantize()

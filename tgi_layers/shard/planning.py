@@ -17,7 +17,7 @@ from quantdock.hosting.plan.overflow_guard import OverflowGuard, residual_scale
 from tgi_layers import defaults
 from tgi_layers.claim import Launch
 from tgi_layers.features import FEATURES
-from tgi_layers.log import logger
+from tgi_layers.shard.log import logger
 
 _DTYPES: tuple[str, ...] = ("bfloat16", "float16")
 _FLOAT16_METHODS = ("awq", "exl2", "gptq", "marlin")  # TGI's kernels for these take nothing else
@@ -95,15 +95,15 @@ def settle_attention(
 
 
 def _engine(
-    config: Mapping[str, Any], device: Device, *, claimed: bool, method: str | None, has_flash: bool
+    config: Mapping[str, Any], device: Device, *, is_ours: bool, method: str | None, has_flash: bool
 ) -> Engine:
     """``method`` is TGI's own, where it loads the model. Without ``has_flash`` it uses SDPA."""
     dtypes, default = _DTYPES, None
     if device.platform == "cpu":
         default = "bfloat16"
-    elif not claimed and method in _FLOAT16_METHODS:
+    elif not is_ours and method in _FLOAT16_METHODS:
         dtypes, default = ("float16",), "float16"
-    elif not claimed or device.platform == "xpu":
+    elif not is_ours or device.platform == "xpu":
         default = "bfloat16" if config.get("model_type") in _BFLOAT16_MODEL_TYPES else "float16"
     offered = backends(device) if has_flash else (Backend("sdpa", applies_soft_cap=False),)
     return Engine("TGI", offered, dtypes, default, has_guard=has_flash)
@@ -114,19 +114,19 @@ def make_plan(
     device: Device,
     launch: Launch,
     choices: Choices,
-    claimed: bool,
+    is_ours: bool,
 ) -> tuple[Plan | None, str | None]:
     """The plan, and the dtype for TGI: None where its own choice stands."""
     if not plan.enabled():
         return None, choices.dtype
     stated = config.get("quantization_config")
     method = launch.quantize or (stated.get("quant_method") if isinstance(stated, dict) else None)
-    engine = _engine(config, device, claimed=claimed, method=method, has_flash=launch.has_flash)
+    engine = _engine(config, device, is_ours=is_ours, method=method, has_flash=launch.has_flash)
     if not launch.has_flash:
         choices = replace(choices, backend=None)
     model = Model.from_config(config)
     decided = plan.make_plan(model, device, engine, choices)
-    stands = not claimed and decided.dtype == (choices.dtype or engine.default_dtype)
+    stands = not is_ours and decided.dtype == (choices.dtype or engine.default_dtype)
     if not stands or decided.guard or model.soft_cap:
         logger.info("quantdock: %s", "; ".join(decided.lines()))
     for warning in decided.warnings:
@@ -134,17 +134,14 @@ def make_plan(
     return decided, choices.dtype if stands else decided.dtype
 
 
-def apply_overflow_guard(model: nn.Module, *, required: bool) -> None:
+def apply_overflow_guard(model: nn.Module) -> None:
     """Scale Gemma's residual stream as ``OverflowGuard`` does. TGI's gains are float32."""
     decoders: list[Any] = [module for module in model.modules() if OverflowGuard.fits(module)]
     if not decoders:
-        problem = (
+        raise QuantdockError(
             "this TGI's Gemma is not one that we can guard against overflowing float16: use "
             f"--dtype bfloat16, or {FEATURES.engine} {FEATURES.versions}"
         )
-        if required:
-            raise QuantdockError(problem)
-        logger.warning("quantdock: %s", problem)
     for decoder in decoders:
         writers, readers = [], [decoder.norm]
         for layer in decoder.layers:

@@ -15,10 +15,11 @@ from functools import partial
 from typing import Any
 
 from quantdock.hosting.patching import Patch, locate, probe
-from tgi_layers import command_line, features
+from tgi_layers import features
 from tgi_layers.features import FEATURES
-from tgi_layers.loading import Loading, StockLoading
+from tgi_layers.loading.replacements import Loading, NativeLoading
 from tgi_layers.server import PACKAGE, named_arguments
+from tgi_layers.shard import command_line
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ Rows = tuple[Patch | Reliance, ...]
 
 
 def _get_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from tgi_layers import startup
+    from tgi_layers.shard import startup
 
     return startup.load(original, named_arguments(original, args, kwargs), _patched_for)
 
@@ -78,7 +79,7 @@ WITH_MODELS: Rows = (
 WHILE_TGI_LOADS: Rows = (
     Patch(
         f"{PACKAGE}.utils.weights:Weights.get_filename",
-        StockLoading.note_read,
+        NativeLoading.note_read,
         (features.ACCOUNTING,),
         "Every read passes here, and TGI does not notice a tensor that it never reads.",
     ),
@@ -218,7 +219,7 @@ def patch_command_line(cli: Any) -> None:
 
 def patch_models(models: Any) -> None:
     if not _install_for_good(WITH_MODELS):
-        from tgi_layers import startup
+        from tgi_layers.shard import startup
 
         startup.refuse_what_tgi_cannot_serve()
 
@@ -243,7 +244,7 @@ def _probe(rows: Rows) -> list[Patch]:
 
 
 @contextmanager
-def _patched_for(loading: Loading | StockLoading) -> Iterator[None]:
+def _patched_for(loading: Loading | NativeLoading) -> Iterator[None]:
     with ExitStack() as undo:
         for patch in _probe(WHILE_WE_LOAD if isinstance(loading, Loading) else WHILE_TGI_LOADS):
             _apply_until(undo, replace(patch, replacement=partial(patch.replacement, loading)))

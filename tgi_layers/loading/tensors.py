@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.config.names import TOKEN_ROWS, has_token_rows
-from quantdock.checkpoint.config.spec import is_embedding
+from quantdock.checkpoint.config.names import TOKEN_ROWS, has_token_rows, is_embedding
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight

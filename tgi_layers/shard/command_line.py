@@ -13,7 +13,7 @@ _METHODS_THAT_MAY_BE_OURS = (*OUR_METHODS, "awq", "gptq", "marlin")
 
 
 def serve(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from tgi_layers import startup  # takes seconds, and TGI's other commands do not need it
+    from tgi_layers.shard import startup  # takes seconds, and TGI's other commands do not need it
 
     arguments = named_arguments(original, args, kwargs)
     quantize, dtype = arguments["quantize"] and arguments["quantize"].value, None

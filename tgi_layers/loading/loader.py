@@ -10,20 +10,19 @@ import torch
 from text_generation_server.utils import weights as tgi
 from torch import Tensor, nn
 
-from quantdock.checkpoint.config.names import has_token_rows
-from quantdock.checkpoint.config.spec import is_embedding, is_head
+from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_head
+from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan.float16 import check_packed_fits_float16
 from quantdock.layers.embedding import QuantEmbedding, RowEmbedding
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
-from tgi_layers.accounting import check_shapes
-from tgi_layers.cuts import Rank, separate_heads
-from tgi_layers.embedding import ScaledEmbedding
 from tgi_layers.features import FEATURES, LOADING, MIXED_LAYERS
+from tgi_layers.loading.cuts import Rank, separate_heads
+from tgi_layers.loading.embedding import ScaledEmbedding
+from tgi_layers.loading.tensors import TensorSource
 from tgi_layers.server import tgi_module
-from tgi_layers.tensors import TensorSource
 
 _SOURCE = "<quantdock>"  # stands where TGI keeps a file name
 
@@ -75,7 +74,7 @@ class Loader(tgi.WeightsLoader):
         if not hasattr(weights, "routing"):  # no probe can see an instance's attributes
             FEATURES.lose([LOADING], "has no Weights.routing")
             FEATURES.require(LOADING)
-        check_shapes(self.source.checkpoint)
+        check_against_model(self.source.checkpoint)
         weights.routing.update(dict.fromkeys(self.source.names, _SOURCE))
         open_file = weights._get_handle  # a speculator adds files of its own
         weights._get_handle = lambda name: self.source if name == _SOURCE else open_file(name)

@@ -1,7 +1,7 @@
 """What takes the place of TGI's functions while it builds a model from a packed checkpoint.
 
-``patches.py`` says where each method goes, and why. It is imported with TGI's command line, before
-the attention is chosen, so everything that imports more of TGI is imported where it is used.
+``shard/patches.py`` says where each method goes, and why. It is imported with TGI's command line,
+before the attention is chosen, so whatever imports more of TGI is imported where it is used.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from tgi_layers.server import named_arguments, tgi_module
 
 if TYPE_CHECKING:
     from quantdock.checkpoint.read.reader import Checkpoint
-    from tgi_layers.loader import Loader
+    from tgi_layers.loading.loader import Loader
 
 Original = Callable[..., Any]
 
 _SCALED_ATTENTION = "tgi_scaled"
 
 
-class StockLoading:
+class NativeLoading:
     """TGI reads a packed checkpoint itself, and we only watch."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Loading:
 
     @cached_property
     def loader(self) -> Loader:
-        from tgi_layers.loader import Loader
+        from tgi_layers.loading.loader import Loader
 
         return Loader(self.checkpoint)
 
@@ -61,8 +61,8 @@ class Loading:
         self.through_loader = True
 
     def read_config(self, _: Original, path: str) -> dict[str, Any]:
+        from quantdock.checkpoint.config.reading import without_quantization
         from quantdock.checkpoint.store.files import read_json
-        from quantdock.checkpoint.write.writer import without_quantization
 
         return without_quantization(read_json(Path(path)))
 
@@ -98,7 +98,7 @@ class Loading:
     def build_experts(self, _: Original, layer: Any, **arguments: Any) -> None:
         from torch import nn
 
-        from tgi_layers.moe import RoutedLayer
+        from tgi_layers.loading.moe import RoutedLayer
 
         nn.Module.__init__(layer)
         layer.routed = RoutedLayer(**arguments)

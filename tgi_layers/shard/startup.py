@@ -7,23 +7,26 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantdock.checkpoint.config.names import has_token_rows
+from quantdock.checkpoint.config.names import has_token_rows, is_expert
+from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices
 from quantdock.layers.experts import StackedWeight
 from quantdock.layers.linear import KernelWeight
-from tgi_layers import accounting, defaults, features, folders, planning
-from tgi_layers.claim import Launch, claim_reason, open_packed
+from tgi_layers import defaults, features
+from tgi_layers.claim import Launch, open_packed, reason_to_load
 from tgi_layers.features import FEATURES
-from tgi_layers.loading import Loading, StockLoading
-from tgi_layers.log import logger, logging_to_tgi
+from tgi_layers.loading.accounting import check_unread
+from tgi_layers.loading.replacements import Loading, NativeLoading
 from tgi_layers.methods import ANY_FORMAT, method_from_environment
-from tgi_layers.models import DENSE_ONLY_MODEL_TYPES, OWN_MODEL_TYPES, is_expert, is_router
+from tgi_layers.models import DENSE_ONLY_MODEL_TYPES, OWN_MODEL_TYPES, is_read_directly
 from tgi_layers.server import tgi_module
+from tgi_layers.shard import folders, planning
+from tgi_layers.shard.log import logger, logging_to_tgi
 
 GetModel = Callable[..., Any]
-PatchedFor = Callable[[Loading | StockLoading], AbstractContextManager[None]]
+PatchedFor = Callable[[Loading | NativeLoading], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -77,18 +80,18 @@ def refuse_what_tgi_cannot_serve() -> None:
     launch = _launch(command.quantize, has_flash=True)
     with logging_to_tgi(), folders.whole_folder(model_id, revision) as folder:
         checkpoint = open_packed(folder, launch.quantize)
-        if checkpoint and (reason := claim_reason(checkpoint, launch)):
+        if checkpoint and (reason := reason_to_load(checkpoint, launch)):
             raise QuantdockError(f"{FEATURES.refusal(features.LOADING)} (needed for: {reason})")
 
 
 def load(get_model: GetModel, arguments: dict[str, Any], patched_for: PatchedFor) -> Any:
-    """Call TGI's ``get_model`` with the planned dtype, and our loader if we claim the model."""
+    """Call TGI's ``get_model`` with the planned dtype, and our loader if the model needs it."""
     model_id, revision, config = folders.served_model(arguments["model_id"], arguments["revision"])
     launch = _launch(arguments["quantize"], tgi_module("models").FLASH_ATTENTION)
     command, device = _command.get(), planning.current_device()
     with logging_to_tgi(), folders.whole_folder(model_id, revision) as folder:
         checkpoint = open_packed(folder, launch.quantize)
-        reason = claim_reason(checkpoint, launch) if checkpoint else None
+        reason = reason_to_load(checkpoint, launch) if checkpoint else None
         if launch.dtype and not reason:
             raise QuantdockError(f"TGI takes no --dtype with --quantize {launch.quantize}: drop it")
         choices = replace(
@@ -101,13 +104,13 @@ def load(get_model: GetModel, arguments: dict[str, Any], patched_for: PatchedFor
             model = get_model(**arguments)
         elif reason:
             logger.info("quantdock: loading %s (%s)", checkpoint.describe(), reason)
-            model = _load_claimed(get_model, arguments, checkpoint, patched_for)
+            model = _load_ourselves(get_model, arguments, checkpoint, patched_for)
         else:
             model = _watch_tgi_load(get_model, arguments, checkpoint, patched_for)
         if decided and decided.dtype == "float16" and (reason or device.lacks_bfloat16):
             planning.check_fits_float16(model.model)
         if decided and decided.guard:
-            planning.apply_overflow_guard(model.model, required=checkpoint is not None)
+            planning.apply_overflow_guard(model.model)
     return model
 
 
@@ -115,16 +118,18 @@ def _watch_tgi_load(
     get_model: GetModel, arguments: dict[str, Any], checkpoint: Checkpoint, patched_for: PatchedFor
 ) -> Any:
     logger.info("quantdock: TGI reads this model itself; --quantize quantdock uses our kernels")
-    accounting.check_shapes(checkpoint)
-    with patched_for(loading := StockLoading()):
+    check_against_model(checkpoint)
+    checkpoint.check_dense_values()
+    checkpoint.check_scales()
+    with patched_for(loading := NativeLoading()):
         FEATURES.require(features.ACCOUNTING)
         model = get_model(**arguments)
     if model.rank == 0:
-        accounting.check_unread(checkpoint, loading.read)
+        check_unread(checkpoint, loading.read)
     return model
 
 
-def _load_claimed(
+def _load_ourselves(
     get_model: GetModel, arguments: dict[str, Any], checkpoint: Checkpoint, patched_for: PatchedFor
 ) -> Any:
     loading = Loading(checkpoint)
@@ -137,7 +142,7 @@ def _load_claimed(
             f"TGI built this {loading.model_type} without its packed weights: serve it with vLLM"
         )
     if loading.through_loader and model.rank == 0:
-        accounting.check_unread(checkpoint, loading.loader.source.read)
+        check_unread(checkpoint, loading.loader.source.read)
     modules = list(model.model.modules())
     if arguments["lora_adapter_ids"]:
         _check_lora(modules, loading.model_type)
@@ -168,7 +173,7 @@ def _needed_features(checkpoint: Checkpoint) -> Iterator[str]:
         return
     if checkpoint.has_packed_head or any(map(has_token_rows, checkpoint.layers)):
         yield features.PACKED_HEADS
-    if any(map(is_router, checkpoint.layers)):
+    if any(map(is_read_directly, checkpoint.layers)):
         yield features.PACKED_ROUTERS
     if any(map(is_expert, checkpoint.layers)):
         yield features.PACKED_EXPERTS

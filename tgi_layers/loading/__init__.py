@@ -1,0 +1,1 @@
+"""Building one of TGI's models from a packed checkpoint."""

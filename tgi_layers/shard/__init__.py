@@ -1,0 +1,1 @@
+"""What runs in a shard as it starts: the patches, the plan, and the choice of who loads."""
