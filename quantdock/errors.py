@@ -16,6 +16,10 @@ class MisreadFormat(QuantdockError):
     """A setting that we cannot apply and that engines ignore, so the file must not go to them."""
 
 
+class DamagedFile(QuantdockError):
+    """Bytes or tensors have been lost, so no other reader could do better."""
+
+
 class CheckpointWarning(UserWarning):
     """A checkpoint loads rightly, but something in it deserves a look."""
 

@@ -92,6 +92,17 @@ def test_fp8_beside_packed_layers_gets_its_scales(suffix, shape, block, stated, 
     assert Checkpoint(folder).irregularities
 
 
+def test_mimo_v2s_interleaved_fp8_is_never_decoded(tmp_path):
+    layer = "model.layers.0.self_attn.qkv_proj"
+    tensors = {f"{layer}.weight": fp8(8, 8), f"{layer}.weight_scale_inv": torch.ones(1, 1)}
+    folder = sharded(tmp_path, PACKED | tensors)
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "mimo_v2"}
+    (folder / "config.json").write_text(json.dumps(config))
+    checkpoint = Checkpoint(folder)
+    with pytest.raises(QuantdockError, match="qkv_proj: MiMo-V2 interleaves"):
+        checkpoint.weight(layer)
+
+
 @pytest.mark.parametrize("shape", [(8, 8), (2, 8, 8)])
 def test_fp8_that_has_lost_its_scales_is_refused(shape, tmp_path):
     with pytest.raises(QuantdockError, match=r"down_proj\.weight is in FP8, but .* is missing"):

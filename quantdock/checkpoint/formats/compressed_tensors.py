@@ -22,7 +22,7 @@ from quantdock.checkpoint.formats.layer import (
     narrowed,
 )
 from quantdock.checkpoint.store.tensors import Header
-from quantdock.errors import QuantdockError, UnsupportedFormat
+from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.sharding import COLUMN_BLOCK, sort_into_groups
@@ -100,9 +100,9 @@ def _measure_groups(layer: StoredLayer, outputs: int, inputs: int, straddles: bo
 def check_promises(layer: StoredLayer, _: Geometry) -> None:
     """A tensor that has gone missing must not pass for another group's settings."""
     if layer.scheme.has_zeros and _ZEROS not in layer.headers:
-        raise QuantdockError(f"the config says it is not symmetric, but {_ZEROS} is missing")
+        raise DamagedFile(f"the config says it is not symmetric, but {_ZEROS} is missing")
     if layer.scheme.act_order and _GROUPS not in layer.headers:
-        raise QuantdockError(f"the config says actorder is group, but {_GROUPS} is missing")
+        raise DamagedFile(f"the config says actorder is group, but {_GROUPS} is missing")
 
 
 def group_index(layer: StoredLayer, geometry: Geometry) -> Tensor | None:

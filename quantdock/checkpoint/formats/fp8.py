@@ -1,6 +1,7 @@
 """FP8 tensors that cannot stay packed, such as stacked experts and E5M2, with their scales."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,14 @@ def scale_of(name: str, headers: Mapping[str, Header]) -> str:
             "that this one was made from, or store the tensor in bfloat16 if it never had a scale"
         )
     return found[0]
+
+
+def refuse_interleaved(name: str, config: Mapping[str, Any]) -> None:
+    if ".qkv_proj" in name and str(config.get("model_type")).startswith("mimo_v2"):
+        raise QuantdockError(
+            f"{name}: MiMo-V2 interleaves the rows of this layer only when it is in FP8, so its "
+            "decoded form would be misread: serve it with vLLM's own FP8 method"
+        )
 
 
 def blocks(codes: Header, scales: Header, stated: tuple[int, ...] | None) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.store import damage
 from quantdock.checkpoint.store.tensors import Header
-from quantdock.errors import QuantdockError
+from quantdock.errors import DamagedFile, QuantdockError
 from quantdock.weight import AFFINE, FLOAT_NAMES, Weight, held_bits
 
 WORDS = (torch.int32, torch.uint32)
@@ -128,10 +128,10 @@ class Format:
         for suffix in (each for each, header in layer.headers.items() if len(header.shape) > 1):
             if (zeros := damage.zero_blocks(tensor := layer.load(suffix))) is None:
                 continue
-            if suffix != self.required[0] or self.has_floats:
-                damage.check_zero_rows(suffix, tensor)
-            elif self._changes_weights(layer, geometry, weight, zeros):
-                raise QuantdockError(f"its {suffix} has a range of zeros: {damage.WAY_OUT}")
+            is_integer_codes = suffix == self.required[0] and not self.has_floats
+            if is_integer_codes and self._changes_weights(layer, geometry, weight, zeros):
+                raise DamagedFile(f"its {suffix} has a range of zeros: {damage.WAY_OUT}")
+            damage.check_zero_rows(suffix, tensor)
         return weight
 
     def _changes_weights(
@@ -154,6 +154,8 @@ def narrowed(scales: Tensor) -> Tensor:
 
 def affine_refusals(weight: Weight, lowest_zero: int) -> list[str]:
     """Why a weight cannot be stored with zero points from ``lowest_zero`` to the highest code."""
+    if weight.offsets is not None:
+        return ["it has real offsets, not integer zero points, which only dense can hold"]
     if weight.layout.has_floats:
         return ["it holds floats, which only compressed-tensors and dense can"]
     if weight.layout.is_exl3:

@@ -13,6 +13,7 @@ from quantdock.checkpoint.formats.layer import (
     Format,
     Geometry,
     StoredLayer,
+    affine_refusals,
     narrowed,
 )
 from quantdock.checkpoint.store.tensors import Header
@@ -58,7 +59,7 @@ def _read(codes: str, scales: str, layer: StoredLayer, geometry: Geometry) -> We
 
 def refusals(weight: Weight) -> list[str]:
     if weight.zeros is None:
-        return ["rotated codebook weights have no integer zero points"]
+        return affine_refusals(weight, lowest_zero=0)
     middle = 1 << (weight.bits - 1)
     checks = {
         f"it has {weight.bits} bits, not 4": weight.bits != 4,

@@ -117,6 +117,8 @@ def read(layer: StoredLayer, geometry: Geometry) -> Weight:
 def refusals(weight: Weight) -> list[str]:
     if weight.codebook is None or weight.rotation is None or weight.gather is not None:
         return ["it is not a whole rotated codebook weight"]
+    if weight.bits not in _WIDTHS.values():
+        return [f"it has {weight.bits} bits, not 2, 3 or 4"]
     if not _is_group_size(weight.group_size):
         return [
             f"its group size {weight.group_size} is not a power of two from {SMALLEST_GROUP} to "

@@ -8,7 +8,7 @@ from quantdock.checkpoint.config.names import is_expert
 from quantdock.checkpoint.formats import CODE_SUFFIXES, PACKED_SUFFIXES, fp8
 from quantdock.checkpoint.store import damage, leftovers
 from quantdock.checkpoint.store.tensors import Header, TensorFiles, holds_codes
-from quantdock.errors import QuantdockError, UnsupportedFormat
+from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
 
 MODELOPT_FILE = "hf_quant_config.json"
 
@@ -74,7 +74,7 @@ def refuse_unfinished_files(files: TensorFiles) -> None:
     for path in (each for each in files.paths if each.is_file()):
         count, size = damage.zeros_at_the_end(path), path.stat().st_size
         if count >= min(size // 4, _LONG_END) and not _may_be_dead(files.contents(path), count):
-            raise QuantdockError(
+            raise DamagedFile(
                 f"{path} ends in {count:,} zero bytes of {size:,}, as a download that stopped "
                 "does: download or copy it again"
             )

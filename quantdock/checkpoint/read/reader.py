@@ -38,8 +38,14 @@ from quantdock.checkpoint.read.recognition import (
 from quantdock.checkpoint.store import damage, leftovers
 from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.checkpoint.store.tensors import Header, TensorFiles
-from quantdock.errors import CheckpointWarning, QuantdockError, UnsupportedFormat, naming
-from quantdock.weight import AFFINE, FLOAT_NAMES, Weight
+from quantdock.errors import (
+    CheckpointWarning,
+    DamagedFile,
+    QuantdockError,
+    UnsupportedFormat,
+    naming,
+)
+from quantdock.weight import AFFINE, FLOAT_NAMES, FP8, Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs
 
 _COMPARED_BLOCKS, _BLOCK_ROWS = 32, 128  # of a packed head, against the embedding
@@ -126,6 +132,7 @@ class Checkpoint:
         if layer in self.layers:
             return tensor[: self.layers[layer].out_features]
         with naming(f"{self.folder}: {scale}"):
+            fp8.refuse_interleaved(name, self.config)
             scales = self.files.load(scale)
             damage.check_scales("it", scales, may_be_dead=is_expert(name) and tensor.ndim == 2)
             return fp8.dequantize(tensor, scales, self._blocks(name))
@@ -140,7 +147,7 @@ class Checkpoint:
             if tensor.ndim > 1 and damage.zero_blocks(tensor) is not None:
                 damage.check_zero_rows(name, tensor)
                 if is_token_matrix(name.removesuffix(".weight")) and damage.is_zero(tensor):
-                    raise QuantdockError(f"{name} is all zeros: {damage.WAY_OUT}")
+                    raise DamagedFile(f"{name} is all zeros: {damage.WAY_OUT}")
         return tensor
 
     def check_dense_values(self) -> None:
@@ -243,6 +250,8 @@ class Checkpoint:
             self._has_warned = True
             self._warn(self.spec.changes)
         format, stored, geometry = self._stored[name]
+        if format.decoding == FP8:
+            fp8.refuse_interleaved(name, self.config)
         held = {}
         for suffix in stored.headers:
             given = tensors.get(tensor_name(name, suffix))

@@ -11,8 +11,9 @@ from torch import Tensor
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats import FORMATS, floats, fp8, recognised
 from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
+from quantdock.checkpoint.store.leftovers import ACTIVATION_SUFFIXES
 from quantdock.checkpoint.store.tensors import Header
-from quantdock.errors import QuantdockError, naming
+from quantdock.errors import DamagedFile, QuantdockError, naming
 
 
 class Layer(NamedTuple):
@@ -87,7 +88,9 @@ def _measured(
 ) -> Layer:
     """Under the first of the config's schemes that its tensors bear out."""
     if missing := [suffix for suffix in format.required if suffix not in held]:
-        raise QuantdockError(f"the tensor {tensor_name(name, missing[0])} is missing")
+        raise DamagedFile(f"the tensor {tensor_name(name, missing[0])} is missing")
+    if format.has_floats and held.keys() <= {"weight", "bias", *ACTIVATION_SUFFIXES}:
+        raise DamagedFile("it has no weight_scale or weight_scale_inv")
     headers = {suffix: header for suffix, header in held.items() if suffix in format.suffixes}
     possible, errors = spec.possible_schemes(name), []
     for scheme in (each for each in possible if each.is_float == format.has_floats):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantdock.errors import QuantdockError
+from quantdock.errors import DamagedFile
 
 WAY_OUT = "the file is damaged; download or copy it again"
 
@@ -24,7 +24,7 @@ def check_finite(name: str, tensor: Tensor, *, may_be_infinite: bool = False) ->
     if tensor.sum().isfinite():
         return
     if tensor.isnan().any() or (not may_be_infinite and tensor.isinf().any()):
-        raise QuantdockError(
+        raise DamagedFile(
             f"{name} holds NaN or infinity: the file is damaged, or whatever made it diverged"
         )
 
@@ -33,7 +33,7 @@ def check_scales(name: str, scales: Tensor, *, may_be_dead: bool) -> None:
     """Packers give even a matrix of zeros some scale, but people switch an expert off this way."""
     check_finite(name, scales)
     if not may_be_dead and is_zero(scales):
-        raise QuantdockError(f"{name} is all zeros: {WAY_OUT}")
+        raise DamagedFile(f"{name} is all zeros: {WAY_OUT}")
 
 
 def _e4m3_peak(tensor: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ def check_zero_rows(name: str, tensor: Tensor) -> None:
     before = rows[:-1][is_live[:-1] & ~is_live[1:]].amax(2) == 0
     after = rows[1:][is_live[1:] & ~is_live[:-1]].amax(2) == 0
     if _begins_with_a_hole(after, sample) or _begins_with_a_hole(before.flip(1), sample.flip(1)):
-        raise QuantdockError(f"{name} has a range of zeros that cuts through its rows: {WAY_OUT}")
+        raise DamagedFile(f"{name} has a range of zeros that cuts through its rows: {WAY_OUT}")
 
 
 def _begins_with_a_hole(rows: Tensor, others: Tensor) -> bool:

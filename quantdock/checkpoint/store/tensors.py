@@ -15,7 +15,7 @@ from torch import Tensor
 
 from quantdock.checkpoint.store.files import first_line, read_json, refuse_lfs_pointer
 from quantdock.checkpoint.store.leftovers import is_recomputed, may_sit_on_a_packed_layer
-from quantdock.errors import QuantdockError
+from quantdock.errors import DamagedFile, QuantdockError
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -102,7 +102,7 @@ class TensorFiles:
             with torch.device("cpu"):
                 tensor: Tensor = self._open_safetensors(path).get_tensor(name)
         except (SafetensorError, OSError) as error:
-            raise QuantdockError(f"{path} ends inside {name}: copy the file again") from error
+            raise DamagedFile(f"{path} ends inside {name}: copy the file again") from error
         return tensor
 
     def contents(self, path: Path) -> dict[str, Header]:
@@ -233,7 +233,7 @@ def _open_safetensors(path: Path) -> Any:
         # Read, not mapped: mapped pages would count as memory until the whole file was done.
         return safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
-        raise QuantdockError(
+        raise DamagedFile(
             f"{path} is truncated or damaged ({first_line(error)}): download or copy it again"
         ) from error
 

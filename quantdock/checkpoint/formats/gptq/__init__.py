@@ -16,12 +16,13 @@ from quantdock.checkpoint.formats.layer import (
     narrowed,
 )
 from quantdock.checkpoint.store.damage import WAY_OUT
-from quantdock.errors import QuantdockError
+from quantdock.errors import DamagedFile, QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.sharding import sort_into_groups
 
 _WORDS = (*WORDS, torch.int16, torch.int8, torch.int64)  # GPTQModel's pack_dtype
+_WIDTHS = (8, 4, 3, 2)
 _LOST_INDEXES = 32  # groups may be uneven, but not by so many inputs
 
 
@@ -31,7 +32,7 @@ def measure(layer: StoredLayer) -> Geometry:
     dtype = layer.headers["qweight"].dtype
     layer.expect("qweight", (rows, outputs), _WORDS)
     word = 8 * dtype.itemsize
-    known = (8, 4, 3, 2, layer.scheme.bits)  # AutoRound has 5 to 7
+    known = (*_WIDTHS, layer.scheme.bits)  # AutoRound has 5 to 7
     widths = [bits for bits in known if -(-outputs * bits // word) == zero_words]
     if not widths:
         raise QuantdockError(
@@ -84,9 +85,9 @@ def _check(layer: StoredLayer, geometry: Geometry) -> None:
 def _checked_group_index(layer: StoredLayer, geometry: Geometry) -> Tensor | None:
     index = group_index(layer, layer.headers["scales"].shape[0])
     if index is None and layer.scheme.act_order and geometry.groups > 1:
-        raise QuantdockError(f"the config says desc_act, but its g_idx is all zeros: {WAY_OUT}")
+        raise DamagedFile(f"the config says desc_act, but its g_idx is all zeros: {WAY_OUT}")
     if index is not None and (index == 0).sum() >= geometry.group_size + _LOST_INDEXES:
-        raise QuantdockError(f"its g_idx has a range of zeros: {WAY_OUT}")
+        raise DamagedFile(f"its g_idx has a range of zeros: {WAY_OUT}")
     return index
 
 
@@ -141,6 +142,8 @@ def _read_planar(layer: StoredLayer, geometry: Geometry) -> Weight:
 
 def refusals(weight: Weight, *, v2: bool) -> list[str]:
     reasons = affine_refusals(weight, lowest_zero=0 if v2 else 1)
+    if weight.bits not in _WIDTHS:
+        reasons.append(f"it has {weight.bits} bits, not 2, 3, 4 or 8")
     if weight.in_features * weight.bits % 32 or (weight.bits == 3 and weight.out_features % 32):
         reasons.append(f"its shape does not fill whole words at {weight.bits} bits")
     return reasons
