@@ -31,7 +31,7 @@ class EngineError(Exception):
     """The engine failed. ``reason`` is its exception in one line, and ``log`` its output."""
 
     def __init__(self, reason, log):
-        super().__init__(f"{reason}\n--- engine log ---\n{log[-12000:]}")
+        super().__init__(f"{reason}\n--- engine log ---\n{log[-6000:]}")
         self.reason, self.log = reason, log
 
 

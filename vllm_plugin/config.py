@@ -11,7 +11,8 @@ from vllm.model_executor.layers.quantization import (
 )
 
 from vllm_plugin import features
-from vllm_plugin.routing import claim
+from vllm_plugin.patches import require_soft_cap
+from vllm_plugin.routing import decision
 
 
 class OmniQuantConfig(QuantizationConfig):
@@ -25,7 +26,7 @@ class OmniQuantConfig(QuantizationConfig):
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, **options: Any) -> None:
         if hf_config is not None:
-            claim.require_soft_cap(hf_config)
+            require_soft_cap(hf_config)
 
     def get_name(self) -> str:
         return self.name
@@ -49,7 +50,7 @@ class OmniQuantConfig(QuantizationConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        return claim.by_label(hf_quant_cfg, user_quant)
+        return decision.by_label(hf_quant_cfg, user_quant)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts

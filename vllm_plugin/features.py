@@ -1,4 +1,4 @@
-"""What the plugin adds to vLLM, each part of which is turned off alone when its patch fails."""
+"""What the plugin adds to vLLM. Each part is turned off alone when its probe fails."""
 
 import contextlib
 import logging
@@ -7,37 +7,66 @@ from collections.abc import Iterator
 from quantdock.errors import QuantdockError
 from quantdock.hosting.patching import Features
 
-PACKED = "serving packed weights"
-ROUTING = "telling from a model's files whether vLLM can serve it alone"
-STREAMER = "loading packed weights with the Run:ai streamer"
-LOW_BIT_CACHE = "the low-bit KV cache"
-UNTIDY_CONFIGS = "reading untidy config files"
-FLOAT16 = "the safe choice of float16"
-ATTENTION = "the choice of attention that keeps a soft cap"
-LARGE_HEADS = "attention with large heads before Ampere"
-OVERLAP = "overlapping torch.compile's kernels with ours"
-FUSED_GATES = "fusing an MLP's activation into its first product"
-QUICK_STEPS = "decoding with fewer launches"
-OLDER_CALLS = "GPTQModel's older generate call"
-CPU_DELTA_RULE = "linear attention on the CPU"
-CPU_CACHED_STATES = "prefix caching for recurrent layers on the CPU"
-CPU_UNGATED_EXPERTS = "experts without a gate on the CPU"
-CPU_DENSE_EXPERTS = "unquantized experts on the CPU"
-CPU_SAMPLING = "fast sampling on the CPU"
-CPU_QUICK_CACHE = "a KV cache on the CPU that takes memory only as it fills"
-
 FEATURES = Features("vLLM", "0.35 and 0.36")
 require = FEATURES.require
 
 logger = logging.getLogger("vllm.quantdock")
+
+_costs: dict[str, str] = {}
+
+
+def _feature(name: str, cost: str) -> str:
+    _costs[name] = cost
+    return name
+
+
+PACKED = _feature("serving packed weights", "models that need quantdock are refused")
+ROUTING = _feature(
+    "telling from a model's files whether vLLM can serve it alone",
+    "quantdock takes every model whose config names a format that it reads",
+)
+STREAMER = _feature("loading packed weights with the Run:ai streamer", "object storage is refused")
+LOW_BIT_CACHE = _feature("the low-bit KV cache", "its values of --kv-cache-dtype are refused")
+UNTIDY_CONFIGS = _feature("reading untidy config files", "a byte-order mark is an error")
+FLOAT16 = _feature("the safe choice of float16", "Gemma needs bfloat16 or float32")
+ATTENTION = _feature(
+    "the choice of attention that keeps a soft cap",
+    "packed models with a soft cap are refused, and vLLM chooses for dense ones",
+)
+LARGE_HEADS = _feature("attention with large heads before Ampere", "heads over 256 fail there")
+OVERLAP = _feature("overlapping torch.compile's kernels with ours", "decoding is slower")
+FUSED_GATES = _feature("fusing an MLP's activation into its projection", "each MLP is slower")
+QUICK_STEPS = _feature("decoding with fewer launches", "a small model decodes a sixth slower")
+OLDER_CALLS = _feature("GPTQModel's older generate call", "GPTQModel refuses max_length")
+CPU_RUNNER = _feature("serving on the CPU", "every model is refused there")
+CPU_FUSED_LAYERS = _feature(
+    "running a decoder layer in one call on the CPU", "a small model decodes a third slower"
+)
+CPU_LATENT_ATTENTION = _feature("latent attention on the CPU", "such models are refused")
+CPU_RECURRENT = _feature("running recurrent layers on the CPU", "such models are refused")
+CPU_CACHED_STATES = _feature(
+    "prefix caching for recurrent layers on the CPU", "such models need --no-enable-prefix-caching"
+)
+CPU_UNGATED_EXPERTS = _feature("running experts without a gate on the CPU", "vLLM refuses them")
+CPU_DENSE_EXPERTS = _feature("running unquantized experts on the CPU", "vLLM refuses them")
+CPU_SAMPLING = _feature(
+    "fast sampling on the CPU", "top-k and top-p take a third of a small model's step"
+)
+CPU_QUICK_CACHE = _feature(
+    "a KV cache on the CPU that takes memory only as it fills", "the start takes all of it"
+)
 
 
 def has(feature: str) -> bool:
     return feature not in FEATURES.lost
 
 
-def warn_of(feature: str) -> None:
-    logger.warning("quantdock: %s", FEATURES.refusal(feature))
+def lose(feature: str, difference: str) -> None:
+    """``difference`` completes "because this vLLM ..."."""
+    if has(feature):
+        FEATURES.lose([feature], difference)
+        cost = _costs.get(feature, "what needs it is refused")
+        logger.warning("quantdock: %s. Without it, %s", FEATURES.refusal(feature), cost)
 
 
 @contextlib.contextmanager
@@ -48,5 +77,4 @@ def failing_safe(feature: str) -> Iterator[None]:
     except QuantdockError:
         raise
     except Exception as error:
-        FEATURES.lose([feature], f"made it fail with {type(error).__name__}: {error}")
-        warn_of(feature)
+        lose(feature, f"made it fail with {type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""Every change that the plugin makes to vLLM. The table is at the end."""
+"""The functions of vLLM that the plugin wraps. The table is at the end."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ import torch
 from quantdock.checkpoint.store.files import read_json
 from quantdock.errors import QuantdockError
 from quantdock.hosting.patching import Patch
-from quantdock.hosting.plan import enabled
+from quantdock.hosting.plan import Model, enabled
 from quantdock.hosting.plan.facts import AMPERE
 from vllm_plugin import features, gptqmodel
-from vllm_plugin.features import FEATURES, failing_safe
+from vllm_plugin.features import failing_safe
 from vllm_plugin.loading import sources
-from vllm_plugin.routing import claim
+from vllm_plugin.routing import decision
 from vllm_plugin.speed import steps
 
 Original = Callable[..., Any]
@@ -28,18 +28,27 @@ _engine_args: ContextVar[Any] = ContextVar("engine_args", default=None)
 
 def install(*patches: Patch) -> None:
     """By default, those that every process gets. Safe to call again, and does not start CUDA."""
-    lost_before = set(FEATURES.lost)
-    FEATURES.install(patches or EVERYWHERE)
-    for feature in FEATURES.lost.keys() - lost_before:
-        features.warn_of(feature)
+    for patch in patches or EVERYWHERE:
+        if difference := patch.probe():
+            for feature in patch.features:
+                features.lose(feature, difference)
+        else:
+            patch.apply()
 
 
-def _create_model_config(original: Original, args: Any) -> Any:
+def require_soft_cap(hf_config: Any) -> None:
+    """A model that we serve never runs on attention that might drop its cap."""
+    if Model.from_config(hf_config.to_dict()).soft_cap:
+        features.require(features.ATTENTION)
+
+
+def _with_engine_args(original: Original, args: Any, *more: Any, **named: Any) -> Any:
+    """Lets the patches inside see ``args``, and takes our errors out of pydantic's."""
     from pydantic import ValidationError
 
     token = _engine_args.set(args)
     try:
-        model_config = original(args)
+        return original(args, *more, **named)
     except ValidationError as error:
         cause = error.errors()[0].get("ctx", {}).get("error")
         if isinstance(cause, QuantdockError):
@@ -47,19 +56,23 @@ def _create_model_config(original: Original, args: Any) -> Any:
         raise
     finally:
         _engine_args.reset(token)
-    claim.by_contents(args, model_config)
-    return model_config
+
+
+def _verify_quantization(original: Original, model_config: Any) -> None:
+    if features.has(features.ROUTING):
+        decision.route(model_config, _engine_args.get())
+    original(model_config)
 
 
 def _create_engine_config(original: Original, args: Any, *more: Any, **named: Any) -> Any:
-    config = original(args, *more, **named)
+    config = _with_engine_args(original, args, *more, **named)  # a draft's config is made in here
     if enabled():
         with failing_safe(features.ATTENTION):
             from vllm_plugin.planning import configure
 
             configure.apply_plan(args, config)
-        if config.model_config.quantization in claim.QUANTIZATION_NAMES:
-            claim.require_soft_cap(config.model_config.hf_config)
+        if config.model_config.quantization in decision.OUR_METHODS:
+            require_soft_cap(config.model_config.hf_config)
     return config
 
 
@@ -103,20 +116,15 @@ def _get_tile_size(original: Original, head_size: int, *args: Any, **kwargs: Any
 
 
 def _maybe_untie(original: Original, config: Any) -> None:
-    if config.quantization not in claim.QUANTIZATION_NAMES or not Path(config.model).is_dir():
+    if config.quantization not in decision.OUR_METHODS:
         return original(config)
-    if not getattr(config.hf_config, "tie_word_embeddings", False):
-        return None
-    try:
-        checkpoint = sources.checkpoint(config, None)
-    except QuantdockError:  # dummy weights need no files; loading real ones will say what is wrong
-        return None
-    if checkpoint.has_packed_head:
+    head = getattr(config, "quantdock_head", None)
+    if head is None and not features.has(features.ROUTING):
+        head = sources.head_of(sources.checkpoint(config, None))
+    if head == "packed":
         for level in config.hf_config, config.hf_config.get_text_config():
             level.tie_word_embeddings = False
-    elif any(name.endswith("lm_head.weight") for name in checkpoint.dense_names):
-        original(config)
-    return None
+    return original(config) if head == "dense" else None
 
 
 def _read_config(original: Original, json_file: str | Path) -> Any:
@@ -136,7 +144,7 @@ def _read_config(original: Original, json_file: str | Path) -> Any:
 def _create_model(
     original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if model_config.quantization in claim.QUANTIZATION_NAMES:
+    if model_config.quantization in decision.OUR_METHODS:
         with failing_safe(features.OVERLAP):
             _overlap_launches(vllm_config)
         install(FUSE_GATES)
@@ -144,7 +152,7 @@ def _create_model(
             with failing_safe(features.QUICK_STEPS):
                 install(*QUICK_STEPS)
     model = original(loader, vllm_config, model_config, *args, **kwargs)
-    if model_config.quantization in claim.QUANTIZATION_NAMES:
+    if model_config.quantization in decision.OUR_METHODS:
         with failing_safe(features.PACKED):
             from vllm_plugin.loading.loader import ModelLoader
         features.require(features.PACKED)
@@ -156,7 +164,7 @@ def _create_model(
 
 
 def _overlap_launches(vllm_config: Any) -> None:
-    """From Hopper on, Inductor's norms and activations can start while our products drain."""
+    """From Hopper on, Inductor's norms and activations can start while our kernels drain."""
     if vllm_config.device_config.device_type == "cuda" and not torch.version.hip:
         install(INDUCTOR_WAITS)
         if features.has(features.OVERLAP):
@@ -166,13 +174,13 @@ def _overlap_launches(vllm_config: Any) -> None:
 
 def _wait_first(original: Original, kernel: Any, code: Any) -> None:
     original(kernel, code)
-    if kernel._enable_pdl_codegen():  # the next product can then fetch its weights meanwhile
+    if kernel._enable_pdl_codegen():  # our next kernel can then fetch its weights meanwhile
         code._lines[:0] = kernel.GDC_WAIT, kernel.GDC_LAUNCH
 
 
 def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     with failing_safe(features.FUSED_GATES):
-        from quantdock.layers.fusion import fuse_gates
+        from vllm_plugin.speed.fusion import fuse_gates
 
         if count := fuse_gates(graph, backend.vllm_config.scheduler_config.max_num_batched_tokens):
             features.logger.info("quantdock: fused the activations of %d MLPs", count)
@@ -185,44 +193,19 @@ def _get_all_weights(original: Original, loader: Any, model_config: Any, model: 
     return hook.loader.open(model_config, lambda chosen: original(loader, chosen, model))
 
 
-def _keep_likeliest(original: Original, *args: Any, **kwargs: Any) -> Any:
-    from vllm_plugin.cpu.sampling import keep_likeliest
-
-    return keep_likeliest(*args, **kwargs)
-
-
-def _allocate_cache(original: Original, raw_size: int, device: Any) -> Any:
-    from vllm_plugin.cpu.start_up import untouched_zeros
-
-    is_ours = raw_size and device.type == "cpu"
-    return untouched_zeros(raw_size) if is_ours else original(raw_size, device)
-
-
-def _register_delta_rule(original: Original) -> None:
-    from vllm_plugin.cpu.recurrent import gated_delta_rule
-
-    vars(torch.ops.vllm)["cpu_gdn_attention_core"] = gated_delta_rule
-
-
-def _export_no_states(original: Original, vllm_config: Any) -> tuple[None, bool]:
-    return None, False
-
-
-def _check_experts(original: Original, config: Any, *args: Any) -> None:
-    try:
-        original(config, *args)
-    except NotImplementedError as refusal:  # its last check
-        if "is_act_and_mul" not in str(refusal):
-            raise
-
-
 _LOADERS = "vllm.model_executor.model_loader"
 EVERYWHERE = (
     Patch(
         "vllm.engine.arg_utils:EngineArgs.create_model_config",
-        _create_model_config,
+        _with_engine_args,
         (features.ROUTING, features.FLOAT16),
-        "vLLM asks plugins only about a config's label; the files and the GPUs in use matter too.",
+        "A model's config knows neither how its files are to be read nor which GPUs are in use.",
+    ),
+    Patch(
+        "vllm.config.model:ModelConfig._verify_quantization",
+        _verify_quantization,
+        (features.ROUTING,),
+        "vLLM asks plugins only about a config's label; the files matter too.",
     ),
     Patch(
         "vllm.engine.arg_utils:EngineArgs.create_engine_config",
@@ -306,50 +289,12 @@ QUICK_STEPS = (
         steps.prepare_inputs,
         (features.QUICK_STEPS,),
         "vLLM describes the batch to the GPU anew at each step, though it seldom changes.",
-        sources=(0x87075585,),
     ),
     Patch(
         "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample",
         steps.sample,
         (features.QUICK_STEPS,),
         "vLLM gathers the tokens that need logits even when all of them do.",
-        sources=(0x895183C6, 0x60DF1D22),
-    ),
-)
-CPU_TOP_P = Patch(
-    "vllm.v1.worker.cpu.sampler:apply_top_k_top_p",
-    _keep_likeliest,
-    (features.CPU_SAMPLING,),
-    "vLLM sorts the vocabulary with its indices, which takes a third of a small model's step.",
-    ("logits", "k", "p"),
-)
-ON_OUR_CPU_PLATFORM = (
-    CPU_TOP_P,
-    Patch(
-        "vllm.v1.worker.utils:_allocate_kv_cache_buffer",
-        _allocate_cache,
-        (features.CPU_QUICK_CACHE,),
-        "vLLM writes zeros to the whole cache, which takes seconds and all of its memory.",
-        ("raw_size", "device"),
-    ),
-    Patch(
-        "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops",
-        _register_delta_rule,
-        (features.CPU_DELTA_RULE,),
-        "vLLM's operator takes only bfloat16, and needs kernels that this wheel lacks.",
-    ),
-    Patch(
-        "vllm.model_executor.layers.mamba.abstract:_get_mamba_checkpoint_alignment_info",
-        _export_no_states,
-        (features.CPU_CACHED_STATES,),
-        "Our recurrences keep no state from inside a prompt, so vLLM must split it there.",
-        ("vllm_config",),
-    ),
-    Patch(
-        "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.__post_init__",
-        _check_experts,
-        (features.CPU_UNGATED_EXPERTS,),
-        "vLLM refuses them on a CPU before it asks which method would run them.",
     ),
 )
 GPTQMODEL = Patch(
@@ -358,11 +303,4 @@ GPTQMODEL = Patch(
     (features.OLDER_CALLS,),
     "GPTQModel refuses the call that its own examples for vLLM once made.",
 )
-PATCHES = (
-    *EVERYWHERE,
-    TRITON_TILES,
-    INDUCTOR_WAITS,
-    FUSE_GATES,
-    *QUICK_STEPS,
-    *ON_OUR_CPU_PLATFORM,
-)
+PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE_GATES, *QUICK_STEPS)

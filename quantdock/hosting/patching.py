@@ -1,13 +1,13 @@
 """Changes to an engine that has no hook for them, as rows of a table that can be checked.
 
-A patch whose target has moved is left out, and only the features that need it are turned off.
+A patch whose target has moved or changed is left out, which turns off only what needs it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -23,14 +23,17 @@ class Patch:
     features: tuple[str, ...]  # what stops working without it, in a user's words
     reason: str
     parameters: tuple[str, ...] = ()  # of the target, that the replacement relies on
-    sources: tuple[int, ...] = ()  # CRC-32s, if the replacement redoes part of the target's work
+    # If the replacement redoes the target's work: whether the target, given, still does the same.
+    agrees: Callable[[Callable[..., Any]], bool] | None = None
 
     def probe(self) -> str | None:
         """How the target differs from what we expect, or None if it does not."""
-        if (difference := probe(self.target, self.parameters)) or not self.sources:
+        if (difference := probe(self.target, self.parameters)) or self.agrees is None:
             return difference
-        source = inspect.getsource(getattr(*locate(self.target)))
-        return None if zlib.crc32(source.encode()) in self.sources else f"has changed {self.target}"
+        with contextlib.suppress(Exception):
+            if self.agrees(getattr(*locate(self.target))):
+                return None
+        return f"has changed what {self.target} does"
 
     def apply(self) -> None:
         """Safe to repeat."""

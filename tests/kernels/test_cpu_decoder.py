@@ -86,6 +86,22 @@ def test_attention_matches(drawn, heads, size, block_size, dtype, soft_cap, wind
     torch.testing.assert_close(output, torch.cat(wanted).float(), rtol=0, atol=2e-5)
 
 
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=5), st.integers(0, 40))
+def test_the_tokens_of_an_image_see_each_other(runs, cached):
+    """Runs of text and of image tokens take turns, after some that are cached."""
+    count, (q, k, v) = sum(runs), inputs(3, cached + sum(runs), 2, 16)
+    stops = cached + torch.tensor(runs).cumsum(0)
+    ends = (stops * (torch.arange(len(runs)) % 2)).repeat_interleave(torch.tensor(runs))
+    requests, output = Requests([(count, cached + count)], 2, 16), torch.empty(count, 32)
+    write_cache(requests.cache, requests.slots[0], k.flatten(1), v.flatten(1))
+    batch = Batch(requests.starts, requests.lengths, requests.table, True, ends.int())
+    attend(requests.cache, batch, Scoring(0.25), q[cached:].flatten(1), output)
+    for token, end in enumerate(ends.tolist(), cached):
+        seen = max(end, token + 1)
+        wanted = plain_attention(q[token, None], k[:seen], v[:seen], 0.25)[0]
+        torch.testing.assert_close(output[token - cached], wanted.float(), rtol=0, atol=2e-5)
+
+
 @pytest.mark.parametrize("soft_cap", [0, 30.0])
 def test_a_broken_key_spoils_the_queries_that_see_it(soft_cap):
     requests, (q, k, v) = Requests([(5, 5)], 1, 16), inputs(3, 5, 16)

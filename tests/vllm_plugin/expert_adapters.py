@@ -47,7 +47,6 @@ def errors_in_one_batch(folder, env=None, **options):
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
-        # Not the head: on a CPU, vLLM 0.34's own LoRA there fails on several prompts' logprobs.
         lora = {"max_loras": 2, "max_lora_rank": RANK, "lora_target_modules": ["experts", "o_proj"]}
         llm = engines.load(folder, enable_lora=True, **lora, **options)
         requests = [LoRARequest(path.name, i, str(path)) for i, path in enumerate(adapters, 1)]

@@ -102,6 +102,6 @@ def test_rotorquant_at_load(tmp_path, exact):
     unrounded = prompt_logprobs(model, TOKENS)
     expected = prompt_logprobs(rounded_at_load(model, 3, 64), TOKENS)
     assert (expected - unrounded).abs().mean() > 0.2
-    settings = json.dumps({"rotorquant": {"bits": 3, "group_size": 64}})
+    settings = json.dumps({"rotorquant": {"bits": 3, "group_size": 64, "allow_damage": True}})
     flags = "--quantization", "rotorquant", "--additional-config", settings
     assert "3-bit, group 64, quantized at load" in assert_served(folder, expected, exact, *flags)

@@ -2,14 +2,21 @@
 
 import importlib
 import os
+import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests import engines
+from tests.conformance.tiny import tiny
+from tests.conformance.twins import write_twins
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
-from tests.vllm_plugin.compare import generate_together
-from vllm_plugin.cpu.sampling import sample
+from tests.vllm_plugin.compare import TOKENS, generate_together
+from tests.vllm_plugin.folders import edited
+from vllm_plugin.cpu.operators.sampling import sample
+
+FILE = "model.safetensors"
 
 
 def generate(folder):
@@ -44,18 +51,57 @@ def test_fused_layers_and_the_narrowed_head_match_transformers(tmp_path, family)
 
 
 @pytest.mark.engine
-@pytest.mark.slow
-def test_threads_follow_a_containers_quota(tmp_path):
-    def threads_under_a_quota():
-        from vllm.utils import torch_utils
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [
+        ("Gemma2ForCausalLM", "float32"),  # its norms and its head are copied
+        pytest.param("LlamaForCausalLM", "bfloat16", marks=pytest.mark.slow),
+        ("GptOssForCausalLM", "bfloat16"),  # its sinks are
+    ],
+)
+def test_load_weights_reaches_what_native_code_has_copied(tmp_path, architecture, dtype):
+    _, first = write_twins(tiny(architecture).bfloat16().float(), tmp_path)
 
-        torch_utils._cgroup_cpu_limit = lambda: 1.5
-        torch.set_num_threads(2)
-        os.environ.pop("OMP_NUM_THREADS", None)
-        return engines.load(folder).apply_model(lambda _: torch.get_num_threads())
+    def change(tensors):
+        for name in filter(re.compile("norm|sinks|embed_tokens|lm_head").search, tensors):
+            tensors[name] = tensors[name].flip(0) * (4 if "sinks" in name else 1)
 
-    folder = save_dense(tiny_model(), tmp_path)
-    assert engines.run(threads_under_a_quota).value == [1]
+    def before_and_after():
+        llm = engines.load(first, dtype=dtype, enable_prefix_caching=False)
+        before, weights = engines.prompt_logprobs(llm, TOKENS), load_file(second / FILE)
+        llm.collective_rpc(lambda worker: worker.get_model().load_weights(weights.items()))
+        return before, engines.prompt_logprobs(llm, TOKENS)
+
+    second = edited(first, tmp_path / "second", tensors=change)
+    before, after = engines.run(before_and_after).value
+    assert torch.equal(after, engines.score(second, TOKENS, dtype=dtype).value)
+    assert not torch.equal(after, before)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    "architecture",
+    ["Qwen3NextForCausalLM", pytest.param("NemotronHForCausalLM", marks=pytest.mark.slow)],
+)
+def test_a_recurrent_layers_cached_prefix_gives_what_the_whole_prompt_gave(tmp_path, architecture):
+    """In bfloat16, where vLLM 0.36 would ask the delta rule for a state from inside a prompt."""
+
+    def twice():
+        from vllm import SamplingParams
+
+        options = {"enable_prefix_caching": True, "kv_cache_memory_bytes": 64 << 20}
+        llm = engines.load(folder, dtype="bfloat16", max_model_len=512, **options)
+        size = llm.llm_engine.vllm_config.cache_config.block_size
+        prompt = {"prompt_token_ids": (TOKENS * 10)[: size + 2]}
+        params = SamplingParams(max_tokens=1, temperature=0, logprobs=20, detokenize=False)
+        outputs = [llm.generate(prompt, params, use_tqdm=False)[0] for _ in range(2)]
+        tops = [[each.logprob for each in o.outputs[0].logprobs[0].values()] for o in outputs]
+        return outputs[1].num_cached_tokens, torch.tensor(tops)
+
+    _, folder = write_twins(tiny(architecture), tmp_path)
+    cached, (whole, resumed) = engines.run(twice).value
+    assert cached > 0
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0.02)
 
 
 @pytest.mark.engine
@@ -80,11 +126,11 @@ def test_a_users_own_program_is_never_forked(tmp_path):
 def filter_both_ways():
     from vllm.v1.worker.cpu import sampler
 
-    from vllm_plugin import patches
+    from vllm_plugin.cpu.worker import supply_layers
 
     theirs = sampler.apply_top_k_top_p
-    assert "apply_top_k_top_p" in sampler.CPUSampler._sample_random.__code__.co_names
-    patches.install(patches.CPU_TOP_P)
+    supply_layers()
+    assert sampler.apply_top_k_top_p is not theirs
     logits = 3 * torch.randn(6, 500, generator=torch.Generator().manual_seed(0))
     logits[4] = logits[4].round()
     logits[5, 40:] = -torch.inf

@@ -1,10 +1,13 @@
 """Two ranks on vLLM's own executors, with the shapes that do not divide evenly."""
 
+import functools
 import socket
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import engines
 from tests.models import dequantized_model, save_dense, tiny_model
@@ -61,6 +64,38 @@ def checkpoint(root, name):
 )
 def test_multiprocessing(tmp_path, name, split):
     assert_serves(checkpoint(tmp_path, name), **SPLITS[split])
+
+
+def experts_of_one_prefill_context(folder, rendezvous, rank, x):
+    """vLLM's CPU runner has no prefill contexts, so its layer of experts runs without it."""
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.model_loader import get_model
+
+    config = EngineArgs(str(folder), dtype="float32").create_engine_config()
+    vars(config.parallel_config).update(
+        prefill_context_parallel_size=2, enable_expert_parallel=True
+    )
+    with set_current_vllm_config(config), torch.no_grad():
+        init_distributed_environment(2, rank, f"file://{rendezvous}", rank, "gloo")
+        initialize_model_parallel(prefill_context_model_parallel_size=2)
+        block = get_model(vllm_config=config).model.layers[0].block_sparse_moe
+        with set_forward_context(None, config):
+            return block(x)
+
+
+def test_prefill_contexts_reach_each_others_experts(tmp_path):
+    folder = quantized(tmp_path, "mixtral", {"num_hidden_layers": 1})
+    tokens = torch.randn(2, 9, 128, generator=torch.Generator().manual_seed(0))
+    run = functools.partial(
+        engines.run, experts_of_one_prefill_context, folder, tmp_path / "rendezvous", env=EXACT
+    )
+    with ThreadPoolExecutor(2) as pool:
+        found = torch.stack([each.value for each in pool.map(run, range(2), tokens)])
+    wanted = dequantized_model(folder).model.layers[0].mlp(tokens)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=FLOAT32_ERROR)
 
 
 def test_quantizing_at_load_gives_two_ranks_the_numbers_of_one_and_half_the_bytes(tmp_path):

@@ -12,7 +12,7 @@ from tests.vllm_plugin.folders import edited, quantized
 
 pytestmark = pytest.mark.engine
 
-BLOCK = "model.layers.1."
+BLOCK, NORM = "model.layers.1.", "input_layernorm.weight"
 
 
 def without(prefix):
@@ -35,6 +35,10 @@ def filling(name, value):
     return {"tensors": lambda tensors: tensors[BLOCK + name].view(-1)[3].fill_(value)}
 
 
+def zeroing(name):
+    return {"tensors": lambda tensors: tensors[BLOCK + name].zero_()}
+
+
 def rewriting(file, change):
     return {"file": (file, change)}
 
@@ -49,6 +53,12 @@ BEFORE_ANY_WORKER = {
         {},
         "model.safetensors is truncated",
     ),
+    "a download that stopped": (
+        "llama",
+        rewriting("model.safetensors", lambda data: data[: len(data) // 2].ljust(len(data), b"\0")),
+        {},
+        "zero bytes",
+    ),
     "LFS pointer": ("llama", rewriting("model.safetensors", lambda _: POINTER), {}, "Git LFS"),
     "index points outside": (
         "llama",
@@ -60,7 +70,7 @@ BEFORE_ANY_WORKER = {
         "llama",
         rewriting("quantize_config.json", lambda _: b'{"bits": 2}'),
         {},
-        r"config.json says bits is 4, but \S+quantize_config.json says 2",
+        r"config.json says bits is 4, but \S+quantize_config.json says bits is 2",
     ),
     "no scales": ("llama", without(BLOCK + "mlp.up_proj.scales"), {}, "up_proj.scales is missing"),
     "g_idx": ("llama", filling("mlp.up_proj.g_idx", 99), {}, r"1\.mlp\.up_proj: g_idx"),
@@ -71,11 +81,20 @@ BEFORE_ANY_WORKER = {
         {"quantization": "rotorquant", "additional_config": {"rotorquant": {"bits": 5}}},
         "bits is 5",
     ),
+    **{
+        f"{settings} at load": (
+            "dense",
+            {},
+            {"quantization": "rotorquant", "additional_config": {"rotorquant": settings}},
+            "can destroy a model.*allow_damage",
+        )
+        for settings in ({"bits": 2}, {"bits": "3"}, {"bits": 3, "allow_damage": "no"})
+    },
     "typo at load": (
         "dense",
         {},
         {"quantization": "rotorquant", "additional_config": {"rotorquant": {"bit": 3}}},
-        "takes only bits and group_size",
+        "takes only bits, group_size and allow_damage",
     ),
     "another loader": ("llama", {}, {"load_format": "sharded_state"}, "sharded_state"),
     "overrides": ("llama", {}, {"hf_overrides": {"quantization_config": {"bits": 3}}}, "overrides"),
@@ -84,6 +103,27 @@ BEFORE_ANY_WORKER = {
 }
 WHILE_LOADING = {
     "NaN scale": ("llama", filling("mlp.up_proj.scales", torch.nan), {}, r"1\.mlp\.up_proj: .*NaN"),
+    "zero scales": ("llama", zeroing("mlp.up_proj.scales"), {}, r"1\.mlp\.up_proj: .*zero"),
+    **{
+        f"NaN in a norm, {name}": (source, filling(NORM, torch.nan), options, f"{NORM}.*NaN")
+        for name, source, options in [
+            ("mapped", "llama", {}),
+            ("streamed", "llama", {"safetensors_load_strategy": "eager"}),
+            ("at load", "dense", {"quantization": "rotorquant"}),
+        ]
+    },
+    "NaN at load": (
+        "dense",
+        filling("mlp.up_proj.weight", torch.nan),
+        {"quantization": "rotorquant"},
+        r"up_proj\.weight.*NaN",
+    ),
+    "a head that Gemma-2 would drop": (
+        "gemma2",
+        adding("lm_head.weight", (256, 128)),
+        {},
+        "differs from the embedding",
+    ),
     "no layer": ("llama", without(BLOCK + "mlp.down_proj"), {}, r"gives \S+1\.mlp\.down_proj"),
     "no fused part": ("llama", without(BLOCK + "self_attn.k_proj"), {}, "qkv_proj .* output 128"),
     "no norm": ("llama", without(BLOCK + "input_layernorm"), {}, r"1\.input_layernorm\.weight"),
@@ -150,13 +190,14 @@ def messages(tmp_path_factory):
     sources = {
         "dense": dense,
         "llama": quantize_folder(dense, root / "llama"),
+        "gemma2": quantized(root / "gemma2", "gemma2"),
         "mixtral": quantized(root / "moe", "mixtral"),
     }
 
     def damaged(name, source, damage, options, _):
         file, change = damage.get("file", (None, None))
         edits = {key: value for key, value in damage.items() if key != "file"}
-        folder = edited(sources[source], root / f"case_{name.replace(' ', '_')}", **edits)
+        folder = edited(sources[source], root / re.sub(r"\W", "_", f"case {name}"), **edits)
         if file:
             path = folder / file
             path.write_bytes(change(path.read_bytes() if path.exists() else b""))

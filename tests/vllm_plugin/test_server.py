@@ -1,7 +1,10 @@
 """One server, started as a user starts it, doing what users do every day."""
 
+import contextlib
 import json
 import re
+import socket
+import time
 
 import psutil
 import pytest
@@ -113,3 +116,29 @@ def test_concurrent_and_cancelled_requests_leave_no_trace(server):
     assert load.send_all(server, range(48), clients=16) == dict.fromkeys(load.KINDS, 8)
     assert load.drains(server)
     assert torch.equal(server.prompt_logprobs(TOKENS), before)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on our CPU platform")
+def test_a_killed_server_leaves_no_engine_and_frees_its_port(server):
+    """The last test here, since it ends the server."""
+    engine, port = engine_of(server), int(server.url.rpartition(":")[2])
+    engine.suspend()  # so that the port cannot come free merely by its end
+    psutil.Process(server.pid).kill()
+    wait_until(lambda: not is_running(server.pid))
+    socket.create_server(("127.0.0.1", port)).close()
+    engine.resume()
+    wait_until(lambda: not is_running(engine.pid))
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)

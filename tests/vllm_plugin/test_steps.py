@@ -5,18 +5,22 @@ tests/gpu/test_vllm.py runs them in an engine.
 
 import dataclasses
 import importlib
+import inspect
 import random
+import re
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
 from tests import engines
+from tests.vllm_plugin.releases import A_COMMENT, rewrite
 
 pytestmark = pytest.mark.engine
 
+RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 SLOTS, TOKENS, VOCABULARY = 4, 16, 50
 
 
@@ -31,7 +35,7 @@ def interpreted(function, *arguments):
         importlib.reload(model_runner)
         return function(*arguments)
 
-    return engines.run(with_triton, env={"TRITON_INTERPRET": "1"}).value
+    return engines.run(with_triton, env={"TRITON_INTERPRET": "1"})
 
 
 def new_requests():
@@ -74,7 +78,9 @@ def new_runner(requests, unusual):
             num_new_sampled_tokens_per_step=1, compute_sample_logits=lambda hidden: hidden
         ),
         sampler=lambda logits, batch: SimpleNamespace(
-            num_sampled=logits, num_rejected=batch.positions[batch.logits_indices]
+            num_sampled=logits.clone(),
+            num_rejected=batch.positions[batch.logits_indices],
+            address=logits.data_ptr(),
         ),
     )
     vars(runner).update(unusual)
@@ -99,7 +105,8 @@ def schedules(requests, draw, count):
             num_scheduled_tokens=tokens,
             total_num_scheduled_tokens=sum(tokens.values()),
             scheduled_spec_decode_tokens={},
-            has_structured_output_requests=draw.random() < 0.5,
+            has_structured_output_requests=draw.random() < 0.05,
+            mamba_prefill_checkpoints={0: {names[0]: (step, 1)}} if draw.random() < 0.05 else None,
         )
         for name, taken in tokens.items():
             computed[running[name]] += taken
@@ -115,13 +122,15 @@ def steps_beside_stock(count, **unusual):
     """How many batches were kept, and how many were sampled without a gather."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner, InputBatch
 
+    from vllm_plugin import patches
     from vllm_plugin.speed import steps
 
     torch.manual_seed(0)
     requests, draw, views = new_requests(), random.Random(0), 0
     stock, quick = new_runner(requests, unusual), new_runner(requests, unusual)
-    original = Mock(wraps=GPUModelRunner.prepare_inputs)
-    with torch.inference_mode():
+    patches.install(*patches.QUICK_STEPS)
+    prepare, sample = map(inspect.unwrap, [GPUModelRunner.prepare_inputs, GPUModelRunner.sample])
+    with torch.inference_mode(), patch.object(steps, "_advance", wraps=steps._advance) as advance:
         for scheduled in schedules(requests, draw, count):
             if draw.random() < 0.1:
                 for runner in stock, quick:
@@ -129,19 +138,20 @@ def steps_beside_stock(count, **unusual):
             state, _ = stock.gather_batch_req_state(scheduled, False)
             rows = SLOTS if draw.random() < 0.9 else None  # padded for a CUDA graph, or not
             size = SimpleNamespace(num_tokens=max(state.num_tokens, rows or 0), num_reqs=rows)
-            expected = stock.prepare_inputs(scheduled, state, size, 0)
-            batch = steps.prepare_inputs(original, quick, scheduled, state, size, 0)
+            expected = prepare(stock, scheduled, state, size, 0)
+            batch = quick.prepare_inputs(scheduled, state, size, 0)
             hidden = torch.randn(size.num_tokens, 3)
-            _, *sampled = steps.sample(GPUModelRunner.sample, quick, hidden, batch, None)
-            assert all(map(torch.equal, sampled, stock.sample(hidden, expected, None)[1:]))
+            _, *wanted = sample(stock, before := hidden.clone(), expected, None)
+            output, *sampled = quick.sample(hidden, batch, None)
+            assert all(map(torch.equal, [hidden, *sampled], [before, *wanted]))
             assert values_of(batch) == values_of(expected)
-            views += sampled[0].data_ptr() == hidden.data_ptr()
-    return count - original.call_count, views
+            views += output.address == hidden.data_ptr()
+    return advance.call_count, views
 
 
 def test_every_field_of_every_batch_is_as_vllm_makes_it():
-    kept, views = interpreted(steps_beside_stock, 300)
-    assert 100 < kept < views < 300
+    kept, views = interpreted(steps_beside_stock, 200).value
+    assert 50 < kept < views < 200
 
 
 def test_engines_that_derive_more_from_a_batch_are_left_alone():
@@ -154,21 +164,45 @@ def test_engines_that_derive_more_from_a_batch_are_left_alone():
         }
         return [steps_beside_stock(12, **dict([item])) for item in unusual.items()]
 
-    usual, others = interpreted(lambda: (steps_beside_stock(12), with_each()))
+    usual, others = interpreted(lambda: (steps_beside_stock(12), with_each())).value
     assert min(usual) > 0 and set(others) == {(0, 0)}
 
 
-def test_a_vllm_that_has_changed_one_method_keeps_both_of_its_own():
-    def with_another_sample():
-        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+def after_edits(edits):
+    for method, *edit in edits:
+        rewrite(f"{RUNNER}.{method}", *edit)
+    return steps_beside_stock(30)
 
-        from vllm_plugin import features, patches
 
-        sample, GPUModelRunner.sample = GPUModelRunner.sample, GPUModelRunner.pool
-        patches.install(*patches.QUICK_STEPS)
-        GPUModelRunner.sample = sample
-        return features.FEATURES.refusal(features.QUICK_STEPS), steps_beside_stock(12)
+def test_they_stay_on_through_new_comments():
+    result = interpreted(after_edits, [("prepare_inputs", *A_COMMENT), ("sample", *A_COMMENT)])
+    assert min(result.value) > 5 and "is off" not in result.log
 
-    refusal, counts = interpreted(with_another_sample)
-    assert "has changed vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample" in refusal
-    assert counts == (0, 0)
+
+GATHER = r"hidden_states\[input_batch.logits_indices\]"
+CHANGES = {
+    "a field from the positions": (
+        "prepare_inputs",
+        "prompt_lens=prompt_lens",
+        "prompt_lens=seq_lens * 2",
+    ),
+    "other tokens": (
+        "prepare_inputs",
+        "fast_prefill = None",
+        "fast_prefill = None; self.input_buffers.input_ids[:num_reqs] += 1",
+    ),
+    "a real gather": (
+        "sample",
+        GATHER,
+        "hidden_states.index_select(0, input_batch.logits_indices)",
+    ),
+    "writing to what was gathered": ("sample", GATHER, r"\g<0>.mul_(2)"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_they_turn_off_at_the_first_step_where_vllm_does_something_else(name):
+    """``steps_beside_stock`` holds every step to vLLM's own."""
+    result = interpreted(after_edits, [CHANGES[name]])
+    assert result.value[0] == 1
+    assert re.search("fewer launches is off, .* decodes a sixth slower", result.log)

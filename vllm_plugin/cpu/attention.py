@@ -3,12 +3,14 @@
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionBackend,
     CPUAttentionBackendImpl,
     CPUAttentionMetadata,
+    CPUAttentionMetadataBuilder,
 )
 
 from quantdock.kernels.cpu.attention import Batch, Scoring, attend, write_cache
@@ -16,13 +18,38 @@ from quantdock.kernels.cpu.attention import Batch, Scoring, attend, write_cache
 _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
-def batch_of(metadata: CPUAttentionMetadata) -> Batch:
-    """Made once a step: the layers share their metadata."""
-    if (batch := vars(metadata).get("native_batch")) is None:
+def batch_of(metadata: CPUAttentionMetadata, layer: Any = None) -> Batch:
+    """Made once a step: the layers share their metadata. Some ``layer``s stay causal in images."""
+    images = getattr(layer, "use_mm_prefix", True) and getattr(metadata, "mm_prefix_range", None)
+    key = "native_batch_with_images" if images else "native_batch"
+    if (batch := vars(metadata).get(key)) is None:
+        starts, lengths = metadata.query_start_loc, metadata.seq_lens
         causal = metadata.causal if metadata.dynamic_causal is None else metadata.dynamic_causal
-        batch = Batch(metadata.query_start_loc, metadata.seq_lens, metadata.block_table, causal)
-        metadata.native_batch = batch
+        ends = _ends_of_images(images, starts.tolist(), lengths.tolist()) if images else None
+        batch = vars(metadata)[key] = Batch(starts, lengths, metadata.block_table, causal, ends)
     return batch
+
+
+def _ends_of_images(
+    images: dict[int, list[tuple[int, int]]], starts: list[int], lengths: list[int]
+) -> Tensor:
+    """``images`` has each request's ranges of positions, with both ends included."""
+    ends = torch.zeros(starts[-1], dtype=torch.int32)
+    for request, ranges in images.items():
+        own = ends[starts[request] : starts[request + 1]]
+        cached = lengths[request] - len(own)
+        for first, last in ranges:
+            own[max(first - cached, 0) : max(last + 1 - cached, 0)] = last + 1
+    return ends
+
+
+class NativeMetadataBuilder(CPUAttentionMetadataBuilder):
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        metadata = super().build(common_prefix_len, common_attn_metadata, *args, **kwargs)
+        metadata.mm_prefix_range = common_attn_metadata.mm_req_doc_ranges  # models know this name
+        return metadata
 
 
 class NativeAttention(CPUAttentionBackendImpl):
@@ -58,7 +85,7 @@ class NativeAttention(CPUAttentionBackendImpl):
         if self.attn_type in _WITHOUT_CACHE:
             kv_cache = attn_metadata.encoder_cache
             _write(kv_cache, attn_metadata.slot_mapping, key, value)
-        batch, queries = batch_of(attn_metadata), query.flatten(1).contiguous()
+        batch, queries = batch_of(attn_metadata, layer), query.flatten(1).contiguous()
         attend(kv_cache, batch, self.scoring, queries, output.view(queries.shape))
         return output
 
@@ -72,3 +99,11 @@ class NativeAttentionBackend(CPUAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type[NativeAttention]:
         return NativeAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[NativeMetadataBuilder]:
+        return NativeMetadataBuilder
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True

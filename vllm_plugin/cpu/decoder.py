@@ -1,25 +1,30 @@
 """Runs the decoder layers that we know as one native call each. Any other layer stays as it is.
 
-A layer qualifies by its exact class, whose ``forward`` has been read against ``decoder.c``, and
-only while each of its parts is the plain one.
+A layer qualifies if its parts are the plain ones, and a trial agrees with its own ``forward``.
+Only classes that were read against ``decoder.c`` are tried: no trial would meet a rare clamp.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadata
 
 from quantdock.kernels import kernel_named
 from quantdock.kernels.cpu import CpuKernel
 from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
 from quantdock.layers.linear import QuantLinear
+from vllm_plugin import features
 from vllm_plugin.cpu.attention import NativeAttention, batch_of
 
 _TRANSFORMERS_LAYERS = {
@@ -30,6 +35,9 @@ _VLLM_LAYERS = {
     f"vllm.model_executor.models.{family.lower()}.{family}DecoderLayer"
     for family in ("Llama", "Qwen2", "Mistral", "Qwen3", "Gemma2", "Gemma3")
 }
+_TRIAL_TOKENS, _TRIAL_BLOCK = 4, 16
+# Of the output's norm. The two round activations at different points.
+_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.05, torch.bfloat16: 0.1}
 
 
 class _Unusual(Exception):
@@ -41,32 +49,83 @@ def _require(condition: object) -> None:
         raise _Unusual
 
 
-def fuse_layers(model: nn.Module) -> int:
+def fuse_layers(model: nn.Module, dtype: torch.dtype) -> int:
     """Replace ``forward`` on each layer that qualifies, and count them."""
-    fused = 0
+    fused: list[nn.Module] = []
     for layer in model.modules():
         name = f"{type(layer).__module__}.{type(layer).__name__}"
         if name not in _TRANSFORMERS_LAYERS and name not in _VLLM_LAYERS:
             continue
-        vars(layer).pop("forward", None)  # it holds the weights from before a reload
-        try:
-            layer.forward = _vllm_forward(layer) if name in _VLLM_LAYERS else _hf_forward(layer)
-            fused += 1
-        except (_Unusual, AttributeError):
-            continue
-    return fused
+        vars(layer).pop("forward", None)  # it holds copies of earlier weights
+        with features.failing_safe(features.CPU_FUSED_LAYERS), contextlib.suppress(_Unusual):
+            forward = _vllm_forward(layer) if name in _VLLM_LAYERS else _hf_forward(layer)
+            if _passes_trial(layer, forward, name in _VLLM_LAYERS, dtype):
+                layer.forward = forward
+                fused.append(layer)
+            else:
+                features.lose(features.CPU_FUSED_LAYERS, f"computes something else in {name}")
+    if not features.has(features.CPU_FUSED_LAYERS):
+        while fused:
+            del fused.pop().forward
+    return len(fused)
+
+
+@torch.no_grad()
+def _passes_trial(
+    layer: Any, forward: Callable[..., Any], is_vllms: bool, dtype: torch.dtype
+) -> bool:
+    """On a few tokens, at positions from the whole range, with a cache of their own."""
+    attention, count = layer.self_attn.attn, _TRIAL_TOKENS
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    x, residual = (draw(2, count, layer.input_layernorm.weight.numel()) / 4).to(dtype)
+    length = len(layer.self_attn.rotary_emb.cos_sin_cache) if is_vllms else count
+    positions = torch.arange(count) * (length - 1) // (count - 1)
+    angles = draw(1, count, attention.head_size // 2).repeat(1, 1, 2)
+    rotary = angles.cos().to(dtype), angles.sin().to(dtype)
+
+    def output(function: Callable[..., Any]) -> Tensor:
+        if is_vllms:
+            return torch.stack(function(positions, x.clone(), residual.clone())).float()
+        return function(x[None].clone(), position_embeddings=rotary).float()
+
+    with _as_one_prompt(attention, count, dtype):
+        theirs, ours = output(layer.forward), output(forward)
+    return not (ours - theirs).norm() > _TOLERANCES[dtype] * theirs.norm()  # NaN blames the weights
+
+
+@contextlib.contextmanager
+def _as_one_prompt(attention: Any, count: int, dtype: torch.dtype) -> Iterator[None]:
+    name, slots, cache = attention.layer_name, torch.arange(count), attention.kv_cache
+    metadata = CPUAttentionMetadata(
+        num_actual_tokens=count,
+        max_query_len=count,
+        query_start_loc=torch.tensor([0, count]),
+        max_seq_len=count,
+        seq_lens=torch.tensor([count]),
+        block_table=torch.tensor([[0]]),
+        slot_mapping=slots,
+        scheduler_metadata=None,
+    )
+    page = attention.num_kv_heads, _TRIAL_BLOCK, 2 * attention.head_size
+    context = ForwardContext({name: attention}, {name: metadata}, {name: slots})
+    attention.kv_cache = torch.zeros(1, *page, dtype=dtype)
+    try:
+        with override_forward_context(context):
+            yield
+    finally:
+        attention.kv_cache = cache
 
 
 def _hf_forward(layer: Any) -> Callable[..., Tensor]:
     decoder, name = _describe(layer)
 
     def forward(hidden_states: Tensor, *, position_embeddings: Any, **options: Any) -> Tensor:
-        metadata, _, cache, slots = get_attention_context(name)
+        metadata, attention, cache, slots = get_attention_context(name)
         if metadata is None or slots is None:  # a warm-up run
             options["position_embeddings"] = position_embeddings
             return type(layer).forward(layer, hidden_states, **options)
         result = torch.empty_like(hidden_states)
-        tokens = _tokens(metadata, slots, _halve, *position_embeddings)
+        tokens = _tokens(metadata, attention, slots, _halve, *position_embeddings)
         decoder.step(cache, tokens, (hidden_states, None), (result, None))
         return result
 
@@ -83,11 +142,11 @@ def _vllm_forward(layer: Any) -> Callable[..., tuple[Tensor, Tensor]]:
     def forward(
         positions: Tensor, hidden_states: Tensor, residual: Tensor | None, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        metadata, _, cache, slots = get_attention_context(name)
+        metadata, attention, cache, slots = get_attention_context(name)
         if metadata is None or slots is None:
             return type(layer).forward(layer, positions, hidden_states, residual, **options)
         stream, pending = torch.empty_like(hidden_states), torch.empty_like(hidden_states)
-        tokens = _tokens(metadata, slots, _look_up, rope.cos_sin_cache, positions)
+        tokens = _tokens(metadata, attention, slots, _look_up, rope.cos_sin_cache, positions)
         decoder.step(cache, tokens, (hidden_states, residual), (stream, pending))
         return pending, stream
 
@@ -95,13 +154,18 @@ def _vllm_forward(layer: Any) -> Callable[..., tuple[Tensor, Tensor]]:
 
 
 def _tokens(
-    metadata: Any, slots: Tensor, rotary: Callable[..., Sequence[Tensor]], *sources: Tensor
+    metadata: Any,
+    attention: Any,
+    slots: Tensor,
+    rotary: Callable[..., Sequence[Tensor]],
+    *sources: Tensor,
 ) -> Tokens:
     """Made once a step for the layers that share their metadata and their rotary table."""
     made = vars(metadata).setdefault("native_tokens", {})
-    if (key := (id(slots), *map(id, sources))) not in made:
+    batch = batch_of(metadata, attention)
+    if (key := (id(batch), id(slots), *map(id, sources))) not in made:
         # Holding the sources keeps their ids from being reused.
-        made[key] = Tokens(slots, batch_of(metadata), *rotary(*sources)), sources
+        made[key] = Tokens(slots, batch, *rotary(*sources)), sources
     return made[key][0]
 
 
@@ -160,7 +224,9 @@ def _norm(module: Any) -> Norm:
 
 def _projection(linear: Any) -> Projection:
     _require(isinstance(linear, LinearBase) and not linear.skip_bias_add)
-    _require(isinstance(linear.packed, QuantLinear) and len(linear.packed.parts) == 1)
+    _require(
+        isinstance(getattr(linear, "packed", None), QuantLinear) and len(linear.packed.parts) == 1
+    )
     (part,) = linear.packed.parts
     kernel = kernel_named(part.kernel)
     if not isinstance(kernel, CpuKernel):

@@ -19,10 +19,11 @@ def narrow_heads(model: nn.Module) -> None:
         weight = getattr(head, "weight", None)
         if weight is None or weight.ndim != 2:
             continue
+        head.cpu_linear = nn.functional.linear  # in place of a copy of earlier weights
         if weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
             continue  # torch has instructions for it there
         if weight.is_floating_point() and (narrowed := narrow(weight.data)) is not None:
-            head.cpu_linear = _product(narrowed)  # vLLM's hook for a dense product on the CPU
+            head.cpu_linear = _multiplier(narrowed)  # vLLM's hook for a dense product on the CPU
 
 
 def _heads(model: nn.Module) -> list[Any]:
@@ -33,5 +34,5 @@ def _heads(model: nn.Module) -> list[Any]:
     return [table for table in tables if isinstance(table, ParallelLMHead)] or tables
 
 
-def _product(narrowed: Tensor) -> Any:
+def _multiplier(narrowed: Tensor) -> Any:
     return lambda x, weight, bias: multiply_dense(x, narrowed, bias)

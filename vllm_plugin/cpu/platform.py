@@ -45,8 +45,8 @@ class WheelCpuPlatform(CpuPlatform):
         cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
     ) -> str:
         wanted = attn_selector_config
-        if _is_low_bit(wanted.kv_cache_dtype) and not wanted.use_mla:
-            return "vllm_plugin.attention.cpu.RotorQuantCpuBackend"
+        if wanted.use_rswa or (wanted.use_mm_prefix and wanted.use_mla):
+            raise _refusal("this model's attention mask")
         chosen = str(super().get_attn_backend_cls(selected_backend, wanted, *args, **kwargs))
         return chosen if "MLA" in chosen else "vllm_plugin.cpu.attention.NativeAttentionBackend"
 
@@ -74,6 +74,8 @@ class WheelCpuPlatform(CpuPlatform):
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_plugin.cpu.worker.WheelCpuWorker"
+        if vllm_config.model_config is not None and vllm_config.model_config.is_mm_prefix_lm:
+            vllm_config.scheduler_config.disable_chunked_mm_input = True  # its tokens see ahead
         executor = parallel.distributed_executor_backend
         method = start_method(vllm_config)
         super().check_and_update_config(vllm_config)
@@ -83,14 +85,12 @@ class WheelCpuPlatform(CpuPlatform):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
 
-def _is_low_bit(cache_dtype: str | None) -> bool:
-    return (cache_dtype or "").startswith("rotorquant")
-
-
 def _check_supported(config: VllmConfig) -> None:
     cache = config.cache_config.cache_dtype
-    if cache not in ("auto", "float16", "bfloat16") and not _is_low_bit(cache):
+    if cache not in ("auto", "float16", "bfloat16") and not cache.startswith("rotorquant"):
         raise _refusal(f"--kv-cache-dtype {cache}")
+    if config.parallel_config.decode_context_parallel_size > 1:
+        raise _refusal("decode context parallelism")
     if config.kv_transfer_config is not None:
         raise _refusal("KV cache transfer")
     if type(config.quant_config).__module__.startswith("vllm."):

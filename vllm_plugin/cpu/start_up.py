@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import mmap
+import multiprocessing
 import os
+import socket
 import sys
+import threading
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,6 +32,7 @@ def start_method(config: VllmConfig) -> str:
     if _IS_CHOSEN or not _IS_VLLM_SERVE or not _can_fork(config):
         return os.environ.get(START_METHOD, "spawn")
     gc.freeze()  # or the engine searches all that it inherits for garbage, several times
+    os.register_at_fork(after_in_child=_let_go_of_ports)
     return "fork"
 
 
@@ -39,6 +44,41 @@ def _can_fork(config: VllmConfig) -> bool:
         return False  # a new process takes its threads and its cores from the environment
     # Without this, a child hangs on OpenMP's threads, which it did not inherit.
     return probe("vllm.utils.system_utils:_release_libgomp_threads") is None
+
+
+def _let_go_of_ports() -> None:
+    """Those sockets that have no peer. Python objects still own their numbers, which stay taken."""
+    with open(os.devnull) as nothing:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            if _awaits_connections(descriptor):
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+def _awaits_connections(descriptor: int) -> bool:
+    try:
+        held = socket.socket(fileno=descriptor)
+    except OSError:
+        return False
+    try:
+        with contextlib.suppress(OSError):
+            held.getpeername()
+            return False
+        return held.type == socket.SOCK_STREAM
+    finally:
+        held.detach()
+
+
+def end_with_the_server() -> None:
+    """An engine whose server was killed would keep the model in memory for ever."""
+    server = multiprocessing.parent_process()
+    if server is None or not multiprocessing.current_process().name.startswith("EngineCore"):
+        return
+
+    def watch() -> None:
+        server.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def untouched_zeros(size: int) -> Tensor:

@@ -1,6 +1,8 @@
 """vLLM's CPU worker, with threads shared between ranks and a modest KV cache."""
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +14,12 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from quantdock.kernels.cpu.library import library
 from vllm_plugin import features, patches
+from vllm_plugin.cpu import operators
+from vllm_plugin.cpu.attention import NativeAttention
 from vllm_plugin.cpu.decoder import fuse_layers
 from vllm_plugin.cpu.head import narrow_heads
+from vllm_plugin.cpu.patches import CPU_PATCHES
+from vllm_plugin.cpu.start_up import end_with_the_server
 
 _USUAL_CACHE_BYTES = 2 << 30
 _SPARE_TOKENS = 512  # blocks are whole, and the first is reserved
@@ -23,42 +29,74 @@ logger = init_logger("vllm.quantdock")
 
 def supply_layers() -> None:
     """Those for which vLLM has no operator in this wheel."""
-    patches.install(*patches.ON_OUR_CPU_PLATFORM)
+    operators.probe()
+    patches.install(*CPU_PATCHES)
     with features.failing_safe(features.CPU_DENSE_EXPERTS):
         import vllm_plugin.cpu.experts  # noqa: F401 - registers itself
 
 
 class WheelCpuWorker(CPUWorker):
+    _has_stale_copies = False
+
     def init_device(self) -> None:
+        end_with_the_server()
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), available_cpu_count())
             torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
         if self.compilation_config.mode == CompilationMode.NONE:
             torch.compiler.set_stance("force_eager")  # the sampler's helpers take seconds to trace
         supply_layers()
-        is_recurrent = self.model_config.is_hybrid or self.model_config.is_attention_free
-        if is_recurrent and self.cache_config.enable_prefix_caching:
-            features.require(features.CPU_CACHED_STATES)
+        self._require_features()
         super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        self._go_native()
+        self._copy_weights()
+        # Native code holds copies of some weights, and each of these can change the originals.
+        for owner, name in (
+            (self.get_model(), "load_weights"),
+            (self, "reload_weights"),
+            (self, "finish_weight_update"),
+            (self, "apply_model"),
+        ):
+            setattr(owner, name, self._outdating_copies(getattr(owner, name)))
 
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        super().reload_weights(*args, **kwargs)
-        self._go_native()
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_stale_copies:
+            self._copy_weights()
+        return super().execute_model(*args, **kwargs)
 
-    def _go_native(self) -> None:
+    def _require_features(self) -> None:
+        model = self.model_config
+        features.require(features.CPU_RUNNER)
+        if model.use_mla:
+            features.require(features.CPU_LATENT_ATTENTION)
+        if model.is_hybrid or model.is_attention_free:
+            features.require(features.CPU_RECURRENT)
+            if self.cache_config.enable_prefix_caching:
+                features.require(features.CPU_CACHED_STATES)
+
+    def _outdating_copies(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def outdating(*args: Any, **kwargs: Any) -> Any:
+            self._has_stale_copies = True
+            return method(*args, **kwargs)
+
+        return outdating
+
+    def _copy_weights(self) -> None:
+        model, fused, self._has_stale_copies = self.get_model(), 0, False
+        for layer in model.modules():
+            if isinstance(attention := getattr(layer, "impl", None), NativeAttention):
+                vars(attention).pop("scoring", None)  # it holds the sinks
         if self.vllm_config.quant_config is None:
             return
-        model, fused = self.get_model(), 0
         narrow_heads(model)
         is_eager = self.compilation_config.mode == CompilationMode.NONE
         if is_eager and self.parallel_config.tensor_parallel_size == 1 and not self.lora_config:
-            fused = fuse_layers(model)
+            fused = fuse_layers(model, self.model_config.dtype)
         setting = library().isa, torch.get_num_threads(), fused
-        logger.info("CPU instruction set %s, %d threads, %d decoder layers fused", *setting)
+        logger.info_once("CPU instruction set %s, %d threads, %d decoder layers fused", *setting)
 
     def determine_available_memory(self) -> int:
         """vLLM would fill 92% of the machine's memory, which is not ours alone."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_pcp_group
 
 from quantdock.kernels.activation import Activation
 
-FIRST, DOWN = "w13", "w2"  # vLLM's names; the first product is the gate and `up` together
+FIRST, DOWN = "w13", "w2"  # vLLM's names; the first projection is the gate and `up` together
 _GPT_OSS = Activation("silu", limit=7.0, alpha=1.702, beta=1.0)
 
 
@@ -18,6 +20,22 @@ def local_ids(layer: Any, experts: Tensor) -> Tensor:
     if (of_rank := layer.expert_map) is None:
         return experts
     return torch.where(experts < 0, -1, of_rank[experts])
+
+
+def on_all_tokens(
+    layer: Any, run: Callable[..., Tensor], x: Tensor, experts: Tensor, weights: Tensor
+) -> Tensor:
+    """Gives ``run`` the tokens of every rank, with the local numbers of their experts.
+
+    vLLM brings them itself, except where only prefill contexts divide both tokens and experts.
+    """
+    ranks = layer.moe_config.moe_parallel_config
+    if ranks.pcp_size == 1 or not ranks.use_ep or ranks.dp_size > 1 or ranks.is_sequence_parallel:
+        return run(x, local_ids(layer, experts), weights)
+    group = get_pcp_group()
+    x, experts, weights = (group.all_gather(each, dim=0) for each in (x, experts, weights))
+    result: Tensor = group.reduce_scatter(run(x, local_ids(layer, experts), weights), dim=0)
+    return result
 
 
 def activation_of(layer: Any) -> Activation:
@@ -35,7 +53,7 @@ def activation_of(layer: Any) -> Activation:
 
 
 def gate_and_up(layer: Any) -> tuple[slice, ...]:
-    """Their rows in the first product; only ``up``'s where there is no gate."""
+    """Their rows in the first projection; only ``up``'s where there is no gate."""
     inner = layer.moe_config.intermediate_size_per_partition
     if not layer.moe_config.is_act_and_mul:
         return (slice(inner),)

@@ -11,7 +11,7 @@ from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from quantdock.errors import QuantdockError
-from vllm_plugin.layers.expert_layout import DOWN, FIRST, local_ids
+from vllm_plugin.layers.expert_layout import DOWN, FIRST, on_all_tokens
 
 
 class QuantMoEMethod(FusedMoEMethodBase):
@@ -22,7 +22,7 @@ class QuantMoEMethod(FusedMoEMethodBase):
             self._prepare_for_adapters(layer, lora)
         inner, hidden = self.moe.intermediate_size_per_partition, self.moe.hidden_dim
         shapes = {FIRST: (inner * (1 + self.moe.is_act_and_mul), hidden), DOWN: (hidden, inner)}
-        for product, (outputs, inputs) in shapes.items():
+        for projection, (outputs, inputs) in shapes.items():
             rows = torch.full((layer.local_num_experts, outputs), torch.nan)
             tensors = {"weight": rows.to(layer.params_dtype)[..., None].expand(-1, -1, inputs)}
             tensors |= {"bias": rows.to(layer.params_dtype, copy=True)} if self.moe.has_bias else {}
@@ -30,15 +30,16 @@ class QuantMoEMethod(FusedMoEMethodBase):
                 parameter = nn.Parameter(tensor, requires_grad=False)
                 # Without the second, the offloader would write it out in full.
                 vars(parameter).update(attributes, _vllm_is_uva_offloaded=True)
-                layer.register_parameter(f"{product}_{kind}", parameter)
+                layer.register_parameter(f"{projection}_{kind}", parameter)
 
     def _prepare_for_adapters(self, layer: Any, lora: Any) -> None:
         way_out = "name the other layers, as in --lora-target-modules qkv_proj o_proj"
         parallel = self.moe.moe_parallel_config
-        if parallel.dp_size > 1 or parallel.pcp_size > 1 or lora.fully_sharded_loras:
+        divides_tokens = max(parallel.dp_size, parallel.pcp_size, parallel.sp_size) > 1
+        if divides_tokens or lora.fully_sharded_loras:
             raise QuantdockError(
-                f"{layer.layer_name}: LoRA on packed experts works neither with data or context "
-                f"parallelism nor with --fully-sharded-loras: {way_out}"
+                f"{layer.layer_name}: LoRA on packed experts works neither with data, context or "
+                f"sequence parallelism nor with --fully-sharded-loras: {way_out}"
             )
         try:
             from vllm_plugin.layers.expert_lora import AdaptedKernel
@@ -58,5 +59,4 @@ class QuantMoEMethod(FusedMoEMethodBase):
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Tensor:
-        result: Tensor = layer.packed.forward(x, local_ids(layer, topk_ids), topk_weights)
-        return result
+        return on_all_tokens(layer, layer.packed.forward, x, topk_ids, topk_weights)

@@ -20,13 +20,14 @@ from vllm.model_executor.layers.linear import (
 )
 
 from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.read.dummy import random_weight
 from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView, Part, unwatch, watch
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs
+from vllm_plugin.loading.completeness import CompletenessCheck, misfit
 from vllm_plugin.loading.install import install, offload
-from vllm_plugin.loading.ledger import Ledger, misfit
 
 _LOADER_ERRORS = (AssertionError, IndexError, RuntimeError)
 
@@ -79,8 +80,8 @@ class QuantLinearMethod(LinearMethodBase):
 class LinearLoader:
     """Fills one linear layer. One that the model built without our method gets decoded weights."""
 
-    def __init__(self, layer: Any, name: str, ledger: Ledger) -> None:
-        self.layer, self.name, self._ledger = layer, name, ledger
+    def __init__(self, layer: Any, name: str, completeness: CompletenessCheck) -> None:
+        self.layer, self.name, self._completeness = layer, name, completeness
         self.can_pack = isinstance(getattr(layer, "quant_method", None), QuantLinearMethod)
         self._weight = layer.weight
         self._quantize: Callable[[Tensor], Weight] | None = None
@@ -119,7 +120,7 @@ class LinearLoader:
         self._pack_if_whole()
         if self.layer.bias is not None and self.layer.bias.isnan().any():
             raise QuantdockError(
-                f"{self._ledger.source}: the bias of {self.name} is missing or NaN"
+                f"{self._completeness.source}: the bias of {self.name} is missing or NaN"
             )
         if not self.reloads_itself:
             self._require_every_row()
@@ -136,7 +137,7 @@ class LinearLoader:
         if len(names) != len(sizes):
             names, sizes = names[:1], [sum(sizes)]
         parts = zip(names, sizes, strict=True)
-        weights = [spec and spec.random_weight(*p, self.layer.input_size, device) for p in parts]
+        weights = [spec and random_weight(spec, *p, self.layer.input_size, device) for p in parts]
         if all(weights):
             self._install(self._linear([self._own_inputs(each) for each in weights if each]))
         else:
@@ -174,7 +175,7 @@ class LinearLoader:
 
     def _take(self, target: Tensor, view: PackedView) -> bool:
         weight, parts = self._weight, view.parts()
-        self._ledger.record(parts or (), has_bias=self.layer.bias is not None)
+        self._completeness.record(parts or (), has_bias=self.layer.bias is not None)
         is_whole_rows = target.shape[1:] == weight.shape[1:] and target.stride() == weight.stride()
         if not (self.can_pack and parts and is_whole_rows and target.shape == view.shape):
             return False
@@ -198,7 +199,9 @@ class LinearLoader:
             return
         sources = self._packed_rows() + _loaded_rows(weight)
         if (sources > 1).any():
-            raise QuantdockError(f"{self._ledger.source}: two tensors give {self.name} its weights")
+            raise QuantdockError(
+                f"{self._completeness.source}: two tensors give {self.name} its weights"
+            )
         if not sources.all():
             return
         if self._quantize and not self._parts:
@@ -212,7 +215,7 @@ class LinearLoader:
     def _require_every_row(self) -> None:
         if not (present := self._packed_rows().bool() | _loaded_rows(self._weight)).all():
             first = int(present.byte().argmin())
-            raise self._ledger.missing(f"{self.name} its weights from output {first} on")
+            raise self._completeness.missing(f"{self.name} its weights from output {first} on")
 
     def _linear(self, weights: Sequence[Weight]) -> QuantLinear:
         return QuantLinear(weights, dtype=self._weight.dtype)

@@ -20,8 +20,8 @@ from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, select_outputs
 from vllm_plugin.layers.linear import mark_unloaded
+from vllm_plugin.loading.completeness import CompletenessCheck, misfit
 from vllm_plugin.loading.install import install, leave_out_of_reloading
-from vllm_plugin.loading.ledger import Ledger, misfit
 
 
 class QuantVocabularyMethod(QuantizeMethodBase):
@@ -43,9 +43,14 @@ class VocabularyLoader:
     """Fills one table. ``tied`` are the heads that share its weight."""
 
     def __init__(
-        self, layer: Any, name: str, ledger: Ledger, tied: list[Any], gives_logits: bool
+        self,
+        layer: Any,
+        name: str,
+        completeness: CompletenessCheck,
+        tied: list[Any],
+        gives_logits: bool,
     ) -> None:
-        self.layer, self.name, self._ledger = layer, name, ledger
+        self.layer, self.name, self._completeness = layer, name, completeness
         self._tied, self._gives_logits = tied, gives_logits
         self._weight = layer.weight
         self.reloads_itself = False
@@ -79,7 +84,7 @@ class VocabularyLoader:
     def finish(self) -> None:
         is_loaded = self.reloads_itself or not self._weight.data[:, 0].isnan().any()
         if not (is_loaded or self.may_be_missing):
-            raise self._ledger.missing(f"{self.name} its weights")
+            raise self._completeness.missing(f"{self.name} its weights")
 
     def finish_reload(self) -> None:
         """A table arrives whole, so nothing can be left half done."""
@@ -100,7 +105,7 @@ class VocabularyLoader:
         by_rows = has_token_rows(part.layer.name)
         if shape != ((tokens, features) if is_head or by_rows else (features, tokens)):
             raise misfit(part.layer, f"{tokens} tokens of {features} features")
-        self._ledger.record([part], has_bias=getattr(layer, "bias", None) is not None)
+        self._completeness.record([part], has_bias=getattr(layer, "bias", None) is not None)
         weight, self.reloads_itself = part.weight(table.device, table.dtype), True
         if is_head:
             return self.pack_head(cut_outputs(weight, *self._own_tokens()))

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.read.dummy import random_weight
 from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView, Part
 from quantdock.layers.experts import Expert, Matrix, QuantExperts
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, select_outputs
 from vllm_plugin.layers.expert_layout import DOWN, FIRST, activation_of, gate_and_up
+from vllm_plugin.loading.completeness import CompletenessCheck, misfit
 from vllm_plugin.loading.install import install
-from vllm_plugin.loading.ledger import Ledger, misfit
 
-Piece = Part | Matrix  # some neighbouring rows of one product of one expert
+Piece = Part | Matrix  # some neighbouring rows of one projection of one expert
 
 
 class _Misfit(Exception):
@@ -49,11 +50,11 @@ class _Catching(Tensor):
 class ExpertsLoader:
     """Fills one layer of experts, and packs it as soon as this rank's are all there."""
 
-    def __init__(self, layer: Any, name: str, ledger: Ledger) -> None:
-        self.layer, self.name, self._ledger = layer, name, ledger
+    def __init__(self, layer: Any, name: str, completeness: CompletenessCheck) -> None:
+        self.layer, self.name, self._completeness = layer, name, completeness
         self._moe = layer.moe_config
         kinds = ("weight", "bias") if self._moe.has_bias else ("weight",)
-        names = (f"{product}_{kind}" for product in (FIRST, DOWN) for kind in kinds)
+        names = (f"{projection}_{kind}" for projection in (FIRST, DOWN) for kind in kinds)
         self._parameters: dict[str, Any] = {name: getattr(layer, name) for name in names}
         self._takes_adapters = layer.quant_method.moe_kernel is not None
         self._device = layer.w2_weight.device
@@ -107,7 +108,7 @@ class ExpertsLoader:
             name = f"{self.layer.layer_name}.{expert}.{self._name(role)}"
             is_down = role == "down"
             shape = (hidden, whole) if is_down else (whole, hidden)
-            if (weight := spec.random_weight(name, *shape, self._device)) is None:
+            if (weight := random_weight(spec, name, *shape, self._device)) is None:
                 shape = (hidden, inner) if is_down else (inner, hidden)
                 return torch.randn(shape, device=self._device) / shape[1]
             return (cut_inputs if is_down else cut_outputs)(weight, *share)
@@ -138,8 +139,8 @@ class ExpertsLoader:
         if isinstance(loaded_weight, PackedView):
             raise misfit(loaded_weight.layers[0], expected)
         raise QuantdockError(
-            f"{self._ledger.source}: a tensor of {self.name} is {list(loaded_weight.shape)}, but "
-            f"the model in config.json has {expected}"
+            f"{self._completeness.source}: a tensor of {self.name} is {list(loaded_weight.shape)}, "
+            f"but the model in config.json has {expected}"
         )
 
     def _catch(self, name: str, target: Tensor, source: Tensor) -> None:
@@ -158,7 +159,7 @@ class ExpertsLoader:
         for piece in self._pieces_of(name, source):
             if start in pieces:
                 raise QuantdockError(
-                    f"{self._ledger.source}: two tensors give {self.name} its expert {expert}"
+                    f"{self._completeness.source}: two tensors give {self.name} its expert {expert}"
                 )
             pieces[start] = piece
             start += _height(piece)
@@ -170,7 +171,7 @@ class ExpertsLoader:
     def _pieces_of(self, name: str, source: Tensor) -> list[Piece]:
         if isinstance(source, PackedView):
             if parts := source.parts():
-                self._ledger.record(parts, has_bias=self._moe.has_bias)
+                self._completeness.record(parts, has_bias=self._moe.has_bias)
                 return [*parts]
             if source.T.parts():  # type: ignore[attr-defined]
                 raise _Misfit
@@ -225,7 +226,7 @@ class ExpertsLoader:
                 roles = self._first_roles() if name.startswith(FIRST) else ("down",)
                 role = self._name(roles[row * len(roles) // parameter.shape[1]])
                 what = f"{role}{' bias' * name.endswith('bias')} of its expert {expert}"
-                raise self._ledger.missing(f"{self.layer.layer_name} the {what} on this rank")
+                raise self._completeness.missing(f"{self.layer.layer_name} the {what} on this rank")
 
     def _hide_parameters(self) -> None:
         for name, parameter in self._parameters.items():
@@ -240,7 +241,7 @@ class ExpertsLoader:
         return rank * share, (rank + 1) * share
 
     def _first_roles(self) -> tuple[str, ...]:
-        """vLLM calls the only first product of an expert its gate."""
+        """vLLM calls the only first projection of an expert its gate."""
         return ("gate", "up") if self._moe.is_act_and_mul else ("gate",)
 
     def _name(self, role: str) -> str:

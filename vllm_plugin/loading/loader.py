@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,8 +19,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from quantdock import __version__
-from quantdock.checkpoint.config.names import is_head, usual_name
+from quantdock.checkpoint.config.names import is_head, is_router, usual_name
 from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.read.dummy import random_weight
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.stream import Assembler, PackedLayer
 from quantdock.checkpoint.store.leftovers import is_cache_scale
@@ -33,13 +33,13 @@ from vllm_plugin.layers.experts import QuantMoEMethod
 from vllm_plugin.layers.linear import LinearLoader
 from vllm_plugin.layers.vocabulary import VocabularyLoader
 from vllm_plugin.loading import sources
+from vllm_plugin.loading.completeness import CompletenessCheck
 from vllm_plugin.loading.experts import ExpertsLoader
 from vllm_plugin.loading.install import structure
-from vllm_plugin.loading.ledger import Ledger
+from vllm_plugin.loading.row_order import check_row_order
 
 Stream = Iterable[tuple[str, Tensor]]
 
-_ROUTER = re.compile(r"(^|[._])(gate|router)$")
 _SMALLEST_GROUP = 32
 
 logger = init_logger("vllm.quantdock")
@@ -61,13 +61,13 @@ class ModelLoader:
     def __init__(self, model: Any, config: Any, model_config: Any, load_config: Any) -> None:
         self._model, self._config = model, config
         self._model_config, self._load_config = model_config, load_config
-        self._ledger = Ledger()
-        self._linears = _linear_loaders(model, self._ledger)
-        self._experts = _experts_loaders(model, self._ledger)
-        self._tables = _vocabulary_loaders(model, self._ledger)
-        for table in self._tables:  # a draft borrows the tables that it lacks from its target
+        self._completeness = CompletenessCheck()
+        self._linears = _linear_loaders(model, self._completeness)
+        self._experts = _experts_loaders(model, self._completeness)
+        self._vocabularies = _vocabulary_loaders(model, self._completeness)
+        for table in self._vocabularies:  # a draft borrows the tables that it lacks from its target
             table.may_be_missing = model_config is not config.model_config
-        self._layers: list[Any] = [*self._linears, *self._experts, *self._tables]
+        self._layers: list[Any] = [*self._linears, *self._experts, *self._vocabularies]
         self._checkpoint: Checkpoint | None = None
         self._opened: tuple[Stream, Assembler] | None = None
         self._assembler: Assembler | None = None  # of a caller's own tensors, between its calls
@@ -86,7 +86,7 @@ class ModelLoader:
 
     def load_weights(self, weights: Stream, *args: Any, **kwargs: Any) -> Any:
         assembler = self._assembler_of(weights)
-        self._ledger.source = str(assembler.checkpoint.folder)
+        self._completeness.source = str(assembler.checkpoint.folder)
         description = None if self._is_loaded else self._prepare(assembler.checkpoint)
         with contextlib.ExitStack() as stack:
             for layer in self._layers:
@@ -96,7 +96,7 @@ class ModelLoader:
         if description is not None:
             for layer in self._layers:
                 layer.finish()
-            self._ledger.close(get_tp_group().world_size)
+            self._completeness.close(get_tp_group().world_size)
             self._require_every_parameter(loaded)
             self._conclude(description)
         return loaded
@@ -107,7 +107,7 @@ class ModelLoader:
             assembler.check_nothing_is_half_read()
         for layer in self._layers:
             layer.finish_reload()
-        self._ledger.close(get_tp_group().world_size)
+        self._completeness.close(get_tp_group().world_size)
 
     def load_random_weights(self) -> None:
         """Pack what the config says is packed; vLLM then fills the rest."""
@@ -122,9 +122,11 @@ class ModelLoader:
             linear.fill_randomly(spec if self._is_worth_packing(linear.name) else None, names)
         for experts in self._experts:
             experts.fill_randomly(spec)
-        for head in (table for table in self._tables if isinstance(table.layer, ParallelLMHead)):
+        for head in (
+            table for table in self._vocabularies if isinstance(table.layer, ParallelLMHead)
+        ):
             (outputs, inputs), device = head.layer.weight.shape, head.layer.weight.device
-            if weight := spec.random_weight("lm_head", outputs, inputs, device):
+            if weight := random_weight(spec, "lm_head", outputs, inputs, device):
                 head.pack_head(weight)
         self._conclude(f"random {spec.bits or 4}-bit {spec.format} weights")
 
@@ -139,7 +141,7 @@ class ModelLoader:
 
     def _prepare(self, checkpoint: Checkpoint) -> str:
         """Returns what to call the weights."""
-        _check_expert_order(checkpoint)
+        check_row_order(checkpoint)
         for layer in self._layers:
             layer.mark_unloaded()
         if checkpoint.layers or self._model_config.quantization != "rotorquant":
@@ -150,7 +152,8 @@ class ModelLoader:
     def _quantize_on_arrival(self) -> Spec:
         from quantdock.quantize.rounding.data_free import quantize_uncalibrated
 
-        spec = sources.at_load_spec(self._config.additional_config)
+        is_random = self._load_config.load_format == "dummy"
+        spec = sources.at_load_spec(self._config.additional_config, is_random=is_random)
         quantize = functools.partial(
             quantize_uncalibrated, bits=spec.bits or 4, group_size=spec.group_size or 128
         )
@@ -166,7 +169,9 @@ class ModelLoader:
         checkpoint = assembler.checkpoint
         numbered = any(each.layer.ckpt_gate_proj_name == "w1" for each in self._experts)
         for name, item in assembler(weights):
-            if isinstance(item, PackedLayer) and self._is_spare_head(name, checkpoint):
+            if self._is_spare_head(name, checkpoint):
+                if self._model_config.runner_type == "generate":
+                    checkpoint.drop_unplaced([name])
                 logger.info_once("quantdock: this model's head is its embedding, not %s", name)
             elif isinstance(item, PackedLayer):
                 yield (
@@ -180,15 +185,17 @@ class ModelLoader:
             else:
                 yield name, item
 
-    def _is_spare_head(self, layer: str, checkpoint: Checkpoint) -> bool:
-        """ExLlamaV3 packs a copy of a tied embedding, for which Gemma has no place."""
-        if not (is_head(layer) and checkpoint.spec and checkpoint.spec.format == "exl3"):
+    def _is_spare_head(self, name: str, checkpoint: Checkpoint) -> bool:
+        """Some packers save a copy of a tied embedding, for which Gemma-2 has no place."""
+        is_stored = name in checkpoint.layers or name in checkpoint.files.headers
+        if not (is_stored and is_head(name.removesuffix(".weight"))):
             return False
-        has_head = any(is_head(name) for name, _ in self._model.named_modules())
+        modules = self._model.named_modules()
+        has_head = any(is_head(n) or isinstance(each, ParallelLMHead) for n, each in modules)
         return not has_head and checkpoint.config.get("tie_word_embeddings", True)
 
     def _is_unplaced_bias(self, name: str) -> bool:
-        """vLLM would drop it unseen. The ledger also checks those of renamed packed layers."""
+        """vLLM would drop it unseen. `CompletenessCheck` sees those of renamed packed layers."""
         mapper = getattr(self._model, "hf_to_vllm_mapper", None)
         if not name.endswith(".bias") or not (name := mapper.map_name(name) if mapper else name):
             return False
@@ -204,7 +211,7 @@ class ModelLoader:
     def _is_worth_packing(self, name: str) -> bool:
         """Routers and vision or audio towers are small, and sensitive to rounding."""
         towers = getattr(self._model, "_tower_model_names", ())
-        return not _ROUTER.search(name) and not any(f"{name}.".startswith(f"{t}.") for t in towers)
+        return not is_router(name) and not any(f"{name}.".startswith(f"{t}.") for t in towers)
 
     def _require_every_parameter(self, loaded: set[str] | None) -> None:
         """vLLM checks this for dense models only. Layers with a method are checked elsewhere."""
@@ -214,7 +221,7 @@ class ModelLoader:
         exempt = {id(p) for _, m in modules if hasattr(m, "quant_method") for p in m.parameters()}
         for name, parameter in self._model.named_parameters():
             if name not in loaded and id(parameter) not in exempt:
-                raise self._ledger.missing(name)
+                raise self._completeness.missing(name)
 
     def _conclude(self, description: str) -> None:
         self._is_loaded = True
@@ -223,10 +230,10 @@ class ModelLoader:
                 with layer.layer.weight.device:  # vLLM remembers the placeholder otherwise
                     record_metadata_for_reloading(layer.layer)
         self._layers = [layer for layer in self._layers if layer.reloads_itself]
-        self._linears, self._tables = [], []
+        self._linears, self._vocabularies = [], []
         packed = [getattr(layer.layer, "packed", None) for layer in self._layers]
-        products: list[Any] = [p.head if isinstance(p, RowEmbedding) else p for p in packed]
-        names = {m.kernel for p in products if p for m in p.modules() if "kernel" in vars(m)}
+        multipliers: list[Any] = [p.head if isinstance(p, RowEmbedding) else p for p in packed]
+        names = {m.kernel for p in multipliers if p for m in p.modules() if "kernel" in vars(m)}
         if get_world_group().local_rank == 0:
             logger.info("quantdock: %s; kernel %s", description, ", ".join(sorted(names)) or "none")
         compile_kernels(self._model, self._config.scheduler_config.max_num_batched_tokens)
@@ -240,16 +247,6 @@ def _key_compile_cache(config: Any, constants: object) -> None:
         raise QuantdockError("packed weights need additional_config to be a dictionary")
     fingerprint = repr((settings.get("quantdock"), constants))
     settings["quantdock"] = hashlib.sha256(fingerprint.encode()).hexdigest()
-
-
-def _check_expert_order(checkpoint: Checkpoint) -> None:
-    """This model's loader interleaves gate and up rows only where all experts are one tensor."""
-    fused = (name for name in checkpoint.layers if name.endswith(".gate_up_proj"))
-    if checkpoint.config.get("model_type") == "openai_privacy_filter" and (name := next(fused, "")):
-        raise QuantdockError(
-            f"{checkpoint.folder}: vLLM and Transformers disagree on the order of the rows of "
-            f"{name}; leave this model's experts dense"
-        )
 
 
 def _check_packed_alike(loaded: Checkpoint | None, new: Checkpoint) -> None:
@@ -274,24 +271,26 @@ def _check_packed_alike(loaded: Checkpoint | None, new: Checkpoint) -> None:
             )
 
 
-def _linear_loaders(model: nn.Module, ledger: Ledger) -> list[LinearLoader]:
+def _linear_loaders(model: nn.Module, completeness: CompletenessCheck) -> list[LinearLoader]:
     """Without the stubs that stand for other pipeline stages."""
     return [
-        LinearLoader(layer, name, ledger)
+        LinearLoader(layer, name, completeness)
         for name, layer in model.named_modules()
         if isinstance(layer, LinearBase | nn.Linear) and "weight" in layer._parameters
     ]
 
 
-def _experts_loaders(model: nn.Module, ledger: Ledger) -> list[ExpertsLoader]:
+def _experts_loaders(model: nn.Module, completeness: CompletenessCheck) -> list[ExpertsLoader]:
     return [
-        ExpertsLoader(layer, name, ledger)
+        ExpertsLoader(layer, name, completeness)
         for name, layer in model.named_modules()
         if isinstance(vars(layer).get("quant_method"), QuantMoEMethod)
     ]
 
 
-def _vocabulary_loaders(model: nn.Module, ledger: Ledger) -> list[VocabularyLoader]:
+def _vocabulary_loaders(
+    model: nn.Module, completeness: CompletenessCheck
+) -> list[VocabularyLoader]:
     """One for each weight: a tied head is filled through its embedding."""
     sharing: dict[int, list[tuple[str, Any]]] = {}
     tables = [each for each in model.named_modules() if isinstance(each[1], VocabParallelEmbedding)]
@@ -300,6 +299,8 @@ def _vocabulary_loaders(model: nn.Module, ledger: Ledger) -> list[VocabularyLoad
     has_head = any(isinstance(layer, ParallelLMHead) for _, layer in tables)
     headless = get_pp_group().is_last_rank and not has_head  # Gemma multiplies by its embedding
     return [
-        VocabularyLoader(layer, name, ledger, [head for _, head in tied], headless or bool(tied))
+        VocabularyLoader(
+            layer, name, completeness, [head for _, head in tied], headless or bool(tied)
+        )
         for (name, layer), *tied in sharing.values()
     ]

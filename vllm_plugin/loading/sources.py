@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from quantdock.checkpoint.config.spec import Spec, parse_spec, read_spec
+from quantdock.checkpoint.config.reading import parse_spec, read_spec
+from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.stream import Assembler
 from quantdock.checkpoint.store.files import locate
@@ -20,6 +21,7 @@ from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import QuantdockError
 from vllm_plugin import features
 from vllm_plugin.loading.object_storage import ObjectFiles
+from vllm_plugin.loading.row_order import check_row_order
 
 Stream = Iterable[tuple[str, Tensor]]
 
@@ -36,7 +38,7 @@ FILES_OF_FORMAT = {
     "pt": "*.pt",
 }
 _MAPPING_FORMATS = ("auto", "hf", "safetensors", "mistral")
-_AT_LOAD_DEFAULTS = {"bits": 4, "group_size": 128}
+_AT_LOAD_DEFAULTS = {"bits": 4, "group_size": 128, "allow_damage": False}
 
 
 def folder(model: Any, load: Any, *, weights: bool = True) -> Path:
@@ -101,17 +103,26 @@ def spec(model: Any, load: Any) -> Spec | None:
     return read_spec(folder(model, load, weights=False))
 
 
-def at_load_spec(additional_config: Any) -> Spec:
+def at_load_spec(additional_config: Any, *, is_random: bool = False) -> Spec:
     """RotorQuant's settings from ``--additional-config '{"rotorquant": {...}}'``."""
     given = additional_config.get("rotorquant", {}) if isinstance(additional_config, dict) else {}
     where = "--additional-config: rotorquant"
     if not isinstance(given, Mapping) or not set(given) <= set(_AT_LOAD_DEFAULTS):
-        raise QuantdockError(f"{where} is {given!r}; it takes only bits and group_size")
+        raise QuantdockError(
+            f"{where} is {given!r}; it takes only bits, group_size and allow_damage"
+        )
     settings = {**_AT_LOAD_DEFAULTS, **given, "rotation": "butterfly", "version": 1}
+    allows_damage = settings.pop("allow_damage") is True or is_random
     result = parse_spec({"quant_method": "rotorquant", **settings}, where)
     size = result.group_size or 0
     if size < 32 or size.bit_count() != 1:
         raise QuantdockError(f"{where}: group_size is {size}; it must be a power of two from 32")
+    if (result.bits or 4) < 4 and not allows_damage:
+        raise QuantdockError(
+            f"{where}: rounding to {result.bits} bits without calibration can destroy a model, and "
+            "a server cannot measure that: use 4 bits, run `quantdock quantize`, or add "
+            '"allow_damage": true'
+        )
     return result
 
 
@@ -125,27 +136,39 @@ def check_load_format(name: str) -> None:
         features.require(features.STREAMER)
 
 
-def check(args: Any, model: Any) -> None:
-    """Refuse before any worker starts, where the message is not buried under their tracebacks."""
-    method = f"--quantization {model.quantization}"
+def check_options(args: Any, method: str) -> None:
+    """These refuse before any worker starts, where a message is not buried under tracebacks."""
     check_load_format(args.load_format)
+    is_random, flag = args.load_format == "dummy", f"--quantization {method}"
     if args.offload_group_size:
-        raise QuantdockError(f"{method} cannot prefetch offloaded weights: use --cpu-offload-gb")
-    if model.quantization == "rotorquant":
-        at_load_spec(args.additional_config)
-    if args.load_format == "dummy":
-        spec(model, args)
-        return
-    if isinstance(args.hf_overrides, Mapping) and "quantization_config" in args.hf_overrides:
+        raise QuantdockError(f"{flag} cannot prefetch offloaded weights: use --cpu-offload-gb")
+    if method == "rotorquant":
+        at_load_spec(args.additional_config, is_random=is_random)
+    overrides = args.hf_overrides
+    if not is_random and isinstance(overrides, Mapping) and "quantization_config" in overrides:
         raise QuantdockError(
-            f"{method} goes by the checkpoint's own files, so --hf-overrides cannot set its "
+            f"{flag} goes by the checkpoint's own files, so --hf-overrides cannot set its "
             "quantization_config: use QUANTDOCK_ZERO_POINTS or --additional-config, or leave it out"
         )
-    source = checkpoint(model, args)
+
+
+def check_contents(source: Checkpoint, model: Any) -> None:
     source.describe()  # reads every g_idx and the zero points
-    has_leftovers = len(source.dense_names) < len(source.files.headers)
-    if not (source.layers or has_leftovers or model.quantization == "rotorquant"):
+    check_row_order(source)
+    if not (needs_our_loader(source) or model.quantization == "rotorquant"):
         raise QuantdockError(
-            f"{model.model} is not quantized, so {method} cannot serve it: run `quantdock "
-            "quantize` first, or use --quantization rotorquant to quantize it while it loads"
+            f"{model.model} is not quantized, so --quantization {model.quantization} cannot serve "
+            "it: run `quantdock quantize` first, or use --quantization rotorquant to quantize it "
+            "while it loads"
         )
+
+
+def needs_our_loader(source: Checkpoint) -> bool:
+    """It has packed layers, or a quantizer's leftover tensors."""
+    return bool(source.layers) or len(source.dense_names) < len(source.files.headers)
+
+
+def head_of(source: Checkpoint) -> str:
+    if source.has_packed_head:
+        return "packed"
+    return "dense" if any(n.endswith("lm_head.weight") for n in source.dense_names) else "absent"

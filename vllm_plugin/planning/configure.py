@@ -11,7 +11,7 @@ import torch
 from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
-from quantdock.hosting.plan import Choices, Device, Engine, Model, make_plan
+from quantdock.hosting.plan import Choices, Device, Engine, Model, Plan, make_plan
 from quantdock.hosting.plan.facts import DTYPES, dtype_name
 from vllm_plugin.planning import host
 from vllm_plugin.planning.backends import FLASHINFER, Setup, vllm_engine
@@ -58,6 +58,13 @@ def apply_plan(args: Any, config: Any) -> None:
         attention.backend and attention.backend.name,
         preferred.removesuffix("_VLLM_V1") or None,
     )
+    if _has_only_low_bit_layers(config.cache_config):
+        plan = make_plan(model, device, replace(engine, backends=()), Choices(choices.dtype))
+        reason = "it reads the low-bit KV cache" + ", and applies the soft cap" * bool(
+            model.soft_cap
+        )
+        _log(replace(plan, attention="ROTORQUANT", attention_reason=reason))
+        return
     plan = make_plan(model, device, engine, choices)
     per_kind = [backend.name for backend in attention.backend_per_kind.values()]
     for name in per_kind:
@@ -66,7 +73,19 @@ def apply_plan(args: Any, config: Any) -> None:
         attention.backend = AttentionBackendEnum[plan.attention]
     if model.soft_cap and any(FLASHINFER in name for name in [plan.attention or "", *per_kind]):
         _keep_cap_in_flashinfer(attention, model.soft_cap)
+    _log(plan)
 
+
+def _is_low_bit(cache: Any) -> bool:
+    return bool(cache.cache_dtype.startswith("rotorquant"))
+
+
+def _has_only_low_bit_layers(cache: Any) -> bool:
+    others = cache.kv_cache_dtype_skip_layers or getattr(cache, "sliding_window_cache_dtype", None)
+    return _is_low_bit(cache) and not others
+
+
+def _log(plan: Plan) -> None:
     logger.info_once("quantdock plan: %s", "; ".join(plan.lines()))
     for warning in plan.warnings:
         logger.warning_once("quantdock: %s", warning)
@@ -75,12 +94,12 @@ def apply_plan(args: Any, config: Any) -> None:
 def _setup(config: Any) -> Setup:
     import vllm.envs as envs
 
-    model_config = config.model_config
+    model_config, cache = config.model_config, config.cache_config
     return Setup(
         has_flashinfer=host.has_flashinfer(),
         has_prebuilt_kernels=host.has_prebuilt_flashinfer(),
         has_compiler=host.can_compile_flashinfer(),
-        kv_cache_dtype=config.cache_config.cache_dtype,
+        kv_cache_dtype="auto" if _is_low_bit(cache) else cache.cache_dtype,
         prefix_lm=model_config.is_mm_prefix_lm,
         encoder=model_config.attn_type == "encoder_only",
         batch_invariant=envs.VLLM_BATCH_INVARIANT,

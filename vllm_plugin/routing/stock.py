@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from quantdock.checkpoint.config.spec import Spec, parse_spec
+from quantdock.checkpoint.config.names import is_expert
+from quantdock.checkpoint.config.reading import parse_spec
+from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats.compressed_tensors import word_count
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 
-_STOCK_FORMATS = ("gptq", "awq_gemm")
-_STOCK_GROUP_SIZES = (-1, 32, 64, 128)
-_STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
+# Methods that a user can name for a GPTQ file, and how each reads its zero points.
+NAMED_KERNELS = {"humming": "v2", "moe_wna16": "v1"}
+_FORMATS = ("gptq", "awq_gemm")
+_GROUP_SIZES = (-1, 32, 64, 128)
+_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
     "gptq": [(("bits",), int), (("group_size",), int), (("desc_act",), bool), (("sym",), bool)],
     "awq": [
         (("w_bit", "bits"), int),
@@ -24,40 +28,72 @@ _STOCK_KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
 _AUTO_ROUND = tuple(
     f"auto_round:{each}" for each in ("auto_gptq", "auto_awq", "fp8", "llm_compressor")
 )
-_DENSE_IN_STOCK = re.compile(r"(embed_tokens|block_sparse_moe\.gate|\.rows)$")
+_KEPT_DENSE = re.compile(r"(embed_tokens|block_sparse_moe\.gate|\.rows)$")
 _FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
 
 
 def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
-    """Why vLLM would refuse or misread a checkpoint on one recent GPU; None if it would not."""
+    """`refusal`, for `quantdock inspect`."""
     if not checkpoint.layers:
         return None
-    settings = checkpoint.config.get("quantization_config")
+    text = checkpoint.config.get("text_config") or {}
+    settings = checkpoint.config.get("quantization_config") or text.get("quantization_config")
+    return refusal(settings or {}, checkpoint)
+
+
+def refusal(
+    settings: Mapping[str, Any], checkpoint: Checkpoint | None, sharded_sizes: Iterable[int] = ()
+) -> str | None:
+    """Why vLLM would refuse or misread a model on a recent GPU; None if it would not.
+
+    ``settings`` are the config's, and ``sharded_sizes`` the inputs of layers that ranks divide.
+    """
     if not settings:
         return "config.json does not say how it is quantized"
     try:
         spec = parse_spec(settings)
     except QuantdockError:
         return "its config is irregular"
-    if reason := config_refusal(spec, settings):
+    if reason := _config_refusal(spec, settings):
         return reason
-    sizes = [layer.in_features for layer in checkpoint.layers.values()]
-    return (None if spec.schemes else group_refusal(spec, sizes)) or tensor_refusal(checkpoint)
+    layers = checkpoint.layers if checkpoint else {}
+    # Its expert kernels regroup.
+    sizes = [layer.in_features for name, layer in layers.items() if not is_expert(name)]
+    group_size = 1 if spec.schemes else max(spec.group_size or 1, 1)
+    if any(size % group_size for size in (*sizes, *sharded_sizes)):
+        return "vLLM needs whole groups in every layer and rank"
+    return _tensor_refusal(checkpoint) if checkpoint else None
 
 
-def group_refusal(spec: Spec, input_sizes: list[int]) -> str | None:
-    group_size = spec.group_size or -1
-    is_split = group_size > 0 and any(size % group_size for size in input_sizes)
-    return "vLLM needs whole groups in every layer and rank" if is_split else None
+def misreading(checkpoint: Checkpoint, method: str | None = None) -> str | None:
+    """Why a GPTQ or AWQ file would load and be wrong, with one of `NAMED_KERNELS` or by default."""
+    spec, layers = checkpoint.spec, checkpoint.layers
+    if spec is None or spec.schemes or not layers:
+        return None
+    if spec.format not in _FORMATS:
+        return f"its layout is {spec.format}"
+    if checkpoint.irregularities:
+        return checkpoint.irregularities[0]
+    if spec.format != "gptq":
+        return None
+    if checkpoint.has_act_order:
+        return "vLLM drops g_idx, which is not in order"
+    if spec.sym is False:
+        found, expected = checkpoint.zero_points.convention, NAMED_KERNELS.get(method or "", "v1")
+        return None if found == expected else f"its zero points are {found}, not {expected}"
+    sample = checkpoint.weight(min(layers, key=lambda name: layers[name].nbytes))
+    if sample.zeros is not None and (sample.zeros != 1 << (sample.bits - 1)).any():
+        return "it is labelled symmetric, but its zero points are not"
+    return None
 
 
-def config_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
+def _config_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     label = settings.get("quant_method")
     if spec.schemes:
         return _scheme_refusal(spec, settings)
-    if label not in _STOCK_KEYS or spec.format not in _STOCK_FORMATS:
+    if label not in _KEYS or spec.format not in _FORMATS:
         return f"vLLM has no loader for {label!r} in the {spec.format} layout"
-    for keys, kind in _STOCK_KEYS[label]:
+    for keys, kind in _KEYS[label]:
         if type(next((settings[key] for key in keys if key in settings), None)) is not kind:
             return f"vLLM needs {keys[-1]} as a plain {kind.__name__}"
     if label == "awq":
@@ -100,44 +136,30 @@ def _old_packing_refusal(checkpoint: Checkpoint) -> str | None:
 
 
 def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
-    if spec.zero_points == "v2":
-        return "vLLM ignores the v2 label"
+    if spec.zero_points not in (None, "v1"):
+        return f"vLLM ignores the {spec.zero_points} label"
     dynamic = settings.get("dynamic") or {}
     for override in {}, *(each for each in dynamic.values() if isinstance(each, dict)):
         layer = {**settings, **override}
         if layer["bits"] not in (4, 8) or not layer["sym"]:
             return "vLLM runs only symmetric 4-bit and 8-bit GPTQ"
-        if layer["group_size"] not in _STOCK_GROUP_SIZES:
+        if layer["group_size"] not in _GROUP_SIZES:
             return f"vLLM has no kernel for groups of {layer['group_size']}"
         if layer["desc_act"] and layer["group_size"] != -1:
             return "vLLM refuses act-order"
     return None
 
 
-def tensor_refusal(checkpoint: Checkpoint) -> str | None:
-    layers, spec = checkpoint.layers, checkpoint.spec
-    if spec is None or not layers:
-        return None
-    if spec.schemes:
+def _tensor_refusal(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.spec and checkpoint.spec.schemes:
         return _old_packing_refusal(checkpoint)
-    if spec.format not in _STOCK_FORMATS:
-        return f"a side file says that its layout is {spec.format}"
-    if checkpoint.irregularities:
-        return checkpoint.irregularities[0]
     if any(name.endswith("_smooth_scale") for name in checkpoint.files.headers):
         return "it holds OmniQuant's leftover tensors"
-    if name := next(filter(_DENSE_IN_STOCK.search, layers), None):
+    if name := next(filter(_KEPT_DENSE.search, checkpoint.layers), None):
         return f"vLLM keeps {name} dense"
     if _fused_parts_differ(checkpoint):
         return "vLLM cannot fuse layers that are packed differently"
-    if spec.format != "gptq":
-        return None
-    if checkpoint.has_act_order:
-        return "vLLM drops g_idx, which is not in order"
-    sample = checkpoint.weight(min(layers, key=lambda name: layers[name].nbytes))
-    if sample.zeros is not None and (sample.zeros != 1 << (sample.bits - 1)).any():
-        return "it is labelled symmetric, but its zero points are not"
-    return None
+    return misreading(checkpoint)
 
 
 def _fused_parts_differ(checkpoint: Checkpoint) -> bool:

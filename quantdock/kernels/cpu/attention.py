@@ -13,18 +13,30 @@ from quantdock.kernels.cpu.library import library
 
 
 class Batch:
-    """Tokens ``starts[r]:starts[r + 1]`` are the last of request r's ``lengths[r]`` positions."""
+    """Tokens ``starts[r]:starts[r + 1]`` are the last of request r's ``lengths[r]`` positions.
 
-    def __init__(self, starts: Tensor, lengths: Tensor, table: Tensor, causal: bool | Tensor):
+    The tokens of an image may see each other: ``ends`` (int32) then holds the position after the
+    image for each of them, and 0 for every other token.
+    """
+
+    def __init__(
+        self,
+        starts: Tensor,
+        lengths: Tensor,
+        table: Tensor,
+        causal: bool | Tensor,
+        ends: Tensor | None = None,
+    ) -> None:
         starts, lengths, table = (part.int().contiguous() for part in (starts, lengths, table))
         by_request = causal.int().contiguous() if isinstance(causal, Tensor) else None
-        self._tensors = starts, lengths, table, by_request
+        self._tensors = starts, lengths, table, by_request, ends
         self.fields = (
             *fields.array(starts, torch.int32),
             *fields.array(lengths, torch.int32),
             *(fields.array(table, torch.int32)[0], len(table), table.shape[1]),
             causal is True,
             *fields.array(by_request, torch.int32),
+            *fields.array(ends, torch.int32),
         )
 
 
@@ -64,11 +76,17 @@ def attend(cache: Tensor, batch: Batch, scoring: Scoring, queries: Tensor, outpu
 
 
 def decode_latent(
-    out: Tensor, queries: Tensor, cache: Tensor, scale: float, blocks: Tensor, lengths: Tensor
+    out: Tensor,
+    query: Tensor,
+    kv_cache: Tensor,
+    scale: float,
+    block_tables: Tensor,
+    seq_lens: Tensor,
 ) -> None:
     """All heads share one key for each token, whose first features are also the value."""
-    cache = cache.view(len(cache), -1, cache.shape[-1])
-    for i, length in enumerate(lengths.tolist()):
-        keys = cache[blocks[i, : -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
-        attention = torch.softmax(queries[i].float() @ keys.T * scale, -1)
+    kv_cache = kv_cache.view(len(kv_cache), -1, kv_cache.shape[-1])
+    for i, length in enumerate(seq_lens.tolist()):
+        blocks = block_tables[i, : -(-length // kv_cache.shape[1])]
+        keys = kv_cache[blocks].flatten(0, 1)[:length].float()
+        attention = torch.softmax(query[i].float() @ keys.T * scale, -1)
         out[i] = attention @ keys[:, : out.shape[-1]]

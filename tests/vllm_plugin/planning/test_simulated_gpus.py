@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -195,8 +194,7 @@ def test_each_serve_file_loads(serve, path):
 
 def test_our_tables_agree_with_vllm(call):
     banned, known = call(simulated.vllm_tables)
-    not_yet_banned = {"shieldgemma2"} if version("vllm").startswith("0.34.") else set()
-    assert banned == OVERFLOWING_FAMILIES - not_yet_banned
+    assert banned == OVERFLOWING_FAMILIES
     for platform in "cuda", "rocm":
         offered = vllm_engine(Model.from_config(GEMMA2_9B), Device(platform), Setup()).backends
         assert {backend.name for backend in offered} <= known

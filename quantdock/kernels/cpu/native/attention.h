@@ -1,4 +1,8 @@
 /* Attention with a running softmax, so that no score outlives its chunk of keys. */
+#pragma once
+
+#include "paged.h"
+#include "vector.h"
 
 enum { QUAD = 4 }; /* query rows that share each load from the cache */
 
@@ -147,10 +151,11 @@ INLINE Query start_query(const Attention *call, int64_t request, int64_t token, 
             position = length - (batch->starts[request + 1] - token);
     bool causal = batch->causal_by_request ? batch->causal_by_request[request] : batch->causal;
     int64_t reach = scoring->window > 0 ? MIN(scoring->window, INT32_MAX) : INT32_MAX;
+    int64_t end = MAX(position + (causal ? 1 : reach), batch->ends ? batch->ends[token] : 0);
     return (Query){
         .position = position,
         .low = MAX(0, position - reach + 1),
-        .high = MIN(length, position + (causal ? 1 : reach)),
+        .high = MIN(length, end),
         .slope = scoring->slopes.data ? scoring->slopes.data[head] : 0,
         .peak = scoring->sinks.data ? MAX(scoring->sinks.data[head], -__FLT_MAX__) : -__FLT_MAX__,
         .total = scoring->sinks.data != NULL,

@@ -32,6 +32,7 @@ static Error check_batch(const Attention *call) {
                 batch->table_rows >= batch->requests &&
                 (!batch->causal_by_request || batch->causal_count >= batch->requests),
             "the batch's arrays disagree on the number of requests");
+    REQUIRE(!batch->ends || batch->end_count >= call->queries.count, "every token needs an end");
     for (int64_t request = 0; request < batch->requests; request++) {
         int64_t start = batch->starts[request], stop = batch->starts[request + 1];
         REQUIRE(0 <= start && start <= stop && stop <= call->queries.count,

@@ -22,6 +22,8 @@ typedef struct {
     int64_t causal;
     const int32_t *causal_by_request;
     int64_t causal_count;
+    const int32_t *ends; /* optional: a token also sees the positions before its entry here */
+    int64_t end_count;
 } Batch;
 
 typedef struct {

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.nn.functional import gelu, silu
+from torch.utils._pytree import tree_leaves
 
 from quantdock.kernels import kernel_named
 from quantdock.layers import operators
@@ -65,7 +66,14 @@ def _match(activated: Any, up: Any) -> tuple[fx.Node, list[fx.Node], str] | None
 
 def _views(node: Any) -> list[fx.Node]:
     """From the tensor that ``node`` is cut from, to ``node``."""
-    return [*_views(node.args[0]), node] if node.target in _VIEWS and node.args else [node]
+    is_view = node.target in _VIEWS and node.args and _storages(node) == _storages(node.args[0])
+    return [*_views(node.args[0]), node] if is_view else [node]
+
+
+def _storages(node: fx.Node) -> set[int]:
+    """Indexing by a tensor or a list copies, and so may a reshape."""
+    values = tree_leaves(node.meta.get(_VALUE))
+    return {value.untyped_storage()._cdata for value in values if isinstance(value, torch.Tensor)}
 
 
 def _are_halves(*nodes: fx.Node) -> bool:

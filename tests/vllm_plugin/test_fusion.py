@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from quantdock.kernels.reference import ReferenceKernel
-from quantdock.layers.fusion import fuse_gates
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.synthetic import random_weight
+from vllm_plugin.speed.fusion import fuse_gates
 
 HALF = 32
 
@@ -55,6 +55,9 @@ LEFT = {
     "clamps_in_place": clamps_in_place,
     "broadcast": lambda y, x: silu(y[None, :, :HALF]) * y[:, None, HALF:],
     "half_rows": lambda y, x: chunks(y.view(-1, HALF), x),
+    "columns_in_another_order": lambda y, x: chunks(y[:, torch.arange(2 * HALF).flip(0)], x),
+    "columns_from_a_list": lambda y, x: chunks(y[:, [*range(1, 2 * HALF), 0]], x),
+    "tokens_in_another_order": lambda y, x: chunks(y[x[:, 0].argsort()], x),
     "a_number": lambda y, x: silu(y[:, :HALF]) * 2,
 }
 

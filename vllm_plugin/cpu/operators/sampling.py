@@ -1,4 +1,4 @@
-"""Sampling for vLLM's CPU runner. Argument order is vLLM's."""
+"""Sampling for vLLM's CPU runner."""
 
 import numpy as np
 import torch
@@ -7,8 +7,8 @@ from torch import Tensor
 
 def sample(
     logits: Tensor,
-    requests: Tensor,
-    temperatures: Tensor,
+    expanded_idx_mapping: Tensor,
+    temperature: Tensor,
     seeds: Tensor,
     positions: Tensor,
     apply_temperature: bool,
@@ -18,20 +18,18 @@ def sample(
     """A draw depends on its request's seed and position alone, not on the rest of the batch."""
     scores = logits.float().numpy()
     tokens = scores.argmax(-1)
-    for row, request in enumerate(requests.tolist()):
-        if request < 0 or (temperature := float(temperatures[request])) == 0:
+    for row, request in enumerate(expanded_idx_mapping.tolist()):
+        if request < 0 or (warmth := float(temperature[request])) == 0:
             continue
         gaps = scores[row] - scores[row, tokens[row]]
-        weights = np.exp(gaps / np.float32(temperature) if apply_temperature else gaps)
+        weights = np.exp(gaps / np.float32(warmth) if apply_temperature else gaps)
         cumulative = weights.cumsum(dtype=np.float64)
         draw = np.random.default_rng([int(seeds[request]) % 2**64, int(positions[row])]).random()
         tokens[row] = min(cumulative.searchsorted(cumulative[-1] * draw, "right"), len(weights) - 1)
     return torch.from_numpy(tokens)
 
 
-def keep_likeliest(
-    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
-) -> Tensor:
+def keep_likeliest(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
     """Top-k, then top-p, in place. Sorting the values alone is enough to find the cut."""
     if k is None and p is None:
         return logits
@@ -55,31 +53,31 @@ def keep_likeliest(
 
 def apply_logit_bias(
     logits: Tensor,
-    requests: Tensor,
+    expanded_idx_mapping: Tensor,
     positions: Tensor,
-    num_allowed: Tensor,
-    allowed: Tensor,
-    num_biased: Tensor,
-    biased: Tensor,
-    biases: Tensor,
-    min_lengths: Tensor,
-    num_stops: Tensor,
-    may_restore: Tensor,
-    stops: Tensor,
-    any_may_restore: bool,
+    num_allowed_token_ids: Tensor,
+    allowed_token_ids: Tensor,
+    num_logit_bias: Tensor,
+    logit_bias_token_ids: Tensor,
+    logit_bias: Tensor,
+    min_lens: Tensor,
+    num_stop_token_ids: Tensor,
+    restore_when_all_masked: Tensor,
+    stop_token_ids: Tensor,
+    check_all_masked_rows: bool,
 ) -> None:
-    for row, request in enumerate(requests.tolist()):
+    for row, request in enumerate(expanded_idx_mapping.tolist()):
         scores = logits[row]
-        if count := int(num_allowed[request]):
-            ids = allowed[request, :count]
+        if count := int(num_allowed_token_ids[request]):
+            ids = allowed_token_ids[request, :count]
             kept = scores[ids]
             scores.fill_(-torch.inf)[ids] = kept
-        if count := int(num_biased[request]):
-            scores[biased[request, :count]] += biases[request, :count]
-        if (count := int(num_stops[request])) and positions[row] + 1 < min_lengths[request]:
-            ids = stops[request, :count]
+        if count := int(num_logit_bias[request]):
+            scores[logit_bias_token_ids[request, :count]] += logit_bias[request, :count]
+        if (count := int(num_stop_token_ids[request])) and positions[row] + 1 < min_lens[request]:
+            ids = stop_token_ids[request, :count]
             kept = scores[ids]
             scores[ids] = -torch.inf
             # A grammar may allow nothing but a stop.
-            if may_restore[request] and scores.max() == -torch.inf:
+            if restore_when_all_masked[request] and scores.max() == -torch.inf:
                 scores[ids] = kept

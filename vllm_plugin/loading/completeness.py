@@ -10,7 +10,7 @@ from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import Part
 
 
-class Ledger:
+class CompletenessCheck:
     def __init__(self) -> None:
         self.source = "the checkpoint"
         self._rows: Counter[str] = Counter()

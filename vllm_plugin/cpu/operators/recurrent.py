@@ -14,70 +14,71 @@ _NORM_EPSILON = 1e-6
 
 def convolution_step(
     x: Tensor,
-    states: Tensor,
+    conv_state: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     activation: str | None,
-    slots: Tensor,
+    conv_state_indices: Tensor,
     *unused: Any,
 ) -> Tensor:
     """One token of each sequence."""
-    taps, slots = weight.shape[1] - 1, slots.flatten().tolist()  # type: ignore[assignment]
-    rows = [convolve(x[i, None], states[s, :, :taps], weight, bias) for i, s in enumerate(slots)]
+    histories, slots = conv_state[..., : weight.shape[1] - 1], conv_state_indices.flatten().tolist()
+    rows = [convolve(x[i, None], histories[slot], weight, bias) for i, slot in enumerate(slots)]
     return (silu(torch.cat(rows)) if activation else torch.cat(rows)).to(x.dtype)
 
 
 def mamba_scan(
     out: Tensor,
-    states: Tensor,
+    final_states: Tensor,
     x: Tensor,
-    steps: Tensor,
-    decay: Tensor,
-    keys: Tensor,
-    queries: Tensor,
-    skip: Tensor | None,
-    gate: Tensor | None,
-    starts: Tensor,
-    inner_states: None = None,
-    inner_starts: Tensor | None = None,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    cu_seqlens: Tensor,
+    chunk_states: None = None,
+    cu_chunk_seqlens: Tensor | None = None,
 ) -> None:
     """Sequences laid end to end, with a float32 state for each."""
-    if inner_states is not None:
+    if chunk_states is not None:
         raise NotImplementedError("the scan keeps only the state at the end of each sequence")
     heads = x.shape[1]
-    for state, span in zip(states, itertools.pairwise(starts.tolist()), strict=True):
+    for state, span in zip(final_states, itertools.pairwise(cu_seqlens.tolist()), strict=True):
         tokens = slice(*span)
-        inputs, step = x[tokens].float(), steps[tokens]
-        q, k = (_by_head(each[tokens], heads) for each in (queries, keys))
+        inputs, step = x[tokens].float(), dt[tokens]
+        q, k = (_by_head(each[tokens], heads) for each in (C, B))
         values = (inputs * step[..., None]).transpose(0, 1)
-        y = linear_attention(state, q, k, values, (step * decay).T).transpose(0, 1)
-        y = y if skip is None else y + inputs * skip.reshape(heads, -1)
-        out[tokens] = y if gate is None else y * silu(gate[tokens].float())
+        y = linear_attention(state, q, k, values, (step * A).T).transpose(0, 1)
+        y = y if D is None else y + inputs * D.reshape(heads, -1)
+        out[tokens] = y if z is None else y * silu(z[tokens].float())
 
 
 def mamba_step(
-    states: Tensor,
+    state: Tensor,
     x: Tensor,
-    steps: Tensor,
-    decay: Tensor,
-    keys: Tensor,
-    queries: Tensor,
-    skip: Tensor | None,
-    gate: Tensor | None,
-    step_bias: Tensor | None,
-    use_softplus: bool,
-    slots: Tensor,
-    new_slots: Tensor | None,
-    null_slot: int,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    dt_softplus: bool,
+    state_batch_indices: Tensor,
+    dst_state_batch_indices: Tensor | None,
+    null_block_id: int,
     out: Tensor,
     *speculation: Any,
 ) -> None:
     """One token of each sequence. What belongs to a whole head comes repeated along its axes."""
-    steps = steps[..., 0].float() + (0 if step_bias is None else step_bias[..., 0])
-    steps = softplus(steps) if use_softplus else steps
-    held, starts = states[slots.flatten()].float(), torch.arange(len(x) + 1)
-    mamba_scan(out, held, x, steps, decay[:, 0, 0], keys, queries, skip, gate, starts)
-    states[(slots if new_slots is None else new_slots).flatten()] = held.to(states.dtype)
+    dt = dt[..., 0].float() + (0 if dt_bias is None else dt_bias[..., 0])
+    dt = softplus(dt) if dt_softplus else dt
+    held, starts = state[state_batch_indices.flatten()].float(), torch.arange(len(x) + 1)
+    mamba_scan(out, held, x, dt, A[:, 0, 0], B, C, D, z, starts)
+    slots = state_batch_indices if dst_state_batch_indices is None else dst_state_batch_indices
+    state[slots.flatten()] = held.to(state.dtype)
 
 
 def gated_delta_rule(mixed: Tensor, rates: Tensor, decays: Tensor, out: Tensor, name: Any) -> None:

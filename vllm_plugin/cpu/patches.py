@@ -1,0 +1,92 @@
+"""The functions of vLLM that our CPU platform stands in for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from quantdock.hosting.patching import Patch
+from vllm_plugin import features
+from vllm_plugin.cpu.operators.recurrent import gated_delta_rule
+from vllm_plugin.cpu.operators.sampling import keep_likeliest
+from vllm_plugin.cpu.start_up import untouched_zeros
+
+Original = Callable[..., Any]
+
+
+def _keep_likeliest(
+    original: Original, logits: Any, k: Any, p: Any, *more: Any, **named: Any
+) -> Any:
+    return original(logits, k, p, *more, **named) if more or named else keep_likeliest(logits, k, p)
+
+
+def _keeps_the_same_tokens(original: Original) -> bool:
+    logits = torch.arange(120.0).sin().view(3, -1) * 4
+    limits = torch.tensor([40, 9, 5]), torch.tensor([0.6, 0.8, 1.0])
+    return torch.equal(original(logits.clone(), *limits), keep_likeliest(logits, *limits))
+
+
+def _allocate_cache(original: Original, raw_size: int, device: Any) -> Any:
+    is_ours = raw_size and device.type == "cpu"
+    return untouched_zeros(raw_size) if is_ours else original(raw_size, device)
+
+
+def _allocates_zeros(original: Original) -> bool:
+    theirs, ours = original(100, torch.device("cpu")), untouched_zeros(100)
+    return theirs.dtype == ours.dtype and torch.equal(theirs, ours)
+
+
+def _register_delta_rule(original: Original) -> None:
+    vars(torch.ops.vllm)["cpu_gdn_attention_core"] = gated_delta_rule
+
+
+def _export_no_states(original: Original, vllm_config: Any) -> tuple[None, bool]:
+    return None, False
+
+
+def _check_experts(original: Original, config: Any, *args: Any) -> None:
+    try:
+        original(config, *args)
+    except NotImplementedError as refusal:  # its last check
+        if "is_act_and_mul" not in str(refusal):
+            raise
+
+
+_LAYERS = "vllm.model_executor.layers"
+CPU_PATCHES = (
+    Patch(
+        "vllm.v1.worker.cpu.sampler:apply_top_k_top_p",
+        _keep_likeliest,
+        (features.CPU_SAMPLING,),
+        "vLLM sorts the vocabulary with its indices, where the values alone would do.",
+        ("logits", "k", "p"),
+        _keeps_the_same_tokens,
+    ),
+    Patch(
+        "vllm.v1.worker.utils:_allocate_kv_cache_buffer",
+        _allocate_cache,
+        (features.CPU_QUICK_CACHE,),
+        "vLLM writes zeros to the whole cache, which takes seconds and all of its memory.",
+        ("raw_size", "device"),
+        _allocates_zeros,
+    ),
+    Patch(
+        f"{_LAYERS}.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops",
+        _register_delta_rule,
+        (features.CPU_RECURRENT,),
+        "vLLM's operator takes only bfloat16, and needs kernels that this wheel lacks.",
+    ),
+    Patch(
+        f"{_LAYERS}.mamba.abstract:_get_mamba_checkpoint_alignment_info",
+        _export_no_states,
+        (features.CPU_CACHED_STATES,),
+        "Our recurrences keep no state from inside a prompt, so vLLM must split it there.",
+        ("vllm_config",),
+    ),
+    Patch(
+        f"{_LAYERS}.fused_moe.config:FusedMoEConfig.__post_init__",
+        _check_experts,
+        (features.CPU_UNGATED_EXPERTS,),
+        "vLLM refuses them on a CPU before it asks which method would run them.",
+    ),
+)
