@@ -120,7 +120,8 @@ def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
             )
         if change or not journal.started:
             # The state goes first: without it, what is left counts for nothing.
-            for name in "state", "costs", REJECTED, *journal.folder.glob("block-*"):
+            blocks = [path.name for path in journal.folder.glob("block-*")]
+            for name in "state", "costs", REJECTED, *blocks:
                 (journal.folder / name).unlink(missing_ok=True)
             journal.save("settings", settings)
         yield journal

@@ -76,7 +76,7 @@ def _events(path: Path, pieces: Iterable[str]) -> Iterator[tuple[int, str, Any]]
     try:
         for part in (part for piece in pieces for part in re.findall(r".*\n|.+", piece)):
             parser.send(_NOT_A_NUMBER.sub("null", part).encode())
-            yield from ((line, *event) for event in events)
+            yield from ((line, event, value) for event, value in events)
             events.clear()
             line += part.endswith("\n")
         parser.close()
