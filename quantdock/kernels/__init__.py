@@ -26,13 +26,6 @@ _KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
 logger = logging.getLogger("quantdock")
 
 
-def register_kernel(name: str, device_types: tuple[str, ...], location: str) -> None:
-    """Put an engine's own kernel, given as ``module:attribute``, ahead of ours."""
-    others = {other: entry for other, entry in _KERNELS.items() if other != name}
-    _KERNELS.clear()
-    _KERNELS.update({name: (device_types, location), **others})
-
-
 @cache
 def kernel_named(name: str) -> Kernel:
     module, attribute = _KERNELS[name][1].split(":")

@@ -14,7 +14,7 @@ from quantdock.kernels.cuda import KERNEL
 from quantdock.kernels.cuda.experts.schedule import GroupedBlock, schedule_experts
 from quantdock.kernels.cuda.linear import integers, launches
 from quantdock.kernels.cuda.linear.schedule import ThreadBlock, choose_schedule
-from quantdock.kernels.cuda.linear.tiles import SCALE_TYPES, Encoding
+from quantdock.kernels.cuda.linear.tiles import Encoding
 from quantdock.kernels.cuda.linear.transform import (
     BY_CHUNK,
     BY_ROW,
@@ -80,7 +80,7 @@ def disassemble(tmp_path):
 @given(
     bits=st.sampled_from([2, 3, 4, 8]),
     group=st.sampled_from([16, 32, 64, 128]),
-    scale_type=st.sampled_from(SCALE_TYPES),
+    scale_type=st.sampled_from([HALF, torch.bfloat16, torch.float32]),
     row_tiles=st.integers(1, 20000),
     units=st.integers(1, 512),
 )

@@ -22,7 +22,7 @@ from quantdock.weight.synthetic import random_exl3_weight, random_float_weight, 
     columns=st.integers(1, 700),
     bits=st.sampled_from([2, 3, 4, 8]),
     group_size=st.sampled_from([16, 32, 48, 64, 96, 128, 256, -1]),
-    scale_type=st.sampled_from(tiles.SCALE_TYPES),
+    scale_type=st.sampled_from([torch.float16, torch.bfloat16, torch.float32]),
 )
 def test_packing_loses_nothing(outputs, columns, bits, group_size, scale_type):
     weight = random_weight(outputs, columns, bits, group_size)

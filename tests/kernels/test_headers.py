@@ -14,7 +14,7 @@ NATIVE, CSRC = (Path(kernels.__file__).parent / name for name in ("cpu/native", 
 # A folder of csrc includes only from itself and those before it. The others hold kernels.
 LAYERS = ("ptx", "decoders", "mma", "parts")
 VECTORS = ["-DISA=isa_portable", "-DLANES=4", "-DTARGET=", "-DSUMS_ARE_16_BIT=1"]
-NEED_X86 = {"amx.h", "avx512.h", "attention.h"}
+NEED_X86 = {"amx.h", "avx512.h"}
 
 
 def includes(root):

@@ -9,6 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quantdock.checkpoint.formats import TARGETS, read_layer, write_layer
+from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.errors import QuantdockError
 from quantdock.kernels import choose_kernel, cuda, reference
 from quantdock.kernels.cuda.linear.checks import layout_refusal
@@ -158,6 +160,18 @@ def test_a_fast_kernel_runs_it_or_says_why_not(kind, monkeypatch):
             wide.bits, wide.group_size, COLUMNS, *cuda.KERNEL.unpack(packed, wide.layout)
         )
         assert torch.equal(unpacked.dequantize(), dense)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_no_writer_drops_offsets_or_rounds_scales(kind):
+    weight, _ = random_blocks(kind)
+    weight = select_outputs(weight, torch.arange(256) % ROWS)
+    for name, target in TARGETS.items():
+        for candidate in weight, weight.widened():
+            if not target.refusals(candidate):
+                tensors, scheme = write_layer(name, candidate), scheme_of(candidate)
+                read = read_layer(name, tensors, scheme=scheme)
+                assert torch.equal(read.dequantize(), weight.dequantize()), name
 
 
 def test_a_codebook_that_the_fast_kernels_would_misread_is_refused():

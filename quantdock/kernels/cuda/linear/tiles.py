@@ -32,7 +32,6 @@ from quantdock.weight import (
 from quantdock.weight.floats import MXFP4_GROUP
 
 TILE_ROWS, TILE_COLUMNS, STEP_COLUMNS = 16, 128, 16
-SCALE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CODES_AT_ONCE = 1 << 25  # bounds the scratch memory
 
 
