@@ -114,9 +114,10 @@ def compare(kind: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS))
+    kinds = parser.parse_args().format
     os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     print(torch.cuda.get_device_name())
-    for kind in parser.parse_args().format:
+    for kind in kinds:
         compare(kind)
 
 
