@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_head, usual_name
+from quantdock.checkpoint.config.names import is_embedding, is_head, usual_name
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
@@ -23,9 +23,14 @@ _WAY_OUT = "use the config.json that came with these weights"
 _OF_AN_EAGLE_DRAFT = "fc.weight"  # its config names the class of the model that it drafts for
 
 
-def check_against_model(checkpoint: Checkpoint) -> None:
-    """Refuses what would load with random or ignored weights. With no class, anything passes."""
-    if (model := _model_of(checkpoint)) is None:
+def check_against_model(checkpoint: Checkpoint, model: Any = None) -> None:
+    """Refuses what would load with random or ignored weights. With no class, anything passes.
+
+    A caller that has built the model with empty parameters saves most of the time by giving it.
+    """
+    if type(model).__name__ not in (checkpoint.config.get("architectures") or ()):
+        model = _model_of(checkpoint)
+    if model is None:
         return
     expected, modules = model.state_dict(), dict(model.named_modules())
     naming, unplaced = Naming(model), []
@@ -149,7 +154,7 @@ def _refuse_missing(
     if not missing:
         return
     owner = min(missing).rsplit(".", 2)[0]
-    parts = [name for name in strays if name.startswith(f"{owner}.") and not has_token_rows(name)]
+    parts = [name for name in strays if name.startswith(f"{owner}.")]
     way_out = (
         f"it has no place for {some(parts)}, and layers that are split or fused otherwise than in "
         "the class are not supported"

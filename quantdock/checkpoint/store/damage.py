@@ -1,5 +1,6 @@
 """Signs of damage in bytes of any format: NaN, and the zeros that a stopped download leaves."""
 
+import math
 import os
 from pathlib import Path
 
@@ -10,10 +11,12 @@ from quantdock.errors import DamagedFile
 
 WAY_OUT = "the file is damaged; download or copy it again"
 
-_BLOCK = 256  # bytes: a run of zeros twice as long is always found
+_BLOCK, _PAGE = 256, 4096  # bytes
+_PROBES = 128
 _EVIDENCE = 8  # so many zeros in a row of dense numbers are no chance
 _SAMPLED_ROWS = 64
 _CHUNK = 1 << 16
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def check_finite(name: str, tensor: Tensor, *, may_be_infinite: bool = False) -> None:
@@ -21,7 +24,7 @@ def check_finite(name: str, tensor: Tensor, *, may_be_infinite: bool = False) ->
         return
     if tensor.itemsize == 1:  # torch cannot sum these
         tensor = tensor.float() if tensor.dtype != torch.float8_e4m3fn else _e4m3_peak(tensor)
-    if tensor.sum().isfinite():
+    if math.isfinite(tensor.sum()):
         return
     if tensor.isnan().any() or (not may_be_infinite and tensor.isinf().any()):
         raise DamagedFile(
@@ -31,6 +34,8 @@ def check_finite(name: str, tensor: Tensor, *, may_be_infinite: bool = False) ->
 
 def check_scales(name: str, scales: Tensor, *, may_be_dead: bool) -> None:
     """Packers give even a matrix of zeros some scale, but people switch an expert off this way."""
+    if scales.itemsize > 1 and 0 < abs(float(scales.sum())) < math.inf:
+        return
     check_finite(name, scales)
     if not may_be_dead and is_zero(scales):
         raise DamagedFile(f"{name} is all zeros: {WAY_OUT}")
@@ -50,12 +55,15 @@ def is_zero(tensor: Tensor) -> bool:
 
 
 def zero_blocks(tensor: Tensor) -> Tensor | None:
-    """Which of ``blocks`` are all zeros; None if none is. Most tensors need one word of each."""
-    data = blocks(tensor)
-    words = (data.clone() if data.storage_offset() % 8 else data).view(torch.int64)
-    if words[:, 0].all():
+    """Which of ``blocks`` are all zeros; None if none is.
+
+    Most tensors need only a few numbers to be read: one a block if small, and one a page if large.
+    """
+    step = min(_PAGE, max(_BLOCK, tensor.nbytes // _PROBES)) // tensor.itemsize
+    probes = tensor.view(_INTEGERS[tensor.itemsize]).reshape(-1)[::step]
+    if probes.count_nonzero().item() == len(probes) or tensor.nbytes < _BLOCK:
         return None
-    is_zero = data.amax(1) == 0
+    is_zero = blocks(tensor).amax(1) == 0
     return is_zero if is_zero.any() else None
 
 
