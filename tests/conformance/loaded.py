@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.server import free_port
 from tests import engines
+from tests.conformance import images
 from tests.vllm_plugin.compare import tokens_and_logprobs
 
 TOKENS = torch.randint(40, 90, (20,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -100,3 +101,9 @@ def outputs(folder, is_multimodal):
     )
     (output,) = llm.generate(prompt, params, use_tqdm=False)
     return tokens_and_logprobs(output)[1]
+
+
+def outputs_for_an_image(folder):
+    limits = {"limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}, "max_model_len": 2048}
+    options = OPTIONS | limits | {"skip_tokenizer_init": False, "skip_mm_profiling": True}
+    return images.in_vllm(engines.load(folder, **options, kv_cache_memory_bytes=256 << 20))

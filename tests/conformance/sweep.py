@@ -5,6 +5,7 @@
 Without names it sweeps all, and writes the table in docs/models.md.
 """
 
+import contextlib
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,18 @@ from pathlib import Path
 import torch
 
 from tests import engines, manual
-from tests.conformance import loaded
+from tests.conformance import images, loaded
 from tests.conformance.tiny import tiny
 from tests.conformance.twins import write_twins
 
 WORKS, REFUSED, WRONG, NO_TWIN = "works", "refused", "wrong", "no twin"
 TOLERANCE = 1e-3
 ENVIRONMENT = {"QUANTDOCK_KERNEL": "cpu-exact", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+# vLLM's own model gives other numbers than Transformers', dense too.
+UNLIKE_TRANSFORMERS = (
+    "Cohere2VisionForConditionalGeneration",  # for text as well
+    "PaliGemmaForConditionalGeneration",  # vLLM keeps the text of its prefix causal
+)
 
 
 @dataclass
@@ -29,7 +35,7 @@ class Outcome:
     verdict: str
     note: str = ""
     kinds: list = field(default_factory=list)
-    ran: bool = False
+    compared: str = "Weights"
     log: str = ""
 
 
@@ -40,37 +46,60 @@ def architectures():
     return sorted(set(ModelRegistry.get_supported_archs()) & set(dir(transformers)))
 
 
+def run(function, *arguments, before=lambda: None):
+    return engines.run(lambda: (before(), function(*arguments))[1], env=ENVIRONMENT).value
+
+
+def attempt(function, *arguments):
+    """None for what the dense twin cannot do here."""
+    with contextlib.suppress(engines.EngineError):
+        return run(function, *arguments)
+    return None
+
+
+def twins(architecture, root, changes):
+    model, processor = tiny(architecture, **changes), None
+    if hasattr(model.config, "vision_config"):
+        with contextlib.suppress(Exception):  # it is then tried on text alone
+            processor = images.processor_for(model)
+    return *write_twins(model, Path(root), processor), processor is not None
+
+
 def check(architecture, sabotage=lambda: None, **changes):
     """``sabotage`` runs before the packed model loads."""
-
-    def run(function, *arguments, before=lambda: None):
-        return engines.run(lambda: (before(), function(*arguments))[1], env=ENVIRONMENT).value
-
     with tempfile.TemporaryDirectory() as root:
         try:
-            dense, packed = run(lambda: write_twins(tiny(architecture, **changes), Path(root)))
+            dense, packed, takes_images = run(twins, architecture, root, changes)
             expected, kinds, _ = run(loaded.weights, dense)
         except engines.EngineError as error:
             return Outcome(architecture, NO_TWIN, error.reason, log=error.log)
-        try:
-            expected_output = run(loaded.outputs, dense, "multimodal" in kinds)
-        except engines.EngineError:  # the twin loads but does not run here
-            expected_output = None
+        output = attempt(loaded.outputs, dense, "multimodal" in kinds)
+        seen = attempt(loaded.outputs_for_an_image, dense) if takes_images else None
         try:
             found, _, (layers, has_dense_experts) = run(loaded.weights, packed, before=sabotage)
             differing = [name for name in expected if _differ(found.get(name), expected[name])]
-            if expected_output is not None:
-                output = run(loaded.outputs, packed, "multimodal" in kinds, before=sabotage)
-                differing += ["the output"] * _differ(output, expected_output)
+            if output is not None:
+                ours = run(loaded.outputs, packed, "multimodal" in kinds, before=sabotage)
+                differing += ["the output"] * _differ(ours, output)
+            if seen is not None:
+                ours = run(loaded.outputs_for_an_image, packed, before=sabotage)
+                differing += ["the output for an image"] * _differ(ours[2], seen[2])
         except engines.EngineError as error:
             kind, _, reason = error.reason.replace(f"{packed}: ", "").partition(": ")
             verdict = REFUSED if kind == "QuantdockError" else WRONG
             return Outcome(architecture, verdict, reason, kinds, log=error.log)
+        compared = "Weights" + ", text" * (output is not None) + ", image" * (seen is not None)
+        # Twins share our attention, so only Transformers can show that its mask is wrong.
+        if seen is not None and architecture not in UNLIKE_TRANSFORMERS:
+            theirs = attempt(images.in_transformers, dense, architecture, *seen[:2])
+            if theirs is not None:
+                differing += ["an image, from Transformers"] * _differ(ours[2], theirs)
+                compared += ", Transformers"
     if differing:
         return Outcome(architecture, WRONG, ", ".join(differing[:3]), kinds)
     notes = ["Its layers are expanded at load"] * (not layers)
     notes += ["Its stacked experts were left dense"] * has_dense_experts
-    return Outcome(architecture, WORKS, ". ".join(notes), kinds, expected_output is not None)
+    return Outcome(architecture, WORKS, ". ".join(notes), kinds, compared)
 
 
 def _differ(found, expected):
@@ -85,17 +114,13 @@ def table(outcomes):
         [
             f"`{each.architecture}`",
             ", ".join(each.kinds),
-            "Refused"
-            if each.verdict == REFUSED
-            else "Weights and output"
-            if each.ran
-            else "Weights",
+            "Refused" if each.verdict == REFUSED else each.compared,
             each.note.replace("|", "\\|"),
         ]
         for each in outcomes
         if each.verdict != NO_TWIN
     ]
-    return manual.table(["Architecture", "Kind", "Matches its dense twin in", "Note"], rows)
+    return manual.table(["Architecture", "Kind", "Compared", "Note"], rows)
 
 
 def main(names):
@@ -105,7 +130,7 @@ def main(names):
             outcomes.append(each)
             if each.verdict == WRONG:
                 print(each.log[-4000:])
-            print(each.architecture, each.verdict, "ran" * each.ran, each.note[:200], flush=True)
+            print(each.architecture, each.verdict, each.compared, each.note[:200], flush=True)
     if any(each.verdict == WRONG for each in outcomes):
         sys.exit(f"Wrong: {[each.architecture for each in outcomes if each.verdict == WRONG]}")
     if not names:

@@ -37,20 +37,43 @@ _TOWER = _HEAD | {
     "num_attention_heads": HEADS,
     "num_key_value_heads": HEADS,
 }
+
+
+def _mrope(*sections, **more):
+    return {"text_config": {"rope_parameters": {"mrope_section": list(sections), **more}}}
+
+
+_INTERLEAVED = _mrope(2, 1, 1, mrope_interleaved=True)
 CORRECTIONS = {
     "deepseek_v3": _WITH_BIAS,
     "falcon": {"num_kv_heads": 1},
-    "gemma4": {"vision_config": {"hidden_size": HIDDEN, "num_hidden_layers": 1} | _TOWER},
+    "gemma3": {"mm_tokens_per_image": 49},
+    "gemma4": {
+        "vision_config": {
+            "hidden_size": HIDDEN,
+            "num_hidden_layers": 1,
+            "default_output_length": 280,
+        }
+        | _TOWER
+    },
     "glm4_moe": _HEAD,
     "glm4_moe_lite": _WITH_BIAS | {"first_k_dense_replace": 1},
     "glm4v": {"text_config": {"attention_bias": True}},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
+    "idefics3": {"vision_config": {"image_size": 256}},
     "lfm2": {"block_dim": HIDDEN},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4": {"vision_config": {"intermediate_size": 4 * HIDDEN}},  # four patches in one
     "minimax_m2": {"rotary_dim": HIDDEN // HEADS},
     "nemotron": {"num_key_value_heads": HEADS},
+    "qwen2_5_vl": _mrope(4, 6, 6),
+    "qwen2_vl": _mrope(4, 6, 6),
+    "qwen3_5": _INTERLEAVED,
+    "qwen3_5_moe": _INTERLEAVED,
+    "qwen3_vl": _mrope(6, 5, 5, mrope_interleaved=True)
+    | {"vision_config": {"deepstack_visual_indexes": [0]}},
     "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
     "xlm-roberta": {"position_embedding_type": "absolute"},
 }
@@ -75,6 +98,8 @@ def _shrunk(values, corrections):
             value = {new: by_number[old] for new, old in enumerate(layers) if old in by_number}
         elif type(value) is dict and key.endswith("config"):
             value = _shrunk(value, corrections.get(key, {}))
+        elif key == "rope_parameters" and key in corrections:
+            value = value | corrections[key]
         elif key in by_layer:
             value = [value[i] if size is None else size for i in layers]
         elif re.search(r"token_(id|index)$", key) and value is not None:

@@ -14,11 +14,13 @@ BITS = 4
 GROUP_SIZE = 32
 
 
-def write_twins(model, root):
+def write_twins(model, root, processor=None):
     from transformers.pytorch_utils import Conv1D
 
     dense, packed = root / "dense", root / "packed"
     save_dense(model, dense)
+    if processor:
+        processor.save_pretrained(dense)
     shutil.copytree(dense, packed)
     # Saving renames, so a tensor's module is recognised by its numbers.
     kinds = {
