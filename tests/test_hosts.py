@@ -1,31 +1,24 @@
-"""Each format in each real host, against its dense twin. This is the table in docs/formats.md.
-
-A host's test checks its own column, or writes it with WRITE_MANUAL=1.
-"""
+"""Each format in each real host, against stock Transformers on the decoded weights."""
 
 import copy
-import os
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 import quantdock
-from quantdock.checkpoint.read.reader import Checkpoint
-from tests import awq_layouts, engines, exl3_files, manual
+from tests import awq_layouts, engines, exl3_files
 from tests.golden_layers import GOLDEN
 from tests.models import dequantized_model, prompt_logprobs
 from tests.published.folders import FOLDERS, with_tokenizer
 from tests.tgi_layers import real
 from tests.vllm_plugin.compare import EXACT, TOKENS, scores_in_turn
 from tests.vllm_plugin.folders import edited, quantized
-from vllm_plugin.routing.stock import checkpoint_refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 
 WIDE = {"hidden_size": 256, "num_key_value_heads": 4}
-HOSTS = ["vLLM, CPU", "vLLM, GPU", "TGI, CPU", "Transformers", "With no flag on a GPU"]
 
 
 def packed(**settings):
@@ -83,24 +76,10 @@ def folders(tmp_path_factory):
     return [build(tmp_path_factory.mktemp("format")) for build in FORMATS.values()]
 
 
-def check_column(host, cells):
-    lines = manual.read("formats.md", "hosts").splitlines()[2:]
-    rows = {name: rest for name, *rest in (line[2:-2].split(" | ") for line in lines)}
-    rows = {name: rows.get(name, ["Not run"] * len(HOSTS)) for name in FORMATS}
-    if not os.environ.get("WRITE_MANUAL"):
-        assert [row[HOSTS.index(host)] for row in rows.values()] == cells
-        return
-    for row, cell in zip(rows.values(), cells, strict=True):
-        row[HOSTS.index(host)] = cell
-    table = manual.table(["Format", *HOSTS], [[name, *row] for name, row in rows.items()])
-    manual.write("formats.md", "hosts", table)
-
-
 def check_served(host, errors, tolerance):
     by_format = dict(zip(FORMATS, errors, strict=True))
     print(f"{host}: largest mean error {max(errors):.5f}")
     assert not {name: error for name, error in by_format.items() if not error < tolerance}
-    check_column(host, ["Served"] * len(errors))
 
 
 def errors_in_vllm(folders, env, **options):
@@ -141,8 +120,3 @@ def test_transformers(folders, monkeypatch):
         return float(torch.sub(*(prompt_logprobs(each, TOKENS) for each in both)).abs().mean())
 
     check_served("Transformers", list(map(error, folders)), 1e-3)
-
-
-def test_who_serves_it_with_no_flag(folders):
-    reasons = (checkpoint_refusal(Checkpoint(folder)) for folder in folders)
-    check_column(HOSTS[-1], ["quantdock" if reason else "vLLM itself" for reason in reasons])

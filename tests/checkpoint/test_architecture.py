@@ -8,13 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from quantdock import QuantdockError
+from quantdock import QuantdockError, load_model
 from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from tests.conformance.tiny import tiny
 from tests.golden_layers import GOLDEN, golden_folder
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.published.folders import FOLDERS
+
+PHI3 = {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "rope_parameters": None}
 
 
 def edit(folder, change=dict, **config):
@@ -60,17 +62,29 @@ def test_a_tensor_that_transformers_would_miss_is_missed(architecture, tmp_path)
             check_against_model(Checkpoint(tmp_path))
 
 
-def test_phi3_with_its_fused_layers_in_parts(tmp_path):
-    shape = {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "rope_parameters": None}
-    folder = quantize_folder(save_dense(tiny_model(), tmp_path / "llama"), tmp_path / "phi3")
-    with pytest.raises(QuantdockError, match=r"gate_up_proj.* missing .*gate_proj.*split or fused"):
-        check_against_model(Checkpoint(edit(folder, **shape)))
+@pytest.mark.parametrize(
+    ("change", "config", "cause"),
+    [
+        (dict, PHI3, r"gate_up_proj.* missing .*gate_proj.*split or fused"),
+        (without(r"layers\.1\."), {}, r"layers\.1\..* are missing from LlamaForCausalLM"),
+    ],
+    ids=["Phi-3 in parts", "a whole layer"],
+)
+def test_no_command_passes_what_would_load_with_random_weights(
+    change, config, cause, cli, tmp_path
+):
+    folder = quantize_folder(save_dense(tiny_model(), tmp_path / "dense"), tmp_path / "packed")
+    edit(folder, change, **config)
+    for command in ["inspect"], ["convert", "--to=dense", "--verify", "-o", tmp_path / "out"]:
+        code, _, error = cli(*command, folder)
+        assert code and re.search(cause, error)
+    with pytest.raises(QuantdockError, match=cause):
+        load_model(folder)
 
 
 @pytest.mark.parametrize(
     ("family", "change", "config", "cause"),
     [
-        ("llama", without(r"layers\.1\."), {}, r"layers\.1\..* are missing from LlamaForCausalLM"),
         ("llama", without(r"0\.mlp\.up_proj"), {}, r"up_proj\.weight is missing"),
         ("llama", dict, {"num_hidden_layers": 1}, r"no place for model\.layers\.1\."),
         ("llama", dict, {"intermediate_size": 128}, "shape of layer .* contradicts config.json"),

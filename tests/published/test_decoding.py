@@ -75,6 +75,7 @@ def test_it_converts_to_compressed_tensors_exactly(folder, tmp_path):
         assert torch.equal(decoded(written, layer), decoded(source, layer))
 
 
+@pytest.mark.slow
 @each_folder
 def test_eval_and_chat_agree_with_the_converted_dense_model(folder, cli, tmp_path):
     packed, dense = with_tokenizer(folder, tmp_path / "packed"), tmp_path / "dense"

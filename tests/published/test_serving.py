@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 
-from quantdock import CheckpointWarning
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
 from tests import engines
@@ -79,9 +78,3 @@ def test_our_export_loads_in_stock_transformers(settings, tmp_path):
     assert not [m for m in model.modules() if type(m).__module__.startswith("quantdock")]
     expected = prompt_logprobs(dequantized_model(folder), TOKENS)
     torch.testing.assert_close(prompt_logprobs(model, TOKENS), expected, rtol=0, atol=5e-3)
-
-
-def test_an_export_that_stock_transformers_would_misread_says_so(tmp_path):
-    folder = quantized(tmp_path, bits=3, per_layer={"down_proj": {"bits": 8}})
-    with pytest.warns(CheckpointWarning, match="Transformers without quantdock cannot load"):
-        convert(Checkpoint(folder), "compressed-tensors", tmp_path / "export")

@@ -15,7 +15,7 @@ from tgi_layers.shard import folders
 LAYER = "model.layers.0.mlp.up_proj"
 
 
-def claim(folder, launch):
+def reason_of(folder, launch):
     checkpoint = open_packed(folder, launch.quantize)
     return checkpoint and reason_to_load(checkpoint, launch)
 
@@ -39,12 +39,12 @@ def dense(tmp_path_factory):
     ],
 )
 def test_tgi_keeps_what_it_reads_correctly(dense, tmp_path, options, launch):
-    assert claim(quantize_folder(dense, tmp_path / "q", **options), launch) is None
+    assert reason_of(quantize_folder(dense, tmp_path / "q", **options), launch) is None
 
 
 @pytest.mark.parametrize("method", [None, "fp8", "eetq", "bitsandbytes-nf4"])
 def test_tgi_keeps_dense_models(dense, method):
-    assert claim(dense, Launch(method)) is None
+    assert reason_of(dense, Launch(method)) is None
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_tgi_keeps_dense_models(dense, method):
 def test_tgi_keeps_formats_that_are_not_ours(dense, tmp_path, config):
     folder = shutil.copytree(dense, tmp_path / "other")
     edit_config(folder, quantization=config)
-    assert claim(folder, Launch()) is None
+    assert reason_of(folder, Launch()) is None
 
 
 @pytest.mark.parametrize(
@@ -90,50 +90,50 @@ def test_tgi_keeps_formats_that_are_not_ours(dense, tmp_path, config):
 def test_we_take_what_tgi_would_refuse_or_misread(dense, tmp_path, options, config, launch, reason):
     folder = quantize_folder(dense, tmp_path / "q", **options)
     edit_config(folder, quantization=config)
-    assert reason in claim(folder, launch)
+    assert reason in reason_of(folder, launch)
 
 
 def test_marlin_stays_with_tgi_only_where_its_kernel_runs(tmp_path):
     wide = tiny_model(num_hidden_layers=1, hidden_size=256, num_key_value_heads=4)
     folder = quantize_folder(save_dense(wide, tmp_path / "d"), tmp_path / "q", "marlin", 4, 128)
-    assert claim(folder, Launch("marlin", has_marlin=True)) is None
-    assert "capability 8.0" in claim(folder, Launch("marlin", has_marlin=False))
+    assert reason_of(folder, Launch("marlin", has_marlin=True)) is None
+    assert "capability 8.0" in reason_of(folder, Launch("marlin", has_marlin=False))
 
 
 def test_what_tgi_would_skip_or_trip_over_is_ours_to_judge(dense, tmp_path):
     folder = quantize_folder(dense, tmp_path / "q")
     edit_tensors(folder, lambda tensors: tensors.update({f"{LAYER}.bias": torch.zeros(256)}))
-    assert claim(folder, Launch("gptq")) is None
+    assert reason_of(folder, Launch("gptq")) is None
     huge = {f"{LAYER}.scales": torch.full((4, 256), 1e5)}
     edit_tensors(folder, lambda tensors: tensors.update(huge))
-    assert f"{LAYER}.scales" in claim(folder, Launch("gptq"))
+    assert f"{LAYER}.scales" in reason_of(folder, Launch("gptq"))
     edit_tensors(folder, lambda tensors: tensors[f"{LAYER}.bias"].fill_(1))
-    assert f"drop {LAYER}.bias" in claim(folder, Launch("gptq"))
+    assert f"drop {LAYER}.bias" in reason_of(folder, Launch("gptq"))
     shutil.copy(dense / "model.safetensors", folder / "old.safetensors")
-    assert "stray" in claim(folder, Launch("gptq"))
+    assert "stray" in reason_of(folder, Launch("gptq"))
 
 
 def test_a_damaged_checkpoint_is_refused_even_where_tgi_would_load_it(dense, tmp_path):
     folder = quantize_folder(dense, tmp_path / "q")
     edit_tensors(folder, lambda tensors: tensors[f"{LAYER}.g_idx"].fill_(99))
     with pytest.raises(QuantdockError, match=f"{LAYER}.*g_idx"):
-        claim(folder, Launch("gptq"))
+        reason_of(folder, Launch("gptq"))
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(QuantdockError, match=r"model\.safetensors is truncated"):
-        claim(folder, Launch("gptq"))
+        reason_of(folder, Launch("gptq"))
 
 
 def test_a_method_that_does_not_fit_names_the_one_that_does(dense, tmp_path):
     folder = quantize_folder(dense, tmp_path / "q", "awq")
     with pytest.raises(QuantdockError, match="not rotorquant: pass --quantize awq-ipex"):
-        claim(folder, Launch("rotorquant"))
+        reason_of(folder, Launch("rotorquant"))
     with pytest.raises(QuantdockError, match=r"already quantized .*: drop --quantize eetq"):
-        claim(folder, Launch("eetq"))
+        reason_of(folder, Launch("eetq"))
     with pytest.raises(QuantdockError, match="quantdock quantize --method omniquant"):
-        claim(dense, Launch("omniquant"))
+        reason_of(dense, Launch("omniquant"))
     with pytest.raises(QuantdockError, match="run `quantdock quantize` on it"):
-        claim(dense, Launch("quantdock"))
+        reason_of(dense, Launch("quantdock"))
 
 
 def test_a_hub_model_whose_weights_lie_elsewhere(dense, tmp_path, monkeypatch):
@@ -144,7 +144,7 @@ def test_a_hub_model_whose_weights_lie_elsewhere(dense, tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "locate", lambda *_, **__: snapshot)
     monkeypatch.setenv("WEIGHTS_CACHE_OVERRIDE", str(folder))
     with folders.whole_folder("someone/model", None) as whole:
-        assert "3-bit" in claim(whole, Launch())
+        assert "3-bit" in reason_of(whole, Launch())
 
 
 def test_a_model_card_can_ask_whether_stock_tgi_serves_a_checkpoint(dense, tmp_path):
@@ -164,7 +164,7 @@ def test_what_neither_of_us_reads_correctly_is_refused(dense, tmp_path, setting,
     folder = quantize_folder(dense, tmp_path / "q")
     edit_config(folder, quantization=setting)
     with pytest.raises(QuantdockError, match=next(iter(setting.values()))):
-        claim(folder, Launch(method))
+        reason_of(folder, Launch(method))
 
 
 def test_only_a_dense_model_may_repeat_a_key(dense, tmp_path):
@@ -172,6 +172,6 @@ def test_only_a_dense_model_may_repeat_a_key(dense, tmp_path):
         config = folder / "config.json"
         config.write_text(config.read_text().replace("{", '{"vocab_size": 7,', 1))
     assert folders.model_config(tmp_path / "d")["vocab_size"] == 256
-    assert claim(tmp_path / "d", Launch()) is None
+    assert reason_of(tmp_path / "d", Launch()) is None
     with pytest.raises(QuantdockError, match="vocab_size twice"):
         folders.model_config(tmp_path / "q")

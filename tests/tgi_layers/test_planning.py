@@ -1,6 +1,7 @@
 """The plan as TGI gets it, for GPUs that are only described."""
 
 import pytest
+import torch
 
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices, Device
@@ -61,7 +62,7 @@ def test_the_shard_corrects_what_the_stock_launcher_set_without_the_config():
 
 
 @pytest.mark.parametrize(
-    ("config", "device", "method", "asked", "claimed", "dtype", "guard"),
+    ("config", "device", "method", "asked", "is_ours", "dtype", "guard"),
     [
         (LLAMA, A100, "omniquant", None, True, "bfloat16", False),
         (LLAMA, T4, "omniquant", None, True, "float16", False),
@@ -75,9 +76,14 @@ def test_the_shard_corrects_what_the_stock_launcher_set_without_the_config():
         (GEMMA2, A100, "gptq", None, False, None, True),  # TGI's own GPTQ always runs in float16
     ],
 )
-def test_dtype_and_guard(config, device, method, asked, claimed, dtype, guard):
-    plan, passed = planning.make_plan(config, device, Launch(method), Choices(asked), claimed)
+def test_dtype_and_guard(config, device, method, asked, is_ours, dtype, guard):
+    plan, passed = planning.make_plan(config, device, Launch(method), Choices(asked), is_ours)
     assert (passed, plan.guard) == (dtype, guard)
+
+
+def test_a_gemma_that_cannot_be_guarded_is_refused():
+    with pytest.raises(QuantdockError, match="not one that we can guard"):
+        planning.apply_overflow_guard(torch.nn.Linear(2, 2))
 
 
 def test_one_variable_switches_the_plan_off(monkeypatch):
