@@ -31,7 +31,7 @@ def is_router(layer: str) -> bool:
 
 def is_expert(name: str) -> bool:
     """Of a routed expert's layer or tensor."""
-    return ".experts." in name
+    return re.search(r"(?<!shared_)experts\.", name) is not None
 
 
 def has_token_rows(layer: str) -> bool:

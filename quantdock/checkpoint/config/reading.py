@@ -64,7 +64,7 @@ def _is_quantization(key: str, value: Any) -> bool:
 def _stated_in(config: Any) -> Any:
     """The outermost, under its newest name."""
     for holder in (config, config.get("text_config")) if isinstance(config, dict) else ():
-        for key in sorted(holder, reverse=True) if isinstance(holder, dict) else ():
-            if holder[key] and _is_quantization(key, holder[key]):
-                return holder[key]
+        for key, value in sorted(holder.items(), reverse=True) if isinstance(holder, dict) else ():
+            if value and _is_quantization(key, value):
+                return value
     return None

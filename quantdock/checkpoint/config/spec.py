@@ -114,21 +114,3 @@ class Spec:
             bits=scheme.bits or self.bits or UNSTATED,
             group_size=scheme.group_size or self.group_size or UNSTATED,
         )
-
-    def random_weight(self, *arguments: Any, **options: Any) -> Any:
-        return __getattr__("random_weight")(self, *arguments, **options)
-
-
-def __getattr__(name: str) -> Any:
-    """Until their users import these from their new homes."""
-    from importlib import import_module
-
-    for home in "errors", *(f"checkpoint.{each}" for each in _HOMES):
-        if not name.startswith("__") and hasattr(
-            module := import_module(f"quantdock.{home}"), name
-        ):
-            return getattr(module, name)
-    raise AttributeError(name)
-
-
-_HOMES = "config.names", "config.reading", "read.dummy"

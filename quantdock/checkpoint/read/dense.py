@@ -4,14 +4,19 @@ import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from quantdock.checkpoint.config.names import is_expert
+from torch import Tensor
+
+from quantdock.checkpoint.config.names import is_expert, is_token_matrix
 from quantdock.checkpoint.formats import CODE_SUFFIXES, PACKED_SUFFIXES, fp8
 from quantdock.checkpoint.store import damage, leftovers
 from quantdock.checkpoint.store.tensors import Header, TensorFiles, holds_codes
 from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
+from quantdock.weight import Weight
+from quantdock.weight.sharding import cut_outputs
 
 MODELOPT_FILE = "hf_quant_config.json"
 
+_COMPARED_BLOCKS, _BLOCK_ROWS = 32, 128
 _LONG_END = 256 << 20  # or a quarter of the file; shorter runs are judged tensor by tensor
 _LAST_NUMBERS = 64  # bytes of zeros that may end an intact tensor by chance
 # A model's own parameters may be called scale or codebook, but have no name of two such words.
@@ -67,6 +72,36 @@ def refuse_strays(
                 f"{folder}: the tensor {name} ({header.dtype}) is no part of a {title} layer or of "
                 "a dense one, and may change the weights: remove it if it is a leftover"
             )
+
+
+def check_values(name: str, tensor: Tensor) -> None:
+    if leftovers.is_recomputed(name) or not tensor.numel():
+        return
+    may_be_a_bound = tensor.ndim < 2 and not name.endswith("weight")
+    damage.check_finite(name, tensor, may_be_infinite=may_be_a_bound)
+    if tensor.ndim > 1 and damage.zero_blocks(tensor) is not None:
+        damage.check_zero_rows(name, tensor)
+        if is_token_matrix(name.removesuffix(".weight")) and damage.is_zero(tensor):
+            raise DamagedFile(f"{name} is all zeros: {damage.WAY_OUT}")
+
+
+def is_rounding_of(weight: Weight, matrix: Tensor) -> bool:
+    """On blocks of rows from the first to the last: a whole head is slow to decode."""
+
+    def size(values: Tensor) -> float:
+        return float(values.float().square().mean().sqrt())
+
+    if (weight.out_features, weight.in_features) != matrix.shape:
+        return False
+    last = (len(matrix) - 1) // _BLOCK_ROWS
+    # Real quantizers stay within twice 2 ** -bits. The second term is bfloat16's rounding.
+    tolerance, typical = min(0.9, 4 * 0.5**weight.bits + 2**-7), size(matrix[:: last + 1])
+    for block in {round(i * last / _COMPARED_BLOCKS) for i in range(_COMPARED_BLOCKS + 1)}:
+        rows = matrix[(start := block * _BLOCK_ROWS) : start + _BLOCK_ROWS]
+        error = cut_outputs(weight, start, start + len(rows)).dequantize() - rows
+        if size(error) > tolerance * max(typical, size(rows)):
+            return False
+    return True
 
 
 def refuse_unfinished_files(files: TensorFiles) -> None:

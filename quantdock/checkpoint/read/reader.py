@@ -18,7 +18,6 @@ from quantdock.checkpoint.config.names import (
     is_expert,
     is_head,
     is_token_matrix,
-    usual_name,
 )
 from quantdock.checkpoint.config.reading import parse_spec, read_spec
 from quantdock.checkpoint.config.spec import Spec
@@ -40,15 +39,12 @@ from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.checkpoint.store.tensors import Header, TensorFiles
 from quantdock.errors import (
     CheckpointWarning,
-    DamagedFile,
     QuantdockError,
     UnsupportedFormat,
     naming,
 )
 from quantdock.weight import AFFINE, FLOAT_NAMES, FP8, Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs
-
-_COMPARED_BLOCKS, _BLOCK_ROWS = 32, 128  # of a packed head, against the embedding
 
 
 class LayerInfo(NamedTuple):
@@ -139,15 +135,8 @@ class Checkpoint:
 
     def checked(self, name: str, tensor: Tensor) -> Tensor:
         """The same tensor, whoever has read it, unless its values show damage."""
-        if leftovers.is_recomputed(name) or not tensor.numel():
-            return tensor
         with naming(self.folder):
-            may_be_a_bound = tensor.ndim < 2 and not name.endswith("weight")
-            damage.check_finite(name, tensor, may_be_infinite=may_be_a_bound)
-            if tensor.ndim > 1 and damage.zero_blocks(tensor) is not None:
-                damage.check_zero_rows(name, tensor)
-                if is_token_matrix(name.removesuffix(".weight")) and damage.is_zero(tensor):
-                    raise DamagedFile(f"{name} is all zeros: {damage.WAY_OUT}")
+            dense.check_values(name, tensor)
         return tensor
 
     def check_dense_values(self) -> None:
@@ -377,25 +366,14 @@ class Checkpoint:
     def _is_the_embedding(self, head: str) -> bool:
         """A packed head may differ by its own rounding. ExLlamaV3 packs a copy of a tied one."""
         layer = head.removesuffix(".weight")
-        names = (name.removesuffix(".weight") for name in self.dense_names)
-        found = [name for name in names if is_token_matrix(usual_name(name)) and not is_head(name)]
+        names = (n.removesuffix(".weight") for n in self.dense_names if n.endswith(".weight"))
+        found = [name for name in names if is_token_matrix(name) and not is_head(name)]
         if not found:
             return False
         table = self.tensor(f"{found[0]}.weight")
         if layer not in self.layers:
             return self.tensor(f"{layer}.weight").to(table.dtype).equal(table)
-        weight = self.weight(layer)
-        if (weight.out_features, weight.in_features) != table.shape:
-            return False
-        last, tolerance = (len(table) - 1) // _BLOCK_ROWS, min(0.9, 4 * 0.5**weight.bits + 2**-7)
-        typical = table[:: last + 1].float().square().mean().sqrt()
-        for block in {round(i * last / _COMPARED_BLOCKS) for i in range(_COMPARED_BLOCKS + 1)}:
-            rows = table[(start := block * _BLOCK_ROWS) : start + _BLOCK_ROWS].float()
-            error = cut_outputs(weight, start, start + len(rows)).dequantize() - rows
-            size = torch.maximum(typical, rows.square().mean().sqrt())
-            if error.square().mean().sqrt() > tolerance * size:
-                return False
-        return True
+        return dense.is_rounding_of(self.weight(layer), table)
 
     def _is_let_bias(self, name: str) -> bool:
         return self._has_let_biases and name.endswith(".bias") and not self.tensor(name).any()

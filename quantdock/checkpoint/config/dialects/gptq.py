@@ -44,8 +44,11 @@ QUANT_METHODS = {
     "rotorquant": "rotorquant",
 }
 _FORMATS: dict[str, dict[str | None, str]] = {  # by method and layout
-    "gptq": {**dict.fromkeys([None, "gptq", "gptq_v2"], "gptq"), "gptq_p": "gptq_p"}
-    | {"marlin": "marlin"},
+    "gptq": {
+        **dict.fromkeys([None, "gptq", "gptq_v2"], "gptq"),
+        "gptq_p": "gptq_p",
+        "marlin": "marlin",
+    },
     "marlin": dict.fromkeys([None, "gptq", "marlin"], "marlin"),
     "awq": {
         # "exllama" and "ipex" name kernels that Transformers runs on the GEMM layout.
@@ -238,11 +241,12 @@ def _dense_rules(config: _Config) -> Iterator[Rule]:
 def _dynamic_rules(overrides: Mapping[str, _Config | None], config: _Config) -> Iterator[Rule]:
     is_unordered = is_sorted(overrides)
     for key, own in overrides.items():
-        scheme = own and Scheme(
-            own.bits or UNSTATED,
-            own.group_size or UNSTATED,
-            act_order=bool(config.desc_act if own.desc_act is None else own.desc_act),
-        )
+        scheme = None
+        if own is not None:
+            is_ordered = config.desc_act if own.desc_act is None else own.desc_act
+            scheme = Scheme(
+                own.bits or UNSTATED, own.group_size or UNSTATED, act_order=bool(is_ordered)
+            )
         yield Rule(key[2:] if key.startswith(("+:", "-:")) else key, scheme, is_unordered)
 
 

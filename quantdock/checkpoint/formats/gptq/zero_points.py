@@ -34,9 +34,9 @@ class ZeroPoints:
 
 
 class _AllOnes(NamedTuple):
-    """One layer's fields that are all ones. Places are [count, 2]: a group and an output."""
+    """One layer's fields that are all ones. Places are [n, 2]: a group and an output."""
 
-    count: int
+    total: int
     isolated: Tensor  # those that did not smear over the rest of their word
     unlikely_run: Tensor  # one to the top of a word, if it is too long to be chance
 
@@ -47,7 +47,7 @@ def find_zero_points(layers: Mapping[str, Layer], spec: Spec, override: str | No
             f"zero points {override!r} are unknown: choose {', '.join(CONVENTIONS)}"
         )
     ones = {name: _all_ones(*layer) for name, layer in layers.items()}
-    count = sum(each.count for each in ones.values())
+    count = sum(each.total for each in ones.values())
     if override:
         return ZeroPoints(override, "set by the user", count)
     found = replace(_label_or_test(list(layers.values()), spec), all_ones=count)
@@ -180,7 +180,7 @@ def _all_ones(layer: StoredLayer, geometry: Geometry) -> _AllOnes:
 
 def _is_destroyed(layer: Layer, ones: _AllOnes, convention: str) -> bool:
     if convention == "v1":  # where all ones is a zero point of 0, or one above the highest code
-        return ones.count > len(ones.isolated)
+        return ones.total > len(ones.isolated)
     # Outliers can give neighbours the highest zero point, but then their codes lie high too.
     is_suspect = convention == "v2" and len(ones.unlikely_run) > 0
     return is_suspect and bool(_heights(layer, ones.unlikely_run).mean() < 0.65)
