@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from tests import engines, exl3_files
+from tests.conformance.tiny import tiny
+from tests.conformance.twins import write_twins
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.vllm_plugin.compare import PROMPTS, rounded_at_load, scores_of
 from tests.vllm_plugin.expert_adapters import errors_in_one_batch
@@ -125,6 +127,32 @@ def test_quick_steps_give_the_same_bits(runs, name):
     _, ((kept, quick), (stock_kept, stock)) = runs[name][0].result().value
     assert kept > 30 and stock_kept == 0
     assert quick == stock
+
+
+def hybrid_twins(root):
+    """Qwen3-Next with heads of its real size, for which vLLM's kernels are written."""
+    heads = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 128)
+    inner = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 256)
+    model = tiny("Qwen3NextForCausalLM", hidden_size=512, **heads, **inner)
+    dense, packed = write_twins(model, root)
+    twin = type(model).from_pretrained(dense, dtype=torch.float32, attn_implementation="eager")
+    return packed, twin
+
+
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+def test_a_packed_hybrid_gives_the_same_tokens_with_quick_steps_on_and_off(tmp_path):
+    folder, twin = hybrid_twins(tmp_path)
+    # FlashInfer's kernel for the delta rule would first compile for minutes.
+    options = {"dtype": "bfloat16", "additional_config": {"gdn_prefill_backend": "triton"}}
+    cache = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    result = engines.run(serve, folder, options, None, env=cache)
+    scores, ((kept, quick), (stock_kept, stock)) = result.value
+    print(f"{kept} quick steps; the same log-probabilities too: {quick == stock}")
+    assert "fewer launches is off" not in result.log and kept > 30 and stock_kept == 0
+    assert [tokens for tokens, _ in quick] == [tokens for tokens, _ in stock]
+    assert scores.packed_bytes > 0 and "Graph capturing finished" in result.log
+    print(f"mean log-probability error {(error := scores.error(twin)):.4f}")
+    assert error < 0.15
 
 
 def test_lora_on_experts(tmp_path):

@@ -1,4 +1,4 @@
-"""Checkpoints from the original packers, and one of each other format, in real ``vllm serve``."""
+"""Checkpoints from the original packers, and one of each other format, in real vLLM."""
 
 import json
 import shutil
@@ -23,14 +23,14 @@ ARITHMETIC = pytest.mark.parametrize(
 )
 
 
-def assert_served(folder, expected, exact, *flags, tokens=TOKENS):
+def assert_served(folder, expected, exact, tokens=TOKENS, **options):
     """Returns the plugin's log line."""
-    flags = "--skip-tokenizer-init", *flags, *(["--dtype", "float32"] * exact)
-    with engines.serve(folder, *flags, env=EXACT if exact else None) as server:
-        error = (server.prompt_logprobs(tokens) - expected).abs().mean()
-        (line,) = (line for line in server.log.splitlines() if "; kernel " in line)
+    options |= {"dtype": "float32"} if exact else {}
+    result = engines.score(folder, tokens, EXACT if exact else None, max_model_len=64, **options)
+    error = (result.value - expected).abs().mean()
     print(f"mean log-probability error {error:.5f}")
     assert error < (0.005 if exact else 0.1)
+    (line,) = (line for line in result.log.splitlines() if "; kernel " in line)
     return line
 
 
@@ -46,17 +46,17 @@ def upstream_model(source):
 
 @ARITHMETIC
 @pytest.mark.parametrize(
-    ("name", "flags", "described"),
+    ("name", "options", "described"),
     [
-        ("llama_w3_let_v2", [], "GPTQ 3-bit, group 32, zero points v2 (detected"),
-        ("llama_w4_v1", ["--quantization", "omniquant"], "4-bit, group 32, zero points v1"),
-        ("opt_w4_let_v2", [], "4-bit, group 32, zero points v2"),
+        ("llama_w3_let_v2", {}, "GPTQ 3-bit, group 32, zero points v2 (detected"),
+        ("llama_w4_v1", {"quantization": "omniquant"}, "4-bit, group 32, zero points v1"),
+        ("opt_w4_let_v2", {}, "4-bit, group 32, zero points v2"),
     ],
 )
-def test_omniquant_as_upstream_saves_it(tmp_path, name, flags, described, exact):
+def test_omniquant_as_upstream_saves_it(tmp_path, name, options, described, exact):
     folder = shutil.copytree(GOLDEN / name, tmp_path / "modèle quantifié")  # stray files and all
     expected = prompt_logprobs(upstream_model(folder), TOKENS)
-    line = assert_served(folder, expected, exact, *flags)
+    line = assert_served(folder, expected, exact, **options)
     assert described in line
     assert line.endswith("kernel cpu-exact" if exact else "kernel cpu")
 
@@ -73,18 +73,18 @@ def test_written_by_gptqmodel(name, exact):
 
 @ARITHMETIC
 @pytest.mark.parametrize(
-    ("target", "flags", "title"),
+    ("target", "options", "title"),
     [
-        ("awq", ["--quantization", "awq-ipex"], "AWQ"),
-        ("marlin", [], "Marlin"),
-        ("rotorquant", [], "RotorQuant"),
+        ("awq", {"quantization": "awq-ipex"}, "AWQ"),
+        ("marlin", {}, "Marlin"),
+        ("rotorquant", {}, "RotorQuant"),
     ],
 )
-def test_other_formats(tmp_path, target, flags, title, exact):
+def test_other_formats(tmp_path, target, options, title, exact):
     wide = {"hidden_size": 256, "num_key_value_heads": 4}  # Marlin's tiles
     folder = quantized(tmp_path, "qwen2", wide, target=target, group_size=128)
     expected = prompt_logprobs(dequantized_model(folder), TOKENS)
-    assert title in assert_served(folder, expected, exact, *flags)
+    assert title in assert_served(folder, expected, exact, **options)
 
 
 @pytest.mark.parametrize("version", awq_layouts.VERSIONS)
@@ -102,6 +102,6 @@ def test_rotorquant_at_load(tmp_path, exact):
     unrounded = prompt_logprobs(model, TOKENS)
     expected = prompt_logprobs(rounded_at_load(model, 3, 64), TOKENS)
     assert (expected - unrounded).abs().mean() > 0.2
-    settings = json.dumps({"rotorquant": {"bits": 3, "group_size": 64, "allow_damage": True}})
-    flags = "--quantization", "rotorquant", "--additional-config", settings
-    assert "3-bit, group 64, quantized at load" in assert_served(folder, expected, exact, *flags)
+    settings = {"rotorquant": {"bits": 3, "group_size": 64, "allow_damage": True}}
+    options = {"quantization": "rotorquant", "additional_config": settings}
+    assert "3-bit, group 64, quantized at load" in assert_served(folder, expected, exact, **options)

@@ -259,6 +259,7 @@ def test_zero_biases_and_an_untidy_config(tmp_path):
     assert (found - prompt_logprobs(dequantized_model(clean), TOKENS)).abs().max() < FLOAT32_ERROR
 
 
+@slow
 def test_the_compile_cache_tells_kernels_and_layouts_apart(tmp_path):
     """Everything that vLLM itself hashes stays the same, the folder's name included."""
 

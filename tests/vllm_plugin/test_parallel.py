@@ -44,8 +44,6 @@ EXPERT = TENSOR | {"enable_expert_parallel": True}
 SPLITS = {"tensor": TENSOR, "pipeline": PIPELINE, "expert": EXPERT}
 QUICK = {
     ("gptq", "tensor"),
-    ("gptq", "pipeline"),
-    ("rotorquant", "tensor"),
     ("mixtral", "tensor"),
     ("mixtral", "expert"),
 }
@@ -154,10 +152,8 @@ def scores_on_ray(folder, options):
             ray.shutdown()
 
 
-@pytest.mark.parametrize(
-    ("name", "split"),
-    [pytest.param(*case, marks=[] if case == ("gptq", "tensor") else slow) for case in MATRIX],
-)
+@slow
+@pytest.mark.parametrize(("name", "split"), [*sorted(QUICK), ("gptq", "pipeline")])
 def test_ray(tmp_path, name, split):
     folder = checkpoint(tmp_path, name)
     workers = {

@@ -247,12 +247,20 @@ def test_what_would_load_and_be_wrong_is_refused(gptq, tmp_path_factory):
         "layout is marlin": (gptq["Marlin"], humming),
         "NaN": (damaged(gptq["plain"], "norm.weight", torch.nan), {}),
         "zero": (damaged(FOLDERS["ct-w4"], "weight_scale", 0), {}),
+        "download that stopped": (built(half_downloaded), {}),
         "only vLLM's own fp8": (built(fused_fp8_of_mimo), {"quantization": "quantdock"}),
     }
     chosen = engines.run(chosen_methods, cases | {"right": (v2, humming)}).value
     assert chosen.pop("right") == "humming"
     for words, outcome in chosen.items():
         assert re.match(f"[A-Z]\\w+\\(.*{words}", outcome.replace("\\'", "'")), outcome
+
+
+def half_downloaded(root):
+    folder = edited(FOLDERS["ct-w4"], root / "copy")
+    data = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    return folder
 
 
 def fused_fp8_of_mimo(root):

@@ -16,7 +16,7 @@ from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats import CODE_SUFFIXES
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.tensors import TensorFiles
-from quantdock.errors import MisreadFormat, QuantdockError, UnsupportedFormat
+from quantdock.errors import DamagedFile, MisreadFormat, QuantdockError, UnsupportedFormat
 from vllm_plugin import features
 from vllm_plugin.loading import sources
 from vllm_plugin.routing import stock as vllm_alone
@@ -104,7 +104,7 @@ def _may_be_ours(model: Any, settings: Mapping[str, Any], load: Any) -> bool:
 
 def _is_left_unread(error: Exception, requested: str | None, settings: Mapping[str, Any]) -> bool:
     """vLLM knows more of compressed-tensors, FP8 and AutoRound than we do, but less of GPTQ."""
-    if requested in OUR_METHODS or isinstance(error, MisreadFormat):
+    if requested in OUR_METHODS or isinstance(error, MisreadFormat | DamagedFile):
         return False
     if label_of(settings):
         return _has_operators() and label_of(settings) != "exl3"
