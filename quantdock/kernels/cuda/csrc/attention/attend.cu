@@ -1,0 +1,214 @@
+// Attention straight from packed pages, for any mix of decoding, verifying and prompts.
+// A block's warps take turns at its tiles, each through a ring of its own in shared memory, and
+// meet only at the end of an item. finish.cu merges the blocks' results.
+#include "attention/mapper.cuh"
+#include "attention/running.cuh"
+#include "attention/schedule.cuh"
+#include "ptx/barriers.cuh"
+
+constexpr int WARPS = 4;
+
+// A warp's tiles on their way into shared memory.
+template <int BITS, int WIDTH, int STAGES>
+struct Ring {
+  static constexpr int BYTES = Row<BITS, WIDTH>::TILE_BYTES;
+  u8* memory;
+  int request, head, first, count;  // its tiles are first, first + WARPS, and so on
+  int fetched = 0, stage = 0;
+  u64 sources = 0;  // each lane looks up one of the next 32
+
+  INLINE void fetch(const Arguments& args) {
+    const int lane = threadIdx.x % 32;
+    if (fetched < count) {
+      if (fetched % 32 == 0 && fetched + lane < count)
+        sources = u64(tile_of<BITS, WIDTH>(args, request, head, first + (fetched + lane) * WARPS));
+      const u8* source = (const u8*)__shfl_sync(ALL_LANES, sources, fetched % 32) + 16 * lane;
+      UNROLL for (int at = 0; at < BYTES; at += 512)
+        start_copy(memory + stage * BYTES + 16 * lane + at, source + at, at + 16 * lane < BYTES);
+    }
+    commit_copies();
+    ++fetched;
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+  }
+
+  // Waits for the oldest tile, and refills the stage that was read last.
+  INLINE const u8* next(const Arguments& args) {
+    await_copies<STAGES - 2>();
+    __syncwarp();
+    fetch(args);
+    return memory + stage * BYTES;
+  }
+};
+
+template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES>
+struct Attention {
+  using Work = Item<ROWS, GROUP>;
+  using State = Running<ROWS, WIDTH>;
+  using Scores = typename State::Scores;
+  static constexpr int RING_BYTES = STAGES * Row<BITS, WIDTH>::TILE_BYTES;
+  static constexpr int OUTCOME_BYTES = sizeof(Outcome<ROWS, WIDTH>);
+  static constexpr int WARP_BYTES = RING_BYTES > OUTCOME_BYTES ? RING_BYTES : OUTCOME_BYTES;
+
+  static INLINE int position_in(int start, int s) { return start + token_in(threadIdx.x % 32 / 4 + 8 * s); }
+
+  // The soft cap and ALiBi.
+  static INLINE void shape(const Arguments& args, const Work& item, int start, Scores& scores) {
+    if (args.soft_cap) {
+      const float cap = args.soft_cap * LOG2_E, stretch = 2 * reciprocal(args.soft_cap);
+      UNROLL for (int i = 0; i < ROWS / 2; ++i) {
+        float& score = scores[i / 4][i % 4];
+        score = cap - 2 * cap * reciprocal(power_of_two(score * stretch) + 1);
+      }
+    }
+    if (args.slopes) {
+      UNROLL for (int i = 0; i < ROWS / 2; ++i) {
+        const int row = State::row(i / 4, i % 2), distance = position_in(start, i % 4 / 2) - item.position(row);
+        scores[i / 4][i % 4] -= args.slopes[item.query_head(row)] * LOG2_E * fabsf(distance);
+      }
+    }
+  }
+
+  // A query reads each position once: from its copy if that is recent and still there.
+  static INLINE void mask(const Arguments& args, const Work& item, int start, const bool (&copied)[2],
+                          bool are_copies, Scores& scores, float (&value_scales)[2]) {
+    UNROLL for (int i = 0; i < ROWS / 4; ++i) {
+      const Sight sight = item.sight(args, State::row(i / 2, i % 2));
+      UNROLL for (int s = 0; s < 2; ++s) {
+        const int position = position_in(start, s);
+        const bool from_copy = copied[s] && u32(sight.position - position) < u32(args.recent);
+        if (position < sight.low || position >= sight.high || from_copy != are_copies)
+          scores[i / 2][2 * s + i % 2] = minus_infinity();
+      }
+    }
+    UNROLL for (int s = 0; s < 2; ++s) value_scales[s] = fminf(value_scales[s], 65504);
+  }
+
+  static INLINE bool is_fresh(const Arguments& args, const Work& item, int position) {
+    return args.fresh && position >= item.request.context();
+  }
+
+  static INLINE void absorb_copies(const Arguments& args, const Work& item, int start, State& state) {
+    const int position = start + threadIdx.x % TILE;
+    const u8* copy = args.copies;
+    bool exists = position >= 0 && position < item.request.length;
+    if (exists && is_fresh(args, item, position)) {
+      copy = fresh_row<WIDTH>(args, item.request.first_token + position - item.request.context(), item.head);
+    } else if (exists) {
+      const u8* row = row_of<BITS, WIDTH>(args, item.index, item.head, position);
+      const uint2 trailer = *(const uint2*)(row + Row<BITS, WIDTH>::TRAILER);
+      copy = copy_for<WIDTH>(args, item.head, trailer.y);
+      exists = is_copy_of<WIDTH>(copy, trailer);
+    }
+    state.template absorb<8>(
+        [&](int token) { return (const u8*)__shfl_sync(ALL_LANES, u64(copy), token); },
+        [&](Scores& scores, float (&value_scales)[2]) {
+          const u32 existing = __ballot_sync(ALL_LANES, exists);
+          const bool copied[] = {bool(existing >> position_in(0, 0) & 1), bool(existing >> position_in(0, 1) & 1)};
+          shape(args, item, start, scores);
+          mask(args, item, start, copied, true, scores, value_scales);
+        });
+  }
+
+  static INLINE void absorb_page(const Arguments& args, const Work& item, int start, const u8* tile,
+                                 bool is_plain, State& state) {
+    using R = Row<BITS, WIDTH>;
+    state.template absorb<BITS>(
+        [&](int token) { return tile + token * R::BYTES; },
+        [&](Scores& scores, float (&value_scales)[2]) {
+          if (args.soft_cap || args.slopes) shape(args, item, start, scores);
+          if (is_plain) return;
+          bool copied[2];
+          UNROLL for (int s = 0; s < 2; ++s) {
+            const uint2 trailer = *(const uint2*)(tile + position_in(0, s) * R::BYTES + R::TRAILER);
+            copied[s] = is_fresh(args, item, position_in(start, s)) ||
+                        is_copy_of<WIDTH>(copy_for<WIDTH>(args, item.head, trailer.y), trailer);
+          }
+          mask(args, item, start, copied, false, scores, value_scales);
+        });
+  }
+
+  // The item's units from `first` up to `stop`.
+  static INLINE void run(const Arguments& args, const Work& item, int first, int stop) {
+    const int warp = threadIdx.x / 32, copy_tiles = item.request.copy_tiles(args);
+    u8* memory = dynamic_shared() + warp * WARP_BYTES;
+    const int oldest_copy = item.position(0) - args.recent + 1;
+    int low = 0, high = item.request.length, plain_from = high;
+    if (!args.spans) {
+      const Sight last = item.sight(args, ROWS - 1);
+      low = item.sight(args, 0).low, high = max(0, last.high), plain_from = last.low;
+    }
+    const int unit_of_tile_0 = ITEM_OVERHEAD + copy_tiles - low / TILE;
+    const int end_tile = min(stop - unit_of_tile_0, tiles_for(high));
+    // The warps that have no tile of copies take the first of the pages' tiles.
+    const int first_tile = max(first - unit_of_tile_0, low / TILE) + WARPS - 1 - warp;
+    const int tiles = max(0, (end_tile - first_tile + WARPS - 1) / WARPS);
+
+    Ring<BITS, WIDTH, STAGES> ring = {memory, item.index, item.head, first_tile, tiles};
+    // Only tiles that this step leaves alone may be read while prepare.cu still runs.
+    if ((first_tile + min(tiles - 1, STAGES - 2) * WARPS + 1) * TILE > item.request.context())
+      await_previous_kernel();
+    UNROLL_BY(1) for (int stage = 0; stage < STAGES - 1; ++stage) ring.fetch(args);
+    await_previous_kernel();
+
+    State state(args, [&](int row) { return item.query(args, row); });
+    for (int tile = max(first - ITEM_OVERHEAD, 0) + warp; tile < min(stop - ITEM_OVERHEAD, copy_tiles); tile += WARPS)
+      absorb_copies(args, item, oldest_copy + tile * TILE, state);
+    state.template shift_for<BITS>();
+    for (int start = first_tile * TILE; start < end_tile * TILE; start += WARPS * TILE)
+      absorb_page(args, item, start, ring.next(args), start >= plain_from && start + TILE <= oldest_copy, state);
+    __syncwarp();
+    state.template leave<BITS>(*(Outcome<ROWS, WIDTH>*)memory);
+  }
+
+  static INLINE void merge_warps(const Arguments& args, const Work& item, int slot) {
+    constexpr int LANES = WIDTH / 8;
+    const int column = threadIdx.x % LANES * 8;
+    const auto outcome = [](int warp) -> const Outcome<ROWS, WIDTH>& {
+      return *(const Outcome<ROWS, WIDTH>*)(dynamic_shared() + warp * WARP_BYTES);
+    };
+    Octet anchor;
+    read_floats(anchor, ((const Offsets<WIDTH>*)args.offsets)[item.head].anchors[VALUES] + column);
+    __syncthreads();
+    for (int row = threadIdx.x / LANES; row < item.rows; row += WARPS * 32 / LANES) {
+      float peak = NOTHING, total = 0, anchored = 0;
+      UNROLL for (int warp = 0; warp < WARPS; ++warp) peak = fmaxf(peak, outcome(warp).peaks[row]);
+      Octet sums = {}, own;
+      UNROLL for (int warp = 0; warp < WARPS; ++warp) {
+        const float weight = power_of_two(outcome(warp).peaks[row] - peak);
+        total += weight * outcome(warp).totals[row], anchored += weight * outcome(warp).anchored[row];
+        read_floats(own, &outcome(warp).sums[row][column]);
+        UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * own[j];
+      }
+      const float share = total ? reciprocal(total) : 0;
+      UNROLL for (int j = 0; j < 8; ++j) sums[j] = (sums[j] + anchored * anchor[j]) * share;
+      const long long index = (long long)slot * ROWS + row;
+      *(uint4*)(args.partials + index * WIDTH + column) = make_pairs<F16>(sums);
+      if (column == 0) args.log_totals[index] = peak + __log2f(total);
+    }
+    __syncthreads();
+  }
+};
+
+template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES, int BLOCKS>
+__global__ void __launch_bounds__(WARPS * 32, BLOCKS) quantdock_attend(const Arguments args) {
+  using Kernel = Attention<BITS, WIDTH, ROWS, GROUP, STAGES>;
+  admit_next_kernel();
+  Share<ROWS, GROUP> share(args, WARPS);
+  while (share.left) {
+    const Request<ROWS, GROUP> request(args, share.request);
+    if (share.item >= request.items(args)) {
+      ++share.request, share.item = 0;
+      continue;
+    }
+    const Item<ROWS, GROUP> item(args, request, share.request, share.item);
+    const int units = request.item_units(args), taken = min(share.left, units - share.unit);
+    Kernel::run(args, item, share.unit, share.unit + taken);
+    if (share.unit == 0 && threadIdx.x < item.rows) {
+      const int blocks = 1 + (units - taken + share.size - 1) / share.size;
+      args.parts[item.query(args, threadIdx.x)] = {share.slot * ROWS + int(threadIdx.x), blocks};
+    }
+    Kernel::merge_warps(args, item, share.slot);
+    share.left -= taken, share.unit = 0, ++share.item, ++share.slot;
+  }
+  await_previous_kernel();  // or an empty launch would let the next kernel overtake that one
+}
