@@ -23,8 +23,10 @@ class Sample(NamedTuple):
     offset: int  # added to every position but the first
 
 
-def samples(tokenizer: Any, vocabulary: int, positions: int) -> list[Sample]:
+def samples(tokenizer: Any, text_config: Any) -> list[Sample]:
     """Without a tokenizer, random tokens stand in for the texts."""
+    vocabulary = text_config.vocab_size
+    positions = getattr(text_config, "max_position_embeddings", None) or _TOKENS
     texts = files(__package__).joinpath("calibration.txt").read_text("utf-8").split("\n<|next|>\n")
     generator, length = random.Random(0), min(_TOKENS, positions)
     found = []
@@ -45,12 +47,10 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
 class Observations:
     """What one layer's cache has seen. Tensors are [heads, tokens, head size]."""
 
-    def __init__(self, heads: int, head_size: int, device: torch.device) -> None:
-        self.heads = heads
+    def __init__(self, heads: int, head_size: int) -> None:
+        self.heads, self.queries = heads, Moments.empty(heads, head_size)
         # For the keys, and for the values.
-        self.firsts, self.others, self.costs = (
-            [Moments.empty(heads, head_size, device) for _ in range(2)] for _ in range(3)
-        )
+        self.firsts, self.others = ([Moments.empty(heads, head_size) for _ in range(2)] for _ in range(2))
 
     def add_rows(self, keys: Tensor, values: Tensor, opens_text: bool) -> None:
         for side, vectors in enumerate((keys, values)):
@@ -58,19 +58,17 @@ class Observations:
             self.others[side].add(vectors[:, int(opens_text) :])
 
     def add_queries(self, queries: Tensor) -> None:
-        self.costs[0].add(queries.reshape(self.heads, -1, queries.shape[-1]))
-
-    def add_projection(self, columns: Tensor) -> None:
-        """The transposed matrix that follows attention, [query heads * head size, outputs]."""
-        head_size = self.costs[1].mean.shape[1]
-        by_head = columns.unflatten(0, (self.heads, -1, head_size))
-        self.costs[1].add(by_head.mT.flatten(1, 2))
+        self.queries.add(queries.reshape(self.heads, -1, queries.shape[-1]))
 
     def fit(self, width: int, layer: str) -> CacheMaps:
-        sides = [*zip(self.others, self.firsts, self.costs, strict=True)]
-        if not all(moments.sums.isfinite().all() for side in sides for moments in side):
+        if not all(each.sums.isfinite().all() for each in (self.queries, *self.firsts, *self.others)):
             raise QuantdockError(
                 f"{layer} gave NaN or infinity while its KV cache was calibrated: "
                 "check the model with `quantdock eval`, or serve it in a wider dtype"
             )
+        # A key's error counts through the queries. A value's counts alike in every direction:
+        # weighing it by the next layer's matrix gains only a twentieth.
+        by_queries = self.queries.second
+        alike = torch.ones_like(by_queries[..., 0]).diag_embed()
+        sides = zip(self.others, self.firsts, (by_queries, alike), strict=True)
         return CacheMaps(*(fit_map(*side, width) for side in sides))

@@ -56,14 +56,14 @@ class Moments:
     sums: Tensor  # [heads, head size + 1, head size + 1]
 
     @classmethod
-    def empty(cls, heads: int, head_size: int, device: torch.device) -> Moments:
+    def empty(cls, heads: int, head_size: int) -> Moments:
         shape = heads, head_size + 1, head_size + 1
-        return cls(torch.zeros(shape, dtype=torch.float64, device=device))
+        return cls(torch.zeros(shape, dtype=torch.float64, device="cpu"))
 
     def add(self, vectors: Tensor) -> None:
         """[heads, count, head size]"""
         extended = torch.nn.functional.pad(vectors.double(), (0, 1), value=1)
-        self.sums += extended.mT @ extended
+        self.sums += (extended.mT @ extended).cpu()
 
     @property
     def mean(self) -> Tensor:
@@ -74,16 +74,15 @@ class Moments:
         return self.sums[:, :-1, :-1] / self.sums[:, -1:, -1:].clamp_min(1)
 
 
-def fit_map(vectors: Moments, firsts: Moments, costs: Moments, width: int) -> Map:
-    """``firsts`` are texts' first tokens, and ``vectors`` the others. An error e costs the mean of
-    ``(c @ e)^2`` over ``costs``."""
+def fit_map(vectors: Moments, firsts: Moments, cost: Tensor, width: int) -> Map:
+    """``firsts`` are texts' first tokens, and ``vectors`` the others. ``cost`` is R."""
     mean, second = vectors.mean, vectors.second
     # A head that hardly varied here may still do so later, so its size sets a floor too.
     spread = _damped(second - mean[:, :, None] * mean[:, None], 1e-3 * second + firsts.second / 100)
-    cost_root = _power(_damped(costs.second, costs.second), 1 / 2)
+    cost_root = _power(_damped(cost, cost), 1 / 2)
     balance = _power(cost_root @ spread @ cost_root, -1 / 4) @ cost_root
     balance *= (width / _diagonal(balance @ spread @ balance.mT).sum(-1)).sqrt()[:, None, None]
-    rotation = _rotation(width)[:, : mean.shape[1]].to(mean.device)
+    rotation = _rotation(width)[:, : mean.shape[1]]
     forward, inverse = rotation @ balance, torch.linalg.inv(balance) @ rotation.T
     anchor = (forward @ (firsts.mean - mean)[..., None])[..., 0]
     return Map(*(part.float() for part in (mean, forward, inverse, anchor)))

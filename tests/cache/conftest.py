@@ -10,10 +10,10 @@ class CudaKernels:
     def __init__(self, device, gpu):
         self.device, self.gpu = torch.device(device), gpu
 
-    def arguments(self, server, causal=True, spans=None):
+    def arguments(self, server, causal=True, ends=None):
         starts = server.batch[0]
-        spans = None if spans is None else spans.int().to(self.device)
-        batch = Batch(*server.batch, int(starts.diff().max()), causal, spans)
+        ends = None if ends is None else ends.int().to(self.device)
+        batch = Batch(*server.batch, int(starts.diff().max()), causal, ends)
         return batch, NewRows(*server.inputs[1:], server.new_slots)
 
     def step(self, server, output, writes=True, **options):

@@ -27,7 +27,6 @@ template <bool FIRST, typename A, typename B>
 using Either = std::conditional_t<FIRST, A, B>;
 
 struct alignas(8) uint2 { u32 x, y; };
-struct alignas(8) int2 { int x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }

@@ -29,7 +29,7 @@ class Heads:
         return self.normal(tokens, self.heads * self.group, self.size), *sides
 
     def maps(self, width):
-        seen = Observations(self.heads, self.size, torch.device("cpu"))
+        seen = Observations(self.heads, self.size)
         for _ in range(8):
             queries, keys, values = (part.transpose(0, 1) for part in self.draw(200, True))
             seen.add_rows(keys, values, opens_text=True)

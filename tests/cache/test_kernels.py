@@ -83,8 +83,7 @@ def test_tokens_that_see_ahead(kernel):
     server.check(server.step({"a": 40}, causal=False), seen=torch.ones(40, 40, dtype=torch.bool))
     ends = torch.arange(41, 71)
     ends[5:25] = 65  # an image
-    spans = torch.stack([torch.zeros_like(ends), ends], 1)
-    server.check(server.step({"a": 30}, spans=spans), seen=torch.arange(70) < ends[:, None])
+    server.check(server.step({"a": 30}, ends=ends), seen=torch.arange(70) < ends[:, None])
 
 
 def test_one_long_request_among_many_short_ones(kernel):

@@ -13,14 +13,14 @@ from quantdock.cache import RECENT_TOKENS
 from quantdock.cache.reference import Scoring
 from quantdock.cache.state import CacheState
 from quantdock.errors import QuantdockError
-from quantdock.kernels.cuda.attention.schedule import TILE_TOKENS, WARPS, rows_for, schedule_for
+from quantdock.kernels.cuda.attention.schedule import TILE_TOKENS, WARPS, row_choices, rows_for, schedule_for
 from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, dry_run
 
 # The fields of arguments.cuh, in order.
 _TENSORS = (
     *("queries", "keys", "values", "output", "pages", "slots", "starts", "lengths", "table"),
-    *("spans", "matrices", "offsets", "copies", "tickets", "slopes", "sinks", "fresh"),
+    *("ends", "matrices", "offsets", "copies", "tickets", "slopes", "sinks", "fresh"),
     *("mapped_queries", "notes", "parts", "partials", "log_totals", "expanded_starts", "expanded"),
 )
 _INTEGERS = (
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
     table: Tensor
     longest_query: int  # only chooses among kernels, of which each is right for any batch
     causal: bool = True
-    spans: Tensor | None = None  # [tokens, 2]: the positions that each sees, if not as usual
+    ends: Tensor | None = None  # each token also sees up to this position, as in an image
 
 
 class NewRows(NamedTuple):
@@ -55,6 +55,20 @@ class NewRows(NamedTuple):
 class CudaCache:
     def __init__(self, state: CacheState, gpu: Gpu) -> None:
         self.state, self.gpu = state, gpu
+
+    def compile(self, group: int, dtype: torch.dtype) -> None:
+        """All that any step can need, so that no request waits for the compiler."""
+        kernels = [self._mapper(name, dtype) for name in ("prepare", "finish", "expand")]
+        kernels += [self._attention(rows, group) for rows in row_choices(self.state.layout)]
+        with dry_run():
+            for kernel in kernels:
+                kernel.launch((1, 1, 1), 1, (), ())
+
+    def write(self, pages: Tensor, new: NewRows) -> None:
+        """Store rows that no query comes with. They get no copies."""
+        nothing = new.slots.new_empty(0, 0, dtype=torch.int32)
+        queries = new.keys[:0]
+        self.attend(pages, Batch(nothing, nothing, nothing, 0), Scoring(1), new, queries, queries)
 
     def attend(
         self,
@@ -105,15 +119,13 @@ class CudaCache:
         )
         arguments, threads = _in_order(fields), 2 * layout.width
         if writers + mappers:
-            prepare = _function(self.gpu, "prepare", "prepare", queries.dtype, *layout)
+            prepare = self._mapper("prepare", queries.dtype)
             prepare.launch((writers + mappers, heads, 1), threads, *arguments)
         if tokens:
-            shape = schedule.rows, group, schedule.stages, schedule.blocks
-            _function(self.gpu, "attend", "attend", *layout, *shape).launch(
+            self._attention(schedule.rows, group).launch(
                 (blocks, 1, 1), 32 * WARPS, *arguments, shared_bytes=schedule.shared_bytes(layout)
             )
-            finish = _function(self.gpu, "finish", "finish", queries.dtype, layout.width)
-            finish.launch((mappers, heads, 1), threads, *arguments)
+            self._mapper("finish", queries.dtype).launch((mappers, heads, 1), threads, *arguments)
 
     def expand(
         self,
@@ -133,9 +145,17 @@ class CudaCache:
             expanded_starts=starts, expanded=expanded, tokens=tokens, read_tokens=expanded.shape[1]
         )
         layout = self.state.layout
-        _function(self.gpu, "expand", "expand_cache", expanded.dtype, *layout).launch(
+        self._mapper("expand", expanded.dtype).launch(
             (self._map_blocks(tokens, 8), self.state.heads, 1), 2 * layout.width, *_in_order(fields)
         )
+
+    def _mapper(self, name: str, dtype: torch.dtype) -> Function:
+        bits, width = self.state.layout
+        return _function(self.gpu, name, dtype, *([width] if name == "finish" else [bits, width]))
+
+    def _attention(self, rows: int, group: int) -> Function:
+        _, stages, blocks = schedule_for(self.state.layout, rows, self.gpu)
+        return _function(self.gpu, "attend", *self.state.layout, rows, group, stages, blocks)
 
     def _map_blocks(self, vectors: int, at_once: int) -> int:
         """For each head. A block keeps its matrices, so no more are used than can run together."""
@@ -199,6 +219,6 @@ def _float_bits(value: float) -> int:
 
 
 @cache
-def _function(gpu: Gpu, source: str, kernel: str, *arguments: object) -> Function:
-    variant = Variant(f"attention/{source}.cu", f"quantdock_{kernel}", arguments)
+def _function(gpu: Gpu, name: str, *arguments: object) -> Function:
+    variant = Variant(f"attention/{name}.cu", f"quantdock_attention_{name}", arguments)
     return Function(variant, gpu, most_shared_memory=True)

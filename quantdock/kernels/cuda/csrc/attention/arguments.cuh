@@ -33,7 +33,7 @@ struct Arguments {
   const int* starts;       // each request's first token, and one more
   const int* lengths;      // cached positions, this step's included
   const int* table;
-  const int2* spans;  // optional: the positions that each token sees, in place of the usual rule
+  const int* ends;  // optional: each token also sees up to this position, as in an image
   const u16* matrices;
   const void* offsets;
   u8* copies;    // [cached heads, capacity] rows of 8 bits, used in turn

@@ -132,11 +132,8 @@ struct Attention {
     const int warp = threadIdx.x / 32, copy_tiles = item.request.copy_tiles(args);
     u8* memory = dynamic_shared() + warp * WARP_BYTES;
     const int oldest_copy = item.position(0) - args.recent + 1;
-    int low = 0, high = item.request.length, plain_from = high;
-    if (!args.spans) {
-      const Sight last = item.sight(args, ROWS - 1);
-      low = item.sight(args, 0).low, high = max(0, last.high), plain_from = last.low;
-    }
+    const Sight last = item.sight(args, ROWS - 1);
+    const int low = item.sight(args, 0).low, high = max(0, last.high), plain_from = last.low;
     const int unit_of_tile_0 = ITEM_OVERHEAD + copy_tiles - low / TILE;
     const int end_tile = min(stop - unit_of_tile_0, tiles_for(high));
     // The warps that have no tile of copies take the first of the pages' tiles.
@@ -190,7 +187,7 @@ struct Attention {
 };
 
 template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES, int BLOCKS>
-__global__ void __launch_bounds__(WARPS * 32, BLOCKS) quantdock_attend(const Arguments args) {
+__global__ void __launch_bounds__(WARPS * 32, BLOCKS) quantdock_attention_attend(const Arguments args) {
   using Kernel = Attention<BITS, WIDTH, ROWS, GROUP, STAGES>;
   admit_next_kernel();
   Share<ROWS, GROUP> share(args, WARPS);

@@ -18,7 +18,7 @@ INLINE void decode_octet(Octet& x, const u8* row, int side, const Octet& anchor)
 
 // Here `tokens` counts those to expand, and `read_tokens` those that one side of `expanded` holds.
 template <typename T, int BITS, int WIDTH>
-__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_expand_cache(const Arguments args) {
+__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_expand(const Arguments args) {
   using Map = Mapper<WIDTH>;
   const int head = blockIdx.y, side = Map::vector() / 8, column = Map::column();
   const Offsets<WIDTH>& offsets = ((const Offsets<WIDTH>*)args.offsets)[head];

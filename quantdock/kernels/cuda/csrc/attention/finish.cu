@@ -3,7 +3,7 @@
 #include "ptx/barriers.cuh"
 
 template <typename T, int WIDTH>
-__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_finish(const Arguments args) {
+__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_finish(const Arguments args) {
   using Map = Mapper<WIDTH>;
   constexpr int BATCH = 8;  // of partial results, whose loads are in flight together
   const int head = blockIdx.y, column = Map::column(), rows = args.read_tokens * args.group;

@@ -174,7 +174,7 @@ INLINE void map_queries(const Arguments& args, int head, const Offsets<WIDTH>& o
 }
 
 template <typename T, int BITS, int WIDTH>
-__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_prepare(const Arguments args) {
+__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_prepare(const Arguments args) {
   const int head = blockIdx.y;
   const Offsets<WIDTH>& offsets = ((const Offsets<WIDTH>*)args.offsets)[head];
   if (blockIdx.x < args.writers) write_rows<T, BITS, WIDTH>(args, head, offsets);

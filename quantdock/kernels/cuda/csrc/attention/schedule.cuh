@@ -32,7 +32,7 @@ struct Request {
   // What every item is allowed: the overhead, then tiles of copies, then tiles of the pages.
   INLINE int item_units(const Arguments& args) const {
     int tiles = tiles_for(length);
-    if (args.window && args.causal && !args.spans)
+    if (args.window && args.causal && !args.ends)
       tiles = min(tiles, tiles_for(args.window + item_tokens() - 1) + 1);
     return ITEM_OVERHEAD + copy_tiles(args) + tiles;
   }
@@ -108,10 +108,8 @@ struct Item {
 
   INLINE Sight sight(const Arguments& args, int row) const {
     const int at = position(row), reach = args.window ? args.window : 1 << 30;
-    if (args.spans) {
-      const int2 span = args.spans[request.first_token + token(row)];
-      return {at, span.x, min(span.y, request.length)};
-    }
-    return {at, max(0, at - reach + 1), min(request.length, at + (args.causal ? 1 : reach))};
+    int high = at + (args.causal ? 1 : reach);
+    if (args.ends) high = max(high, args.ends[request.first_token + token(row)]);
+    return {at, max(0, at - reach + 1), min(request.length, high)};
   }
 };

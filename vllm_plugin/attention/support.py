@@ -1,0 +1,40 @@
+"""What the low-bit cache refuses, by name and at start-up."""
+
+from typing import Any
+
+import torch
+
+from quantdock.cache import CACHE_BITS
+from quantdock.cache.rows import RowLayout
+from quantdock.errors import QuantdockError
+
+
+def refusal(what: str) -> QuantdockError:
+    return QuantdockError(
+        f"a RotorQuant KV cache does not work with {what}: leave out one or the other"
+    )
+
+
+def check_config(config: Any) -> None:
+    import vllm.envs as envs
+    from vllm.platforms import current_platform as platform
+
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    unsupported = {
+        f"{platform.device_name} devices": not (platform.is_cuda() or platform.is_cpu()),
+        "latent attention (MLA)": model.use_mla,
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "an encoder, which has no KV cache": model.attn_type == "encoder_only",
+        "a diffusion model": model.is_diffusion,
+        "float32 on a GPU": model.dtype == torch.float32 and not platform.is_cpu(),
+        "context parallelism": context_ranks > 1,
+        "elastic expert parallelism": parallel.enable_elastic_ep,
+        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        f"--block-size {cache.block_size}, which 16 does not divide": cache.block_size % 16,
+    }
+    for what, applies in unsupported.items():
+        if applies:
+            raise refusal(what)
+    if model.get_head_size():
+        RowLayout.of(CACHE_BITS[cache.cache_dtype], model.get_head_size())
