@@ -1,12 +1,15 @@
 """``quantdock eval``."""
 
+import contextlib
 import json
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from quantdock.cache import CACHE_BITS
 from quantdock.checkpoint.store.files import locate
 from quantdock.cli.checks import find_model
 from quantdock.cli.options import (
@@ -20,9 +23,12 @@ from quantdock.cli.options import (
 )
 from quantdock.errors import QuantdockError
 
+CacheDtype = StrEnum("CacheDtype", list(CACHE_BITS))  # type: ignore[misc]
+
 EXAMPLES = [
     "eval my-model --baseline my-run --text test.jsonl",
     "eval my-model --text reviews.csv --column body --json",
+    "eval my-model --text test.jsonl --kv-cache-dtype rotorquant4 --window-length 4096",
 ]
 
 
@@ -39,6 +45,13 @@ def evaluate(
     column: Column = None,
     baseline: Annotated[
         str | None, typer.Option(help="A model to measure KL divergence from.", metavar="MODEL")
+    ] = None,
+    kv_cache_dtype: Annotated[
+        CacheDtype | None,
+        typer.Option(
+            help="Read this KV cache. The baseline is then the model itself, unless given.",
+            case_sensitive=False,
+        ),
     ] = None,
     windows: Annotated[
         int, typer.Option(min=1, help="The most windows to score.", metavar="N")
@@ -100,11 +113,18 @@ def evaluate(
     scoring.check_vocabulary(torch.cat([each.tokens for each in tokens]), config.vocab_size, model)
     scored = load(locate(model, revision), zero_points=zero_points)
     original = scoring.logits_of(load(locate(baseline))) if baseline else None
+    cache: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if kv_cache_dtype:
+        from quantdock.modeling.cache import LowBitCache
+
+        cache = LowBitCache(scored, tokenizer, CACHE_BITS[kv_cache_dtype])
+        original = original or scoring.logits_of(scored)
     with progress_bars() as progress:
         bar = progress.add_task("Scoring", total=len(tokens))
 
         def logits(window: torch.Tensor) -> torch.Tensor:
-            result = scoring.logits_of(scored)(window)
+            with cache:
+                result = scoring.logits_of(scored)(window)
             progress.advance(bar)
             return result
 
