@@ -33,7 +33,9 @@ class Step:
         query_heads, self.heads, self.size = heads
         self.scoring = reference.Scoring(self.size**-0.5)
         with torch.device("cuda"):
-            self.keys, self.values = torch.randn(2, users, length, self.heads, self.size, dtype=torch.bfloat16)
+            self.keys, self.values = torch.randn(
+                2, users, length, self.heads, self.size, dtype=torch.bfloat16
+            )
             self.queries = torch.randn(users * queries, query_heads, self.size).bfloat16()
             self.blocks = users * math.ceil(length / block)
             table, at = torch.randperm(self.blocks).view(users, -1), torch.arange(length)
@@ -71,11 +73,15 @@ def ours(step: Step, bits: int) -> Calls:
         state.load(maps)
         state.keep_copies(1024 * step.users)  # so that no replay pushes out the recent tokens
         cache, output = CudaCache(state, gpu_at(0)), step.output
-        whole = step.batch._replace(starts=step.batch.starts // step.batch.longest_query * step.length)
+        whole = step.batch._replace(
+            starts=step.batch.starts // step.batch.longest_query * step.length
+        )
         cache.attend(pages, whole, step.scoring, step.all, step.queries[:0], output, 0)
         return lambda: cache.attend(pages, step.batch, step.scoring, step.new, step.queries, output)
 
-    return [call(pages) for pages in step.layers(torch.empty(shape, dtype=torch.uint8, device="cuda"))]
+    return [
+        call(pages) for pages in step.layers(torch.empty(shape, dtype=torch.uint8, device="cuda"))
+    ]
 
 
 def flash_attention(step: Step, kind: str) -> Calls:
@@ -85,7 +91,9 @@ def flash_attention(step: Step, kind: str) -> Calls:
 
     dtype, batch = torch.float8_e4m3fn if kind == "fp8" else torch.bfloat16, step.batch
     one, queries = torch.ones((), device="cuda"), step.queries.to(dtype)
-    scales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), one.expand(step.users, step.heads))
+    scales = dict.fromkeys(
+        ("q_descale", "k_descale", "v_descale"), one.expand(step.users, step.heads)
+    )
     shared = {"cu_seqlens_q": batch.starts, "causal": True, "num_splits": 32}
     shared |= {"max_seqlen_q": batch.longest_query, "max_seqlen_k": step.length}
     plan = get_scheduler_metadata(

@@ -47,13 +47,17 @@ class Tracer:
         self._trace.stop()
         events = [e for e in self._trace.events() if e.device_type.name == "CUDA"]
         busy, reached = Counter(), 0.0
-        for start, end, name in sorted((e.time_range.start, e.time_range.end, e.name) for e in events):
+        for start, end, name in sorted(
+            (e.time_range.start, e.time_range.end, e.name) for e in events
+        ):
             busy[name[:70]] += max(0, end - max(start, reached)) / 1e3
             reached = max(reached, end)
         return dict(busy)
 
 
-def engine(options: dict[str, Any], config: dict[str, Any], loads: list[list[int]], pipe: Any) -> None:
+def engine(
+    options: dict[str, Any], config: dict[str, Any], loads: list[list[int]], pipe: Any
+) -> None:
     os.environ.update(options.pop("env", {}), VLLM_MOE_ROUTING_SIMULATION_STRATEGY="uniform_random")
     if not options.pop("plugin", False):
         plugins = entry_points(group="vllm.general_plugins").names - {"quantdock"}
@@ -118,7 +122,9 @@ def main() -> None:
     context, pipes, kernels = multiprocessing.get_context("spawn"), {}, {}
     for name, options in (text.split("=", 1) for text in args.engines):
         pipes[name], theirs = context.Pipe()
-        context.Process(target=engine, args=(json.loads(options), MODEL | args.config, loads, theirs)).start()
+        context.Process(
+            target=engine, args=(json.loads(options), MODEL | args.config, loads, theirs)
+        ).start()
         theirs.close()
     for name in list(pipes):
         try:

@@ -42,7 +42,9 @@ def serve(llm: Any, prompts: list[list[int]], clients: int, dropped: float) -> l
         while waiting and len(running) < clients:
             number, prompt = waiting.pop()
             heat, length = draw.choice([0, 0.8]), draw.randint(32, 96)
-            params = SamplingParams(temperature=heat, max_tokens=length, logprobs=0, ignore_eos=True)
+            params = SamplingParams(
+                temperature=heat, max_tokens=length, logprobs=0, ignore_eos=True
+            )
             engine.add_request(name := f"{clients}-{number}", {"prompt_token_ids": prompt}, params)
             running[name] = draw.randint(1, 30) if draw.random() < dropped else -1
         for output in engine.step():
@@ -64,7 +66,9 @@ def errors(llm: Any, answers: list[Answer]) -> Tensor:
     for prompt, tokens, scores in answers:
         [output] = llm.generate({"prompt_token_ids": prompt + tokens}, params, use_tqdm=False)
         steps = zip(output.prompt_logprobs[len(prompt) :], tokens, strict=True)
-        found.append((torch.tensor([step[token].logprob for step, token in steps]) - scores).abs().mean())
+        found.append(
+            (torch.tensor([step[token].logprob for step, token in steps]) - scores).abs().mean()
+        )
     return torch.stack(found)
 
 
@@ -94,15 +98,26 @@ def main() -> int:
     prompts = prompts_from(llm.get_tokenizer().encode(args.prose.read_text("utf-8")), args.requests)
     busy = serve(llm, prompts, 64, dropped=1 / 6)
     counts = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
-    for name in "num_preemptions", "prefix_cache_hits", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens":
+    for name in (
+        "num_preemptions",
+        "prefix_cache_hits",
+        "spec_decode_num_draft_tokens",
+        "spec_decode_num_accepted_tokens",
+    ):
         print(f"{name}: {counts[f'vllm:{name}']:,.0f}")
     alone = serve(llm, prompts[:ALONE], 1, dropped=0)
     # What it would look like if an answer had read another request's last 32 tokens.
     mixed_up = [(a[0][:-32] + b[0][-32:], *a[1:]) for a, b in zip(alone, alone[1:], strict=False)]
-    results = {"alone": errors(llm, alone), "busy": errors(llm, busy), "mixed up": errors(llm, mixed_up)}
+    results = {
+        "alone": errors(llm, alone),
+        "busy": errors(llm, busy),
+        "mixed up": errors(llm, mixed_up),
+    }
     for name, found in results.items():
         spread = " / ".join(f"{value:.3f}" for value in (found.min(), found.median(), found.max()))
-        print(f"{name}: {len(found)} answers, least / median / worst mean error {spread}", flush=True)
+        print(
+            f"{name}: {len(found)} answers, least / median / worst mean error {spread}", flush=True
+        )
     return int(not results["busy"].max() <= ALLOWED * results["alone"].max())
 
 

@@ -66,15 +66,23 @@ def _greedy(tokens: int) -> Any:
 def texts(prose: str, count: int) -> dict[str, list[list[int]]]:
     from vllm import SamplingParams
 
-    tokenizer, code = _llm.get_tokenizer(), "".join(map(inspect.getsource, (configparser, shutil, zipfile)))
+    tokenizer, code = (
+        _llm.get_tokenizer(),
+        "".join(map(inspect.getsource, (configparser, shutil, zipfile))),
+    )
     found = {}
     for kind, text in ("prose", prose), ("code", code):
         ids = tokenizer.encode(text)
         found[kind] = [ids[i * len(ids) // count :][:WINDOW] for i in range(count)]
     chats: list[list[dict[str, str]]] = [[] for _ in QUESTIONS]
     for asked in QUESTIONS, *([each] * len(QUESTIONS) for each in FOLLOW_UPS):
-        chats = [[*chat, {"role": "user", "content": text}] for chat, text in zip(chats, asked, strict=True)]
-        answers = _llm.chat(chats, SamplingParams(max_tokens=200, seed=0, top_p=0.9), use_tqdm=False)
+        chats = [
+            [*chat, {"role": "user", "content": text}]
+            for chat, text in zip(chats, asked, strict=True)
+        ]
+        answers = _llm.chat(
+            chats, SamplingParams(max_tokens=200, seed=0, top_p=0.9), use_tqdm=False
+        )
         for chat, answer in zip(chats, answers, strict=True):
             chat.append({"role": "assistant", "content": answer.outputs[0].text})
     rendered = (tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats)
@@ -97,8 +105,12 @@ def passkeys(prose: str, count: int) -> int:
         keys.append(key := str(draw.randrange(10000, 100000)))
         text = filler[draw.randrange(len(filler) - PASSKEY_TOKENS) :][:PASSKEY_TOKENS]
         depth = PASSKEY_TOKENS * trial // count
-        text[depth:depth] = tokenizer.encode(f"\nThe pass key is {key}. Remember it. {key} is the pass key.\n")
-        prompts.append({"prompt_token_ids": text + tokenizer.encode("\nWhat is the pass key? The pass key is")})
+        text[depth:depth] = tokenizer.encode(
+            f"\nThe pass key is {key}. Remember it. {key} is the pass key.\n"
+        )
+        prompts.append(
+            {"prompt_token_ids": text + tokenizer.encode("\nWhat is the pass key? The pass key is")}
+        )
     answers = _llm.generate(prompts, _greedy(8), use_tqdm=False)
     return sum(key in answer.outputs[0].text for key, answer in zip(keys, answers, strict=True))
 
@@ -115,7 +127,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--prose", type=Path, required=True)
-    parser.add_argument("--caches", nargs="+", default=["fp8", "rotorquant4", "rotorquant3", "rotorquant2"])
+    parser.add_argument(
+        "--caches", nargs="+", default=["fp8", "rotorquant4", "rotorquant3", "rotorquant2"]
+    )
     parser.add_argument("--windows", type=int, default=8, help="of prose, and of code")
     parser.add_argument("--passkeys", type=int, default=40)
     args = parser.parse_args()
@@ -124,7 +138,9 @@ def main() -> None:
     started = [engine.submit(start, args.model, cache) for cache, engine in engines.items()]
     started[0].result()
     kinds = engines["auto"].submit(texts, prose, args.windows)
-    keys = {cache: engine.submit(passkeys, prose, args.passkeys) for cache, engine in engines.items()}
+    keys = {
+        cache: engine.submit(passkeys, prose, args.passkeys) for cache, engine in engines.items()
+    }
     states = {
         cache: [engine.submit(hidden_states, windows) for windows in kinds.result().values()]
         for cache, engine in engines.items()

@@ -50,7 +50,9 @@ class Observations:
     def __init__(self, heads: int, head_size: int) -> None:
         self.heads, self.queries = heads, Moments.empty(heads, head_size)
         # For the keys, and for the values.
-        self.firsts, self.others = ([Moments.empty(heads, head_size) for _ in range(2)] for _ in range(2))
+        self.firsts, self.others = (
+            [Moments.empty(heads, head_size) for _ in range(2)] for _ in range(2)
+        )
 
     def add_rows(self, keys: Tensor, values: Tensor, opens_text: bool) -> None:
         for side, vectors in enumerate((keys, values)):
@@ -61,7 +63,9 @@ class Observations:
         self.queries.add(queries.reshape(self.heads, -1, queries.shape[-1]))
 
     def fit(self, width: int, layer: str) -> CacheMaps:
-        if not all(each.sums.isfinite().all() for each in (self.queries, *self.firsts, *self.others)):
+        if not all(
+            each.sums.isfinite().all() for each in (self.queries, *self.firsts, *self.others)
+        ):
             raise QuantdockError(
                 f"{layer} gave NaN or infinity while its KV cache was calibrated: "
                 "check the model with `quantdock eval`, or serve it in a wider dtype"

@@ -34,7 +34,11 @@ class LowBitCache:
             for tokens, offset in samples(tokenizer, config):
                 ids = torch.tensor([tokens], device=model.device)
                 positions = torch.arange(len(tokens), device=model.device)[None]
-                moved = {"position_ids": positions + offset * (positions > 0)} if takes_positions else {}
+                moved = (
+                    {"position_ids": positions + offset * (positions > 0)}
+                    if takes_positions
+                    else {}
+                )
                 model(ids, attention_mask=torch.ones_like(ids), use_cache=False, **moved)
         if not self._seen:
             raise QuantdockError(

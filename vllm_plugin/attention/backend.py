@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from quantdock.cache import CACHE_BITS
 from quantdock.cache.rows import RowLayout
 from vllm_plugin.attention.metadata import MetadataBuilder
-from vllm_plugin.attention.support import refusal
+from vllm_plugin.attention.support import refusal, tokens_together
 
 NAME = "ROTORQUANT"
 
@@ -43,7 +43,7 @@ class RotorQuantBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(16)]
+        return [MultipleOf(tokens_together())]
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

@@ -36,7 +36,9 @@ class _Observer:
 
     def __init__(self, layer: LowBitAttention, owner: _Observer | None) -> None:
         self.scoring, self.owner = layer.scoring, owner or self
-        self.seen: Observations = owner.seen if owner else Observations(layer.num_kv_heads, layer.head_size)
+        self.seen: Observations = (
+            owner.seen if owner else Observations(layer.num_kv_heads, layer.head_size)
+        )
         self.history: list[Tensor] = []
 
     def __call__(
@@ -165,5 +167,9 @@ def _share_queries(seen: Observations) -> None:
     own = (keys, seen.queries.sums) if seen.heads == 1 else None
     torch.distributed.all_gather_object(gathered, own, group.cpu_group)
     if own:
-        alike = [queries for other, queries in filter(None, gathered) if (other - keys).norm() <= 1e-4 * keys.norm()]
+        alike = [
+            queries
+            for other, queries in filter(None, gathered)
+            if (other - keys).norm() <= 1e-4 * keys.norm()
+        ]
         seen.queries.sums = torch.stack(alike or [own[1]]).sum(0)

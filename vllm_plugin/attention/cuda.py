@@ -57,7 +57,9 @@ class CudaAttention(LowBitAttention):
             self.cache.attend(pages, batch, self.scoring, new, query[:tokens], output)
             return
         short = batch._replace(longest_query=split.longest_query)
-        self.cache.attend(pages, short, self.scoring, new, query[: split.tokens], output, split.requests)
+        self.cache.attend(
+            pages, short, self.scoring, new, query[: split.tokens], output, split.requests
+        )
         for group in split.groups:
             prompts.attend(self.cache, pages, batch, new, group, query, output)
 

@@ -74,7 +74,9 @@ class LongPrompts:
         # Scores large enough to meet a soft cap.
         size = (max(layer.scoring.soft_cap, 1) / layer.scale / layer.head_size**0.5) ** 0.5
         queries, keys, values = (
-            (size * torch.randn(tokens, heads, layer.head_size, generator=generator)).to(self.scratch)
+            (size * torch.randn(tokens, heads, layer.head_size, generator=generator)).to(
+                self.scratch
+            )
             for tokens, heads in ((5, layer.num_heads), *[(9, layer.num_kv_heads)] * 2)
         )
         starts = torch.tensor([[0, 5], [0, 9]], dtype=torch.int32, device=keys.device)
@@ -95,7 +97,9 @@ class LongPrompts:
             return None
         window, room = self.layer.scoring.window, self.scratch.shape[1]
         if (window, room) not in metadata.derived:
-            found = split_batch(starts.tolist(), lengths.tolist(), window, room, self.scratch.device)
+            found = split_batch(
+                starts.tolist(), lengths.tolist(), window, room, self.scratch.device
+            )
             metadata.derived[window, room] = found
         return metadata.derived[window, room]
 
@@ -163,7 +167,9 @@ def split_batch(
             offsets = offsets.pin_memory().to(device, non_blocking=True)
         requests, tokens = slice(first, stop), slice(starts[first], starts[stop])
         longest = [max(each) for each in sizes]
-        split.groups.append(Group(requests, tokens, offsets[0], offsets[1], longest[0], longest[1], sum(sizes[1])))
+        split.groups.append(
+            Group(requests, tokens, offsets[0], offsets[1], longest[0], longest[1], sum(sizes[1]))
+        )
         first = stop
     return split
 

@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+import vllm.envs as envs
+from vllm.platforms import current_platform as platform
 
 from quantdock.cache import CACHE_BITS
 from quantdock.cache.rows import RowLayout
@@ -15,10 +17,12 @@ def refusal(what: str) -> QuantdockError:
     )
 
 
-def check_config(config: Any) -> None:
-    import vllm.envs as envs
-    from vllm.platforms import current_platform as platform
+def tokens_together() -> int:
+    """That a kernel reads at once."""
+    return 32 if platform.is_cpu() else 16
 
+
+def check_config(config: Any) -> None:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     unsupported = {
@@ -31,7 +35,9 @@ def check_config(config: Any) -> None:
         "context parallelism": context_ranks > 1,
         "elastic expert parallelism": parallel.enable_elastic_ep,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-        f"--block-size {cache.block_size}, which 16 does not divide": cache.block_size % 16,
+        f"a --block-size that {tokens_together()} does not divide": (
+            cache.user_specified_block_size and cache.block_size % tokens_together()
+        ),
     }
     for what, applies in unsupported.items():
         if applies:

@@ -74,7 +74,9 @@ def _share_memory(original: Original, worker: Any) -> int:
     for name, layer in layers.items():  # in the model's order, so a shared layer comes first
         owner = layer.kv_sharing_target_layer_name
         if owner is None:
-            states[name] = CacheState(layer.layout, layer.num_kv_heads, layer.head_size, worker.device)
+            states[name] = CacheState(
+                layer.layout, layer.num_kv_heads, layer.head_size, worker.device
+            )
         layer.attach(states[name] if owner is None else layers[owner].state, config)
     available: int = original(worker)
     if not states:
@@ -82,7 +84,9 @@ def _share_memory(original: Original, worker: Any) -> int:
     token_bytes = sum(state.heads * state.layout.row_bytes for state in states.values())
     copy_bytes = sum(state.heads * state.layout.copy_bytes for state in states.values())
     step_tokens = 1 + config.num_speculative_tokens
-    copies = copies_for(config.scheduler_config.max_num_seqs, step_tokens, available, token_bytes, copy_bytes)
+    copies = copies_for(
+        config.scheduler_config.max_num_seqs, step_tokens, available, token_bytes, copy_bytes
+    )
     for state in states.values():
         state.keep_copies(copies)
     return available - copies * copy_bytes

@@ -13,7 +13,13 @@ from quantdock.cache import RECENT_TOKENS
 from quantdock.cache.reference import Scoring
 from quantdock.cache.state import CacheState
 from quantdock.errors import QuantdockError
-from quantdock.kernels.cuda.attention.schedule import TILE_TOKENS, WARPS, row_choices, rows_for, schedule_for
+from quantdock.kernels.cuda.attention.schedule import (
+    TILE_TOKENS,
+    WARPS,
+    row_choices,
+    rows_for,
+    schedule_for,
+)
 from quantdock.kernels.cuda.runtime.compiler import Variant
 from quantdock.kernels.cuda.runtime.driver import Function, Gpu, dry_run
 
