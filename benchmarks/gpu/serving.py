@@ -3,8 +3,8 @@
     python -m benchmarks.gpu.serving NAME=JSON ... [--config JSON] [--loads 64x4096 ...]
 
 Each JSON is ``{"packed": bool, "plugin": bool, "env": {...}}`` with any further keyword of
-``vllm.LLM``. The model is a quarter of Llama-3-8B (8 layers, a quarter of the vocabulary) with dummy
-weights, so four times a figure is the whole model's. The engines start together and take turns. A
+``vllm.LLM``. The model is a quarter of Llama-3-8B (8 layers, a quarter of the vocabulary) with
+dummy weights, so four times a figure is the whole's. The engines start together and take turns. A
 figure is the time in which the GPU is busy, by torch's profiler, and so leaves the host out.
 """
 

@@ -10,6 +10,7 @@ those of exact attention, which is what a prompt gets when it is read in one chu
 import argparse
 import os
 import random
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,7 @@ def main() -> int:
         print(f"{name}: {counts[f'vllm:{name}']:,.0f}")
     alone = serve(llm, prompts[:ALONE], 1, dropped=0)
     # What it would look like if an answer had read another request's last 32 tokens.
-    mixed_up = [(a[0][:-32] + b[0][-32:], *a[1:]) for a, b in zip(alone, alone[1:], strict=False)]
+    mixed_up = [(a[0][:-32] + b[0][-32:], *a[1:]) for a, b in pairwise(alone)]
     results = {
         "alone": errors(llm, alone),
         "busy": errors(llm, busy),

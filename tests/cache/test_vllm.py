@@ -152,9 +152,7 @@ def test_a_model(runs, name):
     tokens, logprobs = future.result().value
     exact, allowed = rounding_errors(model, folder, CASES[name][1], tokens)
     errors = (logprobs - exact).abs()
-    print(
-        f"{name}: {errors.mean():.4f} and {errors[-ANSWER:].mean():.4f}, of {allowed.mean():.4f} and {allowed[-ANSWER:].mean():.4f}"
-    )
+    print(name, torch.stack([errors.mean(), allowed.mean()]))
     assert errors.mean() < 1.4 * allowed.mean() < 0.25
     assert 0.2 < errors[-ANSWER:].mean() / allowed[-ANSWER:].mean() < 2
     if name == "packed" and not ON_GPU:

@@ -93,7 +93,7 @@ def _tokenizer(model_config: Any) -> Any:
 
 @contextlib.contextmanager
 def _positions_moved(model: torch.nn.Module, sample: Sample) -> Iterator[None]:
-    """In place, since compiled code relies on the tensor's strides, and only while the model runs."""
+    """In place, since compiled code relies on the strides, and only while the model runs."""
     tables = (table for name, table in model.named_buffers() if name.endswith("cos_sin_cache"))
     room = min((len(table) - len(sample.tokens) for table in tables), default=sample.offset)
     offset = max(0, min(sample.offset, room))
