@@ -11,7 +11,7 @@ _QUERIES_AT_ONCE = 128
 
 
 class Scoring(NamedTuple):
-    """From a product to a score. ``slopes`` (ALiBi) and ``sinks`` hold one float32 a query head."""
+    """From a product to a score. ``slopes`` (ALiBi) and ``sinks`` hold one number a query head."""
 
     scale: float
     soft_cap: float = 0
@@ -58,5 +58,5 @@ def _weights(scores: Tensor, age: Tensor, seen: Tensor, scoring: Scoring) -> Ten
     scores = scores.masked_fill(~seen, -torch.inf)
     if scoring.sinks is None:
         return scores.softmax(-1)
-    sinks = scoring.sinks.view(by_head).expand(*scores.shape[:3], 1)
+    sinks = scoring.sinks.float().view(by_head).expand(*scores.shape[:3], 1)
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]

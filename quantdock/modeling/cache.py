@@ -72,8 +72,7 @@ class LowBitCache:
         **_: Any,
     ) -> tuple[Tensor, None]:
         [queries], [keys], [values] = query, key, value
-        sinks = None if s_aux is None else s_aux.float()
-        scoring = reference.Scoring(scaling or query.shape[-1] ** -0.5, softcap or 0, sinks=sinks)
+        scoring = reference.Scoring(scaling or query.shape[-1] ** -0.5, softcap or 0, sinks=s_aux)
         seen = None if attention_mask is None else attention_mask[0, 0] == 0
         cached, recent = (keys, values), None
         if module in self._maps:

@@ -46,7 +46,7 @@ class Server:
         self.state = CacheState(self.layout, heads.heads, heads.size, device)
         self.state.load(self.maps)
         self.state.keep_copies(sizes.get("copies", 1024))
-        self.block_size, blocks = sizes.get("block_size", 16), sizes.get("blocks", 256)
+        self.block_size, blocks = sizes.get("tiles", 1) * kernel.block_size, 64
         # Never zeroed, and full of NaN scales. Another layer's pages lie between ours.
         shape = blocks, 2, heads.heads, self.block_size, self.layout.row_bytes
         self.pages = torch.full(shape, 255, dtype=torch.uint8, device=device)[:, 1]
@@ -67,10 +67,8 @@ class Server:
         return [blocks[at // size] * size + at % size for at in range(first, stop)]
 
     def rows(self, request):
-        slots = torch.tensor(self.slots(request, 0, self.length(request)))
-        return self.pages.cpu()[slots // self.block_size, :, slots % self.block_size].transpose(
-            0, 1
-        )
+        pages = self.kernel.in_rows(self.pages[self.blocks[request]].cpu(), self.layout)
+        return pages.transpose(0, 1).flatten(1, 2)[:, : self.length(request)]
 
     def stored(self, request):
         return decode_rows(self.rows(request), self.layout, self.maps)

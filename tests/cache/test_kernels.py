@@ -25,7 +25,7 @@ def small(kernel, scoring=None, **options):
 
 @pytest.mark.parametrize(("bits", "size", "group"), SHAPES)
 def test_prompts_chunks_and_decoding_in_one_batch(kernel, bits, size, group):
-    server = Server(kernel, bits, Heads(2, group, size), block_size=16 * (1 + bits % 2))
+    server = Server(kernel, bits, Heads(2, group, size), tiles=1 + bits % 2)
     server.check(server.step({"long": 70, "short": 1}))
     server.check(server.step({"short": 1, "long": 3, "new": 17}, padding=2))
     server.check(server.step({"long": 1, "short": 1, "new": 1}, padding=1))
@@ -72,9 +72,9 @@ def test_scores(kernel, name):
 def test_a_window_never_reads_the_blocks_that_it_has_left(kernel):
     server = small(kernel, Scoring(0.125, window=20))
     server.step({"a": 70})
-    server.pages[server.blocks["a"][:3]] = 255
+    server.pages[server.blocks["a"][: 48 // server.block_size]] = 255
     queries, output = server.step({"a": 1})["a"]
-    server.pages[server.blocks["a"][:3]] = 0
+    server.pages[server.blocks["a"][: 48 // server.block_size]] = 0
     server.check({"a": (queries, output)})
 
 
@@ -142,7 +142,7 @@ def test_a_layer_that_shares_another_layers_pages(kernel):
 def test_any_sequence_of_steps(kernel, seed):
     draw = random.Random(seed)
     window = draw.choice([0, 0, 24, 50])
-    server = small(kernel, Scoring(0.125, window=window), block_size=draw.choice([16, 48]))
+    server = small(kernel, Scoring(0.125, window=window), tiles=draw.choice([1, 3]))
     for _ in range(5):
         requests = draw.sample(range(5), draw.randint(1, 4))
         counts = {request: draw.choice([1, 1, 2, 5, 16, 33]) for request in requests}

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels.cpu import EXACT
-from quantdock.kernels.cpu.attention import Batch, Scoring, attend, write_cache
+from quantdock.kernels.cpu.attention import Batch, Scoring, attend, pages, write_cache
 from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
 from quantdock.kernels.cpu.dense import multiply_dense, narrow
 from quantdock.weight.synthetic import random_weight
@@ -182,13 +182,13 @@ def test_a_fused_layer_matches_over_a_prompt_and_a_decode_step(gemma, hidden, ha
         step = Tokens(*place, cos[span], sin[span])
         before = ((x - other)[span], other[span]) if gemma else (x[span], None)
         after = stream[span], pending[span] if gemma else None
-        decoder.step(requests.cache, step, before, after)
+        decoder.step(pages(requests.cache), step, before, after)
     wanted = plain_layer(x.double(), weights, biases, norms, cos, sin, gemma, 0.2)
     torch.testing.assert_close(stream + pending, wanted.float(), rtol=1e-4, atol=1e-4)
     with pytest.raises(QuantdockError, match="rotary tables"):
-        decoder.step(requests.cache, Tokens(*place, cos, sin), before, after)
+        decoder.step(pages(requests.cache), Tokens(*place, cos, sin), before, after)
     with pytest.raises(QuantdockError, match="layer's width"):
-        decoder.step(requests.cache, step, (x[span, 1:], None), after)
+        decoder.step(pages(requests.cache), step, (x[span, 1:], None), after)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

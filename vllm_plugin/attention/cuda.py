@@ -10,16 +10,19 @@ from torch import Tensor
 from quantdock.cache.state import CacheState
 from quantdock.kernels.cuda.attention.launches import Batch, CudaCache, NewRows, is_readable
 from quantdock.kernels.cuda.runtime.driver import gpu_at
-from vllm_plugin.attention.images import image_ends
+from vllm_plugin.layers.images import image_ends
 from vllm_plugin.attention.layer import LowBitAttention
 from vllm_plugin.attention.metadata import Metadata
 from vllm_plugin.attention.prompts import LongPrompts
+from vllm_plugin.attention.support import refusal
 
 
 class CudaAttention(LowBitAttention):
     def attach(self, state: CacheState, vllm_config: Any) -> None:
         super().attach(state, vllm_config)
         device, dtype = state.copies.device, vllm_config.model_config.dtype
+        if self.sinks is not None and self.sinks.dtype not in (dtype, torch.float32):
+            raise refusal(f"attention sinks in {self.sinks.dtype} in a {dtype} model")
         self.cache = CudaCache(state, gpu_at(device.index))
         self.cache.compile(self.num_heads // self.num_kv_heads, dtype)
         self.long_prompts = LongPrompts.if_possible(self, vllm_config)

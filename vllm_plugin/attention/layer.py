@@ -49,20 +49,12 @@ class LowBitAttention(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.layout = RowLayout.of(CACHE_BITS[kv_cache_dtype], head_size)
         slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes).float()
-        wide_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
-        self.scoring = Scoring(
-            self.scale, float(logits_soft_cap or 0), sliding_window or 0, slopes, wide_sinks
-        )
-
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """Sinks are weights. They are copied in place, since a reload leaves the CUDA graphs."""
-        if self.sinks is not None and self.scoring.sinks is not None:
-            self.scoring.sinks.copy_(self.sinks.detach())
+        soft_cap = float(logits_soft_cap or 0)
+        self.scoring = Scoring(self.scale, soft_cap, sliding_window or 0, slopes, sinks)
 
     def attach(self, state: CacheState, vllm_config: Any) -> None:
         """Once the model has loaded. A layer that reads another's pages gets that one's state."""
         self.state = state
-        self.process_weights_after_loading(vllm_config.model_config.dtype)
 
     def forward(
         self,

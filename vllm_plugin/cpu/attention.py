@@ -1,9 +1,7 @@
 """vLLM's CPU attention backend, on our native kernel."""
 
-from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.cpu_attn import (
@@ -13,7 +11,8 @@ from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionMetadataBuilder,
 )
 
-from quantdock.kernels.cpu.attention import Batch, Scoring, attend, write_cache
+from quantdock.kernels.cpu.attention import Batch, Scoring, attend, pages, write_cache
+from vllm_plugin.layers.images import image_ends
 
 _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -25,22 +24,9 @@ def batch_of(metadata: CPUAttentionMetadata, layer: Any = None) -> Batch:
     if (batch := vars(metadata).get(key)) is None:
         starts, lengths = metadata.query_start_loc, metadata.seq_lens
         causal = metadata.causal if metadata.dynamic_causal is None else metadata.dynamic_causal
-        ends = _ends_of_images(images, starts.tolist(), lengths.tolist()) if images else None
+        ends = image_ends(images, starts.tolist(), lengths.tolist()) if images else None
         batch = vars(metadata)[key] = Batch(starts, lengths, metadata.block_table, causal, ends)
     return batch
-
-
-def _ends_of_images(
-    images: dict[int, list[tuple[int, int]]], starts: list[int], lengths: list[int]
-) -> Tensor:
-    """``images`` has each request's ranges of positions, with both ends included."""
-    ends = torch.zeros(starts[-1], dtype=torch.int32)
-    for request, ranges in images.items():
-        own = ends[starts[request] : starts[request + 1]]
-        cached = lengths[request] - len(own)
-        for first, last in ranges:
-            own[max(first - cached, 0) : max(last + 1 - cached, 0)] = last + 1
-    return ends
 
 
 class NativeMetadataBuilder(CPUAttentionMetadataBuilder):
@@ -53,9 +39,10 @@ class NativeMetadataBuilder(CPUAttentionMetadataBuilder):
 
 
 class NativeAttention(CPUAttentionBackendImpl):
-    @cached_property
-    def scoring(self) -> Scoring:
-        """Not made in ``__init__``, because sinks are weights that load later."""
+    native_pages = staticmethod(pages)
+
+    def native_scoring(self) -> Scoring:
+        """Made anew each time, because sinks are weights and can change."""
         return Scoring(
             self.scale, self.logits_soft_cap, self.sliding_window, self.alibi_slopes, self.sinks
         )
@@ -86,7 +73,7 @@ class NativeAttention(CPUAttentionBackendImpl):
             kv_cache = attn_metadata.encoder_cache
             _write(kv_cache, attn_metadata.slot_mapping, key, value)
         batch, queries = batch_of(attn_metadata, layer), query.flatten(1).contiguous()
-        attend(kv_cache, batch, self.scoring, queries, output.view(queries.shape))
+        attend(kv_cache, batch, self.native_scoring(), queries, output.view(queries.shape))
         return output
 
 

@@ -25,7 +25,7 @@ from quantdock.kernels.cpu import CpuKernel
 from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
 from quantdock.layers.linear import QuantLinear
 from vllm_plugin import features
-from vllm_plugin.cpu.attention import NativeAttention, batch_of
+from vllm_plugin.cpu.attention import NativeAttention, NativeAttentionBackend, batch_of
 
 _TRANSFORMERS_LAYERS = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
@@ -99,7 +99,11 @@ def _passes_trial(
 
 @contextlib.contextmanager
 def _as_one_prompt(attention: Any, count: int, dtype: torch.dtype) -> Iterator[None]:
-    name, slots, cache = attention.layer_name, torch.arange(count), attention.kv_cache
+    """On a plain cache: a low-bit one has no maps yet, and its kernel is the same either way."""
+    name, slots, own = attention.layer_name, torch.arange(count), attention.impl
+    kept = own, attention.attn_backend, attention.kv_cache
+    heads = own.num_heads, own.head_size, own.scale, own.num_kv_heads
+    plain = NativeAttention(*heads, None, attention.sliding_window, "auto", own.logits_soft_cap)
     metadata = CPUAttentionMetadata(
         num_actual_tokens=count,
         max_query_len=count,
@@ -112,12 +116,13 @@ def _as_one_prompt(attention: Any, count: int, dtype: torch.dtype) -> Iterator[N
     )
     page = attention.num_kv_heads, _TRIAL_BLOCK, 2 * attention.head_size
     context = ForwardContext({name: attention}, {name: metadata}, {name: slots})
+    attention.impl, attention.attn_backend = plain, NativeAttentionBackend
     attention.kv_cache = torch.zeros(1, *page, dtype=dtype)
     try:
         with override_forward_context(context):
             yield
     finally:
-        attention.kv_cache = cache
+        attention.impl, attention.attn_backend, attention.kv_cache = kept
 
 
 def _hf_forward(layer: Any) -> Callable[..., Tensor]:
@@ -125,12 +130,14 @@ def _hf_forward(layer: Any) -> Callable[..., Tensor]:
 
     def forward(hidden_states: Tensor, *, position_embeddings: Any, **options: Any) -> Tensor:
         metadata, attention, cache, slots = get_attention_context(name)
-        if metadata is None or slots is None:  # a warm-up run
+        if _runs_plainly(metadata, attention, slots):
             options["position_embeddings"] = position_embeddings
             return type(layer).forward(layer, hidden_states, **options)
         result = torch.empty_like(hidden_states)
         tokens = _tokens(metadata, attention, slots, _halve, *position_embeddings)
-        decoder.step(cache, tokens, (hidden_states, None), (result, None))
+        decoder.step(
+            attention.impl.native_pages(cache), tokens, (hidden_states, None), (result, None)
+        )
         return result
 
     return forward
@@ -147,14 +154,21 @@ def _vllm_forward(layer: Any) -> Callable[..., tuple[Tensor, Tensor]]:
         positions: Tensor, hidden_states: Tensor, residual: Tensor | None, **options: Any
     ) -> tuple[Tensor, Tensor]:
         metadata, attention, cache, slots = get_attention_context(name)
-        if metadata is None or slots is None:
+        if _runs_plainly(metadata, attention, slots):
             return type(layer).forward(layer, positions, hidden_states, residual, **options)
         stream, pending = torch.empty_like(hidden_states), torch.empty_like(hidden_states)
         tokens = _tokens(metadata, attention, slots, _look_up, rope.cos_sin_cache, positions)
-        decoder.step(cache, tokens, (hidden_states, residual), (stream, pending))
+        decoder.step(
+            attention.impl.native_pages(cache), tokens, (hidden_states, residual), (stream, pending)
+        )
         return pending, stream
 
     return forward
+
+
+def _runs_plainly(metadata: Any, attention: Any, slots: Tensor | None) -> bool:
+    """In a warm-up, and while a low-bit cache is calibrated."""
+    return metadata is None or slots is None or bool(getattr(attention.impl, "observer", None))
 
 
 def _tokens(
@@ -188,9 +202,10 @@ def _describe(layer: Any) -> tuple[Decoder, str]:
     _require(not any(module._forward_hooks or module._forward_pre_hooks for module in inner))
     block, mlp = layer.self_attn, layer.mlp
     attention = block.attn
-    _require(type(attention) is Attention and type(attention.impl) is NativeAttention)
+    _require(type(attention) is Attention and hasattr(attention.impl, "native_pages"))
     _require(attention.attn_type == AttentionType.DECODER)
     _require(attention.kv_sharing_target_layer_name is None)
+    _require(attention.impl.alibi_slopes is None and attention.impl.sinks is None)
 
     activation = getattr(mlp.act_fn, "act", mlp.act_fn)  # the Transformers backend wraps it
     gelu = type(activation) is GeluAndMul and activation.approximate == "tanh"
@@ -211,7 +226,7 @@ def _describe(layer: Any) -> tuple[Decoder, str]:
         _projection(mlp.gate_up_proj),
         _projection(mlp.down_proj),
         Norms(_norm(layer.input_layernorm), head_norms[0], head_norms[1], *later),
-        attention.impl.scoring,
+        attention.impl.native_scoring(),
         gelu,
     )
     return decoder, attention.layer_name

@@ -61,7 +61,7 @@ def pages(cache: Tensor) -> Fields:
     if not cache.is_cpu or strides[2:] != (width, 1):
         raise fields.unusable(cache, "contiguous cache pages")
     kind = FLOAT_TYPES.get(cache.dtype, -1)
-    return cache.data_ptr(), kind, blocks, heads, size, width // 2, strides[0], strides[1]
+    return cache.data_ptr(), kind, blocks, heads, size, width // 2, strides[0], strides[1], 0
 
 
 def write_cache(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:

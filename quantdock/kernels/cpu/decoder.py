@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.cpu import CpuKernel, fields
-from quantdock.kernels.cpu.attention import Batch, Scoring, pages
-from quantdock.kernels.cpu.fields import rows
+from quantdock.kernels.cpu.attention import Batch, Scoring
+from quantdock.kernels.cpu.fields import Fields, rows
 from quantdock.kernels.cpu.library import library
 
 Stream = tuple[Tensor, Tensor | None]  # the residual stream, and a term that is kept apart from it
@@ -65,9 +65,7 @@ class Decoder:
             values += *fields.array(gains, torch.float32), fields.double(epsilon)
         self._struct = torch.tensor([*values, *self.scoring.fields, self.gelu], device="cpu")
 
-    def step(self, cache: Tensor, tokens: Tokens, before: Stream, after: Stream) -> None:
+    def step(self, pages: Fields, tokens: Tokens, before: Stream, after: Stream) -> None:
         """Run the layer from ``before`` into ``after``, and add its tokens to the cache."""
         streams = *rows(before[0]), *rows(before[1]), *rows(after[0]), *rows(after[1])
-        library().call(
-            "decoder_step", self._struct.data_ptr(), *pages(cache), *tokens.fields, *streams
-        )
+        library().call("decoder_step", self._struct.data_ptr(), *pages, *tokens.fields, *streams)

@@ -2,6 +2,7 @@
 #include "decoder.h"
 
 #include "isa.h"
+#include "low_bit.h"
 
 static Error check_step(const DecoderStep *step) {
     const Decoder *decoder = step->decoder;
@@ -63,10 +64,15 @@ static Error run_layer(const DecoderStep *step, float *scratch) {
     parallel_for(isa->enter_layer, &stage, tokens, hidden / 2);
     TRY(project(&decoder->qkv, stage.branch, qkv));
     parallel_for(isa->rotate_heads, &stage, tokens, qkv.width / 4);
-    TRY(qd_write_cache(&(CacheWrite){step->pages, step->slots, columns_of(qkv, queries, keys),
-                                     columns_of(qkv, queries + keys, keys)}));
-    TRY(qd_attend(&(Attention){step->pages, step->batch, decoder->scoring,
-                               columns_of(qkv, 0, queries), mixed}));
+    CacheWrite write = {step->pages, step->slots, columns_of(qkv, queries, keys),
+                        columns_of(qkv, queries + keys, keys)};
+    Attention read = {step->pages, step->batch, decoder->scoring, columns_of(qkv, 0, queries), mixed};
+    if (step->pages.low_bit) {
+        TRY(attend_low_bit(&write, &read));
+    } else {
+        TRY(qd_write_cache(&write));
+        TRY(qd_attend(&read));
+    }
     TRY(project(&decoder->out, mixed, stage.branch));
 
     stage.wide = floats_at(wide, tokens, 2 * inner);

@@ -1,11 +1,11 @@
 /* Every loop, compiled for the instruction set of the file that includes this one. */
 #pragma once
 
-#include "paged.h"
 #include "activations.h"
 #include "attention.h"
 #include "dense.h"
 #include "exl3.h"
+#include "low_bit_attention.h"
 #include "search.h"
 #include "stages.h"
 #include "tiles.h"
@@ -19,6 +19,8 @@ const Isa ISA = {
     .dense_rows = dense_rows,
     .write_tokens = write_tokens,
     .attend_items = attend_items,
+    .write_low_bit = write_low_bit,
+    .attend_low_bit = attend_low_bit_items,
     .enter_layer = enter_layer,
     .rotate_heads = rotate_heads,
     .enter_mlp = enter_mlp,

@@ -1,5 +1,7 @@
 /* Attention over a low-bit cache. Recent positions are read in floats. For the others, queries and
  * weights are rounded to 8 bits and multiply the codes as they lie. */
+#pragma once
+
 #include "low_bit_rows.h"
 
 typedef struct {
@@ -120,9 +122,9 @@ INLINE void attend_run_of(int bits, int count, const Attention *call, const uint
 
 OUTLINE void attend_run(int count, const Attention *call, const uint8_t *run, const uint8_t *next,
                         int32_t start, MappedQuery *queries, float *sums) {
-#define WITH(bits, rows)                                 \
-    if (call->pages.low_bit->bits == bits && count == rows) \
-        attend_run_of(bits, rows, call, run, next, start, queries, sums);
+#define WITH(depth, rows)                                \
+    if (call->pages.low_bit->bits == depth && count == rows) \
+        attend_run_of(depth, rows, call, run, next, start, queries, sums);
 #define WITH_ANY_ROWS(bits) WITH(bits, 1) WITH(bits, 2) WITH(bits, 3) WITH(bits, 4)
     WITH_ANY_ROWS(2) WITH_ANY_ROWS(3) WITH_ANY_ROWS(4)
 #undef WITH_ANY_ROWS

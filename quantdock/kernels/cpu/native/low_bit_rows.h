@@ -1,4 +1,7 @@
 /* From keys and values to a low-bit cache's rows, and back. */
+#pragma once
+
+#include "attention.h"
 #include "low_bit.h"
 
 typedef struct {

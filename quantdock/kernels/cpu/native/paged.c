@@ -4,7 +4,8 @@
 #include "isa.h"
 
 Error check_pages(const Pages *pages) {
-    REQUIRE(pages->data && is_float_type(pages->type), "the cache must hold 16 or 32-bit floats");
+    REQUIRE(pages->data && (pages->low_bit || is_float_type(pages->type)),
+            "the cache must hold 16 or 32-bit floats");
     REQUIRE(is_size(pages->blocks) && is_size(pages->heads), "the cache is empty");
     REQUIRE(is_size(pages->head_size) && pages->head_size <= MAX_HEAD, "heads are limited to 1024");
     REQUIRE(is_size(pages->block_size) && pages->block_size % TILE == 0,
@@ -12,7 +13,7 @@ Error check_pages(const Pages *pages) {
     return NULL;
 }
 
-EXPORT Error qd_write_cache(CacheWrite *call) {
+Error check_write(const CacheWrite *call) {
     const Pages *pages = &call->pages;
     TRY(check_pages(pages));
     int64_t tokens = call->keys.count, width = pages->heads * pages->head_size;
@@ -22,7 +23,12 @@ EXPORT Error qd_write_cache(CacheWrite *call) {
     for (int64_t token = 0; token < tokens; token++)
         REQUIRE(call->slots.data[token] < pages->blocks * pages->block_size,
                 "a slot lies outside the cache");
-    parallel_for(isa->write_tokens, call, tokens, width);
+    return NULL;
+}
+
+EXPORT Error qd_write_cache(CacheWrite *call) {
+    TRY(check_write(call));
+    parallel_for(isa->write_tokens, call, call->keys.count, call->keys.width);
     return NULL;
 }
 
@@ -48,7 +54,7 @@ static Error check_batch(const Attention *call) {
     return NULL;
 }
 
-EXPORT Error qd_attend(const Attention *call) {
+Error list_items(const Attention *call, AttentionItems *items) {
     const Pages *pages = &call->pages;
     const Batch *batch = &call->batch;
     TRY(check_pages(pages));
@@ -61,18 +67,23 @@ EXPORT Error qd_attend(const Attention *call) {
             "slopes and sinks must hold one float for each head");
     TRY(check_batch(call));
 
-    AttentionItems items = {call, heads / pages->heads,
-                            calloc(batch->requests + 1, sizeof(int64_t))};
-    REQUIRE(items.first_items, "out of memory");
-    int64_t count = 0;
+    *items = (AttentionItems){call, heads / pages->heads,
+                              calloc(batch->requests + 1, sizeof(int64_t))};
+    REQUIRE(items->first_items, "out of memory");
     double scores = 0;
     for (int64_t request = 0; request < batch->requests; request++) {
-        int64_t rows = (batch->starts[request + 1] - batch->starts[request]) * items.group;
-        items.first_items[request + 1] = count += ceil_div(rows, QUERY_ROWS) * pages->heads;
+        int64_t rows = (batch->starts[request + 1] - batch->starts[request]) * items->group;
+        items->first_items[request + 1] = items->count += ceil_div(rows, QUERY_ROWS) * pages->heads;
         scores += (double)MAX(rows, 4) * pages->heads * batch->lengths[request];
     }
-    parallel_for(isa->attend_items, &items, count,
-                 MIN(scores / MAX(count, 1), 1e6) * pages->head_size / 8);
+    items->cost = MIN(scores / MAX(items->count, 1), 1e6) * pages->head_size / 8;
+    return NULL;
+}
+
+EXPORT Error qd_attend(const Attention *call) {
+    AttentionItems items;
+    TRY(list_items(call, &items));
+    parallel_for(isa->attend_items, &items, items.count, items.cost);
     free(items.first_items);
     return NULL;
 }

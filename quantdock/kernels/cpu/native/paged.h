@@ -6,10 +6,13 @@
 
 enum { QUERY_ROWS = 32, KEY_CHUNK = 64, MAX_HEAD = 1024 };
 
+typedef struct LowBit LowBit;
+
 typedef struct {
     char *data;
     int64_t type, blocks, heads, block_size, head_size;
     int64_t block_stride, head_stride; /* in elements */
+    const LowBit *low_bit;             /* if given, the pages hold bytes, as low_bit.h says */
 } Pages;
 
 typedef struct {
@@ -54,10 +57,13 @@ typedef struct {
 typedef struct {
     const Attention *call;
     int64_t group;        /* query heads for each cached head */
-    int64_t *first_items; /* of each request, and one more */
+    int64_t *first_items; /* of each request, and one more; the caller frees it */
+    int64_t count, cost;
 } AttentionItems;
 
 Error check_pages(const Pages *pages);
+Error check_write(const CacheWrite *call);
+Error list_items(const Attention *call, AttentionItems *items);
 Error qd_write_cache(CacheWrite *call);
 Error qd_attend(const Attention *call);
 

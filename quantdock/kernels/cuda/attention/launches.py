@@ -33,7 +33,7 @@ _INTEGERS = (
     *("tokens", "requests", "read_tokens", "read_requests", "heads", "group", "head_size"),
     *("query_stride", "key_stride", "value_stride", "output_stride"),
     *("block_tiles", "block_stride", "head_stride", "table_width", "table_stride"),
-    *("capacity", "recent", "kept", "window", "causal", "writers", "item_rows"),
+    *("capacity", "recent", "kept", "window", "causal", "wide_sinks", "writers", "item_rows"),
     *("scale", "soft_cap"),
 )
 
@@ -120,6 +120,7 @@ class CudaCache:
             window=scoring.window,
             slopes=scoring.slopes,
             sinks=scoring.sinks,
+            wide_sinks=scoring.sinks is not None and scoring.sinks.dtype == torch.float32,
             scale=_float_bits(scoring.scale),
             soft_cap=_float_bits(scoring.soft_cap),
         )

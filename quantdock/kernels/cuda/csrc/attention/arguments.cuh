@@ -38,7 +38,8 @@ struct Arguments {
   const void* offsets;
   u8* copies;    // [cached heads, capacity] rows of 8 bits, used in turn
   u32* tickets;  // [cached heads]: how many were given out
-  const float *slopes, *sinks;  // optional, one for each head
+  const float* slopes;  // optional, one for each head
+  const void* sinks;    // likewise, in the model's dtype unless `wide_sinks`
 
   // Scratch, for the first `read_tokens` tokens.
   u8* fresh;  // optional: their rows in 8 bits
@@ -59,7 +60,7 @@ struct Arguments {
   int block_tiles, block_stride, head_stride;  // the strides count in 16 bytes
   int table_width, table_stride;
   int capacity, recent, kept;  // copies: how many exist, are read, and a request writes
-  int window, causal;
+  int window, causal, wide_sinks;
   int writers, item_rows;
   float scale, soft_cap;
 };

@@ -2,6 +2,11 @@
 #include "attention/mapper.cuh"
 #include "ptx/barriers.cuh"
 
+template <typename T>
+INLINE float sink_of(const Arguments& args, int head) {
+  return args.wide_sinks ? ((const float*)args.sinks)[head] : widen<T>(((const u16*)args.sinks)[head]);
+}
+
 template <typename T, int WIDTH>
 __global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_finish(const Arguments args) {
   using Map = Mapper<WIDTH>;
@@ -21,7 +26,7 @@ __global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_fi
     const bool exists = row == first + Map::vector();
     const Parts parts = args.parts[(long long)token * args.heads * args.group + query_head];
     const int count = exists ? parts.count : 0;
-    const float sink = args.sinks ? fmaxf(args.sinks[query_head] * LOG2_E, -1e30f) : -1e30f;
+    const float sink = args.sinks ? fmaxf(sink_of<T>(args, query_head) * LOG2_E, -1e30f) : -1e30f;
     float peak = sink, total = 0;
     Octet x = {};
     for (int part = 0; part < count; part += BATCH) {
