@@ -17,7 +17,7 @@ from torch import Tensor
 
 from quantdock.weight.rotation import hadamard
 
-_DAMPING = 0.01  # of each channel's own variance
+_DAMPING = 0.05  # of each channel's own variance
 _FLOOR = 1e-4  # of the channels' mean variance
 
 

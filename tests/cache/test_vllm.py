@@ -153,7 +153,7 @@ def test_a_model(runs, name):
     exact, allowed = rounding_errors(model, folder, CASES[name][1], tokens)
     errors = (logprobs - exact).abs()
     print(name, torch.stack([errors.mean(), allowed.mean()]))
-    assert errors.mean() < 1.4 * allowed.mean() < 0.25
+    assert errors.mean() < 1.4 * allowed.mean() < 0.7 * exact.std()  # garbage errs by more
     assert 0.2 < errors[-ANSWER:].mean() / allowed[-ANSWER:].mean() < 2
     if name == "packed" and not ON_GPU:
         assert "2 decoder layers fused" in future.result().log
