@@ -75,7 +75,8 @@ def engine(
     batches = sorted({batch for batch, _ in loads})
     llm = LLM(
         str(folder), load_format="dummy", skip_tokenizer_init=True,
-        max_model_len=max(PROMPT, *(context for _, context in loads)) + 256, max_num_seqs=max(batches),
+        max_model_len=max(PROMPT, *(context for _, context in loads)) + 256,
+        max_num_seqs=max(batches),
         max_num_batched_tokens=PROMPT, gpu_memory_utilization=0.02, kv_cache_memory_bytes=cache,
         compilation_config={"cudagraph_capture_sizes": batches},
         worker_extension_cls="benchmarks.gpu.serving.Tracer", **options,

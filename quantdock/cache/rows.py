@@ -31,7 +31,8 @@ class RowLayout(NamedTuple):
         if head_size % 8 or head_size > WIDTHS[-1]:
             raise QuantdockError(
                 f"a RotorQuant KV cache takes head sizes up to {WIDTHS[-1]} that 8 divides, and "
-                f"this model has {head_size}: leave --kv-cache-dtype out"
+                f"this model has {head_size}: "
+                "leave --kv-cache-dtype out, or name those layers in --kv-cache-dtype-skip-layers"
             )
         return cls(bits, min(width for width in WIDTHS if width >= head_size))
 

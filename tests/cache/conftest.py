@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from quantdock.kernels.cuda.attention.launches import Batch, CudaCache, NewRows
-from quantdock.kernels.cuda.runtime.driver import Function, gpu_at
 from quantdock.kernels.cpu import attention
 from quantdock.kernels.cpu.library import ISAS, library
 from quantdock.kernels.cpu.low_bit import CpuCache
+from quantdock.kernels.cuda.attention.launches import Batch, CudaCache, NewRows
+from quantdock.kernels.cuda.runtime.driver import Function, gpu_at
 from quantdock.weight.packing import pack_bits, unpack_bits
 from tests.cache import emulator
 

@@ -64,7 +64,8 @@ def qwen2_with_a_huge_key_bias():
 
 def gemma4_with_shared_layers():
     kinds = ["sliding_attention", "full_attention"] * 2
-    sizes = {"head_dim": 64, "global_head_dim": 256, "per_layer_config": None, "sliding_window": 48}
+    wide = {layer: {"head_dim": 256} for layer in (1, 3)}
+    sizes = {"head_dim": 64, "per_layer_config": wide, "sliding_window": 48}
     return tiny(
         "Gemma4ForCausalLM", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2, **sizes
     )
@@ -87,7 +88,7 @@ CASES = {  # how it is made, its bits, and when it runs
     "sinks": (dense(partial(tiny, "GptOssForCausalLM", head_dim=64, sliding_window=48)), 4, [slow]),
     "a hybrid": (dense(partial(tiny, "Qwen3NextForCausalLM", head_dim=64)), 4, [slow]),
     "shared KV": (dense(gemma4_with_shared_layers), 4, [slow]),
-    "a skipped layer": (dense(llama, kv_cache_dtype_skip_layers=["0"]), 4, [slow]),
+    "a skipped layer": (dense(llama, kv_cache_dtype_skip_layers=["0"]), 4, [gpu]),
     "prompts in CUDA graphs": (dense(llama, **WHOLE_GRAPHS), 4, [gpu]),
     "FP8 weights": (dense(llama, quantization="fp8"), 2, [gpu]),
     "n-grams": (dense(llama, speculative_config=NGRAMS, **WHOLE_GRAPHS), 4, [gpu]),

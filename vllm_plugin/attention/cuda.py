@@ -10,11 +10,11 @@ from torch import Tensor
 from quantdock.cache.state import CacheState
 from quantdock.kernels.cuda.attention.launches import Batch, CudaCache, NewRows, is_readable
 from quantdock.kernels.cuda.runtime.driver import gpu_at
-from vllm_plugin.layers.images import image_ends
 from vllm_plugin.attention.layer import LowBitAttention
 from vllm_plugin.attention.metadata import Metadata
 from vllm_plugin.attention.prompts import LongPrompts
 from vllm_plugin.attention.support import refusal
+from vllm_plugin.layers.images import image_ends
 
 
 class CudaAttention(LowBitAttention):

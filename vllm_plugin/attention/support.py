@@ -32,6 +32,9 @@ def check_config(config: Any) -> None:
         "an encoder, which has no KV cache": model.attn_type == "encoder_only",
         "a diffusion model": model.is_diffusion,
         "float32 on a GPU": model.dtype == torch.float32 and not platform.is_cpu(),
+        "--kv-cache-dtype-skip-layers on the CPU": (
+            cache.kv_cache_dtype_skip_layers and platform.is_cpu()
+        ),
         "context parallelism": context_ranks > 1,
         "elastic expert parallelism": parallel.enable_elastic_ep,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
@@ -42,5 +45,5 @@ def check_config(config: Any) -> None:
     for what, applies in unsupported.items():
         if applies:
             raise refusal(what)
-    if model.get_head_size():
+    if model.get_head_size() and not cache.kv_cache_dtype_skip_layers:
         RowLayout.of(CACHE_BITS[cache.cache_dtype], model.get_head_size())

@@ -102,8 +102,8 @@ def _as_one_prompt(attention: Any, count: int, dtype: torch.dtype) -> Iterator[N
     """On a plain cache: a low-bit one has no maps yet, and its kernel is the same either way."""
     name, slots, own = attention.layer_name, torch.arange(count), attention.impl
     kept = own, attention.attn_backend, attention.kv_cache
-    heads = own.num_heads, own.head_size, own.scale, own.num_kv_heads
-    plain = NativeAttention(*heads, None, attention.sliding_window, "auto", own.logits_soft_cap)
+    plain = object.__new__(NativeAttention)  # vLLM's constructor works only while a model is built
+    plain.attn_type, plain.native_scoring = own.attn_type, own.native_scoring  # type: ignore[method-assign]
     metadata = CPUAttentionMetadata(
         num_actual_tokens=count,
         max_query_len=count,
