@@ -124,7 +124,9 @@ def _maybe_untie(original: Original, config: Any) -> None:
     if head == "packed":
         for level in config.hf_config, config.hf_config.get_text_config():
             level.tie_word_embeddings = False
-    return original(config) if head == "dense" else None
+    elif head == "dense":
+        original(config)
+    return None
 
 
 def _read_config(original: Original, json_file: str | Path) -> Any:

@@ -290,6 +290,23 @@ def test_no_other_loader_of_vllms_asks_whether_a_weight_is_fp8():
     assert found <= {"mimo_v2", "mimo_v2_mtp", "llama4"}  # Llama 4 asks it of scales
 
 
+def test_a_hub_model_that_its_config_leaves_to_vllm_is_not_fetched():
+    def fetched():
+        from vllm.config import ModelConfig
+
+        from vllm_plugin.loading import sources
+        from vllm_plugin.routing import decision
+
+        fake_operators()
+        model = ModelConfig(str(FOLDERS["ct-w4"]), dtype="float16")
+        model.model, model.quantization = "someone/tiny", None
+        with patch.object(sources, "checkpoint") as opened:
+            decision.route(model, None)
+        return opened.called, model.quantization
+
+    assert engines.run(fetched).value == (False, None)
+
+
 def test_a_hub_name_at_a_revision(tmp_path):
     """From a hub cache made here, with other weights at each of two revisions."""
     repository = tmp_path / "hub" / "models--someone--tiny"

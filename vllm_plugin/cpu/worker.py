@@ -15,7 +15,6 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from quantdock.kernels.cpu.library import library
 from vllm_plugin import features, patches
 from vllm_plugin.cpu import operators
-from vllm_plugin.cpu.attention import NativeAttention
 from vllm_plugin.cpu.decoder import fuse_layers
 from vllm_plugin.cpu.head import narrow_heads
 from vllm_plugin.cpu.patches import CPU_PATCHES
@@ -86,9 +85,6 @@ class WheelCpuWorker(CPUWorker):
 
     def _copy_weights(self) -> None:
         model, fused, self._has_stale_copies = self.get_model(), 0, False
-        for layer in model.modules():
-            if isinstance(attention := getattr(layer, "impl", None), NativeAttention):
-                vars(attention).pop("scoring", None)  # it holds the sinks
         if self.vllm_config.quant_config is None:
             return
         narrow_heads(model)

@@ -15,13 +15,14 @@ from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.read.dummy import random_weight
 from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView, Part
-from quantdock.layers.experts import Expert, Matrix, QuantExperts
+from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, select_outputs
 from vllm_plugin.layers.expert_layout import DOWN, FIRST, activation_of, gate_and_up
 from vllm_plugin.loading.completeness import CompletenessCheck, misfit
 from vllm_plugin.loading.install import install
 
+Matrix = Weight | Tensor
 Piece = Part | Matrix  # some neighbouring rows of one projection of one expert
 
 

@@ -38,6 +38,14 @@ IGNORING_BACKENDS = (
     "TURBOQUANT",
     "ULTRAQUANT",
 )
+# These apply it, and are used only where a user names them.
+NAMED_BACKENDS = (
+    "FLASH_ATTN_DIFFKV",
+    "ROCM_RDNA_ATTN",
+    "TRITON_ATTN_DIFFKV",
+    "TRITON_FLASH_ATTN",
+    "TRITON_FLASHINFER",
+)
 _ROCM_BACKENDS = ("ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "ROCM_SEGMENTED_ATTN")
 
 _HALF = ("bfloat16", "float16")

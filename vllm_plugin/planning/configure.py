@@ -12,9 +12,10 @@ from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices, Device, Engine, Model, Plan, make_plan
-from quantdock.hosting.plan.facts import DTYPES, dtype_name
+from quantdock.hosting.plan.decide import SWITCH_VARIABLE
+from quantdock.hosting.plan.facts import DTYPES, Backend, dtype_name
 from vllm_plugin.planning import host
-from vllm_plugin.planning.backends import FLASHINFER, Setup, vllm_engine
+from vllm_plugin.planning.backends import FLASHINFER, NAMED_BACKENDS, Setup, vllm_engine
 
 RETIRED_BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
 
@@ -60,13 +61,14 @@ def apply_plan(args: Any, config: Any) -> None:
     )
     if _has_only_low_bit_layers(config.cache_config):
         plan = make_plan(model, device, replace(engine, backends=()), Choices(choices.dtype))
-        reason = "it reads the low-bit KV cache" + ", and applies the soft cap" * bool(
-            model.soft_cap
-        )
+        cap = ", and applies the soft cap" if model.soft_cap else ""
+        reason = f"it reads the low-bit KV cache{cap}"
         _log(replace(plan, attention="ROTORQUANT", attention_reason=reason))
         return
-    plan = make_plan(model, device, engine, choices)
     per_kind = [backend.name for backend in attention.backend_per_kind.values()]
+    if model.soft_cap and engine.backends:
+        engine = _with_named_backends(engine, {choices.backend, *per_kind})
+    plan = make_plan(model, device, engine, choices)
     for name in per_kind:
         make_plan(model, device, engine, replace(choices, backend=name))  # refuses what drops a cap
     if plan.attention and attention.backend is None:
@@ -74,6 +76,16 @@ def apply_plan(args: Any, config: Any) -> None:
     if model.soft_cap and any(FLASHINFER in name for name in [plan.attention or "", *per_kind]):
         _keep_cap_in_flashinfer(attention, model.soft_cap)
     _log(plan)
+
+
+def _with_named_backends(engine: Engine, names: set[str | None]) -> Engine:
+    others = sorted(filter(None, names - {backend.name for backend in engine.backends}))
+    if unknown := [name for name in others if name not in NAMED_BACKENDS]:
+        raise QuantdockError(
+            f"as far as quantdock knows, attention backend {unknown[0]} does not apply the soft "
+            f"cap: leave it unset, or set {SWITCH_VARIABLE}=0 if you know that it does"
+        )
+    return replace(engine, backends=(*engine.backends, *map(Backend, others)))
 
 
 def _is_low_bit(cache: Any) -> bool:

@@ -45,8 +45,8 @@ def route(model: Any, args: Any) -> None:
     if requested in OUR_METHODS and is_target:
         sources.check_options(args, requested)
     try:
-        has_files = load.load_format in sources.FILES_OF_FORMAT
-        checkpoint = sources.checkpoint(model, load) if has_files else None
+        is_read = load.load_format in sources.FILES_OF_FORMAT and _needs_reading(model, settings)
+        checkpoint = sources.checkpoint(model, load) if is_read else None
         spec = checkpoint.spec if checkpoint else sources.spec(model, load)
     except Exception as error:
         if not _is_left_unread(error, requested, settings):
@@ -100,6 +100,15 @@ def _may_be_ours(model: Any, settings: Mapping[str, Any], load: Any) -> bool:
     except QuantdockError as error:
         return not _is_left_unread(error, requested, settings)
     return True
+
+
+def _needs_reading(model: Any, settings: Mapping[str, Any]) -> bool:
+    """Remote weights are not fetched here if their config alone shows that vLLM serves them."""
+    is_local = Path(model.model).is_dir() and not model.model_weights
+    if is_local or model.quantization in OUR_METHODS or not label_of(settings):
+        return True
+    has_odd_width = any(32 % scheme.bits for scheme in parse_spec(settings).schemes if scheme.bits)
+    return has_odd_width or not _has_operators() or bool(vllm_alone.refusal(settings, None))
 
 
 def _is_left_unread(error: Exception, requested: str | None, settings: Mapping[str, Any]) -> bool:

@@ -133,18 +133,21 @@ def test_flashinfer_is_kept_from_its_kernels_that_drop_the_cap(serve):
     "flags",
     [
         ["--attention-backend", "FLEX_ATTENTION"],
+        ["--attention-backend", "CAKE"],
         ["--attention-config", '{"backend": "TURBOQUANT"}'],
         ["--attention-config", '{"backend_per_kind": {"sliding_window": "FLEX_ATTENTION"}}'],
         ["--attention-config", '{"use_trtllm_attention": true}'],
     ],
 )
 def test_a_choice_that_drops_the_cap_is_an_error(serve, flags):
-    assert "does not apply the soft cap of 50" in serve("gemma2", [H100], *flags).error
+    assert "does not apply the soft cap" in serve("gemma2", [H100], *flags).error
 
 
 def test_an_explicit_backend_wins(serve):
     flags, env = ("--attention-backend", "FLASH_ATTN"), {"VLLM_ATTENTION_BACKEND": "TRITON_ATTN"}
     assert serve("gemma2", [H100], *flags, **env).attention == "FLASH_ATTN"
+    composite = serve("gemma2", [H100], "--attention-backend", "TRITON_FLASH_ATTN")
+    assert composite.attention == "TRITON_FLASH_ATTN" and "cannot tell" not in str(composite.log)
 
 
 @pytest.mark.parametrize(
@@ -228,3 +231,8 @@ def test_our_tables_agree_with_vllm(call):
 def test_triton_attention_fits_a_t4(call, head_size, queries, window, cap, image_prefix):
     needed = call(simulated.attention_shared_bytes, head_size, queries, window, cap, image_prefix)
     assert 0 < needed <= 64 * 1024
+
+
+def test_a_low_bit_cache_needs_nothing_of_flashinfer(serve):
+    config = serve("gemma2", [A100], "--kv-cache-dtype", "rotorquant4")
+    assert "attention ROTORQUANT" in str(config.log) and "FlashInfer" not in str(config.log)

@@ -52,26 +52,29 @@ _CALLED_DIRECTLY: Operators = {
     "compute_slot_mapping_kernel_impl": _on_arrays(batch.encoder_slots),
     "causal_conv1d_weight_pack": _as_it_is,
 }
-# Each of these has a wrapper in ``vllm._cpu_ops``.
-_OF_FEATURE: dict[str, Operators] = {
-    features.CPU_RUNNER: {
-        "gather_block_table_cpu": _on_arrays(batch.gather_block_table),
-        "compute_slot_mapping_cpu": _on_arrays(batch.cache_slots),
-        "prepare_prefill_inputs_cpu": _on_arrays(batch.prompt_inputs),
-        "get_prompt_logprobs_token_ids_cpu": _on_arrays(batch.prompt_targets),
-        "prepare_pos_seq_lens_cpu": _on_arrays(batch.positions_and_lengths),
-        "prepare_mrope_positions_cpu": _on_arrays(batch.multimodal_positions),
-        "combine_sampled_and_draft_tokens_cpu": _on_arrays(batch.decode_inputs),
-        "post_update_cpu": _on_arrays(batch.record_step),
-        "gumbel_sample_cpu": sampling.sample,
-        "apply_logit_bias_cpu": sampling.apply_logit_bias,
-    },
-    features.CPU_LATENT_ATTENTION: {"mla_decode_kvcache": decode_latent},
-    features.CPU_RECURRENT: {
-        "causal_conv1d_update_cpu_vec": recurrent.convolution_step,
-        "mamba_chunk_scan_fwd_cpu": recurrent.mamba_scan,
-        "selective_state_update_cpu": recurrent.mamba_step,
-    },
+# Each of the others has a wrapper in ``vllm._cpu_ops``.
+_OF_RUNNER: Operators = {
+    "gather_block_table_cpu": _on_arrays(batch.gather_block_table),
+    "compute_slot_mapping_cpu": _on_arrays(batch.cache_slots),
+    "prepare_prefill_inputs_cpu": _on_arrays(batch.prompt_inputs),
+    "get_prompt_logprobs_token_ids_cpu": _on_arrays(batch.prompt_targets),
+    "prepare_pos_seq_lens_cpu": _on_arrays(batch.positions_and_lengths),
+    "prepare_mrope_positions_cpu": _on_arrays(batch.multimodal_positions),
+    "combine_sampled_and_draft_tokens_cpu": _on_arrays(batch.decode_inputs),
+    "post_update_cpu": _on_arrays(batch.record_step),
+    "gumbel_sample_cpu": sampling.sample,
+    "apply_logit_bias_cpu": sampling.apply_logit_bias,
+}
+_OF_LATENT_ATTENTION: Operators = {"mla_decode_kvcache": decode_latent}
+_OF_RECURRENT_LAYERS: Operators = {
+    "causal_conv1d_update_cpu_vec": recurrent.convolution_step,
+    "mamba_chunk_scan_fwd_cpu": recurrent.mamba_scan,
+    "selective_state_update_cpu": recurrent.mamba_step,
+}
+_OF_FEATURE = {
+    features.CPU_RUNNER: _OF_RUNNER,
+    features.CPU_LATENT_ATTENTION: _OF_LATENT_ATTENTION,
+    features.CPU_RECURRENT: _OF_RECURRENT_LAYERS,
 }
 
 
