@@ -175,8 +175,11 @@ void await_copies() {
   for (auto& groups = threads[threadIdx.x].copies; groups.size() > PENDING + 1; groups.pop_front())
     for (Copy copy : groups.front()) *(uint4*)copy.target = *(const uint4*)copy.source;
 }
+inline u8* opaque_shared(u8* pointer) { return pointer; }
 inline u8* dynamic_shared() { return (u8*)shared.data(); }
 inline void prefetch(const void*) {}
+inline void prefetch_to_l2(const void*) {}
+inline u32 peek(const u32* address) { return *address; }
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
 

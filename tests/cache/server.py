@@ -76,10 +76,16 @@ class Server:
     def true(self, request):
         return tuple(side.transpose(0, 1).float() for side in self.history[request])
 
-    def step(self, counts, padding=0, **options):
-        """``counts`` gives requests' new tokens. Returns each one's queries and outputs."""
+    def step(self, counts, padding=0, forks=None, **options):
+        """``counts`` gives requests' new tokens. Returns each one's queries and outputs.
+
+        ``forks`` names, for a new request, the one whose blocks it starts with.
+        """
         drawn, slots = [], []
         for request, count in counts.items():
+            if parent := (forks or {}).get(request):
+                self.blocks[request] = list(self.blocks[parent])
+                self.history[request] = self.history[parent]
             length = self.length(request)
             drawn.append([part.to(self.dtype) for part in self.heads.draw(count, length == 0)])
             slots += self.slots(request, length, length + count)

@@ -42,6 +42,8 @@ def test_prompts_chunks_and_decoding_in_one_batch(kernel, bits, size, group):
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 3, 2])
 def test_bfloat16_beyond_the_range_of_float16(kernel, bits):
+    if hasattr(kernel, "gpu") and kernel.gpu.capability < 80:
+        pytest.skip("it has no bfloat16")
     heads = Heads(2, 4, 128, bias=1)
     heads.spreads[1] *= 1e6
     server = Server(kernel, bits, heads, dtype=torch.bfloat16)
@@ -109,6 +111,11 @@ def test_a_page_from_a_connector_never_gets_the_copies_of_the_rows_that_were_the
     receiver.pages[receiver.blocks["a"]] = sender.pages[sender.blocks["a"]]
     receiver.history = sender.history
     receiver.check(receiver.step({"a": 1}), copied=last(1, 41))
+
+
+def test_a_prefix_that_is_shared_in_the_step_that_computes_it(kernel):
+    server = small(kernel)
+    server.check(server.step({"a": 64, "b": 1}, forks={"b": "a"}))
 
 
 def test_a_rejected_draft_leaves_no_trace(kernel):

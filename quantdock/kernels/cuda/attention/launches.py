@@ -104,8 +104,10 @@ class CudaCache:
         }
         scratch = pages.new_empty(sum(sizes.values())).split(list(sizes.values()))
         fields = self._fields(pages, batch, new) | dict(zip(sizes, scratch, strict=True))
-        writers = self._map_blocks(fields.get("tokens", 0), 8)
-        mappers = self._map_blocks(tokens * group, 16)
+        written = fields.get("tokens", 0)
+        shares = 2 if 0 < written < 4 * tokens else 1  # of prepare's blocks
+        writers = self._map_blocks(written, 8, shares)
+        mappers = self._map_blocks(tokens * group, 16, shares)
         fields.update(
             queries=queries,
             query_stride=_stride(queries),
@@ -132,7 +134,9 @@ class CudaCache:
             self._attention(schedule.rows, group).launch(
                 (blocks, 1, 1), 32 * WARPS, *arguments, shared_bytes=schedule.shared_bytes(layout)
             )
-            self._mapper("finish", queries.dtype).launch((mappers, heads, 1), threads, *arguments)
+            self._mapper("finish", queries.dtype).launch(
+                (self._map_blocks(tokens * group, 16), heads, 1), threads, *arguments
+            )
 
     def expand(
         self,
@@ -164,10 +168,10 @@ class CudaCache:
         _, stages, blocks = schedule_for(self.state.layout, rows, self.gpu)
         return _function(self.gpu, "attend", *self.state.layout, rows, group, stages, blocks)
 
-    def _map_blocks(self, vectors: int, at_once: int) -> int:
+    def _map_blocks(self, vectors: int, at_once: int, shares: int = 1) -> int:
         """For each head. A block keeps its matrices, so no more are used than can run together."""
         resident = self.gpu.multiprocessors * 256 // self.state.layout.width
-        return min(-(-vectors // at_once), max(1, resident // self.state.heads))
+        return min(-(-vectors // at_once), max(1, resident // self.state.heads // shares))
 
     def _fields(self, pages: Tensor, batch: Batch, new: NewRows | None) -> dict[str, Any]:
         state, (block_stride, head_stride, *_) = self.state, pages.stride()

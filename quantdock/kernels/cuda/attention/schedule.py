@@ -34,8 +34,8 @@ def rows_for(layout: RowLayout, queries: int) -> int:
 
 @cache
 def schedule_for(layout: RowLayout, rows: int, gpu: Gpu) -> Schedule:
-    by_registers = 4 if rows * layout.width <= 1024 else 2
-    stage_choices = (4, 3, 2) if gpu.capability >= 80 else (2,)  # Turing copies synchronously
+    by_registers = 3 if rows * layout.width <= 1024 else 2
+    stage_choices = (3, 2) if gpu.capability >= 80 else (2,)  # Turing copies synchronously
     tries = (
         Schedule(rows, stages, blocks)
         for blocks in range(by_registers, 0, -1)

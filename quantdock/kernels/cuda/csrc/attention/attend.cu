@@ -7,6 +7,7 @@
 #include "ptx/barriers.cuh"
 
 constexpr int WARPS = 4;
+constexpr int WARM_TILES = 4;  // that each warp fetches into L2 while prepare.cu runs
 
 // A warp's tiles on their way into shared memory.
 template <int BITS, int WIDTH, int STAGES>
@@ -17,11 +18,21 @@ struct Ring {
   int fetched = 0, stage = 0;
   u64 sources = 0;  // each lane looks up one of the next 32
 
-  INLINE void fetch(const Arguments& args) {
+  INLINE void look_up(const Arguments& args) {
+    const int own = fetched + threadIdx.x % 32;
+    if (own < count) sources = u64(tile_of<BITS, WIDTH>(args, request, head, first + own * WARPS));
+  }
+
+  INLINE void warm_l2() const {
+    for (int i = 0; i < min(count, WARM_TILES); ++i) {
+      const u8* source = (const u8*)__shfl_sync(ALL_LANES, sources, i);
+      for (int at = threadIdx.x % 32 * 128; at < BYTES; at += 32 * 128) prefetch_to_l2(source + at);
+    }
+  }
+
+  INLINE void fetch() {
     const int lane = threadIdx.x % 32;
     if (fetched < count) {
-      if (fetched % 32 == 0 && fetched + lane < count)
-        sources = u64(tile_of<BITS, WIDTH>(args, request, head, first + (fetched + lane) * WARPS));
       const u8* source = (const u8*)__shfl_sync(ALL_LANES, sources, fetched % 32) + 16 * lane;
       UNROLL for (int at = 0; at < BYTES; at += 512)
         start_copy(memory + stage * BYTES + 16 * lane + at, source + at, at + 16 * lane < BYTES);
@@ -35,7 +46,8 @@ struct Ring {
   INLINE const u8* next(const Arguments& args) {
     await_copies<STAGES - 2>();
     __syncwarp();
-    fetch(args);
+    if (fetched % 32 == 0) look_up(args);
+    fetch();
     return memory + stage * BYTES;
   }
 };
@@ -51,15 +63,18 @@ struct Attention {
 
   static INLINE int position_in(int start, int s) { return start + token_in(threadIdx.x % 32 / 4 + 8 * s); }
 
+  static INLINE void cap(const Arguments& args, Scores& scores) {
+    if (!args.soft_cap) return;
+    const float most = args.soft_cap * LOG2_E, stretch = 2 * reciprocal(args.soft_cap);
+    UNROLL for (int i = 0; i < ROWS / 2; ++i) {
+      float& score = scores[i / 4][i % 4];
+      score = most - 2 * most * reciprocal(power_of_two(score * stretch) + 1);
+    }
+  }
+
   // The soft cap and ALiBi.
   static INLINE void shape(const Arguments& args, const Work& item, int start, Scores& scores) {
-    if (args.soft_cap) {
-      const float cap = args.soft_cap * LOG2_E, stretch = 2 * reciprocal(args.soft_cap);
-      UNROLL for (int i = 0; i < ROWS / 2; ++i) {
-        float& score = scores[i / 4][i % 4];
-        score = cap - 2 * cap * reciprocal(power_of_two(score * stretch) + 1);
-      }
-    }
+    cap(args, scores);
     if (args.slopes) {
       UNROLL for (int i = 0; i < ROWS / 2; ++i) {
         const int row = State::row(i / 4, i % 2), distance = position_in(start, i % 4 / 2) - item.position(row);
@@ -69,13 +84,15 @@ struct Attention {
   }
 
   // A query reads each position once: from its copy if that is recent and still there.
-  static INLINE void mask(const Arguments& args, const Work& item, int start, const bool (&copied)[2],
+  // `has_copy` is about the token that has the lane's number.
+  static INLINE void mask(const Arguments& args, const Work& item, int start, bool has_copy,
                           bool are_copies, Scores& scores, float (&value_scales)[2]) {
+    const u32 copied = __ballot_sync(ALL_LANES, has_copy);
     UNROLL for (int i = 0; i < ROWS / 4; ++i) {
       const Sight sight = item.sight(args, State::row(i / 2, i % 2));
       UNROLL for (int s = 0; s < 2; ++s) {
         const int position = position_in(start, s);
-        const bool from_copy = copied[s] && u32(sight.position - position) < u32(args.recent);
+        const bool from_copy = copied >> position_in(0, s) & 1 && u32(sight.position - position) < u32(args.recent);
         if (position < sight.low || position >= sight.high || from_copy != are_copies)
           scores[i / 2][2 * s + i % 2] = minus_infinity();
       }
@@ -87,72 +104,94 @@ struct Attention {
     return args.fresh && position >= item.request.context();
   }
 
-  static INLINE void absorb_copies(const Arguments& args, const Work& item, int start, State& state) {
+  // The trailer of the row at a lane's place in a tile of copies, if an earlier step wrote it.
+  static INLINE const uint2* old_trailer(const Arguments& args, const Work& item, int start) {
     const int position = start + threadIdx.x % TILE;
-    const u8* copy = args.copies;
-    bool exists = position >= 0 && position < item.request.length;
-    if (exists && is_fresh(args, item, position)) {
-      copy = fresh_row<WIDTH>(args, item.request.first_token + position - item.request.context(), item.head);
-    } else if (exists) {
-      const u8* row = row_of<BITS, WIDTH>(args, item.index, item.head, position);
-      const uint2 trailer = *(const uint2*)(row + Row<BITS, WIDTH>::TRAILER);
-      copy = copy_for<WIDTH>(args, item.head, trailer.y);
-      exists = is_copy_of<WIDTH>(copy, trailer);
-    }
+    if (position < 0 || position >= item.request.length || is_fresh(args, item, position)) return nullptr;
+    return (const uint2*)(row_of<BITS, WIDTH>(args, item.index, item.head, position) + Row<BITS, WIDTH>::TRAILER);
+  }
+
+  static INLINE uint2 read(const uint2* trailer) { return trailer ? *trailer : make_uint2(0, 0); }
+
+  static INLINE void absorb_copies(const Arguments& args, const Work& item, int start, uint2 trailer,
+                                   State& state) {
+    const int position = start + threadIdx.x % TILE;
+    const bool fresh = is_fresh(args, item, position) && position < item.request.length;
+    const int token = item.request.first_token + position - item.request.context();
+    const u8* copy = fresh ? fresh_row<WIDTH>(args, token, item.head) : copy_for<WIDTH>(args, item.head, trailer.y);
+    const uint2 tag = fresh ? trailer : tag_of<WIDTH>(copy);
     state.template absorb<8>(
         [&](int token) { return (const u8*)__shfl_sync(ALL_LANES, u64(copy), token); },
         [&](Scores& scores, float (&value_scales)[2]) {
-          const u32 existing = __ballot_sync(ALL_LANES, exists);
-          const bool copied[] = {bool(existing >> position_in(0, 0) & 1), bool(existing >> position_in(0, 1) & 1)};
           shape(args, item, start, scores);
-          mask(args, item, start, copied, true, scores, value_scales);
+          mask(args, item, start, fresh | tags(tag, trailer), true, scores, value_scales);
         });
   }
 
-  static INLINE void absorb_page(const Arguments& args, const Work& item, int start, const u8* tile,
-                                 bool is_plain, State& state) {
+  // A tile that some query sees only in part, or partly through copies.
+  static INLINE void absorb_edge(const Arguments& args, const Work& item, int start, const u8* tile,
+                                 State& state) {
     using R = Row<BITS, WIDTH>;
+    const uint2 trailer = *(const uint2*)(tile + threadIdx.x % TILE * R::BYTES + R::TRAILER);
+    const uint2 tag = tag_of<WIDTH>(copy_for<WIDTH>(args, item.head, trailer.y));
     state.template absorb<BITS>(
         [&](int token) { return tile + token * R::BYTES; },
         [&](Scores& scores, float (&value_scales)[2]) {
-          if (args.soft_cap || args.slopes) shape(args, item, start, scores);
-          if (is_plain) return;
-          bool copied[2];
-          UNROLL for (int s = 0; s < 2; ++s) {
-            const uint2 trailer = *(const uint2*)(tile + position_in(0, s) * R::BYTES + R::TRAILER);
-            copied[s] = is_fresh(args, item, position_in(start, s)) ||
-                        is_copy_of<WIDTH>(copy_for<WIDTH>(args, item.head, trailer.y), trailer);
-          }
-          mask(args, item, start, copied, false, scores, value_scales);
+          const bool has_copy = is_fresh(args, item, start + threadIdx.x % TILE) | tags(tag, trailer);
+          shape(args, item, start, scores);
+          mask(args, item, start, has_copy, false, scores, value_scales);
         });
   }
 
+  static INLINE const float* value_anchor(const Arguments& args, const Work& item) {
+    return ((const Offsets<WIDTH>*)args.offsets)[item.head].anchors[VALUES];
+  }
+
   // The item's units from `first` up to `stop`.
-  static INLINE void run(const Arguments& args, const Work& item, int first, int stop) {
+  static INLINE void run(const Arguments& args, const Work& item, int first, int stop, bool is_early) {
     const int warp = threadIdx.x / 32, copy_tiles = item.request.copy_tiles(args);
-    u8* memory = dynamic_shared() + warp * WARP_BYTES;
+    u8* memory = opaque_shared(dynamic_shared() + warp * WARP_BYTES);
     const int oldest_copy = item.position(0) - args.recent + 1;
     const Sight last = item.sight(args, ROWS - 1);
-    const int low = item.sight(args, 0).low, high = max(0, last.high), plain_from = last.low;
-    const int unit_of_tile_0 = ITEM_OVERHEAD + copy_tiles - low / TILE;
-    const int end_tile = min(stop - unit_of_tile_0, tiles_for(high));
+    const int low = item.sight(args, 0).low, unit_of_tile_0 = ITEM_OVERHEAD + copy_tiles - low / TILE;
+    const int end_tile = min(stop - unit_of_tile_0, tiles_for(max(0, last.high)));
     // The warps that have no tile of copies take the first of the pages' tiles.
     const int first_tile = max(first - unit_of_tile_0, low / TILE) + WARPS - 1 - warp;
     const int tiles = max(0, (end_tile - first_tile + WARPS - 1) / WARPS);
+    int copies = oldest_copy + (max(first - ITEM_OVERHEAD, 0) + warp) * TILE;
+    const int copies_end = oldest_copy + min(stop - ITEM_OVERHEAD, copy_tiles) * TILE;
 
     Ring<BITS, WIDTH, STAGES> ring = {memory, item.index, item.head, first_tile, tiles};
-    // Only tiles that this step leaves alone may be read while prepare.cu still runs.
-    if ((first_tile + min(tiles - 1, STAGES - 2) * WARPS + 1) * TILE > item.request.context())
+    ring.look_up(args);
+    const uint2* trailer_at = copies < copies_end ? old_trailer(args, item, copies) : nullptr;
+    if (is_early) {
+      // Any page may still be being written: a prefix can be shared in the step that computes it.
+      ring.warm_l2();
+      prefetch(value_anchor(args, item) + threadIdx.x * 8 % WIDTH);
+      if (trailer_at) {
+        const u8* copy = copy_for<WIDTH>(args, item.head, peek(&trailer_at->y));
+        for (int at = threadIdx.x % 32 / TILE * 64; at < Row<8, WIDTH>::BYTES; at += 128) prefetch_to_l2(copy + at);
+      }
       await_previous_kernel();
-    UNROLL_BY(1) for (int stage = 0; stage < STAGES - 1; ++stage) ring.fetch(args);
-    await_previous_kernel();
-
+    }
+    uint2 trailer = read(trailer_at);
+    UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) ring.fetch();
     State state(args, [&](int row) { return item.query(args, row); });
-    for (int tile = max(first - ITEM_OVERHEAD, 0) + warp; tile < min(stop - ITEM_OVERHEAD, copy_tiles); tile += WARPS)
-      absorb_copies(args, item, oldest_copy + tile * TILE, state);
+    while (copies < copies_end) {
+      absorb_copies(args, item, copies, trailer, state);
+      if ((copies += WARPS * TILE) < copies_end) trailer = read(old_trailer(args, item, copies));
+    }
     state.template shift_for<BITS>();
-    for (int start = first_tile * TILE; start < end_tile * TILE; start += WARPS * TILE)
-      absorb_page(args, item, start, ring.next(args), start >= plain_from && start + TILE <= oldest_copy, state);
+
+    const int end = end_tile * TILE, plain_end = args.slopes ? 0 : min(end, oldest_copy - TILE + 1);
+    for (int start = first_tile * TILE; start < end; start += WARPS * TILE) {
+      for (; start >= last.low && start < plain_end; start += WARPS * TILE) {
+        const u8* tile = ring.next(args);
+        state.template absorb<BITS>([&](int token) { return tile + token * Row<BITS, WIDTH>::BYTES; },
+                                    [&](Scores& scores, float (&)[2]) { cap(args, scores); });
+      }
+      if (start < end) absorb_edge(args, item, start, ring.next(args), state);
+    }
     __syncwarp();
     state.template leave<BITS>(*(Outcome<ROWS, WIDTH>*)memory);
   }
@@ -164,7 +203,7 @@ struct Attention {
       return *(const Outcome<ROWS, WIDTH>*)(dynamic_shared() + warp * WARP_BYTES);
     };
     Octet anchor;
-    read_floats(anchor, ((const Offsets<WIDTH>*)args.offsets)[item.head].anchors[VALUES] + column);
+    read_floats(anchor, value_anchor(args, item) + column);
     __syncthreads();
     for (int row = threadIdx.x / LANES; row < item.rows; row += WARPS * 32 / LANES) {
       float peak = NOTHING, total = 0, anchored = 0;
@@ -191,7 +230,7 @@ __global__ void __launch_bounds__(WARPS * 32, BLOCKS) quantdock_attention_attend
   using Kernel = Attention<BITS, WIDTH, ROWS, GROUP, STAGES>;
   admit_next_kernel();
   Share<ROWS, GROUP> share(args, WARPS);
-  while (share.left) {
+  for (bool is_early = true; share.left;) {
     const Request<ROWS, GROUP> request(args, share.request);
     if (share.item >= request.items(args)) {
       ++share.request, share.item = 0;
@@ -199,7 +238,8 @@ __global__ void __launch_bounds__(WARPS * 32, BLOCKS) quantdock_attention_attend
     }
     const Item<ROWS, GROUP> item(args, request, share.request, share.item);
     const int units = request.item_units(args), taken = min(share.left, units - share.unit);
-    Kernel::run(args, item, share.unit, share.unit + taken);
+    Kernel::run(args, item, share.unit, share.unit + taken, is_early);
+    is_early = false;
     if (share.unit == 0 && threadIdx.x < item.rows) {
       const int blocks = 1 + (units - taken + share.size - 1) / share.size;
       args.parts[item.query(args, threadIdx.x)] = {share.slot * ROWS + int(threadIdx.x), blocks};

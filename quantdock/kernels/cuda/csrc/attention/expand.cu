@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_ex
       const u8* row = row_of<BITS, WIDTH>(args, request, head, position);
       const uint2 trailer = *(const uint2*)(row + Row<BITS, WIDTH>::TRAILER);
       const u8* copy = copy_for<WIDTH>(args, head, trailer.y);
-      if (behind <= given + args.recent && is_copy_of<WIDTH>(copy, trailer))
+      if (behind <= given + args.recent && tags(tag_of<WIDTH>(copy), trailer))
         decode_octet<8, WIDTH>(x, copy, side, anchor);
       else decode_octet<BITS, WIDTH>(x, row, side, anchor);
     }

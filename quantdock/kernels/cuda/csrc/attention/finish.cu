@@ -7,10 +7,38 @@ INLINE float sink_of(const Arguments& args, int head) {
   return args.wide_sinks ? ((const float*)args.sinks)[head] : widen<T>(((const u16*)args.sinks)[head]);
 }
 
+template <int WIDTH>
+struct Merged {
+  float peak, total = 0;
+  Octet sums = {};
+
+  // The loads of BATCH partial results are in flight together.
+  template <int BATCH>
+  INLINE void add(const Arguments& args, int first, int part, int count) {
+    float logs[BATCH];
+    uint4 partials[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const long long index = first + (long long)min(part + i, count - 1) * args.item_rows;
+      logs[i] = args.log_totals[index];
+      partials[i] = *(const uint4*)(args.partials + index * WIDTH + Mapper<WIDTH>::column());
+    }
+    const float before = peak;
+    UNROLL for (int i = 0; i < BATCH; ++i) peak = fmaxf(peak, logs[i]);
+    const float shrink = power_of_two(before - peak);
+    total *= shrink;
+    UNROLL for (int j = 0; j < 8; ++j) sums[j] *= shrink;
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const float weight = part + i < count ? power_of_two(logs[i] - peak) : 0;
+      const u32 pairs[] = {partials[i].x, partials[i].y, partials[i].z, partials[i].w};
+      total += weight;
+      UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * widen<F16>(pairs[j / 2] >> j % 2 * 16);
+    }
+  }
+};
+
 template <typename T, int WIDTH>
 __global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_finish(const Arguments args) {
   using Map = Mapper<WIDTH>;
-  constexpr int BATCH = 8;  // of partial results, whose loads are in flight together
   const int head = blockIdx.y, column = Map::column(), rows = args.read_tokens * args.group;
   const Offsets<WIDTH>& offsets = ((const Offsets<WIDTH>*)args.offsets)[head];
   admit_next_kernel();
@@ -27,28 +55,11 @@ __global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_fi
     const Parts parts = args.parts[(long long)token * args.heads * args.group + query_head];
     const int count = exists ? parts.count : 0;
     const float sink = args.sinks ? fmaxf(sink_of<T>(args, query_head) * LOG2_E, -1e30f) : -1e30f;
-    float peak = sink, total = 0;
-    Octet x = {};
-    for (int part = 0; part < count; part += BATCH) {
-      float logs[BATCH];
-      uint4 partials[BATCH];
-      UNROLL for (int i = 0; i < BATCH; ++i) {
-        const long long index = parts.first + (long long)min(part + i, count - 1) * args.item_rows;
-        logs[i] = args.log_totals[index];
-        partials[i] = *(const uint4*)(args.partials + index * WIDTH + column);
-      }
-      const float before = peak;
-      UNROLL for (int i = 0; i < BATCH; ++i) peak = fmaxf(peak, logs[i]);
-      const float shrink = power_of_two(before - peak);
-      total *= shrink;
-      UNROLL for (int j = 0; j < 8; ++j) x[j] *= shrink;
-      UNROLL for (int i = 0; i < BATCH; ++i) {
-        const float weight = part + i < count ? power_of_two(logs[i] - peak) : 0;
-        const u32 pairs[] = {partials[i].x, partials[i].y, partials[i].z, partials[i].w};
-        total += weight;
-        UNROLL for (int j = 0; j < 8; ++j) x[j] += weight * widen<F16>(pairs[j / 2] >> j % 2 * 16);
-      }
-    }
+    Merged<WIDTH> merged = {sink};
+    int part = 0;
+    for (; count - part > 2; part += 12) merged.template add<12>(args, parts.first, part, count);
+    for (; part < count; part += 2) merged.template add<2>(args, parts.first, part, count);
+    auto& [peak, total, x] = merged;
     const float share = total ? reciprocal(total + (args.sinks ? power_of_two(sink - peak) : 0)) : 0;
     Map::apply(x, matrix, matrix, gain * share);
     UNROLL for (int j = 0; j < 8; ++j) x[j] += mean[j] * total * share;

@@ -90,7 +90,7 @@ INLINE void write_rows(const Arguments& args, int head, const Offsets<WIDTH>& of
   read_floats(anchor, offsets.anchors[side] + column);
   const float halfway = Map::dot(anchor, anchor) / 2;
   await_previous_kernel();
-  admit_next_kernel();  // no sooner: attend.cu reads the batch and old pages before it waits
+  admit_next_kernel();  // no sooner: attend.cu reads the batch before it waits
 
   for (int first = blockIdx.x * 8; first < args.tokens; first += args.writers * 8) {
     const int token = min(first + place, args.tokens - 1);

@@ -42,9 +42,10 @@ INLINE u8* copy_for(const Arguments& args, int head, u32 ticket) {
 }
 
 template <int WIDTH>
-INLINE bool is_copy_of(const u8* copy, uint2 trailer) {
-  const uint2 tag = *(const uint2*)(copy + Row<8, WIDTH>::TAG);
-  return trailer.y % 2 && tag.x == trailer.x && tag.y == trailer.y;
+INLINE uint2 tag_of(const u8* copy) { return *(const uint2*)(copy + Row<8, WIDTH>::TAG); }
+
+INLINE bool tags(uint2 tag, uint2 trailer) {
+  return trailer.y % 2 & tag.x == trailer.x & tag.y == trailer.y;
 }
 
 template <int WIDTH>

@@ -15,6 +15,17 @@ INLINE float power_of_two(float x) {
   return x;
 }
 
+// Unlike L1, L2 can hold nothing stale, so these may run while another kernel still writes there.
+INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+INLINE u32 peek(const u32* address) {
+  u32 value;
+  asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
 INLINE u8* dynamic_shared() {
   extern __shared__ uint4 dynamic_memory[];
   return (u8*)dynamic_memory;
