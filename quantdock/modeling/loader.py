@@ -90,9 +90,9 @@ def load_checkpoint(
     **options: Any,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and Transformers' report on what it loaded."""
-    check_against_model(checkpoint)
     config, source = copy.deepcopy(config), None
     if not (checkpoint.layers or checkpoint.scaled):
+        check_against_model(checkpoint)
         checkpoint.check_dense_values()
         source = checkpoint.folder
     else:
@@ -118,7 +118,13 @@ def load_checkpoint(
     for key in {"dtype", "torch_dtype"} & options.keys() or [DTYPE]:
         if options.get(key, _UNSTATED) == "auto":
             options[key] = float16.default_dtype(config)
-    model, report = stock_from_pretrained(model_class, source, *arguments, **options)
+    try:
+        model, report = stock_from_pretrained(model_class, source, *arguments, **options)
+    except QuantdockError:
+        raise
+    except Exception:
+        check_against_model(checkpoint)  # names the line, if the config is at fault
+        raise
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     _refuse_gaps(model, checkpoint, report)
     float16.protect(model, checkpoint.folder)

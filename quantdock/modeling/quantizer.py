@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from quantdock.checkpoint.config.names import has_token_rows
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, TARGETS
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
+from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import dense_tensor, dense_tensors, packed_config
 from quantdock.hosting.plan.float16 import check_packed_fits_float16
@@ -82,6 +83,7 @@ class QuantdockQuantizer(HfQuantizer):
         load = self._load
         assert load is not None
         checkpoint = load.checkpoint
+        check_against_model(checkpoint, model)
         if not load.dequantize:
             load.placed, load.dense_experts = place_packed_layers(model, checkpoint)
         parallel.plan_experts(model)
