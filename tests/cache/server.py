@@ -46,7 +46,7 @@ class Server:
         self.state = CacheState(self.layout, heads.heads, heads.size, device)
         self.state.load(self.maps)
         self.state.keep_copies(sizes.get("copies", 1024))
-        self.block_size, blocks = sizes.get("tiles", 1) * kernel.block_size, 64
+        self.block_size, blocks = sizes.get("tiles", 1) * kernel.block_size, sizes.get("blocks", 64)
         # Never zeroed, and full of NaN scales. Another layer's pages lie between ours.
         shape = blocks, 2, heads.heads, self.block_size, self.layout.row_bytes
         self.pages = torch.full(shape, 255, dtype=torch.uint8, device=device)[:, 1]

@@ -95,6 +95,16 @@ def test_one_long_request_among_many_short_ones(kernel):
     server.check(server.step(dict.fromkeys(lengths, 1)))
 
 
+def test_a_context_that_takes_a_warp_many_rounds(kernel):
+    if kernel.device.type == "cuda":
+        kernel.gpu = kernel.gpu._replace(multiprocessors=1)
+    elif hasattr(kernel, "gpu"):
+        pytest.skip("too slow to emulate")
+    server = small(kernel, blocks=256)
+    server.step({"a": 3500})
+    server.check(server.step({"a": 2}))
+
+
 @pytest.mark.parametrize("copies", [1, 7])
 def test_lost_copies_cost_only_accuracy(kernel, copies):
     server = small(kernel, copies=copies)
