@@ -23,6 +23,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu.tracing import EXTENSION, other_plugins
+
 LLAMA3_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -72,32 +74,13 @@ def selection(back_end: str, bits: int) -> dict[str, str]:
     return dict.fromkeys(["linear_backend", "moe_backend"], back_end.lower())
 
 
-class Tracer:
-    """vLLM mixes this into its worker."""
-
-    def start_trace(self) -> None:
-        from torch.profiler import ProfilerActivity, profile
-
-        self._trace = profile(activities=[ProfilerActivity.CUDA])
-        self._trace.start()
-
-    def busy_seconds(self) -> float:
-        """Kernels that overlap count once."""
-        self._trace.stop()
-        on_gpu = (event for event in self._trace.events() if event.device_type.name == "CUDA")
-        busy = reached = 0.0
-        for start, end in sorted((e.time_range.start, e.time_range.end) for e in on_gpu):
-            busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
-        return busy / 1e6
-
-
 def engine(key: Key, connection: Connection) -> None:
     """Say how long starting took, then answer each request with its seconds."""
     (model, bits, back_end), start = key, time.perf_counter()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
     if back_end in PEERS:
-        os.environ["VLLM_PLUGINS"] = ",".join(other_plugins())
+        os.environ["VLLM_PLUGINS"] = other_plugins()
     if back_end == STOCK_STEPS:
         os.environ["QUANTDOCK_QUICK_STEPS"] = "0"
     from vllm import LLM, SamplingParams
@@ -121,7 +104,7 @@ def engine(key: Key, connection: Connection) -> None:
         str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
-        worker_extension_cls="gpu_decode.Tracer",
+        worker_extension_cls=EXTENSION,
         max_model_len=LONG_PROMPT + SHORT,
         max_num_seqs=32,
         max_num_batched_tokens=4096,
@@ -144,20 +127,12 @@ def engine(key: Key, connection: Connection) -> None:
         start = time.perf_counter()
         outputs = llm.generate(prompts, params, use_tqdm=False)
         elapsed = time.perf_counter() - start
-        connection.send(llm.collective_rpc("busy_seconds")[0] if traced else elapsed)
+        if traced:
+            elapsed = sum(llm.collective_rpc("busy_milliseconds")[0].values()) / 1e3
+        connection.send(elapsed)
         assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
     # While anything refers to `llm`, its engine lives on and this process waits for it.
     llm.llm_engine.engine_core.shutdown()
-
-
-def other_plugins() -> list[str]:
-    from importlib.metadata import entry_points
-
-    return [
-        plugin.name
-        for plugin in entry_points(group="vllm.general_plugins")
-        if plugin.name != "quantdock"
-    ]
 
 
 def seconds(connection: Connection, *request: int, traced: bool = False) -> float:

@@ -16,11 +16,13 @@ import multiprocessing
 import os
 import re
 import tempfile
+import time
 import traceback
 from collections import Counter
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
+
+from benchmarks.gpu.tracing import EXTENSION, other_plugins
 
 MODEL = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_size": 4096,
@@ -33,35 +35,13 @@ ATTENTION = re.compile(r"flash|attn|attention|_tq_|turboquant|reduce_segments|st
 STEPS, PROMPT = 16, 8192
 
 
-class Tracer:
-    """Runs inside vLLM's worker."""
-
-    def start_trace(self) -> None:
-        from torch.profiler import ProfilerActivity, profile
-
-        self._trace = profile(activities=[ProfilerActivity.CUDA])
-        self._trace.start()
-
-    def busy(self) -> dict[str, float]:
-        """Milliseconds by kernel. Time in which kernels overlap goes to the earlier one."""
-        self._trace.stop()
-        events = [e for e in self._trace.events() if e.device_type.name == "CUDA"]
-        busy, reached = Counter(), 0.0
-        for start, end, name in sorted(
-            (e.time_range.start, e.time_range.end, e.name) for e in events
-        ):
-            busy[name[:70]] += max(0, end - max(start, reached)) / 1e3
-            reached = max(reached, end)
-        return dict(busy)
-
-
 def engine(
     options: dict[str, Any], config: dict[str, Any], loads: list[list[int]], pipe: Any
 ) -> None:
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.update(options.pop("env", {}), VLLM_MOE_ROUTING_SIMULATION_STRATEGY="uniform_random")
     if not options.pop("plugin", False):
-        plugins = entry_points(group="vllm.general_plugins").names - {"quantdock"}
-        os.environ["VLLM_PLUGINS"] = ",".join(plugins)
+        os.environ["VLLM_PLUGINS"] = other_plugins()
     import numpy as np
     from vllm import LLM, SamplingParams
 
@@ -79,7 +59,7 @@ def engine(
         max_num_seqs=max(batches),
         max_num_batched_tokens=PROMPT, gpu_memory_utilization=0.02, kv_cache_memory_bytes=cache,
         compilation_config={"cudagraph_capture_sizes": batches},
-        worker_extension_cls="benchmarks.gpu.serving.Tracer", **options,
+        worker_extension_cls=EXTENSION, **options,
     )  # fmt: skip
 
     def busy(prompts: np.ndarray, new: int, traced: bool = True) -> Counter[str]:
@@ -91,7 +71,7 @@ def engine(
         llm.enqueue([{"prompt_token_ids": p} for p in prompts.tolist()], params, use_tqdm=False)
         core.call_utility("resume_scheduler")
         llm.wait_for_completion(use_tqdm=False)
-        return Counter(llm.collective_rpc("busy")[0] if traced else {})
+        return Counter(llm.collective_rpc("busy_milliseconds")[0] if traced else {})
 
     draw = lambda *shape: np.random.randint(5, 30000, shape)  # noqa: E731
     busy(draw(2, PROMPT), 2, traced=False)
@@ -118,6 +98,7 @@ def main() -> None:
     parser.add_argument("--config", type=json.loads, default={}, help="changes to the model's")
     parser.add_argument("--loads", nargs="+", default=["1x128", "1x32768", "64x4096", "256x1024"])
     parser.add_argument("--kernels", type=Path, help="a JSON file for the time of every kernel")
+    parser.add_argument("--gate", type=Path, help="once all have started, wait for this file")
     args = parser.parse_args()
     loads = [[int(n) for n in load.split("x")] for load in args.loads]
     context, pipes, kernels = multiprocessing.get_context("spawn"), {}, {}
@@ -133,6 +114,9 @@ def main() -> None:
         except EOFError:
             print(name, "did not start", flush=True)
             del pipes[name]
+    print(f"{len(pipes)} engines are ready", flush=True)
+    while args.gate and not args.gate.exists():
+        time.sleep(0.2)
     print("ms a step, and attention's part:", *args.loads, f"a prompt of {PROMPT}", flush=True)
     for name, pipe in pipes.items():
         row = []

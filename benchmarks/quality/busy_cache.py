@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.server import ENVIRONMENT
+
 LONGEST, ALONE = 768, 100
 ALLOWED = 4  # times the worst answer alone: without its copies, a query errs up to three times more
 
@@ -80,7 +82,7 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--kv-cache-dtype", default="rotorquant4")
     args = parser.parse_args()
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
 
     llm = LLM(

@@ -21,6 +21,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.server import ENVIRONMENT
+
 WINDOW, CHUNK, PASSKEY_TOKENS = 1024, 64, 7000
 QUESTIONS = [
     "Explain how vaccines work.",
@@ -39,7 +41,7 @@ _llm: Any = None
 
 def start(model: str, cache: str) -> None:
     global _llm
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
 
     _llm = LLM(
