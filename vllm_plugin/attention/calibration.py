@@ -163,7 +163,8 @@ def _share_queries(seen: Observations) -> None:
     group = get_tp_group()
     if group.world_size == 1:
         return
-    keys, gathered = seen.others[0].sums, [None] * group.world_size
+    keys = seen.others[0].sums
+    gathered: list[Any] = [None] * group.world_size
     own = (keys, seen.queries.sums) if seen.heads == 1 else None
     torch.distributed.all_gather_object(gathered, own, group.cpu_group)
     if own:
