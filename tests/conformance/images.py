@@ -15,6 +15,7 @@ _KNOWN = {
     "boa_token": "<start_of_audio>",
     "eoa_token": "<end_of_audio>",
 }
+_LENDERS = {"glm_ocr": "glm46v"}  # of a processor, to a model that has none of its own
 _SHARED = (
     "patch_size",
     "temporal_patch_size",
@@ -44,7 +45,10 @@ def processor_for(model):
     from transformers.models.auto import image_processing_auto, processing_auto
 
     config, architecture = model.config, type(model).__name__
-    kind = processing_auto.PROCESSOR_MAPPING[type(config)]
+    lender = type(
+        transformers.AutoConfig.for_model(_LENDERS.get(config.model_type, config.model_type))
+    )
+    kind = processing_auto.PROCESSOR_MAPPING[lender]
     placeholder = _marks(f'"{_placeholder(architecture)}"')
     marks = _marks(inspect.getsource(inspect.getmodule(kind))) + placeholder
     own = [mark for mark in placeholder if not re.search("(?i)start|begin|end|vision", mark)]
@@ -58,7 +62,7 @@ def processor_for(model):
             "image_processor": image_processing_auto.IMAGE_PROCESSOR_MAPPING,
             "video_processor": transformers.VIDEO_PROCESSOR_MAPPING,
         }.get(name, transformers.FEATURE_EXTRACTOR_MAPPING)
-        found = mapping[type(config)]
+        found = mapping[lender]
         parts[name] = _fitted(next(iter(found.values())) if type(found) is dict else found, config)
     if config.model_type == "paligemma":
         parts["image_processor"].image_seq_length = _facts(config)[0]["num_image_tokens"]
@@ -89,7 +93,7 @@ def _tokenizer(source, marks, known):
         "add_eos_token",
     }
     optional = re.findall(r"""attr\(\s*tokenizer,\s*"(\w+_token)""", source)
-    names = sorted(asked - set(optional) | _KNOWN.keys() & set(optional))
+    names = sorted(asked - set(optional) | known.keys() & set(optional))
     names += ["audio_token"] * ("boa_token" in names)
     named = {name: known.get(name, f"<{name}>") for name in names}
     special = list(dict.fromkeys([*usual.values(), *named.values(), *marks, *_ALWAYS]))
@@ -122,12 +126,13 @@ def _facts(config):
     side, patch = (getattr(vision, key, None) for key in ("image_size", "patch_size"))
     side, patch = (each[0] if isinstance(each, list | tuple) else each for each in (side, patch))
     patches = side and patch and (side // patch) ** 2
+    merged = getattr(config, "scale_factor", 1)
     facts |= {
         "merge_size": facts.get("spatial_merge_size"),
         "num_additional_image_tokens": int("clip" in vision.model_type),
         "num_image_tokens": patches,
         "image_seq_length": getattr(config, "mm_tokens_per_image", None),
-        "image_seq_len": patches and patches // getattr(config, "scale_factor", 1) ** 2,
+        "image_seq_len": patches and patches // merged**2,
     }
     return {key: value for key, value in facts.items() if value is not None}, side
 

@@ -105,6 +105,8 @@ def check(architecture, sabotage=lambda: None, **changes):
 def _differ(found, expected):
     if found is None or found.shape != expected.shape:
         return True
+    if expected.is_complex():
+        found, expected = torch.view_as_real(found), torch.view_as_real(expected)
     size = float(expected.double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
     return not torch.allclose(found.double(), expected.double(), 0, TOLERANCE * size)
 

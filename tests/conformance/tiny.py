@@ -44,6 +44,7 @@ def _mrope(*sections, **more):
 
 
 _INTERLEAVED = _mrope(2, 1, 1, mrope_interleaved=True)
+_HALF_ROTATED = _mrope(2, 3, 3, partial_rotary_factor=0.5)
 CORRECTIONS = {
     "deepseek_v3": _WITH_BIAS,
     "falcon": {"num_kv_heads": 1},
@@ -58,7 +59,9 @@ CORRECTIONS = {
     },
     "glm4_moe": _HEAD,
     "glm4_moe_lite": _WITH_BIAS | {"first_k_dense_replace": 1},
-    "glm4v": {"text_config": {"attention_bias": True}},
+    "glm4v": {"text_config": {"attention_bias": True} | _HALF_ROTATED["text_config"]},
+    # vLLM takes the width of its merger from the text model's MLP.
+    "glm_ocr": {"text_config": {"intermediate_size": 3 * HIDDEN} | _HALF_ROTATED["text_config"]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
@@ -68,6 +71,7 @@ CORRECTIONS = {
     "llama4": {"vision_config": {"intermediate_size": 4 * HIDDEN}},  # four patches in one
     "minimax_m2": {"rotary_dim": HIDDEN // HEADS},
     "nemotron": {"num_key_value_heads": HEADS},
+    "paddleocr_vl": _mrope(4, 6, 6),
     "qwen2_5_vl": _mrope(4, 6, 6),
     "qwen2_vl": _mrope(4, 6, 6),
     "qwen3_5": _INTERLEAVED,
