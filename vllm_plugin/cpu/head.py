@@ -23,7 +23,7 @@ def narrow_heads(model: nn.Module) -> None:
         if weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
             continue  # torch has instructions for it there
         if weight.is_floating_point() and (narrowed := narrow(weight.data)) is not None:
-            head.cpu_linear = _multiplier(narrowed)  # vLLM's hook for a dense product on the CPU
+            head.cpu_linear = _multiplier(narrowed)  # vLLM's hook for a dense layer on the CPU
 
 
 def _heads(model: nn.Module) -> list[Any]:

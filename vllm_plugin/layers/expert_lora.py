@@ -1,4 +1,4 @@
-"""LoRA on packed experts. Each product runs alone, so that an adapter can add to it."""
+"""LoRA on packed experts. Each projection runs alone, so that an adapter can add to it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 
 from vllm_plugin.layers.expert_layout import gate_and_up, local_ids
 
-# What the adapters add to the first product, and a function that gives the weighted second one's.
+# What the adapters add to the first projection, and a function for the weighted second one.
 _Changes = tuple[Tensor, Callable[[Tensor], Tensor]]
 
 

@@ -187,11 +187,11 @@ class LinearLoader:
         return True
 
     def _packed_rows(self) -> Tensor:
-        """How many parts claim each output."""
-        claims = torch.zeros(len(self._weight), dtype=torch.int64, device="cpu")
+        """How many parts give each output."""
+        counts = torch.zeros(len(self._weight), dtype=torch.int64, device="cpu")
         for start, part in self._parts.items():
-            claims[start : start + len(part.rows)] += 1
-        return claims
+            counts[start : start + len(part.rows)] += 1
+        return counts
 
     def _pack_if_whole(self) -> None:
         weight = self._weight

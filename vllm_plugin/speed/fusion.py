@@ -1,7 +1,7 @@
-"""Move an MLP's gated activation into its first product, in a graph that Dynamo has traced.
+"""Move an MLP's gated activation into its first projection, in a graph that Dynamo has traced.
 
 It goes by what the graph computes and not by the model's classes, so any architecture gains, and
-one that does anything else with the product (an adapter, a clamp, a second reader) is left alone.
+one that does more with the projection (an adapter, a clamp, a second reader) is left alone.
 """
 
 import operator
@@ -32,10 +32,10 @@ def fuse_gates(module: fx.GraphModule, max_tokens: int) -> int:
     graph, count = module.graph, 0
     for result in graph.find_nodes(op="call_function", target=operator.mul):
         if found := _match(*result.args) or _match(*reversed(result.args)):
-            product, between, activation = found
-            inside = {product, *between}
+            projection, between, activation = found
+            inside = {projection, *between}
             if all(user in inside or user is result for node in inside for user in node.users):
-                _replace(result, product, activation, max_tokens)
+                _replace(result, projection, activation, max_tokens)
                 for node in sorted({result, *inside}, reverse=True):
                     graph.erase_node(node)
                 count += 1
@@ -45,23 +45,23 @@ def fuse_gates(module: fx.GraphModule, max_tokens: int) -> int:
 
 
 def _match(activated: Any, up: Any) -> tuple[fx.Node, list[fx.Node], str] | None:
-    """The product, the nodes from there to the two factors, and the activation's name."""
+    """The projection, the nodes from there to the two factors, and the activation's name."""
     if not (isinstance(activated, fx.Node) and isinstance(up, fx.Node)):
         return None
     call = activated.target, activated.kwargs
     activation = next((name for *known, name in _ACTIVATIONS if tuple(known) == call), None)
     if activation is None or len(activated.args) != 1:
         return None
-    (product, *to_gate), (other, *to_up) = _views(activated.args[0]), _views(up)
-    if product is not other or product.target is not operators.linear or product.kwargs:
+    (projection, *to_gate), (other, *to_up) = _views(activated.args[0]), _views(up)
+    if projection is not other or projection.target is not operators.linear or projection.kwargs:
         return None
-    if not (to_gate and _are_halves(to_gate[-1], up, product)):
+    if not (to_gate and _are_halves(to_gate[-1], up, projection)):
         return None
-    settings: Any = product.args[3:]
+    settings: Any = projection.args[3:]
     kernel, layout = kernel_named(settings[0]), Layout(*settings[1])
-    if not kernel.fuses_gate(layout, product.meta[_VALUE].device):
+    if not kernel.fuses_gate(layout, projection.meta[_VALUE].device):
         return None
-    return product, [*to_gate, *to_up, activated], activation
+    return projection, [*to_gate, *to_up, activated], activation
 
 
 def _views(node: Any) -> list[fx.Node]:
@@ -92,11 +92,11 @@ def _are_halves(*nodes: fx.Node) -> bool:
     return places[:2] == places[2:] and str(gate.shape) == str(up.shape)
 
 
-def _replace(result: fx.Node, product: fx.Node, activation: str, max_tokens: int) -> None:
+def _replace(result: fx.Node, projection: fx.Node, activation: str, max_tokens: int) -> None:
     graph, value = result.graph, result.meta[_VALUE]
     shape = *(1 if str(size) == "1" else -1 for size in value.shape[:-1]), value.shape[-1]
-    with graph.inserting_before(product), value.fake_mode:  # its inputs may be overwritten later
-        fused = graph.call_function(operators.gated, (*product.args, activation, max_tokens))
+    with graph.inserting_before(projection), value.fake_mode:  # its inputs may be overwritten later
+        fused = graph.call_function(operators.gated, (*projection.args, activation, max_tokens))
         fused.meta = result.meta | {_VALUE: value.view(-1, value.shape[-1])}
         shaped = graph.call_method("view", (fused, shape))
     result.replace_all_uses_with(shaped, propagate_meta=True)
