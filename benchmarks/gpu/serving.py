@@ -51,7 +51,8 @@ def engine(
     tokens = max(batch * (context + 4 * STEPS) for batch, context in loads) + 2 * PROMPT
     head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     cache = tokens * config["num_hidden_layers"] * config["num_key_value_heads"] * head * 4
-    cache = int(cache * (0.7 if "kv_cache_dtype" in options else 1))
+    kind = options.get("kv_cache_dtype", "auto")
+    cache = int(cache * (1 if kind == "auto" else 0.32 if kind.startswith("rotor") else 0.55))
     batches = sorted({batch for batch, _ in loads})
     llm = LLM(
         str(folder), load_format="dummy", skip_tokenizer_init=True,

@@ -55,7 +55,7 @@ def start(model: str, cache: str) -> None:
         max_model_len=PASSKEY_TOKENS + 512,
         max_num_seqs=32,
         gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=6 << 30,
+        kv_cache_memory_bytes=3 << 30,
     )
 
 
