@@ -31,7 +31,9 @@ MODEL = {
     "tie_word_embeddings": False, "torch_dtype": "bfloat16",
 }  # fmt: skip
 PACKING = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-ATTENTION = re.compile(r"flash|attn|attention|_tq_|turboquant|reduce_segments|stage[12]", re.I)
+ATTENTION = re.compile(
+    r"flash|attn|attention|_tq_|turboquant|reduce_segments|stage[12]|kernel_mha", re.I
+)
 STEPS, PROMPT = 16, 8192
 
 
@@ -52,7 +54,7 @@ def engine(
     head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     cache = tokens * config["num_hidden_layers"] * config["num_key_value_heads"] * head * 4
     kind = options.get("kv_cache_dtype", "auto")
-    cache = int(cache * (1 if kind == "auto" else 0.32 if kind.startswith("rotor") else 0.55))
+    cache = int(cache * (1 if kind == "auto" else 0.4 if kind.startswith("rotor") else 0.55))
     batches = sorted({batch for batch, _ in loads})
     llm = LLM(
         str(folder), load_format="dummy", skip_tokenizer_init=True,
@@ -74,17 +76,23 @@ def engine(
         llm.wait_for_completion(use_tqdm=False)
         return Counter(llm.collective_rpc("busy_milliseconds")[0] if traced else {})
 
+    def median(prompts: np.ndarray, new: int) -> Counter[str]:
+        """Now and then the profiler loses a step."""
+        return sorted((busy(prompts, new) for _ in range(3)), key=Counter.total)[1]
+
     draw = lambda *shape: np.random.randint(5, 30000, shape)  # noqa: E731
     busy(draw(2, PROMPT), 2, traced=False)
     pipe.send("ready")
     while load := pipe.recv():
         try:
             if load == "prompt":
-                pipe.send(busy(draw(1, PROMPT), 1))
+                pipe.send(
+                    sorted((busy(draw(1, PROMPT), 1) for _ in range(3)), key=Counter.total)[1]
+                )
                 continue
             prompts = draw(*load)
             busy(prompts, 2, traced=False)  # the prefix cache now holds the prompts
-            step, short = busy(prompts, 2 + STEPS), busy(prompts, 2)
+            step, short = median(prompts, 2 + STEPS), median(prompts, 2)
             step.subtract(short)
             pipe.send(Counter({name: ms / STEPS for name, ms in step.items()}))
         except Exception:

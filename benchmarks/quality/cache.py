@@ -94,9 +94,12 @@ def texts(prose: str, count: int) -> dict[str, list[list[int]]]:
 def hidden_states(windows: list[list[int]]) -> tuple[Tensor, Tensor]:
     """Every token's last hidden state, and the head."""
     [model], chunks = _llm.apply_model(lambda model: model), []
+    # vLLM gives a lone request its whole budget, whatever the threshold.
+    _llm.llm_engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = CHUNK
     with model.register_forward_hook(lambda _, inputs, output: chunks.append(output.cpu())):
         for window in windows:
             _llm.generate({"prompt_token_ids": window}, _greedy(1), use_tqdm=False)
+    assert max(map(len, chunks)) == CHUNK
     return torch.cat(chunks), model.lm_head.weight.data.cpu()
 
 

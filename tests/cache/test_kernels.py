@@ -8,6 +8,7 @@ import torch
 from quantdock.cache import RECENT_TOKENS
 from quantdock.cache.reference import Scoring
 from quantdock.cache.rows import round_trip
+from quantdock.kernels.cuda.attention import launches
 from quantdock.kernels.cuda.attention.launches import CudaCache
 from tests.cache.server import Heads, Server, error, last
 
@@ -103,6 +104,15 @@ def test_a_context_that_takes_a_warp_many_rounds(kernel):
     server = small(kernel, blocks=256)
     server.step({"a": 3500})
     server.check(server.step({"a": 2}))
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_every_size_of_block(cuda_kernel, which, monkeypatch):
+    server = small(cuda_kernel)
+    server.step({"a": 90, "b": 3, "c": 40})
+    schedule = launches.schedules_for(server.layout, cuda_kernel.gpu)[which]
+    monkeypatch.setattr(launches, "choose_schedule", lambda *_: schedule)
+    server.check(server.step({"a": 1, "b": 4, "c": 1}, padding=1))
 
 
 @pytest.mark.parametrize("copies", [1, 7])

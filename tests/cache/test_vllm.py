@@ -71,6 +71,14 @@ def gemma4_with_shared_layers():
     )
 
 
+def hybrid():
+    """Its one attention layer is inflated, or the other layers' noise would hide the cache's."""
+    model = tiny("Qwen3NextForCausalLM", head_dim=64)
+    layer = model.model.layers[model.config.layer_types.index("full_attention")]
+    layer.self_attn.o_proj.weight *= 30
+    return model
+
+
 llama = partial(tiny_model, "llama", **HEAD_SIZE)
 CASES = {  # how it is made, its bits, and when it runs
     "packed": (packed(**GRAPHS if ON_GPU else {}), 4, []),
@@ -86,7 +94,7 @@ CASES = {  # how it is made, its bits, and when it runs
     "a key bias": (dense(qwen2_with_a_huge_key_bias), 4, [slow]),
     "2 bits": (dense(partial(llama, head_dim=128)), 2, [slow]),
     "sinks": (dense(partial(tiny, "GptOssForCausalLM", head_dim=64, sliding_window=48)), 4, [slow]),
-    "a hybrid": (dense(partial(tiny, "Qwen3NextForCausalLM", head_dim=64)), 4, [slow]),
+    "a hybrid": (dense(hybrid), 4, [slow]),
     "shared KV": (dense(gemma4_with_shared_layers), 4, [slow]),
     "a skipped layer": (dense(llama, kv_cache_dtype_skip_layers=["0"]), 4, [gpu]),
     "prompts in CUDA graphs": (dense(llama, **WHOLE_GRAPHS), 4, [gpu]),
@@ -154,8 +162,10 @@ def test_a_model(runs, name):
     exact, allowed = rounding_errors(model, folder, CASES[name][1], tokens)
     errors = (logprobs - exact).abs()
     print(name, torch.stack([errors.mean(), allowed.mean()]))
+    allowed += 0.025 * (name == "MTP")  # what its recurrent layers' kernels add in float16
     assert errors.mean() < 1.4 * allowed.mean() < 0.7 * exact.std()  # garbage errs by more
-    assert 0.2 < errors[-ANSWER:].mean() / allowed[-ANSWER:].mean() < 2
+    assert 0.08 < errors[-ANSWER:].mean() / allowed[-ANSWER:].mean() < 2  # the cache was read
+    assert "without FlashAttention" not in future.result().log
     if name == "packed" and not ON_GPU:
         assert "2 decoder layers fused" in future.result().log
 

@@ -60,7 +60,6 @@ class LongPrompts:
                 requires_alibi=scoring.slopes is not None,
                 head_size=layer.head_size,
                 has_sinks=scoring.sinks is not None,
-                requires_softcap=bool(scoring.soft_cap),
             )
             prompts = cls(layer, version, _scratch(shape, model.dtype, layer.state.copies.device))
             prompts._probe()

@@ -15,10 +15,9 @@ from quantdock.cache.state import CacheState
 from quantdock.errors import QuantdockError
 from quantdock.kernels.cuda.attention.schedule import (
     TILE_TOKENS,
-    WARPS,
-    row_choices,
-    rows_for,
-    schedule_for,
+    Schedule,
+    choose_schedule,
+    schedules_for,
 )
 from quantdock.kernels.cuda.runtime.compiler import Variant
 from quantdock.kernels.cuda.runtime.driver import Function, Gpu, dry_run
@@ -65,7 +64,9 @@ class CudaCache:
     def compile(self, group: int, dtype: torch.dtype) -> None:
         """All that any step can need, so that no request waits for the compiler."""
         kernels = [self._mapper(name, dtype) for name in ("prepare", "finish", "expand")]
-        kernels += [self._attention(rows, group) for rows in row_choices(self.state.layout)]
+        kernels += [
+            self._attention(each, group) for each in schedules_for(self.state.layout, self.gpu)
+        ]
         with dry_run():
             for kernel in kernels:
                 kernel.launch((1, 1, 1), 1, (), ())
@@ -90,7 +91,7 @@ class CudaCache:
         layout, heads = self.state.layout, self.state.heads
         tokens, group = len(queries), queries.shape[1] // heads
         requests = len(batch.lengths) if read_requests is None else read_requests
-        schedule = schedule_for(layout, rows_for(layout, batch.longest_query * group), self.gpu)
+        schedule = choose_schedule(layout, self.gpu, batch.longest_query * group, heads * requests)
         blocks = schedule.blocks * self.gpu.multiprocessors
         partials = (blocks + heads * requests) * schedule.rows + tokens * heads * group
         rows = tokens * heads * group
@@ -131,8 +132,11 @@ class CudaCache:
             prepare = self._mapper("prepare", queries.dtype)
             prepare.launch((writers + mappers, heads, 1), threads, *arguments)
         if tokens:
-            self._attention(schedule.rows, group).launch(
-                (blocks, 1, 1), 32 * WARPS, *arguments, shared_bytes=schedule.shared_bytes(layout)
+            self._attention(schedule, group).launch(
+                (blocks, 1, 1),
+                32 * schedule.warps,
+                *arguments,
+                shared_bytes=schedule.shared_bytes(layout),
             )
             self._mapper("finish", queries.dtype).launch(
                 (self._map_blocks(tokens * group, 16), heads, 1), threads, *arguments
@@ -164,9 +168,9 @@ class CudaCache:
         bits, width = self.state.layout
         return _function(self.gpu, name, dtype, *([width] if name == "finish" else [bits, width]))
 
-    def _attention(self, rows: int, group: int) -> Function:
-        _, stages, blocks = schedule_for(self.state.layout, rows, self.gpu)
-        return _function(self.gpu, "attend", *self.state.layout, rows, group, stages, blocks)
+    def _attention(self, schedule: Schedule, group: int) -> Function:
+        rows, *shape = schedule
+        return _function(self.gpu, "attend", *self.state.layout, rows, group, *shape)
 
     def _map_blocks(self, vectors: int, at_once: int, shares: int = 1) -> int:
         """For each head. A block keeps its matrices, so no more are used than can run together."""

@@ -6,11 +6,10 @@
 #include "attention/schedule.cuh"
 #include "ptx/barriers.cuh"
 
-constexpr int WARPS = 4;
 constexpr int WARM_TILES = 4;  // that each warp fetches into L2 while prepare.cu runs
 
 // A warp's tiles on their way into shared memory.
-template <int BITS, int WIDTH, int STAGES>
+template <int BITS, int WIDTH, int STAGES, int WARPS>
 struct Ring {
   static constexpr int BYTES = Row<BITS, WIDTH>::TILE_BYTES;
   u8* memory;
@@ -52,7 +51,7 @@ struct Ring {
   }
 };
 
-template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES>
+template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES, int WARPS>
 struct Attention {
   using Work = Item<ROWS, GROUP>;
   using State = Running<ROWS, WIDTH>;
@@ -161,7 +160,7 @@ struct Attention {
     int copies = oldest_copy + (max(first - ITEM_OVERHEAD, 0) + warp) * TILE;
     const int copies_end = oldest_copy + min(stop - ITEM_OVERHEAD, copy_tiles) * TILE;
 
-    Ring<BITS, WIDTH, STAGES> ring = {memory, item.index, item.head, first_tile, tiles};
+    Ring<BITS, WIDTH, STAGES, WARPS> ring = {memory, item.index, item.head, first_tile, tiles};
     ring.look_up(args);
     const uint2* trailer_at = copies < copies_end ? old_trailer(args, item, copies) : nullptr;
     if (is_early) {
@@ -225,11 +224,11 @@ struct Attention {
   }
 };
 
-template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES, int BLOCKS>
+template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES, int WARPS, int BLOCKS>
 __global__ void __launch_bounds__(WARPS * 32, BLOCKS) quantdock_attention_attend(const Arguments args) {
-  using Kernel = Attention<BITS, WIDTH, ROWS, GROUP, STAGES>;
+  using Kernel = Attention<BITS, WIDTH, ROWS, GROUP, STAGES, WARPS>;
   admit_next_kernel();
-  Share<ROWS, GROUP> share(args, WARPS);
+  Share<ROWS, GROUP> share(args, max(WARPS, 4));
   for (bool is_early = true; share.left;) {
     const Request<ROWS, GROUP> request(args, share.request);
     if (share.item >= request.items(args)) {
