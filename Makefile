@@ -27,13 +27,13 @@ lint: .venv/.test
 	$(BIN)/mypy
 
 test-slow: .venv/.test
-	$(BIN)/pytest -m slow
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-storage: .venv/.test .venv-s3/bin/weed
 	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" $(BIN)/pytest tests/vllm_plugin/test_object_storage.py
 
 test-old-vllm: .venv-old-vllm/.test
-	.venv-old-vllm/bin/pytest tests/vllm_plugin
+	OMP_WAIT_POLICY=PASSIVE .venv-old-vllm/bin/pytest -n 2 --dist loadfile tests/vllm_plugin tests/cache/test_vllm.py
 
 # IPEX needs torch 2.7 or 2.8, so it cannot share an environment with vLLM.
 test-ipex: .venv-ipex/.test
@@ -55,8 +55,8 @@ published: .venv/.test $(WRITERS:%=.venv-%/.writer)
 	PUBLISHED_FOLDERS=$(PUBLISHED) $(BIN)/pytest -m '' tests/published
 
 fuzz: .venv/.test
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest tests/checkpoint/test_spec.py \
-		tests/checkpoint/test_reader.py tests/modeling/test_changed_checkpoints.py
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -m '' tests/checkpoint/test_spec.py \
+		tests/checkpoint/test_damage.py tests/checkpoint/test_reader.py tests/modeling/test_changed_checkpoints.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

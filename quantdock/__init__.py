@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from quantdock.layers.loading import load_linear
     from quantdock.modeling import load_model
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["CheckpointWarning", "QuantdockError", "load_linear", "load_model"]
 
 # Engines import this package in every process, so torch waits until it is needed.

@@ -1,6 +1,7 @@
 """What import-linter's layers leave open."""
 
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 import grimp
@@ -16,5 +17,7 @@ def test_no_modules_import_each_other_in_a_cycle():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(graph.modules)
 
 
-def test_the_core_has_few_modules_outside_its_packages():
-    assert len(list((ROOT / "quantdock").glob("*.py"))) <= 8
+def test_no_folder_holds_more_than_12_modules():
+    modules = (path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
+    [(fullest, count)] = Counter(path.parent for path in modules).most_common(1)
+    assert count <= 12, fullest

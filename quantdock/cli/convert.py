@@ -71,7 +71,7 @@ def convert(
 
     from quantdock.checkpoint.read.reader import Checkpoint
     from quantdock.checkpoint.write.card import hub_name_of
-    from quantdock.checkpoint.write.companions import left_out, locate_whole, some_of
+    from quantdock.checkpoint.write.model_files import left_out, locate_whole, some_of
     from quantdock.modeling.conversion import convert_model
 
     checkpoint = Checkpoint(locate_whole(source, revision), zero_points=zero_points)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from quantdock.checkpoint.write.companions import some_of
+from quantdock.checkpoint.write.model_files import some_of
 from quantdock.cli.checks import check_output, find_model
 from quantdock.cli.options import (
     Model,

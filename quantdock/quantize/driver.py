@@ -12,11 +12,11 @@ import torch
 from rich.progress import Progress
 
 from quantdock import __version__
-from quantdock.checkpoint.read.overview import Sizes, stock_refusals
+from quantdock.checkpoint.read.overview import Sizes, refusals_of_engines_alone
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.write.card import Origin, hub_name_of, model_card
-from quantdock.checkpoint.write.companions import left_out, locate_whole
+from quantdock.checkpoint.write.model_files import left_out, locate_whole
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
@@ -129,7 +129,7 @@ class Run:
                 written = Checkpoint(writer.folder, zero_points="auto")
                 made = Origin(model.folder, hub_name, meta)
                 writer.write_card(model_card(written, made, repo_id))
-                sizes, refusals = Sizes.of(written), stock_refusals(written)
+                sizes, refusals = Sizes.of(written), refusals_of_engines_alone(written)
         return Report(
             target,
             sum(header.nbytes for header in model.headers.values()),

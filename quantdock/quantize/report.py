@@ -26,7 +26,7 @@ class Report:
     output_errors: dict[str, float]  # in their place, for a model that predicts no next token
     dense_layers: list[str]  # in the blocks, whatever the recipe says
     unscaled_layers: list[str]  # for which no fold was proven
-    stock_refusals: dict[str, str | None]
+    refusals_of_engines_alone: dict[str, str | None]
     left_out: list[str]
     rotor_version: int
     damage: str | None  # why the model counts as destroyed
@@ -68,7 +68,7 @@ class Report:
         return lines + [
             f"Loads in {engine}: "
             + (f"with quantdock only, as {reason}" if reason else "with or without quantdock")
-            for engine, reason in self.stock_refusals.items()
+            for engine, reason in self.refusals_of_engines_alone.items()
         ]
 
 

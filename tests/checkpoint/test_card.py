@@ -4,7 +4,7 @@ from huggingface_hub import ModelCard
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.card import Origin, model_card
 from tests.models import save_dense, tiny_model
-from vllm_plugin.routing.stock import checkpoint_refusal
+from vllm_plugin.routing.vllm_alone import checkpoint_refusal
 
 HEADER = {"license": "mit", "language": ["en", "fr"], "pipeline_tag": "text-generation"}
 SOURCE_CARD = """---

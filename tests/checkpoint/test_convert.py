@@ -137,7 +137,7 @@ def test_an_upstream_folder_becomes_dense_fp16(cli, tmp_path):
     ]
 
 
-def test_shards_companions_and_both_configs(tmp_path):
+def test_shards_other_files_and_both_configs(tmp_path):
     per_layer = {"k_proj": None, r"1\.mlp": {"bits": 8, "group_size": -1}}
     dense = save_dense(tiny_model(), tmp_path / "dense")
     source = Checkpoint(quantize_folder(dense, tmp_path / "v1", per_layer=per_layer, lm_head=True))

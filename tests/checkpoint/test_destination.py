@@ -16,8 +16,8 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
 from quantdock.checkpoint.write.destination import Destination
 from quantdock.checkpoint.write.writer import CheckpointWriter
-from tests.checkpoint.test_companions import write
 from tests.checkpoint.test_convert import contents
+from tests.checkpoint.test_model_files import write
 from tests.golden_layers import GOLDEN
 
 SOURCE = GOLDEN / "f957712" / "gptq"

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantdock
 import rotorquant_weights
-from tests.checkpoint.test_companions import write
 from tests.checkpoint.test_convert import contents
+from tests.checkpoint.test_model_files import write
 from tests.golden_layers import GOLDEN
 from tests.modeling.folders import error
 from tests.models import dequantized_model, save_dense, tiny_model

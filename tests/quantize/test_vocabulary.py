@@ -48,7 +48,9 @@ def test_the_file_holds_each_table_once_and_the_report_counts_its_error(case):
     assert {n: each.bits for n, each in checkpoint.layers.items() if ".layers." not in n} == widths
     matrices = [n for n in checkpoint.dense_names if len(checkpoint.files.headers[n].shape) > 1]
     assert matrices == ["model.embed_tokens.weight"] * (TABLE not in widths)
-    assert report.stock_refusals["TGI"] and (TABLE not in widths or report.stock_refusals["vLLM"])
+    assert report.refusals_of_engines_alone["TGI"] and (
+        TABLE not in widths or report.refusals_of_engines_alone["vLLM"]
+    )
     assert 0 < divergence(dequantized_model(source), dequantized_model(output)) < 0.7
 
 

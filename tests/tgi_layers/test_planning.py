@@ -5,7 +5,7 @@ import torch
 
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices, Device
-from tgi_layers.claim import Launch
+from tgi_layers.routing import Launch
 from tgi_layers.shard import planning
 
 GEMMA2 = {"model_type": "gemma2", "torch_dtype": "bfloat16", "head_dim": 256}

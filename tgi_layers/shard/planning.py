@@ -15,8 +15,8 @@ from quantdock.hosting.plan import Backend, Choices, Device, Engine, Model, Plan
 from quantdock.hosting.plan.float16 import FLOAT16_MAX
 from quantdock.hosting.plan.overflow_guard import OverflowGuard, residual_scale
 from tgi_layers import defaults
-from tgi_layers.claim import Launch
 from tgi_layers.features import FEATURES
+from tgi_layers.routing import Launch
 from tgi_layers.shard.log import logger
 
 _DTYPES: tuple[str, ...] = ("bfloat16", "float16")

@@ -15,12 +15,12 @@ from quantdock.hosting.plan import Choices
 from quantdock.layers.experts import StackedWeight
 from quantdock.layers.linear import KernelWeight
 from tgi_layers import defaults, features
-from tgi_layers.claim import Launch, open_packed, reason_to_load
 from tgi_layers.features import FEATURES
 from tgi_layers.loading.accounting import check_unread
 from tgi_layers.loading.replacements import Loading, NativeLoading
 from tgi_layers.methods import ANY_FORMAT, method_from_environment
 from tgi_layers.models import DENSE_ONLY_MODEL_TYPES, OWN_MODEL_TYPES, is_read_directly
+from tgi_layers.routing import Launch, open_packed, reason_to_load
 from tgi_layers.server import tgi_module
 from tgi_layers.shard import folders, planning
 from tgi_layers.shard.log import logger, logging_to_tgi

@@ -9,6 +9,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from quantdock.cache import CACHE_BITS
 from quantdock.errors import QuantdockError
 from vllm_plugin.cpu.start_up import START_METHOD, start_method
 
@@ -87,7 +88,7 @@ class WheelCpuPlatform(CpuPlatform):
 
 def _check_supported(config: VllmConfig) -> None:
     cache = config.cache_config.cache_dtype
-    if cache not in ("auto", "float16", "bfloat16") and not cache.startswith("rotorquant"):
+    if cache not in ("auto", "float16", "bfloat16", *CACHE_BITS):
         raise _refusal(f"--kv-cache-dtype {cache}")
     if config.parallel_config.decode_context_parallel_size > 1:
         raise _refusal("decode context parallelism")

@@ -26,8 +26,8 @@ from quantdock.hosting.packed_view import PackedView, Part, unwatch, watch
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs
-from vllm_plugin.loading.completeness import CompletenessCheck, misfit
-from vllm_plugin.loading.install import install, offload
+from vllm_plugin.layers.completeness import CompletenessCheck, misfit
+from vllm_plugin.layers.install import install, offload
 
 _LOADER_ERRORS = (AssertionError, IndexError, RuntimeError)
 

@@ -19,9 +19,9 @@ from quantdock.layers.embedding import QuantEmbedding, RowEmbedding
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, select_outputs
+from vllm_plugin.layers.completeness import CompletenessCheck, misfit
+from vllm_plugin.layers.install import install, leave_out_of_reloading
 from vllm_plugin.layers.linear import mark_unloaded
-from vllm_plugin.loading.completeness import CompletenessCheck, misfit
-from vllm_plugin.loading.install import install, leave_out_of_reloading
 
 
 class QuantVocabularyMethod(QuantizeMethodBase):

@@ -18,9 +18,9 @@ from quantdock.hosting.packed_view import PackedView, Part
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, select_outputs
+from vllm_plugin.layers.completeness import CompletenessCheck, misfit
 from vllm_plugin.layers.expert_layout import DOWN, FIRST, activation_of, gate_and_up
-from vllm_plugin.loading.completeness import CompletenessCheck, misfit
-from vllm_plugin.loading.install import install
+from vllm_plugin.layers.install import install
 
 Matrix = Weight | Tensor
 Piece = Part | Matrix  # some neighbouring rows of one projection of one expert

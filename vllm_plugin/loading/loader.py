@@ -29,13 +29,13 @@ from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView
 from quantdock.layers.embedding import RowEmbedding
 from quantdock.layers.warmup import compile_kernels
+from vllm_plugin.layers.completeness import CompletenessCheck
 from vllm_plugin.layers.experts import QuantMoEMethod
+from vllm_plugin.layers.install import structure
 from vllm_plugin.layers.linear import LinearLoader
 from vllm_plugin.layers.vocabulary import VocabularyLoader
 from vllm_plugin.loading import sources
-from vllm_plugin.loading.completeness import CompletenessCheck
 from vllm_plugin.loading.experts import ExpertsLoader
-from vllm_plugin.loading.install import structure
 from vllm_plugin.loading.row_order import check_row_order
 
 Stream = Iterable[tuple[str, Tensor]]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 
+from quantdock.cache import CACHE_BITS
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices, Device, Engine, Model, Plan, make_plan
 from quantdock.hosting.plan.decide import SWITCH_VARIABLE
@@ -89,7 +90,7 @@ def _with_named_backends(engine: Engine, names: set[str | None]) -> Engine:
 
 
 def _is_low_bit(cache: Any) -> bool:
-    return bool(cache.cache_dtype.startswith("rotorquant"))
+    return cache.cache_dtype in CACHE_BITS
 
 
 def _has_only_low_bit_layers(cache: Any) -> bool:

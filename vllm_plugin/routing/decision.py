@@ -19,7 +19,7 @@ from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import DamagedFile, MisreadFormat, QuantdockError, UnsupportedFormat
 from vllm_plugin import features
 from vllm_plugin.loading import sources
-from vllm_plugin.routing import stock as vllm_alone
+from vllm_plugin.routing import vllm_alone
 
 OUR_METHODS = ("quantdock", "omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 # vLLM's names for the formats that we read too. They ask for a format, not for its kernels.

@@ -45,7 +45,7 @@ def size_text(count: float) -> str:
     return f"{count / 1000**power:,.{1 + (power > 2)}f} {' kMGT'[power]}B"
 
 
-def stock_refusals(checkpoint: Checkpoint) -> dict[str, str | None]:
+def refusals_of_engines_alone(checkpoint: Checkpoint) -> dict[str, str | None]:
     """For each engine, why it needs quantdock; None if it does not. Its own adapter answers."""
-    engines = sorted(entry_points(group="quantdock.stock_engines"), key=lambda e: e.name != "vLLM")
+    engines = sorted(entry_points(group="quantdock.engines_alone"), key=lambda e: e.name != "vLLM")
     return {engine.name: engine.load()(checkpoint) for engine in engines}

@@ -16,10 +16,10 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from quantdock.checkpoint.formats import FORMATS
-from quantdock.checkpoint.read.overview import Sizes, size_text, stock_refusals
+from quantdock.checkpoint.read.overview import Sizes, refusals_of_engines_alone, size_text
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import first_line, read_text
-from quantdock.checkpoint.write.companions import CARD
+from quantdock.checkpoint.write.model_files import CARD
 from quantdock.checkpoint.write.privacy import REMOVED, without_paths
 from quantdock.errors import CheckpointWarning
 
@@ -165,7 +165,7 @@ def _has_chat_template(folder: Path) -> bool:
 
 def _engines(model: Checkpoint) -> Iterator[str]:
     rows = []
-    for engine, reason in stock_refusals(model).items():
+    for engine, reason in refusals_of_engines_alone(model).items():
         reason = reason and reason.replace(str(model.folder), "the folder")
         rows.append(f"| {engine} | Yes | {f'No: {_code(reason)}' if reason else 'Yes'} |")
     if rows:

@@ -16,7 +16,7 @@ from pathlib import Path, PurePath
 from filelock import FileLock, Timeout
 
 from quantdock.checkpoint.store.files import read_json
-from quantdock.checkpoint.write.companions import CARD, is_licence, needed_files, some_of
+from quantdock.checkpoint.write.model_files import CARD, is_licence, needed_files, some_of
 from quantdock.checkpoint.write.record import RECORD, unchanged_files, write_record
 from quantdock.errors import CheckpointWarning, QuantdockError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quantdock.checkpoint.store.files import first_line, refuse_lfs_pointer
-from quantdock.checkpoint.write.companions import is_licence
+from quantdock.checkpoint.write.model_files import is_licence
 from quantdock.errors import QuantdockError
 from quantdock.quantize.data.text.decoding import pieces, suffix_of
 from quantdock.quantize.data.text.delimited import delimited_records

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from quantdock.checkpoint.write.companions import is_licence, locate_whole, needed_files
+from quantdock.checkpoint.write.model_files import is_licence, locate_whole, needed_files
 from tests.golden_layers import GOLDEN, LAYER, golden_folder
 from tests.models import save_dense, tiny_model
 

@@ -9,7 +9,7 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.tgi_layers.layers import edit_config, edit_tensors
-from tgi_layers.claim import Launch, checkpoint_refusal, open_packed, reason_to_load
+from tgi_layers.routing import Launch, checkpoint_refusal, open_packed, reason_to_load
 from tgi_layers.shard import folders
 
 LAYER = "model.layers.0.mlp.up_proj"
