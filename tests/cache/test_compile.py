@@ -28,4 +28,4 @@ def test_all_that_a_layer_needs_compiles(target, monkeypatch):
     monkeypatch.setattr(Function, "load", lambda self, module: built.append(module.symbol))
     state = CacheState(RowLayout(3, 128), 2, 128, torch.device("cpu"))
     CudaCache(state, GPUS[target]).compile(group=4, dtype=torch.float16)
-    assert len(set(built)) == 7
+    assert len(set(built)) == 6

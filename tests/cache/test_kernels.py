@@ -106,7 +106,7 @@ def test_a_context_that_takes_a_warp_many_rounds(kernel):
     server.check(server.step({"a": 2}))
 
 
-@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("which", range(2))
 def test_every_size_of_block(cuda_kernel, which, monkeypatch):
     server = small(cuda_kernel)
     server.step({"a": 90, "b": 3, "c": 40})

@@ -8,8 +8,8 @@ from quantdock.cache.rows import RowLayout
 from quantdock.kernels.cuda.runtime.driver import Gpu
 
 TILE_TOKENS = 16
-_WARP_CHOICES = 1, 4, 12
-_BLOCKS_FOR_AN_ITEM = 2
+_WARP_CHOICES = 2, 6
+_BLOCKS_FOR_AN_ITEM = 8
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
