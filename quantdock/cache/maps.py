@@ -79,11 +79,12 @@ def fit_map(vectors: Moments, firsts: Moments, cost: Tensor, width: int) -> Map:
     mean, second = vectors.mean, vectors.second
     # A head that hardly varied here may still do so later, so its size sets a floor too.
     spread = _damped(second - mean[:, :, None] * mean[:, None], 1e-3 * second + firsts.second / 100)
-    cost_root = _power(_damped(cost, cost), 1 / 2)
-    balance = _power(cost_root @ spread @ cost_root, -1 / 4) @ cost_root
-    balance *= (width / _diagonal(balance @ spread @ balance.mT).sum(-1)).sqrt()[:, None, None]
+    cost_root, cost_unroot = _power_and_inverse(_damped(cost, cost), 1 / 2)
+    whiten, colour = _power_and_inverse(cost_root @ spread @ cost_root, -1 / 4)
+    balance = whiten @ cost_root
+    gain = (width / _diagonal(balance @ spread @ balance.mT).sum(-1)).sqrt()[:, None, None]
     rotation = _rotation(width)[:, : mean.shape[1]]
-    forward, inverse = rotation @ balance, torch.linalg.inv(balance) @ rotation.T
+    forward, inverse = gain * rotation @ balance, cost_unroot @ colour @ rotation.T / gain
     anchor = (forward @ (firsts.mean - mean)[..., None])[..., 0]
     return Map(*(part.float() for part in (mean, forward, inverse, anchor)))
 
@@ -99,10 +100,11 @@ def _damped(matrices: Tensor, also: Tensor) -> Tensor:
     return matrices + torch.diag_embed(_DAMPING * _diagonal(matrices) + floor)
 
 
-def _power(matrices: Tensor, exponent: float) -> Tensor:
+def _power_and_inverse(matrices: Tensor, exponent: float) -> tuple[Tensor, Tensor]:
+    """Not through ``linalg.inv``: on several threads, MKL's batched LU fails at size 256."""
     values, vectors = torch.linalg.eigh(matrices)
-    values = values.maximum(1e-14 * values[:, -1:])
-    return vectors * values[:, None] ** exponent @ vectors.mT
+    powers = values.maximum(1e-14 * values[:, -1:])[:, None] ** exponent
+    return vectors * powers @ vectors.mT, vectors / powers @ vectors.mT
 
 
 @cache

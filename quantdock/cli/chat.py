@@ -32,7 +32,7 @@ def chat(
     """Talk to a model, with no server. It answers greedily."""
     find_model(model, revision)
 
-    from quantdock.modeling.generation import Conversation, Generator
+    from quantdock.cli.generation import Conversation, Generator
 
     generator = Generator(
         model,

@@ -98,7 +98,7 @@ def convert(
     if names := left_out(checkpoint.folder, weights):
         print(f"Left out, as loading does not need them: {some_of(names)}")
     if generate:
-        from quantdock.modeling.generation import Generator
+        from quantdock.cli.generation import Generator
 
         generator = Generator(output, zero_points="auto")
         print(SAMPLE_PROMPT + generator.complete(SAMPLE_PROMPT, max_new_tokens=24))

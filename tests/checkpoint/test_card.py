@@ -44,7 +44,7 @@ def test_the_card_and_the_report_say_what_routing_decides(quantized, flags):
     assert f"| vLLM | Yes | {f'No: `{reason}`' if reason else 'Yes'} |" in card.text
     assert f"Loads in vLLM: with {f'quantdock only, as {reason}' if reason else 'or'}" in printed
     divergence = printed.partition("original: ")[2][:5]
-    assert f"| `` a`\\|<b>.txt `` | 510 | {divergence}" in card.text
+    assert f"| `local text` | 510 | {divergence}" in card.text and "<b>" not in card.text
     assert printed.endswith(f"Serve it with: vllm serve {output} --host 127.0.0.1\n")
 
 

@@ -121,11 +121,11 @@ def test_no_backend_with_a_cap_is_an_error(setup):
         plan(GEMMA2_9B, T4, setup)
 
 
-def test_an_explicit_backend_wins_with_a_warning_where_in_doubt():
-    for backend, warning in ("FLASHINFER", "needs capability 8.0"), ("CUSTOM", "cannot tell"):
-        result = plan(GEMMA2_9B, T4, backend=backend)
-        assert result.attention == backend
-        assert warning in result.warnings[0]
+def test_an_explicit_backend_wins_unless_it_may_drop_the_cap():
+    result = plan(GEMMA2_9B, T4, backend="FLASHINFER")
+    assert result.attention == "FLASHINFER" and "needs capability 8.0" in result.warnings[0]
+    with pytest.raises(QuantdockError, match="cannot tell whether attention backend CUSTOM"):
+        plan(GEMMA2_9B, T4, backend="CUSTOM")
 
 
 @pytest.mark.parametrize("dtype", ["half", "bfloat16"])

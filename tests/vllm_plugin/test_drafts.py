@@ -38,4 +38,4 @@ def take_deepseeks_shortcut():
 
 def test_deepseeks_shortcut_for_a_dense_weight_is_switched_off():
     outcome = check("DeepseekV3ForCausalLM", take_deepseeks_shortcut)
-    assert outcome.verdict == WORKS and outcome.ran, outcome
+    assert outcome.verdict == WORKS and "text" in outcome.compared, outcome

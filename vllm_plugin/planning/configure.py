@@ -13,7 +13,6 @@ from vllm.logger import init_logger
 from quantdock.cache import CACHE_BITS
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices, Device, Engine, Model, Plan, make_plan
-from quantdock.hosting.plan.decide import SWITCH_VARIABLE
 from quantdock.hosting.plan.facts import DTYPES, Backend, dtype_name
 from vllm_plugin.planning import host
 from vllm_plugin.planning.backends import FLASHINFER, NAMED_BACKENDS, Setup, vllm_engine
@@ -80,12 +79,7 @@ def apply_plan(args: Any, config: Any) -> None:
 
 
 def _with_named_backends(engine: Engine, names: set[str | None]) -> Engine:
-    others = sorted(filter(None, names - {backend.name for backend in engine.backends}))
-    if unknown := [name for name in others if name not in NAMED_BACKENDS]:
-        raise QuantdockError(
-            f"as far as quantdock knows, attention backend {unknown[0]} does not apply the soft "
-            f"cap: leave it unset, or set {SWITCH_VARIABLE}=0 if you know that it does"
-        )
+    others = [name for name in NAMED_BACKENDS if name in names]
     return replace(engine, backends=(*engine.backends, *map(Backend, others)))
 
 

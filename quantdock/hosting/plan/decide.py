@@ -161,9 +161,12 @@ def _explicit_attention(
         return _Attention(name, "asked for")
     cap = f"the soft cap of {model.soft_cap:g}"
     backend = next((backend for backend in engine.backends if backend.name == name), None)
-    if backend is None:
-        return _Attention(name, "asked for", f"cannot tell whether {name} applies {cap}")
     way_out = "leave the attention backend unset to get one that does"
+    if backend is None:
+        raise QuantdockError(
+            f"cannot tell whether attention backend {name} applies {cap}: {way_out}, "
+            f"or set {SWITCH_VARIABLE}=0"
+        )
     if not backend.applies_soft_cap:
         raise QuantdockError(f"attention backend {name} does not apply {cap}: {way_out}")
     warning = backend.warning

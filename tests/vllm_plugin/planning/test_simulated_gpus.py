@@ -133,7 +133,6 @@ def test_flashinfer_is_kept_from_its_kernels_that_drop_the_cap(serve):
     "flags",
     [
         ["--attention-backend", "FLEX_ATTENTION"],
-        ["--attention-backend", "TRITON_MSA"],
         ["--attention-config", '{"backend": "TURBOQUANT"}'],
         ["--attention-config", '{"backend_per_kind": {"sliding_window": "FLEX_ATTENTION"}}'],
         ["--attention-config", '{"use_trtllm_attention": true}'],
