@@ -138,6 +138,17 @@ def test_a_prefix_that_is_shared_in_the_step_that_computes_it(kernel):
     server.check(server.step({"a": 64, "b": 1}, forks={"b": "a"}))
 
 
+def test_rows_that_a_draft_stores_apart_from_attention(cuda_kernel):
+    server = small(cuda_kernel)
+    server.step({"a": 20})
+    with_attention = server.stored("a")
+    server.pages.fill_(255)
+    _, new = cuda_kernel.arguments(server)
+    CudaCache(server.state, cuda_kernel.gpu).write(server.pages, new)
+    assert all(map(torch.equal, server.stored("a"), with_attention))
+    server.check(server.step({"a": 1}), copied=last(1, 21))
+
+
 def test_a_rejected_draft_leaves_no_trace(kernel):
     server = small(kernel)
     server.step({"a": 40})

@@ -95,6 +95,11 @@ CASES = {  # how it is made, its bits, and when it runs
     "2 bits": (dense(partial(llama, head_dim=128)), 2, [slow]),
     "sinks": (dense(partial(tiny, "GptOssForCausalLM", head_dim=64, sliding_window=48)), 4, [slow]),
     "a hybrid": (dense(hybrid), 4, [slow]),
+    "chunked attention": (
+        dense(partial(tiny, "Llama4ForCausalLM", attention_chunk_size=96)),
+        4,
+        [slow],
+    ),
     "shared KV": (dense(gemma4_with_shared_layers), 4, [slow]),
     "a skipped layer": (dense(llama, kv_cache_dtype_skip_layers=["0"]), 4, [gpu]),
     "prompts in CUDA graphs": (dense(llama, **WHOLE_GRAPHS), 4, [gpu]),

@@ -185,7 +185,7 @@ def test_a_flag_names_the_column_or_a_pair(tmp_path):
         ("a.txt", b"GIF8\0\0\0\0", "zero bytes"),
         ("a.txt.gz", b"plain", "could not be read"),
         ("a.txt.gz", gzip.compress(PLAIN.encode())[:-12], "could not be read"),
-        ("a.txt.zst", zstandard.compress(PLAIN.encode() * 500)[:-4], "could not be read"),
+        ("a.txt.zst", zstandard.compress(PLAIN.encode())[:-4], "could not be read"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.xlsx", b"PK", "save it as text"),
         ("folder", {"model.py": ""}, "has no file that ends in"),

@@ -66,7 +66,8 @@ static Error run_layer(const DecoderStep *step, float *scratch) {
     parallel_for(isa->rotate_heads, &stage, tokens, qkv.width / 4);
     CacheWrite write = {step->pages, step->slots, columns_of(qkv, queries, keys),
                         columns_of(qkv, queries + keys, keys)};
-    Attention read = {step->pages, step->batch, decoder->scoring, columns_of(qkv, 0, queries), mixed};
+    Attention read = {step->pages, step->batch, decoder->scoring, columns_of(qkv, 0, queries),
+                      mixed};
     if (step->pages.low_bit) {
         TRY(attend_low_bit(&write, &read));
     } else {

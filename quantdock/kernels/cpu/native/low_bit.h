@@ -43,7 +43,9 @@ typedef struct {
 /* Stores the step's keys and values, and attends. */
 Error attend_low_bit(const CacheWrite *write, const Attention *call);
 
-static inline int64_t side_bytes(const LowBit *cache) { return RUN * cache->width * cache->bits / 8; }
+static inline int64_t side_bytes(const LowBit *cache) {
+    return RUN * cache->width * cache->bits / 8;
+}
 static inline int64_t copy_bytes(const LowBit *cache) { return 2 * cache->width + 16; }
 
 static inline uint8_t *run_at(const Pages *pages, int64_t block, int64_t head, int64_t offset) {
@@ -56,7 +58,8 @@ static inline Trailers *trailers_of(const LowBit *cache, const uint8_t *run) {
 }
 
 static inline uint8_t *copy_for(const LowBit *cache, int64_t head, uint32_t ticket) {
-    return cache->copies + (head * cache->capacity + ticket / 2 % cache->capacity) * copy_bytes(cache);
+    return cache->copies +
+           (head * cache->capacity + ticket / 2 % cache->capacity) * copy_bytes(cache);
 }
 
 typedef struct {

@@ -6,10 +6,10 @@
 
 typedef struct {
     Query query;
-    int32_t low, high; /* of all that it sees; `query` has those of the pass in hand */
+    int32_t low, high;            /* of all that it sees; `query` has those of the pass in hand */
     float from_mean, from_anchor; /* its products with the points that keys are measured from */
     float step, sum;              /* of `rounded` */
-    float centres, anchored;      /* what its sums still lack: of the codes' centre, and the anchor */
+    float centres, anchored; /* what its sums still lack: of the codes' centre, and the anchor */
     int8_t rounded[MAX_WIDTH];
 } MappedQuery;
 
@@ -19,7 +19,8 @@ INLINE words plane_of(int bits, const uint8_t *unit, int plane) {
         UNROLL
         for (int bit = 0; bit < 3; bit++) {
             Place place = place_of(bits, plane, bit);
-            codes |= load_words(unit + place.word * TILE * 4) >> (place.shift - bit) & 0x01010101 << bit;
+            codes |= load_words(unit + place.word * TILE * 4) >> (place.shift - bit) & 0x01010101
+                                                                                           << bit;
         }
         return codes;
     }
@@ -36,7 +37,8 @@ INLINE void add_unit(int bits, int count, const uint8_t *unit, const int8_t *fac
         words codes = plane_of(bits, unit, plane);
         UNROLL
         for (int row = 0; row < count; row++)
-            sums[row] = add_products(sums[row], codes, (ints){0} + four_bytes(factors + row * stride + 4 * plane));
+            sums[row] = add_products(sums[row], codes,
+                                     (ints){0} + four_bytes(factors + row * stride + 4 * plane));
     }
     UNROLL
     for (int row = 0; row < count; row++)
@@ -79,7 +81,8 @@ INLINE void attend_run_of(int bits, int count, const Attention *call, const uint
         ints totals[QUAD] = {0};
         for (int64_t column = 0; column < width; column += RUN) {
             int64_t unit = (at / TILE * (width / RUN) + column / RUN) * unit_bytes;
-            add_unit(bits, count, run + unit + at % TILE * 4, queries->rounded + column, sizeof *queries, totals);
+            add_unit(bits, count, run + unit + at % TILE * 4, queries->rounded + column,
+                     sizeof *queries, totals);
             for (int line = 0; at % TILE == 0 && line < bits; line++)
                 prefetch(next, unit + 64 * line);
         }
@@ -88,7 +91,8 @@ INLINE void attend_run_of(int bits, int count, const Attention *call, const uint
         for (int row = 0; row < count; row++) {
             const MappedQuery *query = queries + row;
             floats product = (to_floats(totals[row]) - centre * query->sum) * query->step;
-            floats base = choose((ints)scales < 0, splat(query->from_anchor), splat(query->from_mean));
+            floats base =
+                choose((ints)scales < 0, splat(query->from_anchor), splat(query->from_mean));
             store(scores[row], at, FLOAT32, magnitude(scales) * product + base);
         }
     }
@@ -98,10 +102,12 @@ INLINE void attend_run_of(int bits, int count, const Attention *call, const uint
         shrink_sums(query, sums + row * width, width, shrink);
         floats anchored = {0};
         for (int at = 0; at < RUN; at += LANES) {
-            floats weight = load(scores[row], at, FLOAT32), scales = widen_halves(trailers->scales[VALUES] + at);
+            floats weight = load(scores[row], at, FLOAT32),
+                   scales = widen_halves(trailers->scales[VALUES] + at);
             anchored += choose((ints)scales < 0, weight, splat(0));
             /* The scale of a position that is not seen may be NaN. */
-            store(scores[row], at, FLOAT32, choose(weight > 0, weight * magnitude(scales), splat(0)));
+            store(scores[row], at, FLOAT32,
+                  choose(weight > 0, weight * magnitude(scales), splat(0)));
         }
         steps[row] = round_to_bytes(scores[row], RUN, weights[row], &sum);
         query->centres += centre * sum * steps[row], query->anchored += sum_lanes(anchored);
@@ -122,16 +128,23 @@ INLINE void attend_run_of(int bits, int count, const Attention *call, const uint
 
 OUTLINE void attend_run(int count, const Attention *call, const uint8_t *run, const uint8_t *next,
                         int32_t start, MappedQuery *queries, float *sums) {
-#define WITH(depth, rows)                                \
+#define WITH(depth, rows)                                    \
     if (call->pages.low_bit->bits == depth && count == rows) \
         attend_run_of(depth, rows, call, run, next, start, queries, sums);
-#define WITH_ANY_ROWS(bits) WITH(bits, 1) WITH(bits, 2) WITH(bits, 3) WITH(bits, 4)
-    WITH_ANY_ROWS(2) WITH_ANY_ROWS(3) WITH_ANY_ROWS(4)
+#define WITH_ANY_ROWS(bits) \
+    WITH(bits, 1)           \
+    WITH(bits, 2)           \
+    WITH(bits, 3)           \
+    WITH(bits, 4)
+    WITH_ANY_ROWS(2)
+    WITH_ANY_ROWS(3)
+    WITH_ANY_ROWS(4)
 #undef WITH_ANY_ROWS
 #undef WITH
 }
 
-INLINE const uint8_t *run_of(const Attention *call, int64_t request, int64_t head, int32_t position) {
+INLINE const uint8_t *run_of(const Attention *call, int64_t request, int64_t head,
+                             int32_t position) {
     int32_t size = call->pages.block_size;
     int32_t block = call->batch.table[request * call->batch.table_width + position / size];
     return run_at(&call->pages, block, head, position % size);
@@ -155,8 +168,9 @@ INLINE void attend_pages(const Attention *call, int64_t request, int64_t head, b
     }
 }
 
-INLINE void attend_recent(const LowBitStep *step, const HeadMaps *maps, int64_t request, int64_t head,
-                          MappedQuery *queries, int64_t rows, const float *mapped, float *sums) {
+INLINE void attend_recent(const LowBitStep *step, const HeadMaps *maps, int64_t request,
+                          int64_t head, MappedQuery *queries, int64_t rows, const float *mapped,
+                          float *sums) {
     const Attention *call = step->items.call;
     const LowBit *cache = call->pages.low_bit;
     const int64_t width = cache->width;
@@ -168,11 +182,13 @@ INLINE void attend_recent(const LowBitStep *step, const HeadMaps *maps, int64_t 
     for (int32_t position = first; position < first + count; position++) {
         const uint8_t *run = run_of(call, request, head, position), *copy;
         if (step->fresh && position >= context) {
-            copy = step->fresh + ((starts[0] + position - context) * call->pages.heads + head) * copy_bytes(cache);
+            copy = step->fresh + ((starts[0] + position - context) * call->pages.heads + head) *
+                                     copy_bytes(cache);
         } else {
             const Trailers *all = trailers_of(cache, run);
             int token = position % RUN;
-            Trailer trailer = {{all->scales[KEYS][token], all->scales[VALUES][token]}, all->tickets[token]};
+            Trailer trailer = {{all->scales[KEYS][token], all->scales[VALUES][token]},
+                               all->tickets[token]};
             copy = copy_for(cache, head, trailer.ticket);
             if (trailer.ticket % 2 == 0 || memcmp(copy + 2 * width + 8, &trailer, sizeof trailer))
                 copy = NULL;
@@ -192,7 +208,8 @@ INLINE void attend_recent(const LowBitStep *step, const HeadMaps *maps, int64_t 
             for (int i = 0; i < seen; i++) {
                 UNROLL
                 for (int part = 0; part < 4; part++)
-                    parts[part] += scores[i] * load(recent[skipped + i][VALUES], at + part * LANES, FLOAT32);
+                    parts[part] +=
+                        scores[i] * load(recent[skipped + i][VALUES], at + part * LANES, FLOAT32);
             }
             memcpy(sums + at, parts, sizeof parts);
         }
@@ -213,10 +230,12 @@ INLINE void attend_low_bit_item(const LowBitStep *step, int64_t request, int64_t
     float plain[padded * width], mapped[padded * width], sums[padded * width];
     memset(plain, 0, sizeof plain), memset(sums, 0, sizeof sums);
     for (int64_t row = 0; row < rows; row++) {
-        int64_t token = starts[0] + (first + row) / group, own_head = head * group + (first + row) % group;
+        int64_t token = starts[0] + (first + row) / group,
+                own_head = head * group + (first + row) % group;
         Query query = start_query(call, request, token, own_head);
         float *x = plain + row * width;
-        convert(x, FLOAT32, element(&call->queries, token, own_head * size), call->queries.type, size);
+        convert(x, FLOAT32, element(&call->queries, token, own_head * size), call->queries.type,
+                size);
         for (int64_t i = 0; i < size; i++)
             x[i] *= (float)call->scoring.scale;
         queries[row] = (MappedQuery){query, query.low, query.high, dot(x, maps.means, width)};
@@ -239,18 +258,22 @@ INLINE void attend_low_bit_item(const LowBitStep *step, int64_t request, int64_t
 
     for (int64_t row = 0; row < rows; row++)
         for (int64_t i = 0; i < width; i++)
-            sums[row * width + i] += queries[row].anchored * maps.anchors[width + i] - queries[row].centres;
+            sums[row * width + i] +=
+                queries[row].anchored * maps.anchors[width + i] - queries[row].centres;
     for (int64_t row = 0; row < padded; row += QUAD)
         map_vectors(&maps, VALUES_BACK, QUAD, sums + row * width, plain + row * width);
     for (int64_t row = 0; row < rows; row++) {
         const Query *query = &queries[row].query;
-        int64_t token = starts[0] + (first + row) / group, own_head = head * group + (first + row) % group;
+        int64_t token = starts[0] + (first + row) / group,
+                own_head = head * group + (first + row) % group;
         float share = query->total ? 1 / query->total : 0, *x = plain + row * width;
         const float *sinks = call->scoring.sinks.data;
-        float of_mean = 1 - (sinks ? share * exponential(splat(sinks[own_head] - query->peak))[0] : 0);
+        float of_mean =
+            1 - (sinks ? share * exponential(splat(sinks[own_head] - query->peak))[0] : 0);
         for (int64_t i = 0; i < size; i++)
             x[i] = x[i] * share + maps.means[width + i] * of_mean;
-        convert(element(&call->output, token, own_head * size), call->output.type, x, FLOAT32, size);
+        convert(element(&call->output, token, own_head * size), call->output.type, x, FLOAT32,
+                size);
     }
 }
 

@@ -42,8 +42,9 @@ INLINE void map_vectors(const HeadMaps *maps, int which, int count, const float 
         for (int64_t at = 0; at < width; at += LANES) {
             UNROLL
             for (int i = 0; i < 2 * count; i++)
-                sums[i / count][i % count] += load(matrix, (row + i / count) * width + at, FLOAT16) *
-                                              load(from, i % count * width + at, FLOAT32);
+                sums[i / count][i % count] +=
+                    load(matrix, (row + i / count) * width + at, FLOAT16) *
+                    load(from, i % count * width + at, FLOAT32);
         }
         UNROLL
         for (int i = 0; i < 2 * count; i++)
@@ -72,7 +73,8 @@ INLINE float round_vector(const float *x, int bits, int64_t width, float *levels
     for (int i = 0; i < 4; i++) {
         float step = usual * (0.85f + 0.1f * i);
         round_to_levels(x, step, bits, width, levels);
-        float product = dot(levels, x, width), explained = product * product / dot(levels, levels, width);
+        float product = dot(levels, x, width),
+              explained = product * product / dot(levels, levels, width);
         if (explained > best)
             best = explained, best_step = step;
     }
@@ -99,7 +101,8 @@ INLINE Code code_of(const LowBit *cache, int side, int token, int column) {
                   summed / 4};
 }
 
-INLINE void store_codes(const LowBit *cache, uint8_t *run, int side, int token, const float *levels) {
+INLINE void store_codes(const LowBit *cache, uint8_t *run, int side, int token,
+                        const float *levels) {
     int bits = cache->bits;
     for (int column = 0; column < cache->width; column++) {
         Code code = code_of(cache, side, token, column);
@@ -119,14 +122,16 @@ INLINE void write_row(const LowBitStep *step, int64_t token, int64_t head) {
     const LowBit *cache = pages->low_bit;
     int64_t width = cache->width, slot = write->slots.data[token], place = slot % RUN;
     HeadMaps maps = maps_of(cache, head);
-    uint8_t *run = slot < 0 ? NULL : run_at(pages, slot / pages->block_size, head, slot % pages->block_size);
+    uint8_t *run =
+        slot < 0 ? NULL : run_at(pages, slot / pages->block_size, head, slot % pages->block_size);
     uint8_t *fresh = step->fresh + (token * pages->heads + head) * copy_bytes(cache);
     Trailer *own = (Trailer *)(fresh + 2 * width), *tag = own + 1;
     for (int side = KEYS; side <= VALUES; side++) {
         const Rows *from = side == KEYS ? &write->keys : &write->values;
         const float *anchor = maps.anchors + side * width;
         float raw[MAX_WIDTH] = {0}, x[MAX_WIDTH], levels[MAX_WIDTH];
-        convert(raw, FLOAT32, element(from, token, head * pages->head_size), from->type, pages->head_size);
+        convert(raw, FLOAT32, element(from, token, head * pages->head_size), from->type,
+                pages->head_size);
         for (int64_t i = 0; i < width; i++)
             raw[i] -= maps.means[side * width + i];
         map_vectors(&maps, side, 1, raw, x);
@@ -151,7 +156,8 @@ INLINE void write_row(const LowBitStep *step, int64_t token, int64_t head) {
         memcpy(copy_for(cache, head, tag->ticket), fresh, copy_bytes(cache));
 }
 
-/* An item is a head's token. Tokens of one run share bytes, so the first of them writes them all. */
+/* An item is a head's token. Tokens of one run share bytes, so the first of them writes them all.
+ */
 TARGET static void write_low_bit(void *context, int64_t first, int64_t stop) {
     const LowBitStep *step = context;
     const int64_t *slots = step->write->slots.data, tokens = step->write->keys.count;
@@ -189,7 +195,8 @@ INLINE void read_row(const LowBit *cache, const HeadMaps *maps, const uint8_t *r
         for (int64_t at = 0; at < width; at += LANES) {
             floats levels = copy ? to_floats((ints)widen_bytes(copy + side * width + at)) - 127.5f
                                  : load(to, at, FLOAT32);
-            store(to, at, FLOAT32, levels * step + anchored * load(maps->anchors, side * width + at, FLOAT32));
+            store(to, at, FLOAT32,
+                  levels * step + anchored * load(maps->anchors, side * width + at, FLOAT32));
         }
     }
 }

@@ -67,8 +67,8 @@ Error list_items(const Attention *call, AttentionItems *items) {
             "slopes and sinks must hold one float for each head");
     TRY(check_batch(call));
 
-    *items = (AttentionItems){call, heads / pages->heads,
-                              calloc(batch->requests + 1, sizeof(int64_t))};
+    *items =
+        (AttentionItems){call, heads / pages->heads, calloc(batch->requests + 1, sizeof(int64_t))};
     REQUIRE(items->first_items, "out of memory");
     double scores = 0;
     for (int64_t request = 0; request < batch->requests; request++) {

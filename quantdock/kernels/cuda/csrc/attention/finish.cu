@@ -4,7 +4,8 @@
 
 template <typename T>
 INLINE float sink_of(const Arguments& args, int head) {
-  return args.wide_sinks ? ((const float*)args.sinks)[head] : widen<T>(((const u16*)args.sinks)[head]);
+  return args.wide_sinks ? ((const float*)args.sinks)[head]
+                         : widen<T>(((const u16*)args.sinks)[head]);
 }
 
 template <int WIDTH>

@@ -20,14 +20,18 @@ struct Request {
   }
 
   INLINE int context() const { return length - tokens; }
-  INLINE int items(const Arguments& args) const { return (tokens * GROUP + ROWS - 1) / ROWS * args.heads; }
+  INLINE int items(const Arguments& args) const {
+    return (tokens * GROUP + ROWS - 1) / ROWS * args.heads;
+  }
 
   // The most tokens whose queries one item holds.
   INLINE int item_tokens() const {
     return min(tokens, ROWS % GROUP ? (ROWS + GROUP - 2) / GROUP + 1 : ROWS / GROUP);
   }
 
-  INLINE int copy_tiles(const Arguments& args) const { return tiles_for(args.recent + item_tokens() - 1); }
+  INLINE int copy_tiles(const Arguments& args) const {
+    return tiles_for(args.recent + item_tokens() - 1);
+  }
 
   // What every item is allowed: the overhead, then tiles of copies, then tiles of the pages.
   INLINE int item_units(const Arguments& args) const {
@@ -37,7 +41,9 @@ struct Request {
     return ITEM_OVERHEAD + copy_tiles(args) + tiles;
   }
 
-  INLINE long long units(const Arguments& args) const { return (long long)items(args) * item_units(args); }
+  INLINE long long units(const Arguments& args) const {
+    return (long long)items(args) * item_units(args);
+  }
 };
 
 template <typename T>
