@@ -96,7 +96,7 @@ CASES = {  # how it is made, its bits, and when it runs
     "sinks": (dense(partial(tiny, "GptOssForCausalLM", head_dim=64, sliding_window=48)), 4, [slow]),
     "a hybrid": (dense(hybrid), 4, [slow]),
     "chunked attention": (
-        dense(partial(tiny, "Llama4ForCausalLM", attention_chunk_size=96)),
+        dense(partial(tiny, "Llama4ForCausalLM", attention_chunk_size=128)),
         4,
         [slow],
     ),

@@ -60,7 +60,9 @@ struct Attention {
   static constexpr int OUTCOME_BYTES = sizeof(Outcome<ROWS, WIDTH>);
   static constexpr int WARP_BYTES = RING_BYTES > OUTCOME_BYTES ? RING_BYTES : OUTCOME_BYTES;
 
-  static INLINE int position_in(int start, int s) { return start + token_in(threadIdx.x % 32 / 4 + 8 * s); }
+  static INLINE int position_in(int start, int s) {
+    return start + token_in(threadIdx.x % 32 / 4 + 8 * s);
+  }
 
   static INLINE void cap(const Arguments& args, Scores& scores) {
     if (!args.soft_cap) return;
@@ -76,7 +78,8 @@ struct Attention {
     cap(args, scores);
     if (args.slopes) {
       UNROLL for (int i = 0; i < ROWS / 2; ++i) {
-        const int row = State::row(i / 4, i % 2), distance = position_in(start, i % 4 / 2) - item.position(row);
+        const int row = State::row(i / 4, i % 2);
+        const int distance = position_in(start, i % 4 / 2) - item.position(row);
         scores[i / 4][i % 4] -= args.slopes[item.query_head(row)] * LOG2_E * fabsf(distance);
       }
     }
@@ -91,7 +94,8 @@ struct Attention {
       const Sight sight = item.sight(args, State::row(i / 2, i % 2));
       UNROLL for (int s = 0; s < 2; ++s) {
         const int position = position_in(start, s);
-        const bool from_copy = copied >> position_in(0, s) & 1 && u32(sight.position - position) < u32(args.recent);
+        const bool from_copy =
+            copied >> position_in(0, s) & 1 && u32(sight.position - position) < u32(args.recent);
         if (position < sight.low || position >= sight.high || from_copy != are_copies)
           scores[i / 2][2 * s + i % 2] = minus_infinity();
       }
@@ -106,18 +110,21 @@ struct Attention {
   // The trailer of the row at a lane's place in a tile of copies, if an earlier step wrote it.
   static INLINE const uint2* old_trailer(const Arguments& args, const Work& item, int start) {
     const int position = start + threadIdx.x % TILE;
-    if (position < 0 || position >= item.request.length || is_fresh(args, item, position)) return nullptr;
-    return (const uint2*)(row_of<BITS, WIDTH>(args, item.index, item.head, position) + Row<BITS, WIDTH>::TRAILER);
+    if (position < 0 || position >= item.request.length || is_fresh(args, item, position))
+      return nullptr;
+    const u8* row = row_of<BITS, WIDTH>(args, item.index, item.head, position);
+    return (const uint2*)(row + Row<BITS, WIDTH>::TRAILER);
   }
 
   static INLINE uint2 read(const uint2* trailer) { return trailer ? *trailer : make_uint2(0, 0); }
 
-  static INLINE void absorb_copies(const Arguments& args, const Work& item, int start, uint2 trailer,
-                                   State& state) {
+  static INLINE void absorb_copies(const Arguments& args, const Work& item, int start,
+                                   uint2 trailer, State& state) {
     const int position = start + threadIdx.x % TILE;
     const bool fresh = is_fresh(args, item, position) && position < item.request.length;
     const int token = item.request.first_token + position - item.request.context();
-    const u8* copy = fresh ? fresh_row<WIDTH>(args, token, item.head) : copy_for<WIDTH>(args, item.head, trailer.y);
+    const u8* copy = fresh ? fresh_row<WIDTH>(args, token, item.head)
+                           : copy_for<WIDTH>(args, item.head, trailer.y);
     const uint2 tag = fresh ? trailer : tag_of<WIDTH>(copy);
     state.template absorb<8>(
         [&](int token) { return (const u8*)__shfl_sync(ALL_LANES, u64(copy), token); },
@@ -136,7 +143,8 @@ struct Attention {
     state.template absorb<BITS>(
         [&](int token) { return tile + token * R::BYTES; },
         [&](Scores& scores, float (&value_scales)[2]) {
-          const bool has_copy = is_fresh(args, item, start + threadIdx.x % TILE) | tags(tag, trailer);
+          const bool has_copy =
+              is_fresh(args, item, start + threadIdx.x % TILE) | tags(tag, trailer);
           shape(args, item, start, scores);
           mask(args, item, start, has_copy, false, scores, value_scales);
         });
@@ -147,12 +155,14 @@ struct Attention {
   }
 
   // The item's units from `first` up to `stop`.
-  static INLINE void run(const Arguments& args, const Work& item, int first, int stop, bool is_early) {
+  static INLINE void run(const Arguments& args, const Work& item, int first, int stop,
+                         bool is_early) {
     const int warp = threadIdx.x / 32, copy_tiles = item.request.copy_tiles(args);
     u8* memory = opaque_shared(dynamic_shared() + warp * WARP_BYTES);
     const int oldest_copy = item.position(0) - args.recent + 1;
     const Sight last = item.sight(args, ROWS - 1);
-    const int low = item.sight(args, 0).low, unit_of_tile_0 = ITEM_OVERHEAD + copy_tiles - low / TILE;
+    const int low = item.sight(args, 0).low;
+    const int unit_of_tile_0 = ITEM_OVERHEAD + copy_tiles - low / TILE;
     const int end_tile = min(stop - unit_of_tile_0, tiles_for(max(0, last.high)));
     // The warps that have no tile of copies take the first of the pages' tiles.
     const int first_tile = max(first - unit_of_tile_0, low / TILE) + WARPS - 1 - warp;
@@ -169,7 +179,8 @@ struct Attention {
       prefetch(value_anchor(args, item) + threadIdx.x * 8 % WIDTH);
       if (trailer_at) {
         const u8* copy = copy_for<WIDTH>(args, item.head, peek(&trailer_at->y));
-        for (int at = threadIdx.x % 32 / TILE * 64; at < Row<8, WIDTH>::BYTES; at += 128) prefetch_to_l2(copy + at);
+        for (int at = threadIdx.x % 32 / TILE * 64; at < Row<8, WIDTH>::BYTES; at += 128)
+          prefetch_to_l2(copy + at);
       }
       await_previous_kernel();
     }
@@ -186,8 +197,9 @@ struct Attention {
     for (int start = first_tile * TILE; start < end; start += WARPS * TILE) {
       for (; start >= last.low && start < plain_end; start += WARPS * TILE) {
         const u8* tile = ring.next(args);
-        state.template absorb<BITS>([&](int token) { return tile + token * Row<BITS, WIDTH>::BYTES; },
-                                    [&](Scores& scores, float (&)[2]) { cap(args, scores); });
+        state.template absorb<BITS>(
+            [&](int token) { return tile + token * Row<BITS, WIDTH>::BYTES; },
+            [&](Scores& scores, float (&)[2]) { cap(args, scores); });
       }
       if (start < end) absorb_edge(args, item, start, ring.next(args), state);
     }
@@ -210,7 +222,8 @@ struct Attention {
       Octet sums = {}, own;
       UNROLL for (int warp = 0; warp < WARPS; ++warp) {
         const float weight = power_of_two(outcome(warp).peaks[row] - peak);
-        total += weight * outcome(warp).totals[row], anchored += weight * outcome(warp).anchored[row];
+        total += weight * outcome(warp).totals[row];
+        anchored += weight * outcome(warp).anchored[row];
         read_floats(own, &outcome(warp).sums[row][column]);
         UNROLL for (int j = 0; j < 8; ++j) sums[j] += weight * own[j];
       }
@@ -225,7 +238,8 @@ struct Attention {
 };
 
 template <int BITS, int WIDTH, int ROWS, int GROUP, int STAGES, int WARPS, int BLOCKS>
-__global__ void __launch_bounds__(WARPS * 32, BLOCKS) quantdock_attention_attend(const Arguments args) {
+__global__ void __launch_bounds__(WARPS * 32, BLOCKS)
+    quantdock_attention_attend(const Arguments args) {
   using Kernel = Attention<BITS, WIDTH, ROWS, GROUP, STAGES, WARPS>;
   admit_next_kernel();
   Share<ROWS, GROUP> share(args, max(WARPS, 4));

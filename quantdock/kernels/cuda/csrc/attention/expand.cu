@@ -18,7 +18,8 @@ INLINE void decode_octet(Octet& x, const u8* row, int side, const Octet& anchor)
 
 // Here `tokens` counts those to expand, and `read_tokens` those that one side of `expanded` holds.
 template <typename T, int BITS, int WIDTH>
-__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_expand(const Arguments args) {
+__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH)
+    quantdock_attention_expand(const Arguments args) {
   using Map = Mapper<WIDTH>;
   const int head = blockIdx.y, side = Map::vector() / 8, column = Map::column();
   const Offsets<WIDTH>& offsets = ((const Offsets<WIDTH>*)args.offsets)[head];
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_ex
     const int at = head * args.head_size + column;
     if (behind <= given) {
       const long long token = args.starts[request + 1] - behind;
-      pairs = *(const uint4*)(at + (side ? args.values + token * args.value_stride : args.keys + token * args.key_stride));
+      pairs = *(const uint4*)(at + (side ? args.values + token * args.value_stride
+                                         : args.keys + token * args.key_stride));
     }
     const long long row = (long long)side * args.read_tokens + index;
     *(uint4*)(args.expanded + row * args.heads * args.head_size + at) = pairs;

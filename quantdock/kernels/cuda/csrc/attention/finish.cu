@@ -38,7 +38,8 @@ struct Merged {
 };
 
 template <typename T, int WIDTH>
-__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_finish(const Arguments args) {
+__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH)
+    quantdock_attention_finish(const Arguments args) {
   using Map = Mapper<WIDTH>;
   const int head = blockIdx.y, column = Map::column(), rows = args.read_tokens * args.group;
   const Offsets<WIDTH>& offsets = ((const Offsets<WIDTH>*)args.offsets)[head];
@@ -61,7 +62,8 @@ __global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_fi
     for (; count - part > 2; part += 12) merged.template add<12>(args, parts.first, part, count);
     for (; part < count; part += 2) merged.template add<2>(args, parts.first, part, count);
     auto& [peak, total, x] = merged;
-    const float share = total ? reciprocal(total + (args.sinks ? power_of_two(sink - peak) : 0)) : 0;
+    const float share =
+        total ? reciprocal(total + (args.sinks ? power_of_two(sink - peak) : 0)) : 0;
     Map::apply(x, matrix, matrix, gain * share);
     UNROLL for (int j = 0; j < 8; ++j) x[j] += mean[j] * total * share;
     u16* to = args.output + (long long)token * args.output_stride + query_head * args.head_size;

@@ -29,7 +29,8 @@ struct Matrix {
   uint4 held[HELD ? STEPS : 1][2];
 
   INLINE Matrix(const Arguments& args, int head, int which) {
-    const int row = (head * MATRICES + which) * WIDTH + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    const int row =
+        (head * MATRICES + which) * WIDTH + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     rows = (const uint4*)(args.matrices + row * WIDTH) + threadIdx.x % 4;
     UNROLL for (int i = 0; i < 2 * STEPS; ++i) {
       if constexpr (HELD) held[i / 2][i % 2] = rows[i / 2 * 4 + i % 2 * WIDTH];
@@ -80,7 +81,8 @@ struct Mapper {
       UNROLL for (int step = 0; step < WIDTH / 32; ++step) {
         const uint4 upper = matrix.piece(step, 0), lower = matrix.piece(step, 1);
         const uint4 in = inputs[8 * n + lane / 4][4 * step + lane % 4];
-        const u32 a[2][4] = {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}};
+        const u32 a[2][4] =
+            {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}};
         const u32 b[] = {in.x, in.y, in.z, in.w};
         mma<F16>(sums, a[0], b);
         mma<F16>(sums, a[1], b + 2);

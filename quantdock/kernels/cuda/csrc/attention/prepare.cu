@@ -15,7 +15,8 @@ INLINE void round_to_levels(Octet& levels, const Octet& x, float step) {
   constexpr float TOP = (1 << BITS) - 1, WHOLE = 1 << 23;
   const float stretch = reciprocal(step * TOP);
   UNROLL for (int j = 0; j < 8; ++j)
-    levels[j] = __fadd_rn(__fmaf_rn(__saturatef(x[j] * stretch + .5f), TOP, WHOLE), -WHOLE) - TOP / 2;
+    levels[j] =
+        __fadd_rn(__fmaf_rn(__saturatef(x[j] * stretch + .5f), TOP, WHOLE), -WHOLE) - TOP / 2;
 }
 
 template <int BITS>
@@ -124,7 +125,8 @@ INLINE void write_rows(const Arguments& args, int head, const Offsets<WIDTH>& of
     if (!__any_sync(ALL_LANES, kept || is_read)) continue;
     const Rounded fine = round_copy<WIDTH>(x);
     const u16 fine_scale = signed_scale(fine.scale, anchored);
-    if (is_read) store_side<8, WIDTH>(fresh_row<WIDTH>(args, token, head), side, fine.codes, fine_scale);
+    if (is_read)
+      store_side<8, WIDTH>(fresh_row<WIDTH>(args, token, head), side, fine.codes, fine_scale);
     if (kept) {
       u8* copy = copy_for<WIDTH>(args, head, ticket);
       store_side<8, WIDTH>(copy, side, fine.codes, fine_scale);
@@ -151,7 +153,8 @@ INLINE void map_queries(const Arguments& args, int head, const Offsets<WIDTH>& o
   for (int first = (blockIdx.x - args.writers) * 16; first < rows; first += blocks * 16) {
     const int row = min(first + Map::vector(), rows - 1), token = row / args.group;
     const int query_head = head * args.group + row % args.group;
-    const u16* from = args.queries + (long long)token * args.query_stride + query_head * args.head_size;
+    const u16* from =
+        args.queries + (long long)token * args.query_stride + query_head * args.head_size;
     Octet x;
     read_octet<T>(x, from + column, column < args.head_size);
     const float from_mean = Map::dot(x, mean) * scale;
@@ -174,7 +177,8 @@ INLINE void map_queries(const Arguments& args, int head, const Offsets<WIDTH>& o
 }
 
 template <typename T, int BITS, int WIDTH>
-__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH) quantdock_attention_prepare(const Arguments args) {
+__global__ void __launch_bounds__(2 * WIDTH, 256 / WIDTH)
+    quantdock_attention_prepare(const Arguments args) {
   const int head = blockIdx.y;
   const Offsets<WIDTH>& offsets = ((const Offsets<WIDTH>*)args.offsets)[head];
   if (blockIdx.x < args.writers) write_rows<T, BITS, WIDTH>(args, head, offsets);

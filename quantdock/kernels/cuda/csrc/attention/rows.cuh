@@ -103,7 +103,8 @@ constexpr float SUBNORMAL_GAIN = 1 << 24;
 // Over the lanes whose numbers differ only in the bits from FIRST up to STOP.
 template <int FIRST, int STOP>
 INLINE float sum_over(float value) {
-  UNROLL for (int bit = FIRST; bit < STOP; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  UNROLL for (int bit = FIRST; bit < STOP; bit *= 2)
+    value += __shfl_xor_sync(ALL_LANES, value, bit);
   return value;
 }
 

@@ -45,9 +45,11 @@ struct Running {
         const uint4 a = octets[2 * two], b = octets[2 * two + 1];
         const u32 low[] = {a.x, a.y, a.z, a.w}, high[] = {b.x, b.y, b.z, b.w};
         UNROLL for (int j = 0; j < 8; ++j)
-          queries[n][4 * two + j / 2][j % 2] = __byte_perm(low[j / 2], high[j / 2], j % 2 ? 0x7632 : 0x5410);
+          queries[n][4 * two + j / 2][j % 2] =
+              __byte_perm(low[j / 2], high[j / 2], j % 2 ? 0x7632 : 0x5410);
       }
-      UNROLL for (int c = 0; c < 2; ++c) notes[n][c] = args.notes[index_of(row(n, c))], peaks[n][c] = NOTHING;
+      UNROLL for (int c = 0; c < 2; ++c)
+        notes[n][c] = args.notes[index_of(row(n, c))], peaks[n][c] = NOTHING;
     }
   }
 
@@ -85,8 +87,10 @@ struct Running {
     UNROLL for (int step = 0; step < STEPS; ++step) {
       const int octet = step / 4 * 2, j = step % 4 * 2;
       u32 a[4];
-      UNROLL for (int i = 0; i < 4; ++i) a[i] = keys[i % 2].pair(octet, keys[i % 2], octet + 1, j + i / 2);
-      UNROLL for (int n = 0; n < N; ++n) mma<F16>(halves[N == 1 ? step % 2 : 0][n], a, queries[n][step]);
+      UNROLL for (int i = 0; i < 4; ++i)
+        a[i] = keys[i % 2].pair(octet, keys[i % 2], octet + 1, j + i / 2);
+      UNROLL for (int n = 0; n < N; ++n)
+        mma<F16>(halves[N == 1 ? step % 2 : 0][n], a, queries[n][step]);
     }
     float value_scales[2];
     UNROLL for (int s = 0; s < 2; ++s) {
@@ -95,7 +99,8 @@ struct Running {
       UNROLL for (int n = 0; n < N; ++n)
         UNROLL for (int c = 0; c < 2; ++c) {
           const QueryNote& note = notes[n][c];
-          const float product = N == 1 ? halves[0][n][2 * s + c] + halves[1][n][2 * s + c] : halves[0][n][2 * s + c];
+          const float product =
+              N == 1 ? halves[0][n][2 * s + c] + halves[1][n][2 * s + c] : halves[0][n][2 * s + c];
           scores[n][2 * s + c] = key_scale * (product * note.gain - R::CENTER * note.sum) +
                                  (scales[s] & 0x8000 ? note.from_anchor : note.from_mean);
         }
@@ -104,7 +109,8 @@ struct Running {
     raise_peaks(scores);
 
     u32 weights[N][2];
-    const u32 centre = make_pair<F16>(R::CENTER, R::CENTER), all_centres[] = {centre, centre, centre, centre};
+    const u32 centre = make_pair<F16>(R::CENTER, R::CENTER);
+    const u32 all_centres[] = {centre, centre, centre, centre};
     UNROLL for (int n = 0; n < N; ++n) {
       UNROLL for (int s = 0; s < 2; ++s) {
         float scaled[2];
@@ -130,11 +136,13 @@ struct Running {
   INLINE void raise_peaks(const Scores& scores) {
     bool too_high = false;
     UNROLL for (int i = 0; i < 2 * N; ++i)
-      too_high |= fmaxf(scores[i / 2][i % 2], scores[i / 2][i % 2 + 2]) - peaks[i / 2][i % 2] > SLACK;
+      too_high |=
+          fmaxf(scores[i / 2][i % 2], scores[i / 2][i % 2 + 2]) - peaks[i / 2][i % 2] > SLACK;
     if (!__any_sync(ALL_LANES, too_high)) return;
     UNROLL for (int n = 0; n < N; ++n)
       UNROLL for (int c = 0; c < 2; ++c) {
-        const float peak = fmaxf(peaks[n][c], max_over<4, 32>(fmaxf(scores[n][c], scores[n][c + 2])));
+        const float peak =
+            fmaxf(peaks[n][c], max_over<4, 32>(fmaxf(scores[n][c], scores[n][c + 2])));
         const float shrink = power_of_two(peaks[n][c] - peak);
         peaks[n][c] = peak;
         totals[n][c] *= shrink, anchored[n][c] *= shrink, centres[n][c] *= shrink;
@@ -149,12 +157,15 @@ struct Running {
       UNROLL for (int c = 0; c < 2; ++c) {
         const int r = row(n, c);
         const auto sum = [&](int j) {
-          return sums[n][j / 2][j % 2 * 2 + c] * (SUBNORMAL_GAIN / (1 << shift_of<BITS>(j % 8))) - centres[n][c];
+          return sums[n][j / 2][j % 2 * 2 + c] * (SUBNORMAL_GAIN / (1 << shift_of<BITS>(j % 8))) -
+                 centres[n][c];
         };
         UNROLL for (int j = 0; j < 2 * STEPS; j += 4)
-          *(float4*)&outcome.sums[r][g * 2 * STEPS + j] = make_float4(sum(j), sum(j + 1), sum(j + 2), sum(j + 3));
+          *(float4*)&outcome.sums[r][g * 2 * STEPS + j] =
+              make_float4(sum(j), sum(j + 1), sum(j + 2), sum(j + 3));
         const float total = sum_over<4, 32>(totals[n][c]), share = sum_over<4, 32>(anchored[n][c]);
-        if (g == 0) outcome.peaks[r] = peaks[n][c], outcome.totals[r] = total, outcome.anchored[r] = share;
+        if (g == 0)
+          outcome.peaks[r] = peaks[n][c], outcome.totals[r] = total, outcome.anchored[r] = share;
       }
   }
 };

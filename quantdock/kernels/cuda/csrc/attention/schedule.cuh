@@ -99,13 +99,16 @@ struct Item {
   int index, head, first_row, rows;  // `index` is the request's
 
   INLINE Item(const Arguments& args, Request<ROWS, GROUP> request, int index, int item)
-      : request(request), index(index), head(item % args.heads), first_row(item / args.heads * ROWS) {
+      : request(request), index(index), head(item % args.heads),
+        first_row(item / args.heads * ROWS) {
     rows = min(ROWS, request.tokens * GROUP - first_row);
   }
 
   // Spare rows repeat the last.
   INLINE int token(int row) const { return (first_row + min(row, rows - 1)) / GROUP; }
-  INLINE int query_head(int row) const { return head * GROUP + (first_row + min(row, rows - 1)) % GROUP; }
+  INLINE int query_head(int row) const {
+    return head * GROUP + (first_row + min(row, rows - 1)) % GROUP;
+  }
   INLINE int position(int row) const { return request.context() + token(row); }
 
   INLINE long long query(const Arguments& args, int row) const {
