@@ -61,7 +61,14 @@ def serve(folder, adapter, tokens):
 def test_lora_on_three_bits(kernel, tolerance, cli, tmp_path):
     folder, adapter, env = tmp_path / "w3", tmp_path / "adapter", {"QUANTDOCK_KERNEL": kernel}
     code, _, log = cli(
-        "quantize", SMOL, "-o", folder, "--method=rtn", "--bits=3", "--group-size=64"
+        "quantize",
+        SMOL,
+        "-o",
+        folder,
+        "--method=rtn",
+        "--bits=3",
+        "--group-size=64",
+        "--allow-damage",
     )
     assert code == 0, log
     trained = engines.run(train, folder, adapter, env=env).value

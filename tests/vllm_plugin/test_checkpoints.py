@@ -26,6 +26,7 @@ ARITHMETIC = pytest.mark.parametrize(
 def assert_served(folder, expected, exact, tokens=TOKENS, **options):
     """Returns the plugin's log line."""
     options |= {"dtype": "float32"} if exact else {}
+    options["max_model_len"] = len(tokens) + 1
     result = engines.score(folder, tokens, EXACT if exact else None, **options)
     error = (result.value - expected).abs().mean()
     print(f"mean log-probability error {error:.5f}")
