@@ -82,7 +82,9 @@ class LowBitCache:
                 for bits in (self.bits, COPY_BITS)
             )
         else:
-            observed = self._seen.setdefault(module, Observations(len(keys), keys.shape[-1]))
+            if module not in self._seen:
+                self._seen[module] = Observations(len(keys), keys.shape[-1])
+            observed = self._seen[module]
             observed.add_rows(keys, values, opens_text=True)
             observed.add_queries(queries)
         output = reference.attend(queries, cached, scoring, recent, seen)
