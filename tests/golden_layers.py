@@ -1,19 +1,28 @@
 """The layers in ``golden/``, written by the original packers, as checkpoint folders."""
 
+import hashlib
 import json
+import tempfile
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+
+from quantdock.checkpoint.read.reader import Checkpoint
 
 GOLDEN = Path(__file__).parent / "golden"
 NAMES = sorted(path.stem for path in GOLDEN.glob("*.safetensors"))
 LAYER = "model.layers.0.mlp.up_proj"
 
 
-def settings_of(name):
+def metadata_of(name):
     with safe_open(GOLDEN / f"{name}.safetensors", "np") as file:
-        return json.loads(file.metadata()["settings"])
+        return file.metadata()
+
+
+def settings_of(name):
+    return json.loads(metadata_of(name)["settings"])
 
 
 INTACT = [name for name in NAMES if not settings_of(name).get("lossy")]
@@ -31,14 +40,23 @@ def config_of(name):
 
 
 def packed_tensors(name):
-    tensors = load_file(GOLDEN / f"{name}.safetensors")
-    return {
-        k: v.clone() for k, v in tensors.items() if k not in ("expected", "intended", "true_zeros")
-    }
+    return {k: v.clone() for k, v in load_file(GOLDEN / f"{name}.safetensors").items()}
+
+
+def digest(weight):
+    """Of the shape and the float16 values. Adding zero turns -0.0 into 0.0, which it equals."""
+    values = (weight + 0).contiguous().numpy().tobytes()
+    return hashlib.sha256(repr(tuple(weight.shape)).encode() + values).hexdigest()
 
 
 def expected_weight(name):
-    return load_file(GOLDEN / f"{name}.safetensors")["expected"]
+    """The original tool's dense weight: decoded here, and proved the same by that tool's digest."""
+    options = {} if name in INTACT else {"zero_points": name.split("_")[1]}
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = Checkpoint(golden_folder(Path(scratch), name), **options)
+        weight = checkpoint.weight(LAYER).dequantize(torch.float16)
+    assert digest(weight) == metadata_of(name)["expected"], f"{name} decodes to other numbers"
+    return weight
 
 
 def write_folder(folder, tensors, config):
