@@ -22,9 +22,13 @@ from quantdock.weight.trellis import decode_streams
 NO_ROTATION, BUTTERFLY, SMALL_BLOCKS = range(3)
 # How codes decode. See ``Weight``.
 AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4 = range(5)
-EXL3_3INST, EXL3_MCG, EXL3_MUL1 = EXL3_HASHES = range(5, 8)  # see ``exl3``
+EXL3_3INST, EXL3_MCG, EXL3_MUL1 = range(5, 8)  # see ``exl3``
 TRELLIS = 8  # RotorQuant's; see ``trellis``
 OFFSETS = 9
+EXL3_AND_A_HALF = 10  # EXL3_MUL1, where every second weight takes one more than ``bits``
+EXL3_HASHES = EXL3_3INST, EXL3_MCG, EXL3_MUL1, EXL3_AND_A_HALF
+RINGS = 11  # EXL3's embeddings
+RING_WINDOWS = 1 << 16
 FLOAT_NAMES = {FP8: "FP8", NVFP4: "NVFP4", MXFP4: "MXFP4"}
 
 # Gaussian Lloyd-Max levels moved to odd integers, which int8, fp16 and bf16 all hold exactly.
@@ -51,15 +55,18 @@ class Layout(NamedTuple):
     out_features: int
     in_features: int
     columns: int  # K: more than in_features where a gather pads
-    decoding: (
-        int  # AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, TRELLIS, OFFSETS or one of EXL3_HASHES
-    )
+    decoding: int  # one of those above
     has_gather: int
     rotation: int  # NO_ROTATION, BUTTERFLY or SMALL_BLOCKS
 
     @property
     def groups(self) -> int:
         return -(-self.columns // self.group_size)
+
+    @property
+    def width(self) -> float:
+        """Bits that a weight's code takes."""
+        return self.bits + 0.5 if self.decoding == EXL3_AND_A_HALF else self.bits
 
     @property
     def has_codebook(self) -> int:
@@ -84,6 +91,15 @@ def gather_inputs(x: Tensor, gather: Tensor) -> Tensor:
     return torch.nn.functional.pad(x, (0, 1))[..., gather]
 
 
+def _ring_windows(codes: Tensor, bits: int) -> Tensor:
+    """Each code with those before it on the circle of the last axis above it."""
+    windows, count = codes.int(), 1
+    while 1 << count * bits < RING_WINDOWS:
+        windows |= windows.roll(count, -1) << count * bits
+        count *= 2
+    return windows.bitwise_and_(RING_WINDOWS - 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A code decodes, with its group's numbers, in one of three ways::
@@ -94,6 +110,7 @@ class Weight:
     ``floats.float_codebook``. Four-bit floats have scales that a kernel can hold in a byte each:
     NVFP4's are E4M3 numbers over ``divisors``, and MXFP4's are powers of two. One with two
     rows makes the codes a trellis: then ``scales`` is [N, 1], and groups are only the rotation's.
+    One with a level for each of the RING_WINDOWS makes each group a ring.
 
     ``divisors``, ``super_scales`` and ``super_offsets`` change no number. They say how ``scales``
     and ``offsets`` factor, so that a kernel can hold those in a byte each.
@@ -105,7 +122,7 @@ class Weight:
     codes: Tensor  # uint8 [N, K]
     scales: Tensor  # [N, G]; float16 unless the file's values need bfloat16 or float32
     zeros: Tensor | None = None  # int16 [N, G]: true zero points, 0 to 2**bits inclusive
-    codebook: Tensor | None = None  # int8 or float32 [2**bits], or int8 [2, 16]
+    codebook: Tensor | None = None  # int8 or float32 [2**bits], or as above
     gather: Tensor | None = None  # int32 [K]: the input that each column reads; -1 reads zero
     rotation: Rotation | None = None  # shares group_size
     divisors: Tensor | None = None  # float32 [N], for NVFP4; ``scales`` are divided already
@@ -113,6 +130,7 @@ class Weight:
     # float16 [N, S], where S divides G: each scale or offset is an int8 times the one above it.
     super_scales: Tensor | None = None
     super_offsets: Tensor | None = None
+    rounds_inputs: bool = False  # its file asks for activations of 8 bits or fewer
 
     def __post_init__(self) -> None:
         if sum(part is not None for part in (self.zeros, self.codebook, self.offsets)) > 1:
@@ -132,6 +150,8 @@ class Weight:
             return AFFINE if self.offsets is None else OFFSETS
         if not self.codebook.is_floating_point():
             return TRELLIS if self.codebook.ndim == 2 else INTEGER_LEVELS
+        if len(self.codebook) == RING_WINDOWS:
+            return RINGS
         if self.bits == 8:
             return FP8
         return MXFP4 if self.divisors is None else NVFP4
@@ -171,6 +191,8 @@ class Weight:
         if short := -self.columns % self.group_size:
             codes = torch.nn.functional.pad(codes, (0, short))
         codes = codes.unflatten(1, (-1, self.group_size))
+        if self.decoding == RINGS:
+            codes = _ring_windows(codes, self.bits)
         levels = codes.float() if self.codebook is None else self.codebook.float()[codes.int()]
         if self.decoding == AFFINE:
             assert self.zeros is not None

@@ -13,11 +13,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantdock.weight import EXL3_3INST, EXL3_MCG, EXL3_MUL1, Weight
+from quantdock.weight import EXL3_3INST, EXL3_AND_A_HALF, EXL3_MCG, EXL3_MUL1, Weight
 from quantdock.weight.rotation import Rotation, hadamard
 
 TILE = 16
 MIXED = 128  # inputs, or outputs, that one Hadamard transform mixes
+RING = 256  # features of an embedding that one transform mixes, and one stream holds
 MULTIPLIERS = {EXL3_3INST: 89226354, EXL3_MCG: 0xCBAC1FED, EXL3_MUL1: 0x83DCD12D}
 _WINDOW_BITS = 16
 _DECODED_AT_ONCE = 1 << 21  # weights; each takes some 30 bytes of scratch
@@ -25,6 +26,7 @@ _DECODED_AT_ONCE = 1 << 21  # weights; each takes some 30 bytes of scratch
 
 @cache
 def _values_of_windows(decoding: int, device: torch.device) -> Tensor:
+    decoding = EXL3_MUL1 if decoding == EXL3_AND_A_HALF else decoding
     hashed = torch.arange(1 << _WINDOW_BITS, device=device) * MULTIPLIERS[decoding]
     if decoding == EXL3_MUL1:
         byte_sum = torch.stack([hashed >> shift & 255 for shift in (0, 8, 16, 24)]).sum(0)
@@ -36,11 +38,11 @@ def _values_of_windows(decoding: int, device: torch.device) -> Tensor:
 
 
 def decode_tiles(streams: Tensor, decoding: int) -> Tensor:
-    """From int32 [rows / 16, K / 16, 8 * bits] to float32 [rows, K], before any transform."""
-    bits, axis = streams.shape[2] // 8, torch.arange(TILE, device=streams.device)
+    """From int32 [rows / 16, K / 16, 8 * width] to float32 [rows, K], before any transform."""
+    axis = torch.arange(TILE, device=streams.device)
     row, column = axis[:, None], axis  # a stream runs in the order of a tensor core's fragments
     place = row % 8 * 32 + column % 8 // 2 * 8 + row // 8 * 4 + column // 8 * 2 + column % 2
-    end = (place + 1) * bits
+    end = (place + 1) * streams.shape[2] // 8
     words = streams.long()
     pairs = words.roll(1, 2) << 32 | words & 0xFFFFFFFF
     windows = pairs[..., (end - 1) // 32] >> (-end % 32) & (1 << _WINDOW_BITS) - 1
@@ -59,6 +61,18 @@ def to_outputs(rows: Tensor, picks: Tensor, scales: Tensor) -> Tensor:
     return mixed.flatten(-2)[..., picks] * (scales.float() / math.sqrt(MIXED))
 
 
+def _mixing(input_scales: Tensor, size: int) -> Rotation:
+    signs = input_scales.new_ones(len(input_scales) // size, size, dtype=torch.int8)
+    return Rotation("butterfly", size, input_scales.float(), signs)
+
+
+def embedding(codes: Tensor, bits: int, scales: Tensor, signs: Tensor) -> Weight:
+    """A row for each token, made of rings. ExLlamaV3 rounds the levels, and so do we."""
+    levels = _values_of_windows(EXL3_MUL1, codes.device).half().float()
+    rotation = _mixing(signs, RING)
+    return Weight(bits, RING, len(signs), codes, scales, codebook=levels, rotation=rotation)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Exl3Weight(Weight):
     """``codes`` stay packed, as ``decode_tiles`` takes them, and ``scales`` is float16 [N].
@@ -67,21 +81,20 @@ class Exl3Weight(Weight):
     outputs: each shard keeps the whole blocks of 128 that it reads from.
     """
 
-    hashing: int  # EXL3_3INST, EXL3_MCG or EXL3_MUL1
+    hashing: int  # one of EXL3_HASHES
     picks: Tensor  # int32 [N]
 
     @classmethod
     def of(
         cls, streams: Tensor, hashing: int, input_scales: Tensor, output_scales: Tensor
     ) -> Exl3Weight:
-        signs = streams.new_ones(len(input_scales) // MIXED, MIXED, dtype=torch.int8)
         return cls(
             streams.shape[2] // 8,
             MIXED,
             len(input_scales),
             streams,
             output_scales,
-            rotation=Rotation("butterfly", MIXED, input_scales.float(), signs),
+            rotation=_mixing(input_scales, MIXED),
             hashing=hashing,
             picks=torch.arange(len(output_scales), dtype=torch.int32, device=streams.device),
         )

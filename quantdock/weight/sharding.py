@@ -90,7 +90,7 @@ def join_outputs(parts: Sequence[Weight]) -> list[Weight]:
 def _concatenate(run: list[Weight]) -> Weight:
     parts = {name: [getattr(part, name) for part in run] for name in _by_output(run[0])}
     joined: dict[str, Any] = {name: torch.cat(each) for name, each in parts.items()}
-    return replace(run[0], **joined)
+    return replace(run[0], **joined, rounds_inputs=all(part.rounds_inputs for part in run))
 
 
 def _by_output(weight: Weight) -> list[str]:
