@@ -15,6 +15,7 @@ from quantdock.cli.options import (
     RepoId,
     Revision,
     TrustRemoteCode,
+    ZeroPoints,
 )
 from quantdock.errors import QuantdockError
 
@@ -121,9 +122,10 @@ def quantize(
     repo_id: RepoId = None,
     overwrite: Overwrite = False,
     revision: Revision = None,
+    zero_points: ZeroPoints = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Quantize a dense model, one block at a time. Run it again to resume a stopped run."""
+    """Quantize a model, one block at a time. Run it again to resume a stopped run."""
     from quantdock.quantize.data.text import TextSource
 
     sources, columns = calibration or [], column or [""]
@@ -171,6 +173,7 @@ def quantize(
             calibration=texts,
             replay=replay and replay.expanduser(),
             revision=revision,
+            zero_points=zero_points,
             device=device,
             trust_remote_code=trust_remote_code,
             progress=progress,

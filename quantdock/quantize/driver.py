@@ -63,11 +63,13 @@ class Run:
         calibration: Calibration = None,
         replay: Path | None = None,
         revision: str | None = None,
+        zero_points: str | None = None,
         device: str | None = None,
         trust_remote_code: bool = False,
         progress: Progress | None = None,
     ) -> None:
         self._source, self._revision, self._replay = source, revision, replay
+        self._zero_points = zero_points
         self._progress = progress or Progress(disable=True)
         calibration = TextSource(calibration) if isinstance(calibration, str) else calibration
         self._sources = [calibration] if isinstance(calibration, TextSource) else calibration or []
@@ -102,6 +104,7 @@ class Run:
         shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
         writer = CheckpointWriter(output, overwrite, model.folder, shard_bytes=shard_bytes)
         method = self._open()
+        source, precision = model.stored.checkpoint, model.stored.precision
         with open_journal(writer.output, self._settings()) as journal:
             texts = self._resumed_texts(journal)
             allocation, lines = self._settle(texts, journal)
@@ -122,7 +125,7 @@ class Run:
                     f"{journal.folder}"
                 )
             hub_name, replayed = hub_name_of(self._source), self._replay is not None
-            meta = metadata(self._recipe, self._sources, replayed, by_text, damage)
+            meta = metadata(self._recipe, precision, self._sources, replayed, by_text, damage)
             stated = method_settings(self._recipe, replayed, hub_name) | {"meta": meta}
             with writer:
                 target = write_model(writer, model, self._survey, allocation, journal, stated)
@@ -132,7 +135,8 @@ class Run:
                 sizes, refusals = Sizes.of(written), refusals_of_engines_alone(written)
         return Report(
             target,
-            sum(header.nbytes for header in model.headers.values()),
+            precision,
+            Sizes.of(source).total_bytes,
             sizes.total_bytes,
             sizes.bits_per_weight,
             by_text,
@@ -140,7 +144,7 @@ class Run:
             dense_parts(model, self._survey, allocation),
             unscaled_layers(self._survey, allocation) if self._trains else [],
             refusals,
-            left_out(model.folder, model.weight_files),
+            left_out(model.folder, source.files.paths),
             rotor_version(self._recipe),
             damage,
         )
@@ -148,7 +152,7 @@ class Run:
     def _open(self) -> Method:
         model, method = self.model, METHODS[self._recipe.method]
         locate(self._source, self._revision)
-        model.open_files()
+        model.open_files(self._zero_points)
         bar = self._progress.add_task("Looking at the blocks", total=len(model.blocks))
         self._survey = survey(model, self._recipe, lambda: self._progress.advance(bar))
         self._progress.update(bar, completed=len(model.blocks))
@@ -163,6 +167,7 @@ class Run:
         return self._recipe.in_effect() | {
             "quantdock": __version__,
             "the device": self.model.device.type,
+            "the source": self.model.stored.precision,  # with how its zero points are read
             "the model's checksum": self.model.checksum(),
             "the calibration text's checksum": _checksum(self._given.windows.numpy().tobytes()),
             "the replayed file's checksum": self._replay and _checksum(self._replay.read_bytes()),

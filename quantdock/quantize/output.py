@@ -8,7 +8,6 @@ from typing import Any
 
 from quantdock import __version__
 from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
-from quantdock.checkpoint.store.files import read_config
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.data.mixture import OWN_TEXT, names_of
@@ -38,15 +37,18 @@ def write_model(
     replaced = {model.sources[path].written for path in paths}
     for name, stored in model.stored_tensors().items():
         if name not in replaced:
-            writer.add(name, model.checkpoint.tensor(stored))
+            writer.add(name, model.stored.read(stored))
     for part in parts:
         weights, dense = journal.load_block(part)
         for name, weight in weights.items():
             writer.add_layer(name, target, weight)
         for name, tensor in dense.items():
             writer.add(name, tensor)
-    config = read_config(model.folder)
-    if journal.has_block(EMBEDDINGS) and allocation.head and not allocation.tied:
+    source = model.stored.checkpoint
+    config = source.config
+    if source.has_packed_head or (
+        journal.has_block(EMBEDDINGS) and allocation.head and not allocation.tied
+    ):
         config = _untied(config)
     writer.write_config(config, allocation.config(target, **stated))
     writer.finish()
@@ -77,6 +79,7 @@ def rotor_version(recipe: Recipe) -> int:
 
 def metadata(
     recipe: Recipe,
+    source_precision: str,
     sources: Sequence[TextSource],
     replayed: bool,
     by_text: Mapping[str, Quality],
@@ -92,6 +95,7 @@ def metadata(
     return {
         "quantizer": [f"quantdock:{__version__}"],
         "method": recipe.method,
+        "source_precision": source_precision,
         "calibration": calibration,
         "recipe": settings,
         "quality": {

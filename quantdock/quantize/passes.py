@@ -223,6 +223,6 @@ def _as_stored(block: Block, packed: Mapping[str, Weight]) -> dict[str, Tensor]:
         ):
             source = block.source(name)
             if source.written not in stored:
-                stored[source.written] = block.model.checkpoint.tensor(source.stored).clone()
+                stored[source.written] = block.model.stored.read(source.stored).clone()
             source.view(stored[source.written]).copy_(tensor)
     return stored

@@ -19,6 +19,7 @@ _KINDS_SHOWN = 8
 @dataclass(frozen=True)
 class Report:
     target: str
+    source_precision: str
     source_bytes: int
     size_bytes: int
     bits_per_weight: float  # of the quantized layers, with everything that they store
@@ -41,6 +42,7 @@ class Report:
     def lines(self) -> list[str]:
         layout = _LAYOUTS.get(self.target, f"RotorQuant version {self.rotor_version}")
         lines = [
+            f"Source: {self.source_precision}",
             f"Format: {layout}",
             f"Size: {size_text(self.source_bytes)} before, {size_text(self.size_bytes)} after, "
             f"{self.bits_per_weight:.2f} bits per weight in the quantized layers",
@@ -79,8 +81,9 @@ def _kinds(layers: list[str]) -> str:
 
 
 def dense_parts(model: StreamedModel, survey: Survey, allocation: Allocation) -> list[str]:
-    """A tower is named by its blocks, and not layer by layer."""
+    """A tower or a draft is named by its blocks, and not layer by layer."""
     idle = {s.layer for n, s in model.sources.items() if model.block_of(n) not in survey.blocks}
+    idle.update(model.copied_layers)
     return [
         re.sub(r"(\.\d+)\..*", r"\1", name) if name in idle else name
         for name in allocation.unpacked

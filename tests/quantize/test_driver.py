@@ -156,7 +156,7 @@ UP = "model.layers.1.mlp.up_proj"
     ("damage", "message"),
     [
         (edit_config(model_type="lama"), "does not know the model_type 'lama'"),
-        (edit_config(quantization_config={"bits": 4}), "already quantized"),
+        (edit_config(quantization_config={"bits": 4}), "says GPTQ, but no tensor"),
         (edit_config(intermediate_size=64), "config.json implies"),
         (edit_config(hidden_size="wide"), "describes no valid model"),
         (edit_config(num_hidden_layers=1), "no place for model.layers.1"),

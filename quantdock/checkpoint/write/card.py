@@ -131,7 +131,10 @@ def _summary(model: Checkpoint, origin: Origin) -> Iterator[str]:
     size = size_text(sizes.total_bytes)
     if model.spec:
         size += f", with {sizes.bits_per_weight:.2f} bits per weight in the quantized layers"
-    yield f"- Format: {model.describe()}\n- Size: {size}"
+    facts = [f"Format: {model.describe()}", f"Size: {size}"]
+    if precision := origin.meta.get("source_precision"):
+        facts.append(f"Precision of the original: {_code(precision)}")
+    yield "\n".join(f"- {fact}" for fact in facts)
 
 
 def _use(model: Checkpoint, repo_id: str | None) -> Iterator[str]:

@@ -66,7 +66,7 @@ def convert(
         raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
     _refuse_unaccounted(source)
     _check_against_model(source)
-    runs_in = dtype or _own_dtype(source)
+    runs_in = dtype or own_dtype(source)
     runs_in = instead_of_float16 if runs_in == torch.float16 else runs_in
 
     def dense(names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
@@ -102,7 +102,7 @@ def _check_against_model(checkpoint: Checkpoint) -> None:
         check_against_model(checkpoint)
 
 
-def _own_dtype(source: Checkpoint) -> torch.dtype:
+def own_dtype(source: Checkpoint) -> torch.dtype:
     """The config's, or else that of the model's other matrices."""
     configs = source.config, source.config.get("text_config") or {}
     stated = [str(config.get(key)).lower() for config in configs for key in _DTYPE_KEYS]

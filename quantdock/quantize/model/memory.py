@@ -23,7 +23,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps the holes between a gradient graph's nodes, which add up block by block."""
+    """glibc keeps the holes that decoding and gradients leave, which add up block by block."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from quantdock.checkpoint.read.architecture import tied_tensors
-from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.modeling.experts import SplitExperts, Stacking
+from quantdock.quantize.model.dense_form import DenseForm
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class TensorSource:
         return self.expert or self.written.removesuffix(".weight")
 
 
-def match_sources(model: Any, checkpoint: Checkpoint) -> dict[str, TensorSource]:
+def match_sources(model: Any, files: DenseForm) -> dict[str, TensorSource]:
     """By name in the model, whose stacked experts and Conv1D layers become linear layers.
 
     A tensor that is missing, or that Transformers rearranges as it loads, gets no entry.
     """
     naming = Naming(model)
-    stored = {naming.tensor(name): name for name in checkpoint.files.headers}
+    stored = {naming.tensor(name): name for name in files.tensors}
     plain = {name: each for name, each in stored.items() if not naming.is_rearranged(each)}
     # A file that holds only the base model's tensors lacks their prefix, which engines want.
     prefix = f"{model.base_model_prefix}."
@@ -58,11 +58,7 @@ def match_sources(model: Any, checkpoint: Checkpoint) -> dict[str, TensorSource]
                 sources[f"{name}.weight"] = replace(source, view=torch.t)
     for name, other in tied_tensors(model):
         own, theirs = sources.get(name), sources.get(other)
-        if (
-            own
-            and theirs
-            and not checkpoint.tensor(own.stored).equal(checkpoint.tensor(theirs.stored))
-        ):
+        if own and theirs and not files.read(own.stored).equal(files.read(theirs.stored)):
             continue  # Transformers keeps both then
         if source := theirs or own:
             sources[name] = sources[other] = source

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +14,21 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.config.reading import quantization_configs, read_spec
 from quantdock.checkpoint.read.architecture import is_for_another_host
-from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
-from quantdock.checkpoint.store.files import read_config
-from quantdock.checkpoint.store.tensors import Header
+from quantdock.checkpoint.store.leftovers import is_recomputed
 from quantdock.errors import QuantdockError
 from quantdock.modeling.experts import Stacking
+from quantdock.quantize.model.dense_form import DenseForm
+from quantdock.quantize.model.memory import release_freed_memory
 from quantdock.quantize.model.sources import TensorSource, match_sources
-
-
-def _already_quantized(folder: Path) -> QuantdockError:
-    return QuantdockError(f"{folder} is already quantized: give the dense model it came from")
 
 
 def _skeleton(folder: Path, trust_remote_code: bool) -> Any:
     """The model that config.json describes, with empty parameters."""
-    if read_config(folder).get("quantization_config"):
-        raise _already_quantized(folder)  # before any weights are fetched
+    read_spec(folder)  # refuses a format that we cannot read before any weights are fetched
     model = empty_model(folder, trust_remote_code)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # only the plain attention applies it
@@ -72,9 +68,8 @@ class StreamedModel:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.sources: dict[str, TensorSource] = {}
-        self._rearranged: list[
-            str
-        ] = []  # stored tensors that are copied as they are, like the next
+        # Stored tensors that are copied as they are.
+        self._rearranged: list[str] = []
         self._carried: list[str] = []
         self._names: dict[str | None, list[str]] = defaultdict(list)
 
@@ -105,23 +100,11 @@ class StreamedModel:
         """Of the largest, in float32."""
         return max(4 * sum(p.numel() for p in each.parameters()) for each in self.blocks.values())
 
-    @cached_property
-    def checkpoint(self) -> Checkpoint:
-        """Every tensor comes through it, and so through its checks."""
-        checkpoint = Checkpoint(self.folder)
-        if checkpoint.layers or checkpoint.scaled:
-            raise _already_quantized(self.folder)
-        checkpoint.check_dense_values()
-        return checkpoint
-
-    @property
-    def headers(self) -> Mapping[str, Header]:
-        return self.checkpoint.files.headers
-
-    def open_files(self) -> None:
+    def open_files(self, zero_points: str | None = None) -> None:
         """Find every tensor, and load the vectors outside the blocks, which stay."""
-        naming, headers = Naming(self.module), self.headers
-        self.sources = match_sources(self.module, self.checkpoint)
+        self.stored = DenseForm(self.folder, self.module, zero_points)
+        naming, headers = Naming(self.module), self.stored.tensors
+        self.sources = match_sources(self.module, self.stored)
         for source in self.sources.values():
             if (found := tuple(headers[source.stored].shape)) != source.shape:
                 raise QuantdockError(
@@ -148,15 +131,17 @@ class StreamedModel:
 
     def _check_unplaced(self, stored: str, name: str) -> None:
         """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
-        if not stored.endswith((".weight", ".bias")) or not self.checkpoint.tensor(stored).any():
+        if is_recomputed(stored):
             return
         inside = any(name.startswith(f"{each.rpartition('.')[0]}.") for each in self.blocks)
         if inside or name.rpartition(".")[0] in dict(self.module.named_modules()):
+            if not (stored.endswith((".weight", ".bias")) and self.stored.read(stored).any()):
+                return
             raise QuantdockError(
                 f"{self.folder}: config.json leaves no place for {stored}; "
                 "use the config that came with these weights"
             )
-        self._carried.append(stored)  # a whole part that this class lacks, such as a pooler
+        self._carried.append(stored)  # a whole part that this class lacks, such as a pooler or MTP
 
     def source_of(self, name: str) -> TensorSource:
         if name in self.sources:
@@ -167,7 +152,7 @@ class StreamedModel:
                 f"makes it by rearranging one such as {self._rearranged[0]}, which packed layers "
                 "cannot follow"
             )
-        raise QuantdockError(f"{self.folder}: tensor {name} is missing; give a whole dense model")
+        raise QuantdockError(f"{self.folder}: tensor {name} is missing; give a whole model")
 
     def block_of(self, name: str) -> str | None:
         parts = name.split(".")
@@ -184,13 +169,17 @@ class StreamedModel:
         return written | {name: name for name in (*self._rearranged, *self._carried)}
 
     @property
-    def weight_files(self) -> list[Path]:
-        return self.checkpoint.files.paths
+    def copied_layers(self) -> list[str]:
+        """The matrices of parts that Transformers has no place for, such as an MTP block."""
+        names = (n for n in (*self._rearranged, *self._carried) if n.endswith(".weight"))
+        return [n.removesuffix(".weight") for n in names if self.stored.tensors[n].ndim == 2]
 
     def checksum(self) -> str:
-        """Of the config and every byte of the weights."""
-        digest = hashlib.sha256()
-        for path in self.folder / "config.json", *self.weight_files:
+        """Of the configs and every byte of the weights."""
+        source = self.stored.checkpoint
+        configs = [source.config, *quantization_configs(self.folder).values()]
+        digest = hashlib.sha256(json.dumps(configs).encode())
+        for path in source.files.paths:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:12]
@@ -201,12 +190,14 @@ class StreamedModel:
         for name in names:
             readers[self.source_of(name).stored].append(name)
         tensors = {}
+        release_freed_memory()
         for stored, sharing in readers.items():
-            whole, made = self.checkpoint.tensor(stored), {}
+            whole, made = self.stored.read(stored), {}
             for name in sharing:
                 if (source := self.sources[name]) not in made:
                     made[source] = self.on_device(source.view(whole))
                 tensors[name] = made[source]
+            del whole  # before the next is decoded
         return tensors
 
     def on_device(self, tensor: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Budget:
             self._units[matrix.unit, widths].append(matrix)
         stored = model.stored_tensors()
         self._dense_bytes = sum(
-            model.headers[source].nbytes + len(name) + _HEADER_BYTES
+            model.stored.tensors[source].nbytes + len(name) + _HEADER_BYTES
             for name, source in stored.items()
         )
         recipe = allocation.recipe
@@ -68,7 +68,7 @@ class Budget:
             recipe.rotation,
             gets_trellis(precision, recipe),
         )
-        dense = math.prod(matrix.shape) * self._model.headers[source.stored].dtype.itemsize
+        dense = math.prod(matrix.shape) * self._model.stored.tensors[source.stored].itemsize
         return size + tensors * (len(matrix.name) + _HEADER_BYTES) - dense
 
     def _loads(self, unit: list[Matrix]) -> list[int]:

@@ -42,7 +42,7 @@ def allocate(model: StreamedModel, survey: Survey, recipe: Recipe) -> Allocation
         if name.endswith(".weight") and len(source.shape) == 2 and model.block_of(name)
         if name.removesuffix(".weight") not in listed
     )
-    return Allocation(recipe, tuple(matrices), tied, survey.head, unpacked)
+    return Allocation(recipe, tuple(matrices), tied, survey.head, (*unpacked, *model.copied_layers))
 
 
 def _candidates(recipe: Recipe, group_size: int | None = None) -> list[Precision]:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from quantdock.quantize.journal import save_tensors
-from quantdock.quantize.model.memory import release_freed_memory
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import hidden_first
 
@@ -46,7 +45,6 @@ def recomputed(
     """Runs a block without keeping it. The backward pass loads it and runs it again."""
 
     def load_and_run(hidden: Tensor, *others: Any) -> Any:
-        release_freed_memory()
         with model.loaded(name):
             return forward(hidden.clone(), *others, **kwargs)
 
