@@ -47,7 +47,7 @@ sweep: .venv/.test
 # PUBLISHED=tests/published/files MODELS= remakes the small folders that the tests keep.
 PUBLISHED ?= .models/published
 MODELS ?= --everything
-WRITERS := llm-compressor old-llm-compressor auto-round
+WRITERS := llm-compressor old-llm-compressor auto-round modelopt
 published: .venv/.test $(WRITERS:%=.venv-%/.writer)
 	for writer in $(WRITERS); do \
 		.venv-$$writer/bin/python tests/published/make.py $$writer $(PUBLISHED) $(MODELS) || exit; \
@@ -72,6 +72,7 @@ $(BIN)/uv:
 .venv-llm-compressor/.writer: WRITER := llmcompressor==0.14.0.1
 .venv-old-llm-compressor/.writer: WRITER := llmcompressor==0.9.0.5
 .venv-auto-round/.writer: WRITER := auto-round==0.16.1 compressed-tensors
+.venv-modelopt/.writer: WRITER := nvidia-modelopt==0.49.0 transformers accelerate
 .venv-%/.writer: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(WRITER)

@@ -43,7 +43,10 @@ def _is_ours(source: Any, hub: dict[str, Any]) -> bool:
     if not holds_packed_layers(folder):
         return False
     spec = read_spec(folder)
-    return spec is None or spec.changes is None  # Transformers can quantize activations
+    if spec is None or spec.changes is None:
+        return True
+    # Transformers can quantize activations, if it knows the method and finds it in config.json.
+    return spec.label == "modelopt" or not (folder / "config.json").exists()
 
 
 def _is_shared_format(folder: Path) -> bool:
@@ -55,8 +58,9 @@ def _is_shared_format(folder: Path) -> bool:
 
 def _skipped_packed_layers(report: dict[str, Any]) -> bool:
     """A hub model with no label shows what it is only once its weights are here."""
-    skipped = (key.endswith((".qweight", ".B")) for key in report["unexpected_keys"])
-    return bool(report["missing_keys"]) and any(skipped)
+    suffixes = {key.rpartition(".")[2] for key in report["unexpected_keys"]}
+    lacks_layers = bool(report["missing_keys"] and suffixes & {"qweight", "B", "down_proj_blocks"})
+    return lacks_layers or not suffixes.isdisjoint(("weight_scale", "weight_scale_inv"))
 
 
 @functools.wraps(stock_from_pretrained)

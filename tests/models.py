@@ -9,8 +9,8 @@ import torch
 
 from quantdock.checkpoint.formats import quantization_config
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.checkpoint.write.convert import convert
 from quantdock.checkpoint.write.writer import CheckpointWriter
+from quantdock.modeling.conversion import convert_model
 from quantdock.quantize.rounding.trellis import round_streams
 from quantdock.weight import Weight, gaussian_codebook
 from quantdock.weight.rotation import Rotation
@@ -208,7 +208,7 @@ def dequantized_model(folder):
     with tempfile.TemporaryDirectory() as scratch:
         if source.layers:
             folder = Path(scratch) / "dense"
-            convert(source, "dense", folder, dtype=torch.float32)
+            convert_model(source, "dense", folder, dtype=torch.float32)
         model, report = AutoModelForCausalLM.from_pretrained(
             folder, attn_implementation="eager", output_loading_info=True
         )

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import quantdock
-from tests import awq_layouts, engines, exl3_files
+from tests import awq_layouts, engines, exl3_files, vendor_files
 from tests.golden_layers import GOLDEN
 from tests.models import dequantized_model, prompt_logprobs
 from tests.published.folders import FOLDERS, with_tokenizer
 from tests.tgi_layers import real
-from tests.vllm_plugin.compare import EXACT, TOKENS, scores_in_turn
+from tests.vllm_plugin.compare import EXACT, TOKENS, assert_serves, scores_in_turn
 from tests.vllm_plugin.folders import edited, quantized
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
@@ -67,7 +67,15 @@ FORMATS = {
     "NVFP4": published("ct-nvfp4"),
     "MXFP4": published("ct-mxfp4"),
     "Floats and integers in one file": published("ct-mixed"),
+    "ModelOpt, FP8 and NVFP4": published("mo-mixed"),
+    **vendor_files.BUILDERS,
     "EXL3": exl3_files.folder,
+}
+# TGI has no class for these models.
+NOT_IN_TGI = vendor_files.BUILDERS.keys() - {
+    "ModelOpt NVFP4",
+    "ModelOpt FP8, only in its side file",
+    "FP8 without a config",
 }
 
 
@@ -76,8 +84,8 @@ def folders(tmp_path_factory):
     return [build(tmp_path_factory.mktemp("format")) for build in FORMATS.values()]
 
 
-def check_served(host, errors, tolerance):
-    by_format = dict(zip(FORMATS, errors, strict=True))
+def check_served(host, errors, tolerance, names=FORMATS):
+    by_format = dict(zip(names, errors, strict=True))
     print(f"{host}: largest mean error {max(errors):.5f}")
     assert not {name: error for name, error in by_format.items() if not error < tolerance}
 
@@ -85,7 +93,7 @@ def check_served(host, errors, tolerance):
 def errors_in_vllm(folders, env, **options):
     options |= {"quantization": "quantdock", "max_model_len": 64, "kv_cache_memory_bytes": 64 << 20}
     scores = engines.run(scores_in_turn, folders, options, env=env).value
-    assert not [each for each in scores.values() if isinstance(each, str)]
+    assert not [each for each in scores.values() if isinstance(each, str) or not each.packed_bytes]
     return [scores[folder].error(dequantized_model(folder)) for folder in folders]
 
 
@@ -93,6 +101,13 @@ def errors_in_vllm(folders, env, **options):
 @pytest.mark.slow
 def test_vllm_on_the_cpu(folders):
     check_served("vLLM, CPU", errors_in_vllm(folders, EXACT, dtype="float32"), 1e-3)
+
+
+@needs_vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_vllm_on_two_ranks(name, tmp_path):
+    assert assert_serves(FORMATS[name](tmp_path), tensor_parallel_size=2).value.packed_bytes
 
 
 @needs_vllm
@@ -105,11 +120,15 @@ def test_vllm_on_the_gpu(folders):
 @real.needs_server
 def test_tgi(folders, monkeypatch):
     monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu-exact")
+    served = {
+        name: each for name, each in zip(FORMATS, folders, strict=True) if name not in NOT_IN_TGI
+    }
+    folders = list(served.values())
     runs = (
         real.run(real.load(each, "quantdock"), prompt="12 + 34 = (56) - 7.") for each in folders
     )
     errors = [run.error(dequantized_model(each)) for run, each in zip(runs, folders, strict=True)]
-    check_served("TGI, CPU", errors, 0.02)
+    check_served("TGI, CPU", errors, 0.02, served)
 
 
 def test_transformers(folders, monkeypatch):

@@ -35,11 +35,19 @@ class Part(NamedTuple):
     rows: Tensor
     columns: range
 
-    def weight(self, device: torch.device, dtype: torch.dtype) -> Weight:
-        weight = _decoded(self.layer, device, dtype)
-        if not torch.equal(self.rows, torch.arange(weight.out_features, device="cpu")):
-            weight = select_outputs(weight, self.rows.to(device))
-        return cut_inputs(weight, self.columns.start, self.columns.stop)
+    def weights(self, device: torch.device, dtype: torch.dtype) -> list[Weight]:
+        weights = select_among(_decoded(self.layer, device, dtype), self.rows)
+        return [cut_inputs(weight, self.columns.start, self.columns.stop) for weight in weights]
+
+
+def select_among(weights: Sequence[Weight], rows: Tensor) -> list[Weight]:
+    """Some outputs of weights that stand side by side."""
+    selected = []
+    for owner, run in _runs(rows, [weight.out_features for weight in weights]):
+        weight = weights[owner]
+        is_all = torch.equal(run, torch.arange(weight.out_features, device="cpu"))
+        selected.append(weight if is_all else select_outputs(weight, run.to(weight.codes.device)))
+    return selected
 
 
 def watch(weight: Tensor, receive: Callable[[Tensor, PackedView], bool]) -> None:
@@ -90,14 +98,11 @@ class PackedView(Tensor):
         columns = range(first, first + self.shape[1])
         if (self.columns[0].diff() != 1).any():
             return None
-        rows, starts = self.rows[:, 0].long(), torch.tensor(_starts(self.layers), device="cpu")
-        owners = torch.bucketize(rows, starts, right=True) - 1
-        owners, lengths = owners.unique_consecutive(return_counts=True)
-        runs = zip(owners.tolist(), rows.split(lengths.tolist()), strict=True)
-        return [Part(self.layers[owner], run - starts[owner], columns) for owner, run in runs]
+        runs = _runs(self.rows[:, 0].long(), [layer.info.out_features for layer in self.layers])
+        return [Part(self.layers[owner], run, columns) for owner, run in runs]
 
     def dense(self) -> Tensor:
-        weights = (_decoded(layer, self.device, self.dtype) for layer in self.layers)
+        weights = (w for layer in self.layers for w in _decoded(layer, self.device, self.dtype))
         whole = torch.cat([weight.dequantize(self.dtype) for weight in weights])
         return whole[self.rows.to(self.device), self.columns.to(self.device)].contiguous()
 
@@ -147,11 +152,20 @@ class PackedView(Tensor):
         return [PackedView(self.layers, *piece, self.dtype, self.device) for piece in pieces]
 
 
-def _decoded(layer: PackedLayer, device: torch.device, dtype: torch.dtype) -> Weight:
-    weight = layer.weight(device)
-    if dtype == torch.float16:
+def _decoded(layer: PackedLayer, device: torch.device, dtype: torch.dtype) -> list[Weight]:
+    weights = layer.weights(device)
+    for weight in weights if dtype == torch.float16 else ():
         check_packed_fits_float16(layer.name, weight)
-    return weight
+    return weights
+
+
+def _runs(rows: Tensor, heights: Sequence[int]) -> list[tuple[int, Tensor]]:
+    """Of rows that are counted through several matrices: each run's matrix, and its rows there."""
+    starts = torch.tensor([0, *itertools.accumulate(heights)], device="cpu")
+    owners = torch.bucketize(rows, starts, right=True) - 1
+    owners, lengths = owners.unique_consecutive(return_counts=True)
+    runs = zip(owners.tolist(), rows.split(lengths.tolist()), strict=True)
+    return [(owner, run - starts[owner]) for owner, run in runs]
 
 
 def _starts(layers: Sequence[PackedLayer]) -> list[int]:

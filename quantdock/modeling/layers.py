@@ -30,20 +30,23 @@ class LinearSlot(nn.Linear):
         self.layer: QuantLinear | None = None
         self.saved_as: str | None = None  # the target in which a state dict holds it
 
-    def fill(self, weight: Weight, dtype: torch.dtype) -> None:
-        self.layer = QuantLinear([weight], dtype=dtype).train(self.training)
-        self.layer.parts[0].may_train = True
+    def fill(self, weights: list[Weight], dtype: torch.dtype) -> None:
+        self.layer = QuantLinear(weights, dtype=dtype).train(self.training)
+        for part in self.layer.parts:
+            part.may_train = True
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         if self.layer is None:
             return torch.empty(0)
-        part = self.layer.parts[0]
+        parts, part = self.layer.parts, self.layer.parts[0]
         if torch.compiler.is_compiling():  # for its dtype or device: it cannot be decoded there
             return torch.empty(0, dtype=part.dtype, device=part.device)
-        shape = part.layout.out_features, part.layout.in_features
         return DenseView(
-            lambda: part.unpack().dequantize(part.dtype), shape, part.dtype, part.device
+            lambda: torch.cat([each.unpack().dequantize(each.dtype) for each in parts]),
+            (self.layer.out_features, self.layer.in_features),
+            part.dtype,
+            part.device,
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -122,7 +125,7 @@ class LinearSlot(nn.Linear):
                 f"its zero points do not follow the convention of {target}: load the folder that "
                 "they came from with from_pretrained"
             )
-        self.fill(new, part.dtype)
+        self.fill([new], part.dtype)
 
 
 def _rotation_of(weight: Weight) -> str:
@@ -138,10 +141,10 @@ def _only_zeros_differ(old: Weight, new: Weight) -> bool:
 class _RowsSlot(LinearSlot):
     tied_heads: tuple[LinearSlot, ...] = ()
 
-    def fill(self, weight: Weight, dtype: torch.dtype) -> None:
-        self.layer = QuantLinear([weight], dtype=dtype, kernel=ROW_KERNEL)
+    def fill(self, weights: list[Weight], dtype: torch.dtype) -> None:
+        self.layer = QuantLinear(weights, dtype=dtype, kernel=ROW_KERNEL)
         for head in self.tied_heads:
-            head.fill(weight, dtype)
+            head.fill(weights, dtype)
 
 
 class TableSlot(nn.Embedding):

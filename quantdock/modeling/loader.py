@@ -90,25 +90,20 @@ def load_checkpoint(
     **options: Any,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and Transformers' report on what it loaded."""
-    config, source = copy.deepcopy(config), None
+    config, source, load = copy.deepcopy(config), None, Load(checkpoint, dequantize)
     if not (checkpoint.layers or checkpoint.scaled):
-        check_against_model(checkpoint)
+        load.checkpoint = check_against_model(checkpoint)
+    if load.checkpoint is checkpoint and not (checkpoint.layers or checkpoint.scaled):
         checkpoint.check_dense_values()
         source = checkpoint.folder
     else:
         parallel.check_request(options)
         # Transformers gets the dense tensors from us: it cannot find AutoGPTQ's files by name.
-        # FP8 ones are scaled later, once the model's dtype is known.
-        options["state_dict"] = {
-            name: checkpoint.tensor(name)
-            for name in checkpoint.dense_names
-            if name not in checkpoint.scaled
-        }
+        load.read_dense()
+        options["state_dict"] = load.dense
         for holder in config, config.get_text_config():
             vars(holder).pop("quantization_config", None)
-        options["quantization_config"] = LoadConfig(
-            Load(checkpoint, options["state_dict"], dequantize)
-        )
+        options["quantization_config"] = LoadConfig(load)
         if checkpoint.has_packed_head:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if options.get("generation_config") is None:
@@ -126,7 +121,7 @@ def load_checkpoint(
         check_against_model(checkpoint)  # names the line, if the config is at fault
         raise
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
-    _refuse_gaps(model, checkpoint, report)
+    _refuse_gaps(model, load.checkpoint, report)
     float16.protect(model, checkpoint.folder)
     return model, report
 

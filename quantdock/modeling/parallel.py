@@ -7,11 +7,12 @@ import torch
 from transformers import PreTrainedModel
 
 from quantdock.errors import QuantdockError
+from quantdock.hosting.packed_view import select_among
 from quantdock.hosting.patching import probe
 from quantdock.modeling.experts import SplitExperts
 from quantdock.modeling.layers import TableSlot
 from quantdock.weight import Weight
-from quantdock.weight.sharding import cut_inputs, select_outputs
+from quantdock.weight.sharding import cut_inputs
 
 _STYLES = "transformers.distributed.tensor_parallel:ALL_PARALLEL_STYLES"
 # Into how many fused parts the outputs fall, each of which is cut on its own.
@@ -74,22 +75,22 @@ def ranks(model: PreTrainedModel) -> int:
     return getattr(model, "_tp_size", None) or 1
 
 
-def shard(weight: Weight, name: str, model: PreTrainedModel) -> Weight:
+def shard(weights: list[Weight], name: str, model: PreTrainedModel) -> list[Weight]:
     """This process's part of the layer whose module is ``name``."""
     count = ranks(model)
     if count == 1:
-        return weight
+        return weights
     rank = model._mesh_manager.get_mesh("tp").get_local_rank()
     style = model.tp_plan.get(_wildcards(name), model.tp_plan.get(name))
     if style in _WHOLE:
-        return weight
+        return weights
     if style in _BY_OUTPUT:
-        parts = torch.arange(weight.out_features).chunk(_BY_OUTPUT[style])
-        rows = torch.cat([part.chunk(count)[rank] for part in parts])
-        return select_outputs(weight, rows.to(weight.codes.device))
+        rows = torch.arange(sum(weight.out_features for weight in weights), device="cpu")
+        own = [part.chunk(count)[rank] for part in rows.chunk(_BY_OUTPUT[style])]
+        return select_among(weights, torch.cat(own))
     if style in _BY_INPUT:
-        width = -(-weight.in_features // count)
-        return cut_inputs(weight, rank * width, min((rank + 1) * width, weight.in_features))
+        width = -(-(inputs := weights[0].in_features) // count)
+        return [cut_inputs(each, rank * width, min((rank + 1) * width, inputs)) for each in weights]
     raise QuantdockError(
         f"tp_plan gives {name} the style {style!r}, which cannot cut a packed layer; "
         f"known: {', '.join([*_BY_OUTPUT, *_BY_INPUT])}"

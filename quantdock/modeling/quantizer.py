@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from quantdock.checkpoint.config.names import has_token_rows
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, TARGETS
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
-from quantdock.checkpoint.read.architecture import check_against_model
+from quantdock.checkpoint.read.architecture import for_transformers
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import dense_tensor, dense_tensors, packed_config
 from quantdock.hosting.plan.float16 import check_packed_fits_float16
@@ -34,10 +34,17 @@ class Load:
     """One load's state."""
 
     checkpoint: Checkpoint
-    dense: dict[str, Tensor]  # the state dict that Transformers is given
     dequantize: bool
+    dense: dict[str, Tensor] = field(default_factory=dict)  # Transformers' state dict
     placed: dict[str, LinearSlot] = field(default_factory=dict)
     dense_experts: dict[str, nn.Linear] = field(default_factory=dict)
+
+    def read_dense(self) -> None:
+        """FP8 tensors are scaled later, once the model's dtype is known."""
+        source, held = self.checkpoint, self.dense.copy()
+        self.dense.clear()
+        for name in (name for name in source.dense_names if name not in source.scaled):
+            self.dense[name] = held[name] if name in held else source.tensor(name)
 
     def __deepcopy__(self, memo: Any) -> "Load":  # Transformers copies configs freely
         return self
@@ -82,8 +89,8 @@ class QuantdockQuantizer(HfQuantizer):
     ) -> None:
         load = self._load
         assert load is not None
-        checkpoint = load.checkpoint
-        check_against_model(checkpoint, model)
+        checkpoint = load.checkpoint = for_transformers(load.checkpoint, model)
+        load.read_dense()
         if not load.dequantize:
             load.placed, load.dense_experts = place_packed_layers(model, checkpoint)
         parallel.plan_experts(model)
@@ -122,12 +129,15 @@ class QuantdockQuantizer(HfQuantizer):
         as_it_came = COMPRESSED_TENSORS if COMPRESSED_TENSORS in targets else as_it_came
         names = {module: name for name, module in model.named_modules()}
         for layer, module in load.placed.items():
-            weight = checkpoint.weight(layer, self._device_of(names[module], model))
-            if model.dtype == torch.float16:
-                check_packed_fits_float16(layer, weight)
-            module.fill(parallel.shard(weight, names[module], model), model.dtype)
-            schemes[layer] = scheme_of(weight)
-            targets = [target for target in targets if not TARGETS[target].refusals(weight)]
+            weights = checkpoint.weights(layer, self._device_of(names[module], model))
+            for weight in weights:
+                if model.dtype == torch.float16:
+                    check_packed_fits_float16(layer, weight)
+                schemes[layer] = scheme_of(weight)
+                targets = [target for target in targets if not TARGETS[target].refusals(weight)]
+            module.fill(parallel.shard(weights, names[module], model), model.dtype)
+            if len(weights) > 1:
+                self._why_unsaved = f"while the parts of {layer} differ: copy the folder"
         for name, linear in load.dense_experts.items():
             matrix = dense_tensor(checkpoint, name, model.dtype)[1]
             linear.weight = nn.Parameter(matrix.to(self._device_of(names[linear], model)))

@@ -110,21 +110,17 @@ def test_fp8_that_has_lost_its_scales_is_refused(shape, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tensors", "side_file", "cause"),
+    ("tensors", "cause"),
     [
-        ({"weight": fp8(8, 8), "weight_scale": torch.ones(())}, True, "ModelOpt .*is FP8"),
-        ({"weight": fp8(8, 8), "weight_scale_inv": torch.ones(1, 1)}, False, r"weight \(FP8\)"),
-        ({"weight": fp8(8, 8)}, False, r"weight \(FP8\)"),
-        ({"weight": torch.ones(8, 8).char(), "SCB": torch.ones(8)}, False, r"weight \(int8\)"),
-        ({"weight": torch.ones(8, 8), "weight_scale": torch.ones(8)}, False, "weight_scale"),
-        ({"weight_packed": torch.ones(8, 1).int()}, False, r"weight_packed \(int32\)"),
-        ({"up_blocks": torch.ones(2, 8, 16).byte()}, False, r"up_blocks \(uint8\)"),
+        ({"weight": fp8(8, 8)}, r"weight \(FP8\)"),
+        ({"weight": torch.ones(8, 8).char(), "SCB": torch.ones(8)}, r"weight \(int8\)"),
+        ({"weight": torch.ones(8, 8), "weight_scale": torch.ones(8)}, "weight_scale"),
+        ({"weight_packed": torch.ones(8, 1).int()}, r"weight_packed \(int32\)"),
+        ({"up_blocks": torch.ones(2, 8, 16).byte()}, r"up_blocks \(uint8\)"),
     ],
 )
-def test_codes_that_no_config_describes_are_refused(tensors, side_file, cause, tmp_path):
+def test_codes_that_no_config_describes_are_refused(tensors, cause, tmp_path):
     folder = sharded(tmp_path, {f"{LAYER}.{name}": t for name, t in tensors.items()}, settings={})
-    if side_file:
-        (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     with pytest.raises(QuantdockError, match=cause):
         Checkpoint(folder)
     assert not holds_packed_layers(folder)  # an engine may know them

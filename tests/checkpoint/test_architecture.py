@@ -65,10 +65,10 @@ def test_a_tensor_that_transformers_would_miss_is_missed(architecture, tmp_path)
 @pytest.mark.parametrize(
     ("change", "config", "cause"),
     [
-        (dict, PHI3, r"gate_up_proj.* missing .*gate_proj.*split or fused"),
+        (without(r"\.up_proj"), PHI3, r"gate_up_proj.* missing .*gate_proj.*split or fused"),
         (without(r"layers\.1\."), {}, r"layers\.1\..* are missing from LlamaForCausalLM"),
     ],
-    ids=["Phi-3 in parts", "a whole layer"],
+    ids=["Phi-3 without one part", "a whole layer"],
 )
 def test_no_command_passes_what_would_load_with_random_weights(
     change, config, cause, cli, tmp_path

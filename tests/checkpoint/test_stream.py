@@ -30,7 +30,7 @@ def assert_is(checkpoint, arrived):
     )
     for name, item in arrived:
         if isinstance(item, PackedLayer):
-            assert torch.equal(item.weight().dequantize(), checkpoint.weight(name).dequantize())
+            assert torch.equal(item.weights()[0].dequantize(), checkpoint.weight(name).dequantize())
         else:
             assert torch.equal(item, checkpoint.tensor(name))
 

@@ -1,4 +1,4 @@
-"""Folders from the real llm-compressor and AutoRound: the small ones here, or a larger set."""
+"""Folders from the real writers: the small ones here, or a larger set."""
 
 import json
 import os

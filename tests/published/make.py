@@ -1,11 +1,12 @@
-"""Quantize with the real llm-compressor and AutoRound, and record how each decodes its own files.
+"""Quantize with the real writers, and record how each decodes its own files.
 
-    python make.py llm-compressor|old-llm-compressor|auto-round OUTPUT [--everything] [--only TEXT]
+    python make.py WRITER OUTPUT [--everything] [--only TEXT]
 
 It runs in the writers' environments (`make published`), so it imports nothing of ours.
 """
 
 import argparse
+import copy
 import hashlib
 import json
 import re
@@ -31,6 +32,10 @@ FAMILIES = {
     "llama": {},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "mixtral": {"num_local_experts": 2, "num_experts_per_tok": 1},
+}
+STACKED = {
+    "gpt_oss": FAMILIES["mixtral"],
+    "llama4_text": FAMILIES["mixtral"] | {"intermediate_size_mlp": 64},
 }
 KEPT_EXPERTS = {"ct-w4": "mixtral", "ct-mixed": "qwen3_moe", "ar-w4-gptq": "qwen3_moe"}
 GATE, UP, DOWN = (
@@ -121,6 +126,21 @@ def auto_round_variants(block):
     }
 
 
+def modelopt_variants(block):
+    """A preset, and perhaps a second one for attention, which then has an FP8 KV cache too."""
+    presets = {
+        "mo-fp8": ["FP8_DEFAULT"],
+        "mo-fp8-channel": ["FP8_PER_CHANNEL_PER_TOKEN"],
+        "mo-nvfp4": ["NVFP4_DEFAULT"],
+        "mo-nvfp4-w4a16": ["W4A16_NVFP4"],
+        "mo-mixed": ["NVFP4_DEFAULT", "FP8_DEFAULT"],
+        "mo-mxfp8": ["MXFP8_DEFAULT"],
+        "mo-mxfp4": ["MXFP4_DEFAULT"],
+        "mo-int8": ["INT8_WEIGHT_ONLY"],
+    }
+    return presets | {"mo-fp8-block": ["FP8_2D_BLOCKWISE_WEIGHT_ONLY"]} if block == 128 else presets
+
+
 def source(family, folder):
     """A dense model in bfloat16. In a tiny one, every layer keeps its input's size."""
     if family == "smollm2":
@@ -133,7 +153,7 @@ def source(family, folder):
 
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(family, **TINY, **FAMILIES[family])
+            AutoConfig.for_model(family, **TINY, **(FAMILIES | STACKED)[family])
         )
         for parameter in model.parameters():
             if parameter.ndim > 1:
@@ -242,6 +262,61 @@ def decoded_by_auto_round(folder):
             yield layer, module(torch.eye(module.infeatures)).T.half()
 
 
+def with_modelopt(dense, presets, folder):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    config, *others = (copy.deepcopy(getattr(mtq, f"{name}_CFG")) for name in presets)
+    for other in others:
+        entries = (each for each in other["quant_cfg"] if "cfg" in each)
+        config["quant_cfg"] += [
+            each | {"quantizer_name": f"*self_attn{each['quantizer_name']}"} for each in entries
+        ]
+        config["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
+    model = AutoModelForCausalLM.from_pretrained(dense)
+    # On a CPU it cannot round activations to four bits, but it only has to observe them.
+    mtq.quantize(model, config, lambda model: model(calibration()))
+    export_hf_checkpoint(model, export_dir=folder)
+    return decoded_by_modelopt(folder)
+
+
+def decoded_by_modelopt(folder):
+    tensors = stored(folder)
+    for name in [name for name in tensors if name.endswith("weight_scale")]:
+        stem, scale = name.removesuffix("weight_scale"), tensors[name]
+        second = tensors.get(f"{name}_2")
+        if stem.endswith("."):
+            yield stem[:-1], modelopt_weight(tensors[f"{stem}weight"], scale, second)
+            continue
+        owner, _, kind = stem[:-1].rpartition(".")  # a stack of [inputs, outputs]
+        for i, codes in enumerate(tensors[stem[:-1]]):
+            own = scale[i].T.contiguous() if scale.ndim else scale
+            yield f"{owner}.{i}.{kind}", modelopt_weight(codes.T.contiguous(), own, second)
+
+
+def modelopt_weight(codes, scale, second):
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization import qtensor
+
+    shape = torch.Size([len(codes), codes.shape[1] * (1 + (codes.dtype == torch.uint8))])
+    if second is not None:
+        kind, more = qtensor.NVFP4QTensor, {"double_scale": second, "block_sizes": {-1: 16}}
+    elif scale.dtype == torch.uint8:
+        kind = qtensor.MXFP4QTensor if codes.dtype == torch.uint8 else qtensor.MXFP8QTensor
+        more = {"block_sizes": {-1: 32}}
+    elif scale.ndim == 4:
+        kind, more, scale = (
+            qtensor.FP8QTensor,
+            {"block_sizes": {-1: 128, -2: 128}},
+            scale[:, 0, :, 0],
+        )
+    else:
+        name = "int8_wo" if codes.dtype == torch.int8 else "fp8"
+        scale = scale[:, None] if name == "fp8" and scale.ndim else scale
+        return from_quantized_weight(codes, scale, name, torch.float32)
+    return kind(shape, torch.float32, codes).dequantize(torch.float32, scale=scale, **more)
+
+
 def record(decoded, folder, package):
     """A digest for each layer; adding zero makes the two signs of zero one."""
     layers, samples = {}, {}
@@ -252,8 +327,8 @@ def record(decoded, folder, package):
             str(weight.dtype).removeprefix("torch."),
             hashlib.sha256(values).hexdigest()[:16],
         ]
-        if "ar-nvfp4" in folder.name:  # it multiplies in another order, so the last bit can differ
-            samples[layer] = weight[:4].clone()
+        if re.match("ar-nvfp4|mo-nvfp4|mo-mixed", folder.name):  # the last bit can differ
+            samples[layer] = weight[: 1 if package == "nvidia-modelopt" else 4].clone()
     summary = {"writer": f"{package} {version(package)}", "layers": layers}
     (folder / "decoded.json").write_text(json.dumps(summary) + "\n")
     if samples:
@@ -264,6 +339,7 @@ WRITERS = {
     "llm-compressor": ("llmcompressor", llm_compressor_variants, with_llm_compressor),
     "old-llm-compressor": ("llmcompressor", old_llm_compressor_variants, with_llm_compressor),
     "auto-round": ("auto-round", auto_round_variants, with_auto_round),
+    "modelopt": ("nvidia-modelopt", modelopt_variants, with_modelopt),
 }
 
 
@@ -275,19 +351,23 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the folders to make")
     options = parser.parse_args()
     package, variants, write = WRITERS[options.writer]
-    for family in ["qwen3_moe", "smollm2"] if options.everything else FAMILIES:
+    larger = ["qwen3_moe", "smollm2", *(STACKED if options.writer == "modelopt" else ())]
+    for family in larger if options.everything else FAMILIES:
         with tempfile.TemporaryDirectory() as dense:
             source(family, dense)
             for name, variant in variants(128 if family == "smollm2" else 32).items():
                 folder = options.output / (name if family == "llama" else f"{name}-{family}")
                 is_wanted = options.everything or family in ("llama", KEPT_EXPERTS.get(name))
+                if options.writer == "modelopt":
+                    kept = ("mo-fp8", "mo-nvfp4") if family in STACKED else [name]
+                    is_wanted &= name in (kept if options.everything else ["mo-mixed"])
                 if not is_wanted or not re.search(options.only, folder.name):
                     continue
                 shutil.rmtree(folder, ignore_errors=True)
                 record(write(dense, variant, folder), folder, package)
                 shutil.rmtree(folder / ".cache", ignore_errors=True)
                 for file in folder.iterdir():
-                    if not re.match(r"config|quantization_config|model|decoded", file.name):
+                    if not re.match(r"config|(hf_)?quant\w*_config|model|decoded", file.name):
                         file.unlink()
                 if family == "smollm2":
                     AutoTokenizer.from_pretrained(dense).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""What the real llm-compressor and AutoRound wrote, in our reader, commands and Transformers."""
+"""What the real writers wrote, in our reader, commands and Transformers."""
 
 import hashlib
 import json
@@ -43,7 +43,8 @@ def test_every_layer_decodes_as_its_writer_decodes_it(folder):
     for layer, (dtype, digest) in recorded["layers"].items():
         weight = decoded(checkpoint, layer, getattr(torch, dtype))
         if samples.exists():  # its writer multiplies in another order
-            torch.testing.assert_close(weight[:4], load_file(samples)[layer], rtol=3e-7, atol=0)
+            rows = load_file(samples)[layer]
+            torch.testing.assert_close(weight[: len(rows)], rows, rtol=3e-7, atol=0)
         else:
             values = (weight.float() + 0.0).numpy().tobytes()
             assert hashlib.sha256(values).hexdigest()[:16] == digest, layer

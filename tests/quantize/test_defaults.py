@@ -66,8 +66,7 @@ def test_an_embedder_is_not_destroyed_in_silence(cli, text, tmp_path, is_measure
 @pytest.mark.parametrize(
     ("dtype", "scale", "side_file", "cause"),
     [
-        (torch.float8_e4m3fn, "weight_scale", {"quant_algo": "FP8"}, "ModelOpt"),
-        (torch.float8_e4m3fn, "weight_scale_inv", None, "FP8|float8"),
+        (torch.float8_e4m3fn, "weight_scale", {"quant_algo": "W4A8_AWQ"}, "ModelOpt"),
         (torch.float8_e4m3fn, None, None, "FP8|float8"),
         (torch.int8, "SCB", None, "int8"),
     ],

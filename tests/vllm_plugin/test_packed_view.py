@@ -52,7 +52,7 @@ def copied(view):
 
     watch(target, take)
     target.copy_(view)
-    weights = [part.weight(target.device, torch.float32).dequantize() for part in taken]
+    weights = [w.dequantize() for part in taken for w in part.weights(target.device, torch.float32)]
     return (torch.cat(weights), True) if taken else (target, False)
 
 

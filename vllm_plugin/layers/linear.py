@@ -209,7 +209,7 @@ class LinearLoader:
             return
         is_packed = self._packed_rows().bool().to(weight.device)
         parts = [self._parts[start] for start in sorted(self._parts)]
-        packed = self._linear([part.weight(weight.device, weight.dtype) for part in parts])
+        packed = self._linear([w for p in parts for w in p.weights(weight.device, weight.dtype)])
         self._install(packed if is_packed.all() else PartlyPacked(packed, weight.data, is_packed))
 
     def _require_every_row(self) -> None:

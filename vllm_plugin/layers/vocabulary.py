@@ -106,7 +106,7 @@ class VocabularyLoader:
         if shape != ((tokens, features) if is_head or by_rows else (features, tokens)):
             raise misfit(part.layer, f"{tokens} tokens of {features} features")
         self._completeness.record([part], has_bias=getattr(layer, "bias", None) is not None)
-        weight, self.reloads_itself = part.weight(table.device, table.dtype), True
+        (weight,), self.reloads_itself = part.weights(table.device, table.dtype), True
         if is_head:
             return self.pack_head(cut_outputs(weight, *self._own_tokens()))
         if by_rows:

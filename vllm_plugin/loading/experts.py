@@ -191,12 +191,9 @@ class ExpertsLoader:
             if name not in self._parameters:
                 return [None] * len(cuts)
             pieces = [piece for _, piece in sorted(self._pieces.pop((name, number)).items())]
-            held = [
-                each.weight(self._device, self.layer.params_dtype)
-                if isinstance(each, Part)
-                else each
-                for each in pieces
-            ]
+            held, dtype = list[Matrix](), self.layer.params_dtype
+            for each in pieces:
+                held += each.weights(self._device, dtype) if isinstance(each, Part) else [each]
             return [_rows(held, cut) for cut in cuts]
 
         first, whole = gate_and_up(self.layer), (slice(None),)

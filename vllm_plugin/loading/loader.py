@@ -36,7 +36,6 @@ from vllm_plugin.layers.linear import LinearLoader
 from vllm_plugin.layers.vocabulary import VocabularyLoader
 from vllm_plugin.loading import sources
 from vllm_plugin.loading.experts import ExpertsLoader
-from vllm_plugin.loading.row_order import check_row_order
 
 Stream = Iterable[tuple[str, Tensor]]
 
@@ -77,7 +76,7 @@ class ModelLoader:
 
     def open(self, model_config: Any, stream_of: Callable[[Any], Stream]) -> Stream:
         """The stream that ``stream_of`` makes of the checkpoint's own files, and of no others."""
-        checkpoint = sources.checkpoint(model_config, self._load_config)
+        checkpoint = sources.to_load(model_config, self._load_config)
         if self._is_loaded:
             _check_packed_alike(self._checkpoint, checkpoint)
         self._checkpoint, self._assembler = checkpoint, None
@@ -135,13 +134,12 @@ class ModelLoader:
         if opened is not None and opened[0] is weights:
             return opened[1]
         if self._checkpoint is None:
-            self._checkpoint = sources.checkpoint(self._model_config, self._load_config)
+            self._checkpoint = sources.to_load(self._model_config, self._load_config)
         self._assembler = self._assembler or Assembler(self._checkpoint)
         return self._assembler
 
     def _prepare(self, checkpoint: Checkpoint) -> str:
         """Returns what to call the weights."""
-        check_row_order(checkpoint)
         for layer in self._layers:
             layer.mark_unloaded()
         if checkpoint.layers or self._model_config.quantization != "rotorquant":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -46,7 +47,7 @@ class ObjectFiles(TensorFiles):
 
     def load(self, name: str) -> Tensor:
         if not name.endswith(_SURVEYED):
-            return self._load([name])[name]
+            return super().load(name)
         if not self._surveyed:  # in one request: a mixture of experts has tens of thousands
             self._surveyed = self._load([each for each in self.headers if each.endswith(_SURVEYED)])
         return self._surveyed[name]
@@ -61,6 +62,13 @@ class ObjectFiles(TensorFiles):
                 yield from stream
             finally:
                 self._client = None
+
+    def _load_stored(self, path: Path, name: str, place: int | None) -> Tensor:
+        header = self._contents[path][name]
+        shape = header.shape if place is None else header.shape[1:]
+        size = math.prod(shape) * header.dtype.itemsize
+        (data,) = self._read([(path, self._offsets[path, name] + (place or 0) * size, size)])
+        return data.view(header.dtype).view(shape)
 
     def _listed(self, folder: Path) -> Iterable[Path]:
         return (path for path in self.uris if path.parent == folder)

@@ -16,6 +16,7 @@ from quantdock.checkpoint.config.reading import parse_spec, read_spec
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.stream import Assembler
+from quantdock.checkpoint.store import params
 from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import QuantdockError
@@ -33,7 +34,7 @@ FILES_OF_FORMAT = {
     "fastsafetensors": "*.safetensors",
     "instanttensor": "*.safetensors",
     "runai_streamer": "*.safetensors",
-    "mistral": "consolidated*.safetensors",
+    "mistral": params.WEIGHTS,
     "npcache": "*.bin",
     "pt": "*.pt",
 }
@@ -55,9 +56,11 @@ def folder(model: Any, load: Any, *, weights: bool = True) -> Path:
 
 def checkpoint(model: Any, load: Any) -> Checkpoint:
     if "://" not in (model.model_weights or ""):
+        location = Path(model.model_weights or folder(model, load))
         pattern = FILES_OF_FORMAT.get(load and load.load_format, "*")
+        pattern = params.WEIGHTS if _has_mistrals_config(model, location) else pattern
         files = functools.partial(TensorFiles, pattern=pattern)
-        return Checkpoint(model.model_weights or folder(model, load), open_files=files)
+        return Checkpoint(location, open_files=files)
     features.require(features.STREAMER)
     # The storage client's threads do not survive a fork, and a forked engine would wait for ever.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
@@ -68,6 +71,28 @@ def checkpoint(model: Any, load: Any) -> Checkpoint:
 
         runai_pull_files(model.model_weights.rstrip("/") + "/", model.model, ["*.json"], None)
     return Checkpoint(model.model, open_files=functools.partial(ObjectFiles, model.model_weights))
+
+
+def _has_mistrals_config(model: Any, location: Path) -> bool:
+    """Its folders hold both layouts, and vLLM builds the model from params.json if it can."""
+    is_there = (location / params.FILE).exists() and any(location.glob(params.WEIGHTS))
+    return is_there and model.config_format in ("auto", "mistral")
+
+
+def to_load(model: Any, load: Any) -> Checkpoint:
+    """With the layers of Transformers' class, which vLLM's loaders expect, or in Mistral's own."""
+    from quantdock.checkpoint.read.architecture import model_of  # these import its models
+    from quantdock.checkpoint.read.layouts.plans import fitted, has_mistral_names
+
+    source = checkpoint(model, load)
+    check_row_order(source)
+    if has_mistral_names(source):
+        return source
+    try:
+        skeleton = model_of(source)
+    except QuantdockError:  # vLLM has a config class of its own
+        return source
+    return source if skeleton is None else fitted(source, skeleton)
 
 
 def stream(

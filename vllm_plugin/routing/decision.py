@@ -24,8 +24,14 @@ from vllm_plugin.routing import vllm_alone
 OUR_METHODS = ("quantdock", "omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 # vLLM's names for the formats that we read too. They ask for a format, not for its kernels.
 _GPTQ_AND_AWQ = ("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "marlin")
-_OTHER_FORMATS = ("compressed-tensors", "auto-round", "inc", "fp8")
+_OTHER_FORMATS = (
+    *("compressed-tensors", "auto-round", "inc", "fp8", "mxfp4", "gpt_oss_mxfp4"),
+    *("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
+)
 _OUR_SUFFIXES = (*CODE_SUFFIXES, ".qkt_smooth_scale", ".weight_quantizer.scales")
+_OF_FLOATS = (".weight_scale", "_scale_inv", ".down_proj_blocks")
+# By these labels gpt-oss's loader expects raw bytes, and vLLM rounds the KV cache with no scales.
+_READ_BY_MODELS = ("mxfp4", "modelopt")
 
 logger = init_logger("vllm.quantdock")
 
@@ -68,6 +74,9 @@ def route(model: Any, args: Any) -> None:
         if is_target:
             sources.check_options(args, model.quantization)
     features.require(features.PACKED)
+    if label_of(settings) in _READ_BY_MODELS:
+        for config in model.hf_config, model.hf_text_config:
+            vars(config).pop("quantization_config", None)
     if checkpoint:
         model.quantdock_head = sources.head_of(checkpoint)
         if is_target:
@@ -91,8 +100,9 @@ def _may_be_ours(model: Any, settings: Mapping[str, Any], load: Any) -> bool:
     requested = model.quantization
     if requested in OUR_METHODS:
         return True
-    if not settings.get("quant_method"):
-        return requested in _GPTQ_AND_AWQ or (requested is None and _looks_packed(model, load))
+    if not (settings.get("quant_method") or label_of(settings)):
+        may_be_left = requested in (None, "fp8")  # which would round the codes without their scales
+        return requested in _GPTQ_AND_AWQ or (may_be_left and _looks_packed(model, load))
     if requested not in (None, *_GPTQ_AND_AWQ, *_OTHER_FORMATS, *vllm_alone.NAMED_KERNELS):
         return False
     try:
@@ -152,11 +162,14 @@ def _platform_refusal(model: Any, spec: Spec | None) -> str | None:
 
     if not _has_operators():
         return "this vLLM has no quantized operators for this CPU"
-    if spec is None or spec.schemes:
+    if spec is None or (spec.schemes and spec.label not in _READ_BY_MODELS):
         return None
-    if model.dtype == torch.float32:
-        return "vLLM's kernels do not take float32"
-    method = get_quantization_config("auto_awq" if "awq" in spec.format else "auto_gptq")
+    if spec.schemes and current_platform.is_cpu():
+        return f"vLLM has no kernel for {spec.label} on most CPUs"
+    own = spec.label if spec.schemes else "auto_awq" if "awq" in spec.format else "auto_gptq"
+    if model.dtype == torch.float32 or (own == "mxfp4" and model.dtype != torch.bfloat16):
+        return f"vLLM's kernels do not take {model.dtype}"
+    method = get_quantization_config(own)
     is_cuda, needed = current_platform.is_cuda(), method.get_min_capability()
     is_too_old = is_cuda and not current_platform.has_device_capability(needed)
     return "vLLM's kernels need a newer GPU" if is_too_old else None
@@ -177,7 +190,7 @@ def _looks_packed(model: Any, load: Any) -> bool:
         from vllm.transformers_utils.repo_utils import file_or_path_exists
 
         if load.load_format != "dummy" and (names := list(_tensor_names(model))):
-            return any(name.endswith(_OUR_SUFFIXES) for name in names)
+            return any(name.endswith(_OUR_SUFFIXES + _OF_FLOATS) for name in names)
         if model.model_arch_config.quantization_config or any(
             file_or_path_exists(model.model, name, model.revision) for name in SIDE_FILES
         ):

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from quantdock.checkpoint.config.dialects import modelopt
 from quantdock.checkpoint.config.names import is_expert
-from quantdock.checkpoint.config.reading import parse_spec
+from quantdock.checkpoint.config.reading import parse_spec, quantization_configs
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats.compressed_tensors import word_count
 from quantdock.checkpoint.read.reader import Checkpoint
@@ -38,6 +39,9 @@ def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
         return None
     text = checkpoint.config.get("text_config") or {}
     settings = checkpoint.config.get("quantization_config") or text.get("quantization_config")
+    settings = settings or quantization_configs(checkpoint.folder).get(
+        str(checkpoint.folder / modelopt.SIDE_FILE)
+    )
     return refusal(settings or {}, checkpoint)
 
 
@@ -103,7 +107,10 @@ def _config_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
 
 def _scheme_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     label = settings.get("quant_method")
-    if label not in ("compressed-tensors", "auto-round", "fp8"):
+    if spec.label == "modelopt":
+        is_known = all(s.is_float and (s.bits == 8 or not s.has_exponents) for s in spec.schemes)
+        return None if is_known else "vLLM has no loader for ModelOpt's MXFP4 and integers"
+    if label not in ("compressed-tensors", "auto-round", "fp8", "mxfp4"):
         return f"vLLM has no loader for {label!r}"
     if any(scheme.act_order for scheme in spec.schemes):
         return "vLLM refuses actorder: group"

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from quantdock.checkpoint.config import dialects
+from quantdock.checkpoint.config.dialects import modelopt
 from quantdock.checkpoint.config.spec import Spec
-from quantdock.checkpoint.store.files import read_config, read_json
+from quantdock.checkpoint.store.files import config_file, read_config, read_json
 from quantdock.errors import QuantdockError, UnsupportedFormat
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
@@ -25,11 +26,17 @@ def read_spec(folder: Path) -> Spec | None:
 
 def quantization_configs(folder: Path) -> dict[str, dict[str, Any]]:
     """Each quantization config in a folder, as written, by the file that holds it."""
-    found = {str(folder / "config.json"): _stated_in(read_config(folder))}
+    found = {str(config_file(folder)): _stated_in(read_config(folder))}
     for name in SIDE_FILES:
         if (folder / name).exists():
             found[str(folder / name)] = read_json(folder / name)
-    return {origin: value for origin, value in found.items() if value}
+    found = {origin: value for origin, value in found.items() if value}
+    # Other quantizers copy ModelOpt's file along from the model that they began with.
+    is_modelopts = all(dialects.label_of(each) == "modelopt" for each in found.values())
+    side_file = folder / modelopt.SIDE_FILE
+    if is_modelopts and side_file.exists() and dialects.label_of(stated := read_json(side_file)):
+        found[str(side_file)] = stated
+    return found
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,3 +40,6 @@ FP8_BY_TENSOR = Scheme(8, is_float=True, rows=WHOLE)
 
 def fp8_by_block(rows: int, columns: int) -> Scheme:
     return Scheme(8, columns, is_float=True, rows=rows)
+
+
+USUAL_FP8 = fp8_by_block(*USUAL_FP8_BLOCK), FP8_BY_CHANNEL, FP8_BY_TENSOR

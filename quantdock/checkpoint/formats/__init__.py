@@ -1,6 +1,7 @@
 """The layouts that we read, and the targets that we write."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,9 +29,17 @@ FORMATS: dict[str, Format] = {
     "compressed_tensors": compressed_tensors.PACKED,
     "fp8": floats.FP8_FORMAT,
     "exl3": exl3.FORMAT,
+    "modelopt": replace(floats.FP8_FORMAT, title="ModelOpt"),
+    "mxfp4": floats.MXFP4_FORMAT,
 }
 # In the order in which they are asked. Only FP8 is also found beside GPTQ and its kin.
-MIXABLE = (floats.FP8_FORMAT, floats.NVFP4_FORMAT, floats.MXFP4_FORMAT, compressed_tensors.PLAIN)
+MIXABLE = (
+    floats.FP8_FORMAT,
+    floats.NVFP4_FORMAT,
+    floats.MXFP4_FORMAT,
+    *floats.OF_MODELOPT,
+    compressed_tensors.PLAIN,
+)
 _EVERY = (*FORMATS.values(), *MIXABLE)
 PACKED_SUFFIXES = frozenset(suffix for each in _EVERY for suffix in each.suffixes) - {"weight"}
 # End the names of codes. FP8 and int8 are called weight, and show in their type instead.

@@ -1,6 +1,7 @@
-"""Layers of FP8, NVFP4 and MXFP4, as compressed-tensors and those who follow it name them."""
+"""Layers of FP8, NVFP4 and MXFP4, under the names that their writers give the tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -23,7 +24,8 @@ from quantdock.weight.packing import unpack_bits
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 # Despite its name, weight_scale_inv multiplies, like the others.
-_FP8_SCALES = ("weight_scale", "weight_scale_inv", "scale")
+_FP8_SCALES = ("weight_scale", "weight_scale_inv", "scale", "qscale_weight")
+_DIVISOR, _FACTOR = "weight_global_scale", "weight_scale_2"  # of NVFP4; the second is ModelOpt's
 _ZEROS = "weight_zero_point"  # some releases saved one of zeros
 
 
@@ -65,35 +67,41 @@ def _read_fp8(layer: StoredLayer, geometry: Geometry) -> Weight:
     )
 
 
+def _fp4_codes(headers: Mapping[str, Header]) -> str:
+    return "weight_packed" if "weight_packed" in headers else "weight"
+
+
 def _measure_fp4(layer: StoredLayer, size: int, dtypes: tuple[torch.dtype, ...]) -> Geometry:
     if (scheme := scales.expect_floats(layer, 4)).group_size != size:
         raise QuantdockError(
             f"its weight_scale is for groups of {size}, but the config says {scheme}"
         )
-    outputs, pairs = layer.matrix("weight_packed")
+    outputs, pairs = layer.matrix(_fp4_codes(layer.headers))
     return scales.measure(layer, "weight_scale", dtypes, outputs, 2 * pairs)
 
 
 def _fp4(layer: StoredLayer, geometry: Geometry, by_row: Tensor, divisors: Tensor | None) -> Weight:
     _check_no_zero_points(layer)
     damage.check_finite("weight_scale", by_row)
-    codes = unpack_bits(layer.load("weight_packed"), 4)
+    codes = unpack_bits(layer.load(_fp4_codes(layer.headers)), 4)
     codebook = floats.float_codebook(4, codes.device)
     size, inputs = geometry.group_size, geometry.in_features
     return Weight(4, size, inputs, codes, by_row, codebook=codebook, divisors=divisors)
 
 
 def _measure_nvfp4(layer: StoredLayer) -> Geometry:
-    shape = layer.headers["weight_global_scale"].shape
-    layer.expect("weight_global_scale", (1,) * len(shape), FLOATS)
+    name = _DIVISOR if _DIVISOR in layer.headers else _FACTOR
+    layer.expect(name, (1,) * len(layer.headers[name].shape), FLOATS)
     return _measure_fp4(layer, floats.NVFP4_GROUP, (floats.E4M3,))
 
 
 def _read_nvfp4(layer: StoredLayer, geometry: Geometry) -> Weight:
     stored = scales.by_row(layer.load("weight_scale").view(torch.uint8), layer, geometry)
-    divisor = layer.load("weight_global_scale").float().reshape(1)
+    name = _DIVISOR if _DIVISOR in layer.headers else _FACTOR
+    divisor = layer.load(name).float().reshape(1)
+    divisor = divisor if name == _DIVISOR else 1 / divisor
     if not 0 < float(divisor) < torch.inf:
-        raise QuantdockError("its weight_global_scale is not positive")
+        raise QuantdockError(f"its {name} is not positive")
     divisors = divisor.repeat(geometry.out_features)
     return _fp4(layer, geometry, floats.nvfp4_scales(stored, divisors), divisors)
 
@@ -112,13 +120,13 @@ def _is_fp8(headers: Mapping[str, Header]) -> bool:
     return codes is not None and codes.dtype == floats.E4M3 and len(codes.shape) == 2
 
 
-def _is_fp4(headers: Mapping[str, Header]) -> bool:
-    return "weight_packed" in headers and headers["weight_packed"].dtype == torch.uint8
+def _is_fp4(headers: Mapping[str, Header], codes: str = "weight_packed") -> bool:
+    return codes in headers and headers[codes].dtype == torch.uint8
 
 
-def _is_nvfp4(headers: Mapping[str, Header]) -> bool:
+def _is_nvfp4(headers: Mapping[str, Header], codes: str = "weight_packed") -> bool:
     scale = headers.get("weight_scale")
-    return _is_fp4(headers) and scale is not None and scale.dtype == floats.E4M3
+    return _is_fp4(headers, codes) and scale is not None and scale.dtype == floats.E4M3
 
 
 def scheme_of(weight: Weight) -> Scheme:
@@ -181,7 +189,7 @@ FP8_FORMAT = _format(
 )
 NVFP4_FORMAT = _format(
     "NVFP4",
-    (*_FP4, "weight_global_scale"),
+    (*_FP4, _DIVISOR),
     _measure_nvfp4,
     _read_nvfp4,
     recognises=_is_nvfp4,
@@ -189,4 +197,10 @@ NVFP4_FORMAT = _format(
 )
 MXFP4_FORMAT = _format(
     "MXFP4", _FP4, _measure_mxfp4, _read_mxfp4, recognises=_is_fp4, decoding=MXFP4
+)
+OF_MODELOPT = tuple(
+    replace(
+        each, required=("weight", "weight_scale", *more), recognises=partial(test, codes="weight")
+    )
+    for each, test, more in ((NVFP4_FORMAT, _is_nvfp4, [_FACTOR]), (MXFP4_FORMAT, _is_fp4, []))
 )

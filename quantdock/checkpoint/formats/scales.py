@@ -30,7 +30,8 @@ def expect_grid(
 ) -> None:
     shape, found = _grid(layer, geometry), layer.headers[suffix].shape
     is_flat = len(found) < 2 and math.prod(found) == math.prod(shape)
-    layer.expect(suffix, found if is_flat else shape, dtypes)
+    is_spaced = found == (shape[0], 1, shape[1], 1)  # ModelOpt's blocks
+    layer.expect(suffix, found if is_flat or is_spaced else shape, dtypes)
 
 
 def by_row(stored: Tensor, layer: StoredLayer, geometry: Geometry) -> Tensor:

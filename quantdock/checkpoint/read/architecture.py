@@ -11,6 +11,8 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from quantdock.checkpoint.config.names import is_embedding, is_head, usual_name
+from quantdock.checkpoint.read.layouts.plans import fitted
+from quantdock.checkpoint.read.layouts.rearranged import Rearranged
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
@@ -21,17 +23,20 @@ Shape = tuple[int, ...]
 
 _WAY_OUT = "use the config.json that came with these weights"
 _OF_AN_EAGLE_DRAFT = "fc.weight"  # its config names the class of the model that it drafts for
+_DRAFT_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 
 
-def check_against_model(checkpoint: Checkpoint, model: Any = None) -> None:
+def check_against_model(checkpoint: Checkpoint, model: Any = None) -> Checkpoint:
     """Refuses what would load with random or ignored weights. With no class, anything passes.
 
+    Gives the checkpoint with the class's layers, which is the same object for most files.
     A caller that has built the model with empty parameters saves most of the time by giving it.
     """
     if type(model).__name__ not in (checkpoint.config.get("architectures") or ()):
-        model = _model_of(checkpoint)
+        model = model_of(checkpoint)
     if model is None:
-        return
+        return checkpoint
+    checkpoint = fitted(checkpoint, model)
     expected, modules = model.state_dict(), dict(model.named_modules())
     naming, unplaced = Naming(model), []
     found: set[str] = set()
@@ -66,19 +71,39 @@ def check_against_model(checkpoint: Checkpoint, model: Any = None) -> None:
                 "the config belongs to other weights"
             )
     checkpoint.drop_unplaced(strays)
+    return checkpoint
+
+
+def for_transformers(checkpoint: Checkpoint, model: Any) -> Checkpoint:
+    """Checked, and without the blocks that only an engine uses, which are then never decoded."""
+    checkpoint, expected = check_against_model(checkpoint, model), model.state_dict()
+    naming = Naming(model)
+    unused = [
+        stored
+        for stored, name, _ in _tensors(checkpoint)
+        if _is_of_a_draft(model, stored) and not naming.targets(name, expected)
+    ]
+    return Rearranged(checkpoint, {}, unused) if unused else checkpoint
 
 
 def is_for_another_host(model: Any, stored: str) -> bool:
     """A part that Transformers leaves out and an engine may use, such as a draft's blocks."""
-    if _is_excused(model, "_keys_to_ignore_on_load_unexpected", stored):
+    is_ignored = _is_excused(model, "_keys_to_ignore_on_load_unexpected", stored)
+    return is_ignored or _is_of_a_draft(model, stored)
+
+
+def _is_of_a_draft(model: Any, stored: str) -> bool:
+    """Of a block for multi-token prediction: named so, or numbered after the model's own."""
+    if re.search(r"(^|\.)mtp(_\w+)?\.", stored):
         return True
-    text, block = model.config.get_text_config(), re.search(r"\.layers\.(\d+)\.", stored)
-    if block is not None and getattr(text, "num_nextn_predict_layers", None):
-        return bool(int(block[1]) >= text.num_hidden_layers)
-    return stored.startswith("mtp.")
+    text, block = model.config.get_text_config(), re.search(r"(^|\.)layers\.(\d+)\.", stored)
+    if block is None or not any(getattr(text, key, None) for key in _DRAFT_COUNTS):
+        return False
+    return bool(int(block[2]) >= text.num_hidden_layers)
 
 
-def _model_of(checkpoint: Checkpoint) -> Any:
+def model_of(checkpoint: Checkpoint) -> Any:
+    """With empty parameters. None if Transformers has no class for it."""
     kind, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
     if not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
         return None
@@ -156,8 +181,7 @@ def _refuse_missing(
     owner = min(missing).rsplit(".", 2)[0]
     parts = [name for name in strays if name.startswith(f"{owner}.")]
     way_out = (
-        f"it has no place for {some(parts)}, and layers that are split or fused otherwise than in "
-        "the class are not supported"
+        f"it has no place for {some(parts)}, which is not all of a layer that can be split or fused"
         if parts
         else f"download or copy the model again, or {_WAY_OUT}"
     )

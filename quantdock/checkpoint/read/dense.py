@@ -10,11 +10,9 @@ from quantdock.checkpoint.config.names import is_expert, is_token_matrix
 from quantdock.checkpoint.formats import CODE_SUFFIXES, PACKED_SUFFIXES, fp8
 from quantdock.checkpoint.store import damage, leftovers
 from quantdock.checkpoint.store.tensors import Header, TensorFiles, holds_codes
-from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
+from quantdock.errors import DamagedFile, QuantdockError
 from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_outputs
-
-MODELOPT_FILE = "hf_quant_config.json"
 
 _COMPARED_BLOCKS, _BLOCK_ROWS = 32, 128
 _LONG_END = 256 << 20  # or a quarter of the file; shorter runs are judged tensor by tensor
@@ -44,11 +42,6 @@ def refuse_unlabelled_codes(folder: Path, headers: Mapping[str, Header]) -> None
     name = min(found, key=lambda name: (not holds_codes(name, headers[name]), name))
     kind = str(headers[name].dtype).removeprefix("torch.")
     kind = "FP8" if headers[name].dtype in fp8.TYPES else kind
-    if (folder / MODELOPT_FILE).exists():
-        raise UnsupportedFormat(
-            f"{folder} was quantized by NVIDIA's ModelOpt ({MODELOPT_FILE}; {name} is {kind}), "
-            "which is not supported: use the model that it was made from"
-        )
     raise QuantdockError(
         f"{folder}: {name} ({kind}) is part of a quantized layer, but no config says how to decode "
         "it: restore quantization_config in config.json, or use the model that it was made from"

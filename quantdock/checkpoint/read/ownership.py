@@ -5,6 +5,7 @@ from pathlib import Path
 from quantdock.checkpoint.config.reading import may_be_ours, read_spec
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.recognition import with_format_of_tensors
+from quantdock.checkpoint.store.stacks import unstacked
 from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
 
@@ -22,9 +23,10 @@ def holds_packed_layers(folder: Path) -> bool:
     if spec is not None:
         return not spec.schemes or _opens(folder)
     try:
-        return with_format_of_tensors(None, TensorFiles(folder).headers) is not None
+        spec = with_format_of_tensors(None, unstacked(TensorFiles(folder).headers))
     except QuantdockError:
         return False
+    return spec is not None
 
 
 def _opens(folder: Path) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from quantdock.checkpoint.config.names import usual_name
+from quantdock.checkpoint.read.layouts.fusions import Fusions
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.errors import QuantdockError
@@ -27,14 +28,15 @@ def unpadded_shapes(folder: Path, stored: Mapping[str, Shape], multiple: int) ->
         if parameter.ndim > 1 and not name.endswith("bias"):
             for end in range(name.count(".") + 1):
                 sizes[name.rsplit(".", end)[0]].update(parameter.shape[-2:])
-    if not any(size % multiple for each in sizes.values() for size in each):
-        return dict(stored)
     modules, naming, shapes = dict(model.named_modules()), Naming(model), {}
+    fusions = Fusions(model)
     for layer, (outputs, inputs) in stored.items():
         name = naming.layer(usual_name(layer))
         if isinstance(linear := modules.get(name), torch.nn.Linear):
             possible = {linear.out_features}, {linear.in_features}
-        else:  # one expert of a stack, or a part of a fused layer
+        elif fusion := fusions.of(layer):
+            possible = {fusion.outputs.get(layer, sum(fusion.outputs.values()))}, {fusion.inputs}
+        else:  # one expert of a stack
             while name and name not in sizes:
                 name = name.rpartition(".")[0]
             possible = sizes[name], sizes[name]

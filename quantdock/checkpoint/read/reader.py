@@ -34,9 +34,9 @@ from quantdock.checkpoint.read.recognition import (
     tensor_name,
     with_format_of_tensors,
 )
-from quantdock.checkpoint.store import damage, leftovers
+from quantdock.checkpoint.store import damage, leftovers, stacks
 from quantdock.checkpoint.store.files import locate, read_config
-from quantdock.checkpoint.store.tensors import Header, TensorFiles
+from quantdock.checkpoint.store.tensors import Header, Origin, TensorFiles
 from quantdock.errors import (
     CheckpointWarning,
     QuantdockError,
@@ -44,7 +44,11 @@ from quantdock.errors import (
     naming,
 )
 from quantdock.weight import AFFINE, FLOAT_NAMES, FP8, Weight
+from quantdock.weight.exl3 import MIXED
+from quantdock.weight.packing import round_up
 from quantdock.weight.sharding import cut_inputs, cut_outputs
+
+_DECODED_AT_ONCE = 1 << 22  # weights
 
 
 class LayerInfo(NamedTuple):
@@ -78,6 +82,8 @@ class Checkpoint:
         labelled = read_spec(self.folder)
         self.files = open_files(self.folder, packed=labelled is not None)
         dense.refuse_unfinished_files(self.files)
+        with naming(self.folder):
+            self.files.headers = stacks.unstacked(self.files.headers)
         self.spec = with_format_of_tensors(labelled, self.files.headers)
         self.layers: dict[str, LayerInfo] = {}
         # Why an engine's own loader would misread these tensors, or fail on them.
@@ -105,6 +111,21 @@ class Checkpoint:
 
         ``tensors`` are those of the layer's that someone else has read already.
         """
+        weight, *others = self.weights(name, device, tensors)
+        if others:
+            raise QuantdockError(
+                f"{self.folder}: {name} is stored in parts that are packed differently, so it "
+                "cannot be one packed layer here: vLLM, load_model and `convert --to dense` take it"
+            )
+        return weight
+
+    def weights(
+        self,
+        name: str,
+        device: torch.device | str = "cpu",
+        tensors: Mapping[str, Tensor] | None = None,
+    ) -> list[Weight]:
+        """Side by side. Only a layer that was joined from parts can have several."""
         if name not in self.layers:
             known = (
                 f"packed layers are named like {next(iter(self.layers))}"
@@ -115,7 +136,19 @@ class Checkpoint:
         weight, info = self._read(name, device, tensors or {}), self.layers[name]
         if info.out_features < weight.out_features:
             weight = cut_outputs(weight, 0, info.out_features)
-        return cut_inputs(weight, 0, info.in_features)
+        return [cut_inputs(weight, 0, info.in_features)]
+
+    def dequantized(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A packed layer, some rows at a time: decoding takes several times their size."""
+        weights, info, start = self.weights(name), self.layers[name], 0
+        matrix = torch.empty(info.out_features, info.in_features, dtype=dtype, device="cpu")
+        step = round_up(_DECODED_AT_ONCE // info.in_features + 1, MIXED)
+        for weight in weights:
+            for row in range(0, weight.out_features, step):
+                rows = cut_outputs(weight, row, min(row + step, weight.out_features)).dequantize()
+                matrix[start : start + len(rows)] = rows
+                start += len(rows)
+        return matrix
 
     def tensor(self, name: str) -> Tensor:
         """As stored, except that those in ``scaled`` come decoded, in float32."""
@@ -292,7 +325,10 @@ class Checkpoint:
             if weight not in names and weight in headers:
                 raise QuantdockError(f"{weight} stands beside the same layer packed: remove one")
             self.scaled[weight] = next(each for each in names if "scale" in each[len(name) :])
-            headers[weight] = Header(geometry[2:], torch.float32, headers[names[0]].path)
+            origin = None if weight in names else Origin(names[0])
+            headers[weight] = Header(
+                geometry[2:], torch.float32, headers[names[0]].path, True, origin
+            )
             self._accounted.discard(weight)
             return
         nbytes = sum(header.nbytes for header in stored.headers.values())

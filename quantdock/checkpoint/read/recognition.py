@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from quantdock.checkpoint.config.reading import parse_spec
+from quantdock.checkpoint.config.rules import Rule
+from quantdock.checkpoint.config.scheme import USUAL_FP8
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats import FORMATS, floats, fp8, recognised
 from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
@@ -41,7 +44,23 @@ def with_format_of_tensors(spec: Spec | None, headers: Mapping[str, Header]) -> 
                     "says so: restore config.json"
                 )
             return replace(spec or Spec(name), format=name)
-    return spec
+    return spec or _of_unlabelled_floats(headers)
+
+
+def _of_unlabelled_floats(headers: Mapping[str, Header]) -> Spec | None:
+    """Those whose tensors say all: FP8 with its scale, and stacks of MXFP4."""
+    for held in _by_module(headers).values():
+        if _is_scaled_fp8(held):
+            rules = (Rule("", each, is_unordered=True) for each in USUAL_FP8)
+            return Spec.of_schemes("fp8", "", tuple(rules))
+        if "weight_packed" in held and held["weight_packed"].origin:
+            return replace(parse_spec({"quant_method": "mxfp4"}), label="")
+    return None
+
+
+def _is_scaled_fp8(headers: Mapping[str, Header]) -> bool:
+    has_scale = not headers.keys().isdisjoint(floats.FP8_FORMAT.optional)
+    return has_scale and recognised(headers, [floats.FP8_FORMAT]) is not None
 
 
 def packed_layers(
@@ -74,8 +93,7 @@ def _format_of(headers: Mapping[str, Header], spec: Spec) -> Format | None:
     own = FORMATS[spec.format]
     if spec.schemes and (format := recognised(headers)):
         return format
-    has_scale = not headers.keys().isdisjoint(floats.FP8_FORMAT.optional)
-    if has_scale and own.required[0] not in headers and recognised(headers, [floats.FP8_FORMAT]):
+    if own.required[0] not in headers and _is_scaled_fp8(headers):
         return floats.FP8_FORMAT
     codes = headers.get("weight")
     if own.recognises or (codes and codes.dtype in fp8.TYPES and own.required[0] not in headers):

@@ -13,8 +13,9 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantdock.checkpoint.config.reading import without_quantization
-from quantdock.checkpoint.store.files import read_config, read_text
-from quantdock.errors import QuantdockError
+from quantdock.checkpoint.store import params
+from quantdock.checkpoint.store.files import config_file, read_config, read_text
+from quantdock.errors import QuantdockError, UnsupportedFormat
 
 
 def empty_model(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -47,13 +48,17 @@ def empty_model(folder: Path, trust_remote_code: bool = False) -> Any:
 
 def config_of(values: dict[str, Any]) -> Any:
     """Transformers 5 writes infinity in a way of its own, which only its reader of files undoes."""
+    if unread := values.get(params.UNREAD):
+        raise UnsupportedFormat(f"only vLLM reads {', '.join(unread)} in Mistral's own layout")
     kind = transformers.CONFIG_MAPPING[values["model_type"]]
     return kind.from_dict(getattr(kind, "_decode_special_floats", dict)(values))
 
 
 def config_error(folder: Path, error: Exception) -> QuantdockError:
     """Names the line and the key, where Transformers' own error quotes a key or a value."""
-    path, reason = folder / "config.json", " ".join(str(error).split()) or type(error).__name__
+    path, reason = config_file(folder), " ".join(str(error).split()) or type(error).__name__
+    if isinstance(error, UnsupportedFormat):
+        return UnsupportedFormat(f"{path}: {reason}; use the files with config.json")
     entries = list(_entries(read_config(folder)))
     suspects = [(k, v) for k, v in entries if re.search(rf"\b{re.escape(k)}\b", reason)]
     if isinstance(error, KeyError):  # a name was looked up in one of its tables

@@ -1,6 +1,6 @@
 """A checkpoint whose tensors an engine reads for us, in an order of its own."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +25,8 @@ class PackedLayer:
     def info(self) -> LayerInfo:
         return self.checkpoint.layers[self.name]
 
-    def weight(self, device: torch.device | str = "cpu") -> Weight:
-        return self.checkpoint.weight(self.name, device, self.tensors)
+    def weights(self, device: torch.device | str = "cpu") -> list[Weight]:
+        return self.checkpoint.weights(self.name, device, self.tensors)
 
 
 class Assembler:
@@ -42,17 +42,15 @@ class Assembler:
         self.checkpoint, self._mapped = checkpoint, mapped
         self._copies = Counter(n for path in streamed for n in checkpoint.files.contents(path))
         self._dense = set(checkpoint.dense_names)
-        self._layer_of = {
-            tensor: name
-            for name, layer in checkpoint.layers.items()
-            for tensor in layer.tensor_names
-        }
-        # A quantized embedding's `weight` is in no file, so it comes when its scales do.
-        self._table_of = {
-            scale: name
-            for name, scale in checkpoint.scaled.items()
-            if f"{name}_packed" in checkpoint.files.headers
-        }
+        self._layers_of = defaultdict[str, list[str]](list)
+        for name, layer in checkpoint.layers.items():
+            for tensor in layer.tensor_names:
+                self._layers_of[tensor].append(name)
+        # A tensor that is in no file comes when the one that it is made from does.
+        self._made_from = defaultdict[str, list[str]](list)
+        for name, header in checkpoint.files.headers.items():
+            if header.origin:
+                self._made_from[header.origin.name].append(name)
         self._seen: set[str] = set()
         self._gathered: dict[str, dict[str, Tensor | None]] = {}
 
@@ -60,24 +58,29 @@ class Assembler:
         self, tensors: Iterable[tuple[str, Tensor]]
     ) -> Iterator[tuple[str, Tensor | PackedLayer]]:
         """Dense tensors as they come, and each packed layer once whole. It may be called again."""
+        known = self._copies, self._made_from, self.checkpoint.files.headers
         for name, tensor in tensors:
-            if name not in self._copies and name not in self.checkpoint.files.headers:
+            if not any(name in each for each in known):
                 yield name, tensor  # from a source of the model's own
-            elif name in self._layer_of and self._is_first(name):
-                yield from self._gather(name, None if self._reads_anew(name) else tensor)
-            elif name in self._dense and self._is_first(name):
-                source = self.checkpoint
-                yield (
-                    name,
-                    source.tensor(name) if self._reads_anew(name) else source.checked(name, tensor),
-                )
-            elif (table := self._table_of.get(name)) and self._is_first(name):
-                yield table, self.checkpoint.tensor(table)
+            elif self._is_first(name):
+                given = None if self._reads_anew(name) else tensor
+                yield from self._take(name, given)
+                for made in self._made_from.get(name, ()):
+                    header = self.checkpoint.files.headers[made]
+                    is_at_hand = given is not None and made in self._layers_of
+                    yield from self._take(made, header.cut_from(tensor) if is_at_hand else None)
 
     def check_nothing_is_half_read(self) -> None:
         for layer, gathered in self._gathered.items():
             missing = set(self.checkpoint.layers[layer].tensor_names) - set(gathered)
             raise QuantdockError(f"{min(gathered)} was loaded without {min(missing)}")
+
+    def _take(self, name: str, tensor: Tensor | None) -> Iterator[tuple[str, Tensor | PackedLayer]]:
+        source = self.checkpoint
+        if name in self._layers_of:
+            yield from self._gather(name, tensor)
+        elif name in self._dense:
+            yield name, source.tensor(name) if tensor is None else source.checked(name, tensor)
 
     def _reads_anew(self, name: str) -> bool:
         """A stream does not say which of several files a tensor came from, nor scale FP8."""
@@ -100,8 +103,8 @@ class Assembler:
                 )
             if tensor.is_cuda:  # a loader may reuse its buffer for the next tensor
                 tensor = tensor.clone()
-        layer = self._layer_of[name]
-        self._gathered.setdefault(layer, {})[name] = tensor
-        if len(self._gathered[layer]) == len(self.checkpoint.layers[layer].tensor_names):
-            held = {n: t for n, t in self._gathered.pop(layer).items() if t is not None}
-            yield layer, PackedLayer(self.checkpoint, layer, held)
+        for layer in self._layers_of[name]:
+            self._gathered.setdefault(layer, {})[name] = tensor
+            if len(self._gathered[layer]) == len(self.checkpoint.layers[layer].tensor_names):
+                held = {n: t for n, t in self._gathered.pop(layer).items() if t is not None}
+                yield layer, PackedLayer(self.checkpoint, layer, held)

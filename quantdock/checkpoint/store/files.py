@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from quantdock.checkpoint.store import params
 from quantdock.errors import QuantdockError
 
 MAX_JSON_BYTES = 64 << 20  # the shard index of the largest MoE models is about 30 MiB
@@ -118,6 +119,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The model's ``config.json``; empty for a folder that holds only some layers."""
-    path = folder / "config.json"
-    return read_json(path) if path.exists() else {}
+    """In Transformers' words; empty for a folder that holds only some layers."""
+    if not (path := config_file(folder)).exists():
+        return {}
+    if path.name != params.FILE:
+        return read_json(path)
+    stated = read_json(path)
+    try:
+        return params.as_config(stated)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise QuantdockError(f"{path} has a missing or invalid setting: {error}") from error
+
+
+def config_file(folder: Path) -> Path:
+    usual, mistrals = folder / "config.json", folder / params.FILE
+    return mistrals if mistrals.exists() and not usual.exists() else usual

@@ -4,24 +4,26 @@ import re
 from collections.abc import Collection
 
 # Folded into the weights already (OmniQuant), or scratch space and constants of a packer's kernel.
-_FOLDED = re.compile(r".*(_smooth_(scale|shift)|\.weight_quantizer\.\w+|\.wf(_unsqueeze_\w+)?)")
+# Mistral's fake quantizers hold only the scales of a quantized KV cache.
+_FOLDED = re.compile(
+    r".*(_smooth_(scale|shift)|\.(weight|\w+_fake)_quantizer\.\w+|\.wf(_unsqueeze_\w+)?)"
+)
 _ACTIVATION_SCALES = re.compile(r".*\.(act|gelu_impl|act_fn)\.scales")
-_CACHE_SCALES = re.compile(r"(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point)")
+_CACHE_SCALES = re.compile(r"(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point|[kv]_proj\.[kv]_bias)")
 _RECOMPUTED = re.compile(
     r"(.*\.)?(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)"
 )
 _OF_OTHER_METHODS = re.compile(
-    r".*\.(weight_scale_2|pre_quant_scale|qscale_weight|B_24|B_meta|W_q|SCB|q_weight"
+    r".*\.(pre_quant_scale|B_24|B_meta|W_q|SCB|q_weight"
     r"|weight\.(absmax|quant_map|quant_state\.\w+))"
 )
 # A router's or an attention projection's own parameters, which stay beside its packed weight.
 _OF_THE_MODEL = re.compile(r"(\w+_)?bias|[qkv]_scale|per_expert_scale|tid2eid")
 
 # Of a layer's quantized inputs and outputs. Ours stay in the model's dtype.
-ACTIVATION_SUFFIXES = tuple(
-    f"{side}_{part}"
-    for side in ("input", "output")
-    for part in ("scale", "global_scale", "zero_point")
+ACTIVATION_SUFFIXES = (
+    *(f"{a}_{b}" for a in ("input", "output") for b in ("scale", "global_scale", "zero_point")),
+    *("activation_scale", "qscale_act"),  # Mistral's
 )
 
 # TGI's quantizer once saved its settings as tensors.

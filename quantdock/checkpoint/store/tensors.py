@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -40,16 +40,35 @@ _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
 _OPEN_FILES = 8  # opening one parses its whole header
 
 
+class Origin(NamedTuple):
+    """Of a tensor that no file holds under its own name."""
+
+    name: str  # of the stored one that it comes from
+    place: int | None = None  # in that one, if it is a stack
+    is_transposed: bool = False
+
+
 @dataclass(frozen=True)
 class Header:
     shape: tuple[int, ...]
     dtype: torch.dtype
     path: Path
     listed: bool = True  # False for a tensor that a shard holds and the index omits
+    origin: Origin | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def cut_from(self, stored: Tensor) -> Tensor:
+        """Given all of its origin."""
+        place = self.origin and self.origin.place
+        return self.shaped(stored if place is None else stored[place])
+
+    def shaped(self, stored: Tensor) -> Tensor:
+        if self.origin is None:
+            return stored
+        return (stored.T.contiguous() if self.origin.is_transposed else stored).reshape(self.shape)
 
 
 def holds_codes(name: str, header: Header) -> bool:
@@ -95,15 +114,9 @@ class TensorFiles:
         return [name for path in self.paths for name in self._overruled.get(path, ())]
 
     def load(self, name: str) -> Tensor:
-        path = self.headers[name].path
-        if path.suffix != ".safetensors":
-            return self._load_pickle(path)[name].clone(memory_format=torch.contiguous_format)
-        try:
-            with torch.device("cpu"):
-                tensor: Tensor = self._open_safetensors(path).get_tensor(name)
-        except (SafetensorError, OSError) as error:
-            raise DamagedFile(f"{path} ends inside {name}: copy the file again") from error
-        return tensor
+        header = self.headers[name]
+        stored, place, _ = header.origin or Origin(name)
+        return header.shaped(self._load_stored(header.path, stored, place))
 
     def contents(self, path: Path) -> dict[str, Header]:
         """All that one file holds, whether the model uses it or not."""
@@ -121,6 +134,21 @@ class TensorFiles:
             raise QuantdockError(f"{path}: {error.strerror or error}") from error
         tensors = self._load_pickle(path)
         return {name: Header(tuple(t.shape), t.dtype, path) for name, t in tensors.items()}
+
+    def _load_stored(self, path: Path, name: str, place: int | None) -> Tensor:
+        if path.suffix != ".safetensors":
+            whole = self._load_pickle(path)[name]
+            tensor = whole if place is None else whole[place]
+            return tensor.clone(memory_format=torch.contiguous_format)
+        try:
+            with torch.device("cpu"):
+                if place is None:
+                    tensor = self._open_safetensors(path).get_tensor(name)
+                else:  # mapped for a moment, because reading would take the whole stack
+                    tensor = safe_open(path, "pt").get_slice(name)[place].clone()
+        except (SafetensorError, OSError) as error:
+            raise DamagedFile(f"{path} ends inside {name}: copy the file again") from error
+        return tensor
 
     def _listed(self, folder: Path) -> Iterable[Path]:
         return folder.glob("*")

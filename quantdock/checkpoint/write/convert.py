@@ -65,7 +65,7 @@ def convert(
     if source.spec is None:
         raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
     _refuse_unaccounted(source)
-    _check_against_model(source)
+    spec, source = source.spec, _check_against_model(source)
     runs_in = dtype or own_dtype(source)
     runs_in = instead_of_float16 if runs_in == torch.float16 else runs_in
 
@@ -78,7 +78,7 @@ def convert(
         if target == "dense":
             _write_dense(source, writer, dense(names), runs_in)
         else:
-            _write_packed(source, source.spec, writer, names, target, mixed_widths)
+            _write_packed(source, spec, writer, names, target, mixed_widths)
         writer.finish()
         written = Checkpoint(writer.folder, zero_points="auto")
         _check_against_model(written)
@@ -90,16 +90,17 @@ def convert(
             else:
                 for name in names:
                     _verify(name, _decoded(source, name), _decoded(written, name))
-        title = TITLES.get(source.spec.label, FORMATS[source.spec.format].title)
+        title = TITLES.get(spec.label, FORMATS[spec.format].title)
         origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
         writer.write_card(model_card(written, origin, repo_id))
 
 
-def _check_against_model(checkpoint: Checkpoint) -> None:
-    if "model_type" in checkpoint.config:  # Transformers takes seconds to import
-        from quantdock.checkpoint.read.architecture import check_against_model
+def _check_against_model(checkpoint: Checkpoint) -> Checkpoint:
+    if "model_type" not in checkpoint.config:  # Transformers takes seconds to import
+        return checkpoint
+    from quantdock.checkpoint.read.architecture import check_against_model
 
-        check_against_model(checkpoint)
+    return check_against_model(checkpoint)
 
 
 def own_dtype(source: Checkpoint) -> torch.dtype:
@@ -143,8 +144,8 @@ def _refuse_unaccounted(source: Checkpoint) -> None:
 
 def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str, Tensor]:
     """A packed layer or any other tensor as the dense model has it, with its name there."""
-    if name in source.layers:
-        tensor = source.weight(name).dequantize()
+    if is_packed := name in source.layers:
+        tensor = source.dequantized(name, dtype)
         # Packers store an embedding as the linear layer that takes one-hot tokens.
         is_conv1d = source.config.get("model_type") == "gpt2" and ".c_" in name
         tensor = tensor.T.contiguous() if is_embedding(name) or is_conv1d else tensor
@@ -154,7 +155,7 @@ def dense_tensor(source: Checkpoint, name: str, dtype: torch.dtype) -> tuple[str
     if not tensor.is_floating_point():
         return name, tensor
     cast = tensor.to(dtype)
-    if cast.isinf().any() and (cast.isinf() & tensor.isfinite()).any():
+    if cast.isinf().any() and (is_packed or (cast.isinf() & tensor.isfinite()).any()):
         raise QuantdockError(f"{source.folder}: {name} overflows {dtype}: use bfloat16 or float32")
     return name, cast
 
@@ -307,7 +308,7 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
 
 def _decoded(checkpoint: Checkpoint, name: str) -> Tensor:
     is_packed = name in checkpoint.layers
-    return checkpoint.weight(name).dequantize() if is_packed else checkpoint.tensor(name)
+    return checkpoint.dequantized(name) if is_packed else checkpoint.tensor(name)
 
 
 def _verify(name: str, expected: Tensor, found: Tensor) -> None:

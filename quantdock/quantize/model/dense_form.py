@@ -22,7 +22,7 @@ class DenseForm:
     def __init__(self, folder: Path, model: Any, zero_points: str | None = None) -> None:
         self.checkpoint = source = Checkpoint(folder, zero_points=zero_points)
         if source.spec:
-            check_against_model(source, model)
+            self.checkpoint = source = check_against_model(source, model)
         source.check_dense_values()
         source.check_scales()
         self._dtype, self._stacks = own_dtype(source), dense_stacks(model, source)
