@@ -37,6 +37,13 @@ LARGE_HEADS = _feature("attention with large heads before Ampere", "heads over 2
 OVERLAP = _feature("overlapping torch.compile's kernels with ours", "decoding is slower")
 FUSED_GATES = _feature("fusing an MLP's activation into its projection", "each MLP is slower")
 QUICK_STEPS = _feature("decoding with fewer launches", "a small model decodes a sixth slower")
+REPLAYED_VERIFICATION = _feature(
+    "verifying drafts in one launch", "speculation is slower where the host sets the pace"
+)
+DRAFT_HEADS = _feature("drafting from a 4-bit copy of a dense head", "each draft is slower")
+PACKED_DRAFTS = _feature(
+    "serving a draft as its target is served", "a packed draft may be slower or accepted less often"
+)
 OLDER_CALLS = _feature("GPTQModel's older generate call", "GPTQModel refuses max_length")
 CPU_RUNNER = _feature("serving on the CPU", "every model is refused there")
 CPU_FUSED_LAYERS = _feature(
@@ -47,6 +54,7 @@ CPU_RECURRENT = _feature("running recurrent layers on the CPU", "such models are
 CPU_CACHED_STATES = _feature(
     "prefix caching for recurrent layers on the CPU", "such models need --no-enable-prefix-caching"
 )
+CPU_SPECULATION = _feature("speculative decoding on the CPU", "it is refused there")
 CPU_UNGATED_EXPERTS = _feature("running experts without a gate on the CPU", "vLLM refuses them")
 CPU_DENSE_EXPERTS = _feature("running unquantized experts on the CPU", "vLLM refuses them")
 CPU_SAMPLING = _feature(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,11 +20,12 @@ from vllm_plugin import features, gptqmodel
 from vllm_plugin.features import failing_safe
 from vllm_plugin.loading import sources
 from vllm_plugin.routing import decision
-from vllm_plugin.speed import steps
+from vllm_plugin.speed import draft_heads, steps, verification
 
 Original = Callable[..., Any]
 
 _engine_args: ContextVar[Any] = ContextVar("engine_args", default=None)
+_target: ContextVar[Any] = ContextVar("target", default=None)  # while its draft is configured
 
 
 def install(*patches: Patch) -> None:
@@ -60,8 +62,28 @@ def _with_engine_args(original: Original, args: Any, *more: Any, **named: Any) -
 
 def _verify_quantization(original: Original, model_config: Any) -> None:
     if features.has(features.ROUTING):
+        if _is_packed_beside_ours(model_config):
+            model_config.quantization = "quantdock"
         decision.route(model_config, _engine_args.get())
     original(model_config)
+
+
+def _configure_draft(
+    original: Original, args: Any, target_model_config: Any, *more: Any, **named: Any
+) -> Any:
+    token = _target.set(target_model_config)
+    try:
+        return original(args, target_model_config, *more, **named)
+    finally:
+        _target.reset(token)
+
+
+def _is_packed_beside_ours(draft: Any) -> bool:
+    target = _target.get()
+    if target and target.quantization in decision.OUR_METHODS and draft.quantization is None:
+        with contextlib.suppress(QuantdockError):  # vLLM may know a format that we do not
+            return sources.spec(draft, _engine_args.get()) is not None
+    return False
 
 
 def _create_engine_config(original: Original, args: Any, *more: Any, **named: Any) -> Any:
@@ -153,6 +175,8 @@ def _create_model(
         if vllm_config.device_config.device_type == "cuda" and enabled(steps.SWITCH_VARIABLE):
             with failing_safe(features.QUICK_STEPS):
                 install(*QUICK_STEPS)
+        if vllm_config.speculative_config is not None:
+            install(*DRAFTS)
     model = original(loader, vllm_config, model_config, *args, **kwargs)
     if model_config.quantization in decision.OUR_METHODS:
         with failing_safe(features.PACKED):
@@ -163,6 +187,18 @@ def _create_model(
         if loader.load_config.load_format == "dummy":
             ours.load_random_weights()
     return model
+
+
+def _load_draft(original: Original, speculator: Any, *args: Any, **kwargs: Any) -> None:
+    original(speculator, *args, **kwargs)
+    if features.has(features.DRAFT_HEADS) and enabled(draft_heads.SWITCH_VARIABLE):
+        with failing_safe(features.DRAFT_HEADS):
+            draft_heads.shortlist_heads(speculator)
+
+
+def _replace_weights(original: Original, runner: Any) -> None:
+    original(runner)
+    draft_heads.refresh(runner.speculator)
 
 
 def _overlap_launches(vllm_config: Any) -> None:
@@ -196,6 +232,7 @@ def _get_all_weights(original: Original, loader: Any, model_config: Any, model: 
 
 
 _LOADERS = "vllm.model_executor.model_loader"
+_SPECULATION = "vllm.v1.worker.gpu.spec_decode"
 EVERYWHERE = (
     Patch(
         "vllm.engine.arg_utils:EngineArgs.create_model_config",
@@ -208,6 +245,13 @@ EVERYWHERE = (
         _verify_quantization,
         (features.ROUTING,),
         "vLLM asks plugins only about a config's label; the files matter too.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
+        _configure_draft,
+        (features.PACKED_DRAFTS,),
+        "A draft's config does not know who serves its target.",
+        ("target_model_config",),
     ),
     Patch(
         "vllm.engine.arg_utils:EngineArgs.create_engine_config",
@@ -298,6 +342,32 @@ QUICK_STEPS = (
         (features.QUICK_STEPS,),
         "vLLM gathers the tokens that need logits even when all of them do.",
     ),
+    Patch(
+        f"{_SPECULATION}.rejection_sampler:RejectionSampler.__call__",
+        verification.verify,
+        (features.REPLAYED_VERIFICATION,),
+        "vLLM launches each of its kernels from Python.",
+    ),
+)
+DRAFTS = (
+    Patch(
+        f"{_SPECULATION}.speculator:DraftModelSpeculator.load_model",
+        _load_draft,
+        (features.DRAFT_HEADS,),
+        "Only here is it settled whose head a draft multiplies by.",
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.on_target_weights_replaced",
+        _replace_weights,
+        (features.DRAFT_HEADS,),
+        "The copy of a head must follow it.",
+    ),
+    Patch(
+        f"{_SPECULATION}.eagle.utils:_should_share",
+        draft_heads.should_share,
+        (features.PACKED_DRAFTS,),
+        "vLLM takes any two packed heads for the same one.",
+    ),
 )
 GPTQMODEL = Patch(
     "gptqmodel.models.base:BaseQModel.generate",
@@ -305,4 +375,4 @@ GPTQMODEL = Patch(
     (features.OLDER_CALLS,),
     "GPTQModel refuses the call that its own examples for vLLM once made.",
 )
-PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE_GATES, *QUICK_STEPS)
+PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE_GATES, *QUICK_STEPS, *DRAFTS)

@@ -21,7 +21,7 @@ from tests.vllm_plugin.releases import A_COMMENT, rewrite
 pytestmark = pytest.mark.engine
 
 RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
-SLOTS, TOKENS, VOCABULARY = 4, 16, 50
+SLOTS, TOKENS, VOCABULARY, DRAFTS = 4, 16, 50, 2
 
 
 def interpreted(function, *arguments):
@@ -54,7 +54,7 @@ def new_requests():
         num_computed_tokens_np=computed.np,
         last_sampled_tokens=numbers(SLOTS, 1).gpu.long(),
         next_prefill_tokens=numbers(1, SLOTS).gpu,
-        draft_tokens=numbers(SLOTS, 0).gpu.long(),
+        draft_tokens=numbers(SLOTS, DRAFTS).gpu.long(),
     )
 
 
@@ -71,7 +71,7 @@ def new_runner(requests, unusual):
         input_buffers=InputBuffers(SLOTS, TOKENS, device),
         max_num_reqs=SLOTS,
         decode_query_len=1,
-        num_speculative_steps=0,
+        rejection_sampler=None,
         use_pp=False,
         model_config=SimpleNamespace(rswa_window=None),
         model_state=SimpleNamespace(
@@ -87,7 +87,7 @@ def new_runner(requests, unusual):
     return runner
 
 
-def schedules(requests, draw, count):
+def schedules(requests, draw, count, drafting):
     """Requests come, take their prompts in chunks, sit steps out, and give up their slots."""
     running, computed = requests.req_id_to_index, requests.num_computed_tokens_np
     lengths = requests.prefill_len.np
@@ -100,17 +100,21 @@ def schedules(requests, draw, count):
             computed[slot] = draw.choice([0, lengths[slot] - 1, lengths[slot]])
         names = [name for name in running if draw.random() < 0.95] or list(running)
         tokens = {n: int(np.clip(lengths[running[n]] - computed[running[n]], 1, 3)) for n in names}
+        decoding = [n for n in names if drafting and computed[running[n]] >= lengths[running[n]]]
+        drafts = {name: [-1] * (DRAFTS - (draw.random() < 0.05)) for name in decoding}
+        tokens |= {name: 1 + len(own) for name, own in drafts.items()}
         requests.num_computed_prefill_tokens = np.minimum(computed, lengths)
         yield SimpleNamespace(
             num_scheduled_tokens=tokens,
             total_num_scheduled_tokens=sum(tokens.values()),
-            scheduled_spec_decode_tokens={},
+            scheduled_spec_decode_tokens=drafts,
             has_structured_output_requests=draw.random() < 0.05,
             mamba_prefill_checkpoints={0: {names[0]: (step, 1)}} if draw.random() < 0.05 else None,
         )
         for name, taken in tokens.items():
-            computed[running[name]] += taken
+            computed[running[name]] += taken - draw.randint(0, len(drafts.get(name, ())))
         requests.last_sampled_tokens.random_(VOCABULARY)
+        requests.draft_tokens.random_(VOCABULARY)
 
 
 def values_of(batch):
@@ -118,7 +122,7 @@ def values_of(batch):
     return {k: (v.dtype, v.tolist()) if hasattr(v, "tolist") else v for k, v in found.items()}
 
 
-def steps_beside_stock(count, **unusual):
+def steps_beside_stock(count, drafting=False, **unusual):
     """How many batches were kept, and how many were sampled without a gather."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner, InputBatch
 
@@ -127,11 +131,12 @@ def steps_beside_stock(count, **unusual):
 
     torch.manual_seed(0)
     requests, draw, views = new_requests(), random.Random(0), 0
+    unusual |= {"decode_query_len": 1 + DRAFTS * drafting}
     stock, quick = new_runner(requests, unusual), new_runner(requests, unusual)
     patches.install(*patches.QUICK_STEPS)
     prepare, sample = map(inspect.unwrap, [GPUModelRunner.prepare_inputs, GPUModelRunner.sample])
     with torch.inference_mode(), patch.object(steps, "_advance", wraps=steps._advance) as advance:
-        for scheduled in schedules(requests, draw, count):
+        for scheduled in schedules(requests, draw, count, drafting):
             if draw.random() < 0.1:
                 for runner in stock, quick:
                     InputBatch.make_dummy(2, 7, runner.input_buffers)
@@ -154,11 +159,16 @@ def test_every_field_of_every_batch_is_as_vllm_makes_it():
     assert 50 < kept < views < 200
 
 
+def test_so_it_is_with_drafts():
+    kept, views = interpreted(steps_beside_stock, 120, True).value
+    assert kept > 20 and views == 0
+
+
 def test_engines_that_derive_more_from_a_batch_are_left_alone():
     def with_each():
         unusual = {
             "use_pp": True,
-            "num_speculative_steps": 2,
+            "adaptive_verification": object(),
             "model_config": SimpleNamespace(rswa_window=8),
             "fast_prefill": SimpleNamespace(prepare=lambda *_, **__: None),
         }
@@ -168,10 +178,10 @@ def test_engines_that_derive_more_from_a_batch_are_left_alone():
     assert min(usual) > 0 and set(others) == {(0, 0)}
 
 
-def after_edits(edits):
+def after_edits(edits, drafting=False):
     for method, *edit in edits:
         rewrite(f"{RUNNER}.{method}", *edit)
-    return steps_beside_stock(30)
+    return steps_beside_stock(30, drafting)
 
 
 def test_they_stay_on_through_new_comments():
@@ -206,3 +216,9 @@ def test_they_turn_off_at_the_first_step_where_vllm_does_something_else(name):
     result = interpreted(after_edits, [CHANGES[name]])
     assert result.value[0] == 1
     assert re.search("fewer launches is off, .* decodes a sixth slower", result.log)
+
+
+def test_they_turn_off_where_vllm_does_something_else_with_drafts():
+    edit = "prepare_inputs", "=expanded_local_pos,", "=expanded_local_pos + seq_lens[0],"
+    result = interpreted(after_edits, [edit], True)
+    assert result.value[0] == 1 and "derives expanded_local_pos in another way" in result.log

@@ -5,17 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
 
 from quantdock.kernels.cpu.dense import multiply_dense, narrow
+from vllm_plugin.speed.draft_heads import output_heads
 
 
 def narrow_heads(model: nn.Module) -> None:
     """Multiply by each dense head in the 16 bits that its file had, which changes no weight."""
-    for head in _heads(model):
+    for head in output_heads(model) if get_pp_group().is_last_rank else ():
         weight = getattr(head, "weight", None)
         if weight is None or weight.ndim != 2:
             continue
@@ -24,14 +21,6 @@ def narrow_heads(model: nn.Module) -> None:
             continue  # torch has instructions for it there
         if weight.is_floating_point() and (narrowed := narrow(weight.data)) is not None:
             head.cpu_linear = _multiplier(narrowed)  # vLLM's hook for a dense layer on the CPU
-
-
-def _heads(model: nn.Module) -> list[Any]:
-    """Some tied models, such as Gemma-2, have no head and multiply by their embedding."""
-    if not get_pp_group().is_last_rank:
-        return []
-    tables = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
-    return [table for table in tables if isinstance(table, ParallelLMHead)] or tables
 
 
 def _multiplier(narrowed: Tensor) -> Any:

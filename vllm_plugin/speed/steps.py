@@ -5,6 +5,7 @@ it: in vLLM's warm-up, and then ever more rarely. One difference turns both off.
 """
 
 import dataclasses
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class _Memory:
     batch: Any = None
     identity: Any = None  # of the steps that ``batch`` describes
     scheduler_fields: set[str] = dataclasses.field(default_factory=set)  # that vLLM's step reads
-    kept: int = 0
+    kept: Counter[bool] = dataclasses.field(default_factory=Counter)  # with drafts, and without
     sampled: int = 0
 
 
@@ -53,10 +54,11 @@ def sample(original: Any, runner: Any, hidden_states: Any, batch: Any, *rest: An
     """Where every token needs logits, three gathers become views."""
     memory = _memory(runner)
     is_quick = features.has(features.QUICK_STEPS) and batch is memory.batch
-    if not is_quick or runner.batch_sharder is not None:
+    # The verification of drafts hands the indices to a kernel.
+    if not is_quick or batch.num_draft_tokens or runner.batch_sharder is not None:
         return original(runner, hidden_states, batch, *rest)
     memory.sampled += 1
-    viewed = (hidden_states, batch.positions, batch.input_ids) if _is_due(memory.sampled) else ()
+    viewed = (hidden_states, batch.positions, batch.input_ids) if is_due(memory.sampled) else ()
     copies = [each.clone() for each in viewed]
     indices, batch.logits_indices = batch.logits_indices, slice(batch.num_tokens)
     try:
@@ -89,9 +91,10 @@ def _decoding_batch(
             _move(runner.req_states, 1)
     if memory.identity != _identity(runner, memory, scheduled, state, sizes):
         return vllms_own()
-    memory.kept += 1
+    has_drafts = state.num_draft_tokens_np is not None
+    memory.kept[has_drafts] += 1
     memory.batch = _advance(runner, memory.batch, state)
-    if _is_due(memory.kept):
+    if is_due(memory.kept[has_drafts]):
         ours, theirs = _values(runner, memory.batch), _values(runner, vllms_own())
         if ours != theirs or theirs["logits_indices"] != list(range(state.num_tokens)):
             fields = ", ".join(name for name in theirs if ours.get(name) != theirs[name])
@@ -106,17 +109,19 @@ def _memory(runner: Any) -> _Memory:
     return memory
 
 
-def _is_due(count: int) -> bool:
+def is_due(count: int) -> bool:
     """A check waits for the GPU, so only the powers of four get one."""
     return count.bit_count() == count.bit_length() % 2 == 1
 
 
 def _decodes_plainly(runner: Any, state: Any) -> bool:
-    """One token for each request, in an engine that derives nothing more from them."""
+    """One token and its drafts for each request, in an engine that derives nothing more."""
+    drafts = state.num_draft_tokens_np
     return (
-        state.num_tokens == len(state.req_ids)
-        and not (state.has_prefill or runner.num_speculative_steps or runner.use_pp)
+        state.num_tokens == len(state.req_ids) + (0 if drafts is None else drafts.sum())
+        and not (state.has_prefill or runner.use_pp)
         and runner.model_state.num_new_sampled_tokens_per_step == 1
+        and runner.adaptive_verification is None
         and runner.pcp_manager is runner.fast_prefill is runner.model_config.rswa_window is None
     )
 
@@ -125,13 +130,20 @@ def _identity(runner: Any, memory: _Memory, scheduled: Any, state: Any, sizes: A
     """A dummy run overwrites the shared buffers without passing here, but torch counts writes."""
     writes = runner.input_buffers.query_start_loc._version, runner.input_buffers.is_padding._version
     orders = {name: getattr(scheduled, name) for name in memory.scheduler_fields}
-    return state.idx_mapping_np.tobytes(), sizes, writes, orders
+    return (
+        state.idx_mapping_np.tobytes(),
+        state.num_scheduled_tokens.tobytes(),
+        sizes,
+        writes,
+        orders,
+    )
 
 
 def _move(requests: Any, steps: int) -> None:
     requests.num_computed_tokens_np += steps
     requests.num_computed_tokens.gpu += steps
     requests.last_sampled_tokens += steps
+    requests.draft_tokens += steps
 
 
 def _values(runner: Any, batch: Any) -> dict[str, Any]:
@@ -164,11 +176,11 @@ def _advance(runner: Any, batch: Any, state: Any) -> Any:
         requests.prefill_len.gpu,
         requests.draft_tokens,
         batch.cu_num_logits,
-        batch.num_reqs,
+        batch.num_tokens,
     )
     computed = requests.num_computed_tokens_np[state.idx_mapping_np]
     lengths = np.zeros(batch.num_reqs_after_padding, np.int32)
-    lengths[: batch.num_reqs] = computed + 1
+    lengths[: batch.num_reqs] = computed + state.num_scheduled_tokens
     return dataclasses.replace(
         batch,
         req_ids=state.req_ids,
