@@ -1,4 +1,6 @@
-"""Draft models for speculative decoding. Each function gives a packed case and its dense twin."""
+"""Draft models for speculative decoding."""
+
+import re
 
 import torch
 from safetensors.torch import load_file
@@ -7,11 +9,12 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
 from tests.conformance.tiny import tiny
 from tests.conformance.twins import write_twins
+from tests.models import quantize_folder, save_dense, tiny_model
 from tests.vllm_plugin.folders import edited, quantized
 
 
 def eagle(root):
-    """A packed draft with neither an embedding nor a head, beside a packed model."""
+    """A packed draft with neither an embedding nor a head, beside a packed model; and its twin."""
 
     def as_a_draft(tensors):
         layers = {n[6:]: t for n, t in tensors.items() if n.startswith("model.layers.")}
@@ -35,7 +38,7 @@ def eagle(root):
 
 
 def mtp(root):
-    """Quantizers leave the layer that predicts further tokens dense, with its experts."""
+    """Quantizers leave the MTP block dense, with its experts. Such a model, and its twin."""
     model = tiny("Qwen3NextForCausalLM")
     dense, packed = write_twins(model, root)
     block = f"model.layers.{model.config.layer_types.index('full_attention')}."
@@ -50,3 +53,72 @@ def mtp(root):
     }
     folders = (edited(each, root / f"{each.name}-mtp", **changes) for each in (packed, dense))
     return [(folder, {"method": "mtp", "num_speculative_tokens": 1}) for folder in folders]
+
+
+def every_kind(root, **shape):
+    """For each kind of speculation, the same packed model and a packed draft that is often right.
+
+    The model is a Qwen2, or with an MTP block a MiMo. Its later layers say little, so that a copy
+    of its first one can stand for it, and its head prefers a few tokens, so that it repeats.
+    """
+    model = tiny_model("qwen2", **{"vocab_size": 4096, "num_hidden_layers": 3} | shape)
+    width = model.config.hidden_size
+    model.model.embed_tokens.weight *= width**0.5 / 2
+    model.lm_head.weight[40:] /= 3
+    for layer in model.model.layers[1:]:
+        layer.self_attn.o_proj.weight /= 4
+        layer.mlp.down_proj.weight /= 4
+    plain, stored = save_dense(model, root / "plain"), model.state_dict()
+    block = {n[15:]: t for n, t in stored.items() if n.startswith("model.layers.0.")}
+    same, norm = torch.eye(width), stored["model.norm.weight"]
+
+    def packed(name, tensors, kept=(), **settings):
+        def fill(found):
+            for each in set(found) - set(kept):
+                del found[each]
+            found.update({key: tensor.clone() for key, tensor in tensors.items()})
+
+        def configure(config):
+            config.update(settings)
+            del config["layer_types"]
+
+        dense = edited(plain, root / f"dense-{name}", tensors=fill, config=configure)
+        return quantize_folder(dense, root / name, per_layer={r"_proj\b|^fc": {}}, group_size=64)
+
+    mtp = block | {
+        "input_proj.weight": torch.cat([same / 8, same], 1),
+        "token_layernorm.weight": torch.ones(width),
+        "hidden_layernorm.weight": torch.ones(width),
+        "final_layernorm.weight": norm,
+    }
+    mtp = {f"model.mtp_layers.0.{name}": tensor for name, tensor in mtp.items()}
+    mimo = {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
+    target, with_mtp = packed("target", {}, stored), packed("mimo", mtp, stored, **mimo)
+
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+    block = {f"layers.0.{name}": t for name, t in block.items() if not name.endswith("bias")}
+    first = {n: t for n, t in block.items() if "input_layernorm" not in n}
+    first["fc.weight"] = torch.cat([same, same / 8], 1)
+    # EAGLE-3 attends to the token and the state side by side, and adds to the state.
+    third = {
+        n: torch.cat([t, t / 8], 1) if re.search("[qkv]_proj", n) else t for n, t in block.items()
+    }
+    third |= {
+        "layers.0.hidden_norm.weight": torch.ones(width),
+        "fc.weight": torch.cat([same / 8] * 3, 1),
+        "norm.weight": norm,
+        "lm_head.weight": stored["lm_head.weight"],
+    }
+    inner = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+    settings = {
+        "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "draft_model": {"model": str(quantize_folder(plain, root / "small", bits=3))},
+        "eagle": {"model": str(packed("first", first, **llama))},
+        "eagle3": {"model": str(packed("third", third, **llama, **inner))},
+        "mtp": {},
+    }
+    count = {"num_speculative_tokens": 3}
+    return {"none": (target, None)} | {
+        kind: (with_mtp if kind == "mtp" else target, {"method": kind} | count | own)
+        for kind, own in settings.items()
+    }

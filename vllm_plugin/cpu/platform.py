@@ -72,6 +72,8 @@ class WheelCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         _check_supported(vllm_config)
+        if vllm_config.speculative_config is not None:
+            _allow_speculation(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_plugin.cpu.worker.WheelCpuWorker"
@@ -96,6 +98,16 @@ def _check_supported(config: VllmConfig) -> None:
         raise _refusal("KV cache transfer")
     if type(config.quant_config).__module__.startswith("vllm."):
         raise _refusal(f"vLLM's own {config.model_config.quantization!r} quantization")
+
+
+def _allow_speculation(config: VllmConfig) -> None:
+    from vllm_plugin import features, patches
+    from vllm_plugin.cpu import speculation
+
+    if obstacle := speculation.obstacle(config):
+        raise _refusal(f"speculative decoding with {obstacle}")
+    patches.install(speculation.ALLOW)
+    features.require(features.CPU_SPECULATION)
 
 
 def _refusal(feature: str) -> QuantdockError:

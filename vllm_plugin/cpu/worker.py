@@ -19,6 +19,7 @@ from vllm_plugin.cpu.decoder import fuse_layers
 from vllm_plugin.cpu.head import narrow_heads
 from vllm_plugin.cpu.patches import CPU_PATCHES
 from vllm_plugin.cpu.start_up import end_with_the_server
+from vllm_plugin.speed import draft_heads
 
 _USUAL_CACHE_BYTES = 2 << 30
 _SPARE_TOKENS = 512  # blocks are whole, and the first is reserved
@@ -47,6 +48,10 @@ class WheelCpuWorker(CPUWorker):
         supply_layers()
         self._require_features()
         super().init_device()
+        if self.speculative_config is not None:
+            from vllm_plugin.cpu.speculation.runner import SpeculatingRunner
+
+            self.model_runner = SpeculatingRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -84,13 +89,17 @@ class WheelCpuWorker(CPUWorker):
         return outdating
 
     def _copy_weights(self) -> None:
-        model, fused, self._has_stale_copies = self.get_model(), 0, False
+        drafter, fused = getattr(self.model_runner, "drafter", None), 0
+        if drafter and self._has_stale_copies:
+            draft_heads.refresh(drafter.speculator)
+        self._has_stale_copies = False
         if self.vllm_config.quant_config is None:
             return
-        narrow_heads(model)
         is_eager = self.compilation_config.mode == CompilationMode.NONE
-        if is_eager and self.parallel_config.tensor_parallel_size == 1 and not self.lora_config:
-            fused = fuse_layers(model, self.model_config.dtype)
+        for model in filter(None, (self.get_model(), self.model_runner.get_draft_model())):
+            narrow_heads(model)
+            if is_eager and self.parallel_config.tensor_parallel_size == 1 and not self.lora_config:
+                fused += fuse_layers(model, self.model_config.dtype)
         setting = library().isa, torch.get_num_threads(), fused
         logger.info_once("CPU instruction set %s, %d threads, %d decoder layers fused", *setting)
 
@@ -103,11 +112,17 @@ class WheelCpuWorker(CPUWorker):
 
     def _modest_cache_bytes(self) -> int:
         model, parallel = self.model_config, self.parallel_config
-        heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
-        token = 2 * heads * model.get_head_size() * model.dtype.itemsize
+        token = _token_bytes(model, parallel)
+        if self.model_runner.get_draft_model() is not None:
+            token += _token_bytes(self.speculative_config.draft_model_config, parallel)
         request = token * (model.max_model_len + _SPARE_TOKENS)
         wanted = min(
             request * self.scheduler_config.max_num_seqs, max(_USUAL_CACHE_BYTES, request * 5 // 4)
         )
         share = get_memory_node_info().available_memory // (2 * parallel.local_world_size)
         return int(min(wanted, share))
+
+
+def _token_bytes(model: Any, parallel: Any) -> int:
+    heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+    return int(2 * heads * model.get_head_size() * model.dtype.itemsize)

@@ -137,7 +137,7 @@ def decode_inputs(
     num_logits: int,
     num_new_sampled_tokens: int,
 ) -> Array:
-    """Feed back each last sampled token; return those that need logits. No drafts come here."""
+    """Feed back each last sampled token; return those that need logits. Drafts are added later."""
     rows = len(idx_mapping)
     last = query_start_loc[1 : rows + 1].astype(np.int64) - 1
     decoding = seq_lens[:rows] > prefill_len[idx_mapping]
@@ -164,10 +164,11 @@ def record_step(
         else _counts(idx_mapping, query_start_loc) - num_rejected
     )
     num_computed_tokens[idx_mapping[present]] += advance[present]
-    produced = present & (num_sampled > 0)
-    owners, new = idx_mapping[produced], sampled_tokens[produced, 0]
-    last_sampled_tokens[owners, 0] = new
-    all_token_ids[owners, total_len[owners]] = new
-    total_len[owners] += 1
-    if output_bin_counts is not None:
-        output_bin_counts[owners, new] += 1
+    for place in range(sampled_tokens.shape[1]):
+        produced = present & (num_sampled > place)
+        owners, new = idx_mapping[produced], sampled_tokens[produced, place]
+        last_sampled_tokens[owners, 0] = new
+        all_token_ids[owners, total_len[owners]] = new
+        total_len[owners] += 1
+        if output_bin_counts is not None:
+            output_bin_counts[owners, new] += 1
