@@ -354,3 +354,29 @@ def test_any_json_gives_a_usable_spec_or_one_clear_line(base, changes):
         assert settings is None or (
             settings[0] in (2, 3, 4, 8) and (settings[1] > 0 or settings[1] == -1)
         )
+
+
+_FP8 = {"num_bits": 8, "type": "float"}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {
+                "rounded": {"targets": ["a"], "weights": _FP8, "input_activations": _FP8},
+                "not": {"targets": ["b"], "weights": _FP8, "output_activations": _FP8},
+            },
+        },
+        {"quant_method": "auto-round", "bits": 4, "extra_config": {"a": {"act_bits": 8}}},
+        {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {"a": {"quant_algo": "NVFP4"}, "b": {"quant_algo": "W4A16_NVFP4"}},
+        },
+    ],
+)
+def test_only_the_layers_that_ask_for_it_round_their_inputs(config):
+    spec = parse_spec(config)
+    assert [spec.rounds_inputs(layer) for layer in "abc"] == [True, False, False]

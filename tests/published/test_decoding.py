@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import quantdock
+from quantdock.checkpoint.read.architecture import check_against_model
+from quantdock.checkpoint.read.dummy import random_weight
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
 from quantdock.weight import FP8
@@ -51,6 +54,16 @@ def test_every_layer_decodes_as_its_writer_decodes_it(folder):
 
 
 @each_folder
+def test_a_layer_asks_for_eight_bit_inputs_if_its_file_does(folder):
+    checkpoint = Checkpoint(folder)
+    asks = "w8a8|w4a4|static|ar-(fp8|..fp4)|^fp8|mo-(?!int8|fp8-block|nvfp4-w4a16)"
+    name, layer = next(iter(checkpoint.layers.items()))
+    drawn = random_weight(checkpoint.spec, name, layer.out_features, layer.in_features)
+    expected = bool(re.search(asks, folder.name))
+    assert checkpoint.weight(name).rounds_inputs == drawn.rounds_inputs == expected
+
+
+@each_folder
 def test_it_runs_packed_in_transformers_and_is_saved_whole(folder, tmp_path):
     expected = prompt_logprobs(dequantized_model(folder), TOKENS)
     model = quantdock.load_model(folder, dtype="float32")
@@ -64,7 +77,7 @@ def test_it_runs_packed_in_transformers_and_is_saved_whole(folder, tmp_path):
 
 @each_folder
 def test_it_converts_to_compressed_tensors_exactly(folder, tmp_path):
-    source = Checkpoint(folder)
+    source = check_against_model(Checkpoint(folder))
     if source.has_act_order:
         with pytest.raises(quantdock.QuantdockError, match="activation order"):
             convert(source, "compressed-tensors", tmp_path / "out", mixed_widths=True)

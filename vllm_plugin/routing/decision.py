@@ -143,7 +143,9 @@ def _leave_to_vllm(model: Any, spec: Spec | None, checkpoint: Checkpoint | None)
         checkpoint.check_scales()
         checkpoint.check_dense_values()
     if model.quantization is None:
-        rounding = ", without rounding activations or the KV cache" * bool(spec and spec.changes)
+        rounding = ", which do not round activations or the KV cache as its config asks" * bool(
+            spec and spec.changes
+        )
         logger.info_once(
             "quantdock: vLLM serves this model itself; --quantization quantdock runs it on "
             f"quantdock's kernels{rounding}"

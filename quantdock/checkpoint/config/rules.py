@@ -32,6 +32,7 @@ class Rule:
     pattern: str  # matched at the start of a layer's name
     scheme: Scheme | None  # None leaves the layer dense
     is_unordered: bool = False  # its place among others that are may have been lost
+    rounds_inputs: bool = False  # to 8 bits or fewer
 
     @property
     def whole_name(self) -> str | None:

@@ -66,10 +66,11 @@ class Spec:
         asked += [f"an {self.kv_cache} KV cache"] * bool(self.kv_cache)
         if not asked:
             return None
+        may_round = any(rule.rounds_inputs for rule in self.rules)
         return (
             f"the config asks for {' and '.join(asked)}; quantdock runs the same weights without "
             "that rounding, in the model's dtype"
-        )
+        ) + ", except that on Hopper large batches use 8-bit integers" * may_round
 
     @property
     def method(self) -> str:
@@ -79,6 +80,11 @@ class Spec:
     def scheme_of(self, layer: str) -> Scheme | None:
         """By the configs alone. None for a layer that they leave dense."""
         return self._completed(next(self._index.matching(layer)).scheme)
+
+    def rounds_inputs(self, layer: str) -> bool:
+        """Of a packed layer. One that the config knows by another name follows all the others."""
+        rule = next(self._index.matching(layer))
+        return rule.rounds_inputs if rule.scheme else self._all_round_inputs
 
     def layer_settings(self, layer: str) -> tuple[int, int] | None:
         """Its bits and group size, the usual ones where they are unstated."""
@@ -108,6 +114,10 @@ class Spec:
     @cached_property
     def _index(self) -> RuleIndex:
         return RuleIndex(self.rules)
+
+    @cached_property
+    def _all_round_inputs(self) -> bool:
+        return all(rule.rounds_inputs for rule in self.rules if rule.scheme)
 
     def _completed(self, scheme: Scheme | None) -> Scheme | None:
         return scheme and scheme._replace(

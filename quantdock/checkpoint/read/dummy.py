@@ -1,5 +1,7 @@
 """What ``--load-format dummy`` puts in a layer: random weights, packed as the config says."""
 
+from dataclasses import replace
+
 import torch
 
 from quantdock.checkpoint.config.spec import Spec
@@ -9,6 +11,13 @@ from quantdock.weight.trellis import STREAM
 
 def random_weight(
     spec: Spec, name: str, out_features: int, in_features: int, device: torch.device | str = "cpu"
+) -> Weight | None:
+    weight = _drawn(spec, name, out_features, in_features, device)
+    return weight and replace(weight, rounds_inputs=spec.rounds_inputs(name))
+
+
+def _drawn(
+    spec: Spec, name: str, out_features: int, in_features: int, device: torch.device | str
 ) -> Weight | None:
     scheme, settings = spec.scheme_of(name), spec.layer_settings(name)
     if scheme is None or settings is None:

@@ -281,7 +281,8 @@ class Checkpoint:
         variant = self.spec.rotation or self.zero_points.convention
         stored = replace(stored, load=held.__getitem__, variant=variant)
         with naming(f"{self.folder}: layer {name}"):
-            return format.read_checked(stored, geometry, may_be_dead=is_expert(name)).widened()
+            weight = format.read_checked(stored, geometry, may_be_dead=is_expert(name)).widened()
+        return replace(weight, rounds_inputs=True) if self.spec.rounds_inputs(name) else weight
 
     def _unaccounted(self) -> dict[str, Header]:
         return {n: header for n, header in self.files.headers.items() if n not in self._accounted}

@@ -1,6 +1,7 @@
 """AutoRound's config: one scheme, and ``extra_config`` for the layers that differ."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from pydantic import PositiveInt
@@ -66,16 +67,13 @@ def read(configs: Configs) -> Spec:
         key: config.model_copy(update={name: getattr(own, name) for name in _stated_in(own)})
         for key, own in config.extra_config.items()
     }
-    default = _scheme(config, origin)
+    default = _rule("", config, origin)
     keys = sorted(layers, key=lambda key: not _WHOLE_NAME.fullmatch(key))
-    rules = [
-        Rule(_pattern(key), _scheme(layers[key], f"{origin}: extra_config[{key!r}]"))
-        for key in keys
-    ]
+    rules = [_rule(_pattern(key), layers[key], f"{origin}: extra_config[{key!r}]") for key in keys]
     blocks = [name.strip() for each in config.block_name_to_quantize for name in each.split(",")]
     rules += [DENSE_HEAD, DENSE_EMBEDDINGS]
-    rules += [Rule(re.escape(block), default) for block in blocks]
-    rules.append(Rule("", None if blocks else default))
+    rules += [replace(default, pattern=re.escape(block)) for block in blocks]
+    rules.append(Rule("", None) if blocks else default)
     if not any(rule.scheme for rule in rules):
         raise UnsupportedFormat(f"{origin}: bits is {config.bits}, which quantizes no weights")
     activations = (
@@ -95,6 +93,11 @@ def read(configs: Configs) -> Spec:
         activations=" and ".join(dict.fromkeys(activations)) or None,
         kv_cache=cache and cache.upper(),
     )
+
+
+def _rule(pattern: str, layer: _Config, place: str) -> Rule:
+    rounds = (layer.act_bits or _UNQUANTIZED) <= 8
+    return Rule(pattern, _scheme(layer, place), rounds_inputs=rounds)
 
 
 def _stated_in(layer: _Layer) -> set[str]:

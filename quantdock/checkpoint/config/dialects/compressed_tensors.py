@@ -91,7 +91,7 @@ class _Config(Section):
 def read(configs: Configs) -> Spec:
     config, origin = _Config.read(configs), " and ".join(configs)
     _refuse_what_we_cannot_apply(config, origin)
-    schemes: dict[str, Scheme | None] = {}
+    targeted: dict[str, Rule] = {}
     activations = []
     for name, group in config.config_groups.items():
         place = f"{origin}: config_groups.{name}"
@@ -102,14 +102,15 @@ def read(configs: Configs) -> Spec:
                 f"{place}: the format {layout!r} is not supported; known: {', '.join(_FORMATS)}"
             )
         scheme = _scheme(group.weights, place) if group.weights else None
-        schemes |= dict.fromkeys(group.targets, scheme)
+        rounds = group.input_activations is not None and group.input_activations.num_bits <= 8
+        targeted |= {t: Rule(_pattern(t), scheme, rounds_inputs=rounds) for t in group.targets}
         activations += [str(a) for a in (group.input_activations, group.output_activations) if a]
-    if not any(schemes.values()):
+    if not any(rule.scheme for rule in targeted.values()):
         raise UnsupportedFormat(f"{origin}: config_groups quantizes no weights")
     # The library's order: names, then patterns, then classes.
-    targets = sorted(schemes, key=lambda each: (_is_class(each), each.startswith("re:"), each))
+    targets = sorted(targeted, key=lambda each: (_is_class(each), each.startswith("re:"), each))
     rules = [Rule(_pattern(target), None) for target in config.ignore]
-    rules += [Rule(_pattern(target), schemes[target]) for target in targets]
+    rules += [targeted[target] for target in targets]
     report_unknown([config], origin)
     return Spec.of_schemes(
         "compressed_tensors",

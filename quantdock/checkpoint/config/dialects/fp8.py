@@ -39,12 +39,13 @@ def read(configs: Configs) -> Spec:
     dense = (*config.ignored_layers, *config.modules_to_not_convert)
     rules = [*(Rule(f"{re.escape(name)}$", None) for name in dense), DENSE_HEAD, DENSE_EMBEDDINGS]
     schemes = [fp8_by_block(*block)] if block else [FP8_BY_TENSOR, FP8_BY_CHANNEL]
-    rules += [Rule("", each, is_unordered=True) for each in schemes]
+    rounds = config.activation_scheme != "none"
+    rules += [Rule("", each, is_unordered=True, rounds_inputs=rounds) for each in schemes]
     return Spec.of_schemes(
         "fp8",
         "fp8",
         checked_rules(rules, origin, "ignored_layers"),
         fp8_block=block,
-        activations=None if config.activation_scheme == "none" else "FP8",
+        activations="FP8" if rounds else None,
         kv_cache="FP8" if config.kv_cache_scheme else None,
     )

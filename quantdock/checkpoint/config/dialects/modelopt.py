@@ -90,7 +90,10 @@ def read(configs: Configs) -> Spec:
     found = {name: _algorithm(layer, origin) for name, layer in layers.items()}
     rules = [Rule(_pattern(name), None) for name in config.exclude_modules]
     rules += [] if config.quantized_layers else [DENSE_HEAD, DENSE_EMBEDDINGS]
-    rules += [Rule(_pattern(name), scheme) for name, (scheme, _) in found.items()]
+    rules += [
+        Rule(_pattern(name), scheme, rounds_inputs=bool(kind))
+        for name, (scheme, kind) in found.items()
+    ]
     cache = config.kv_cache_quant_algo or config.kv_cache_scheme
     report_unknown([config], origin)
     return Spec.of_schemes(
