@@ -12,8 +12,7 @@ from quantdock import QuantdockError
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.quantize import driver
 from quantdock.quantize.recipe_file import load_recipe
-from quantdock.quantize.rounding.grid import Precision
-from quantdock.quantize.rounding.matrix import round_to_nearest
+from quantdock.quantize.rounding.grid import Precision, round_to_nearest
 from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.budget import best_mix
 from tests.conformance.tiny import tiny

@@ -13,7 +13,7 @@ from quantdock.errors import QuantdockError
 from quantdock.quantize.recipe_file import load_recipe
 from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.hessian import damped
-from quantdock.quantize.rounding.matrix import rotated_rounding, solve
+from quantdock.quantize.rounding.matrix import Rounding
 from quantdock.weight import INTEGER_LEVELS, TRELLIS
 from tests.kernels.test_trellis import WIDTHS, inputs, level_by_the_manual, trellis_weight
 from tests.models import dequantized_model, prompt_logprobs
@@ -36,10 +36,8 @@ def stated(folder):
 
 
 def rounded(matrix, hessian, bits, **settings):
-    rounding = rotated_rounding(
-        Precision(bits, 64), load_recipe(**settings), [matrix], hessian.diagonal()
-    )
-    return solve(hessian, {0: matrix}, {0: rounding})[0]
+    rounding = Rounding(Precision(bits, 64), load_recipe(**settings), [matrix], hessian.diagonal())
+    return rounding.solve(hessian, [matrix])
 
 
 @pytest.mark.parametrize("bits", WIDTHS)

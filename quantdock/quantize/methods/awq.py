@@ -43,23 +43,10 @@ def quantize_block(task: Task) -> dict[str, Weight]:
     weights = {}
     for stage in stages:
         for layer in task.layers_of(stage):
-            weight, precision, hessian = (
-                block.weight(layer),
-                task.precisions[layer],
-                hessians[stage],
-            )
-            grid = (
-                _min_max(weight, precision)
-                if layer in spared
-                else _clip(weight, precision, hessian)
-            )
-            weights[layer] = grid.to_weight(grid.round(weight))
+            weight, clippings = block.weight(layer), [1.0] if layer in spared else _CLIPPINGS
+            grid = _clip(weight, task.precisions[layer], hessians[stage], clippings)
+            weights[layer] = grid.quantize(weight)
     return weights
-
-
-def _min_max(weight: Tensor, precision: Precision) -> Grid:
-    low, high = group_range(split_groups(weight, precision.group_size))
-    return _grid(low, high, precision)
 
 
 def _grid(low: Tensor, high: Tensor, precision: Precision) -> Grid:
@@ -82,7 +69,7 @@ def _search_scale(
     def error_of(scale: Tensor) -> float:
         columns = per_column(scale, fold)
         scaled = rows * columns
-        grid = _min_max(scaled, precision)
+        grid = _grid(*group_range(split_groups(scaled, precision.group_size)), precision)
         missed = grid.values(grid.round(scaled)) / columns - rows
         with allowing_tf32():
             return float((missed @ hessian * missed).sum())
@@ -90,7 +77,7 @@ def _search_scale(
     return min((centred(magnitudes**r / shares ** (1 - r)) for r in _EXPONENTS), key=error_of)
 
 
-def _clip(weight: Tensor, precision: Precision, hessian: Tensor) -> Grid:
+def _clip(weight: Tensor, precision: Precision, hessian: Tensor, clippings: list[float]) -> Grid:
     """For each group, the limit on magnitude that least changes the group's part of the output."""
     size = precision.group_size
     spans = [slice(start, start + size) for start in range(0, len(hessian), size)]
@@ -98,10 +85,10 @@ def _clip(weight: Tensor, precision: Precision, hessian: Tensor) -> Grid:
     low, high = group_range(split_groups(weight, size))
     largest = torch.maximum(high, -low)
     errors = []
-    for clipping in _CLIPPINGS:
+    for clipping in clippings:
         limit = largest * clipping
         grid = _grid(low.maximum(-limit), high.minimum(limit), precision)
         missed = split_groups(grid.values(grid.round(weight)) - weight, size).transpose(0, 1)
         errors.append((missed @ diagonal_blocks * missed).sum(-1).T)
-    limit = largest * largest.new_tensor(_CLIPPINGS)[torch.stack(errors).argmin(0)]
+    limit = largest * largest.new_tensor(clippings)[torch.stack(errors).argmin(0)]
     return _grid(low.maximum(-limit), high.minimum(limit), precision)

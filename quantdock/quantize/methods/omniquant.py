@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantdock.quantize.methods.sequential import fit_block
 from quantdock.quantize.methods.task import Task
-from quantdock.quantize.methods.training import Objective, train, tune
+from quantdock.quantize.methods.training import train, tune
 from quantdock.quantize.model.observe import Reference, observe
 from quantdock.quantize.rounding.channel_scales import balanced_scale, centred
 from quantdock.quantize.rounding.folds import (
@@ -25,14 +25,13 @@ from quantdock.quantize.rounding.folds import (
     per_key_channel,
 )
 from quantdock.quantize.rounding.grid import (
-    Grid,
     affine_grid,
     group_range,
     range_to_grid,
     split_groups,
 )
 from quantdock.quantize.rounding.hessian import allowing_tf32
-from quantdock.quantize.rounding.matrix import CLIPPING_POWER, affine_rounding
+from quantdock.quantize.rounding.matrix import CLIPPING_POWER
 from quantdock.weight import Weight
 
 _FIRST_LOGIT = 4.0
@@ -94,9 +93,9 @@ class Clipping:
         lower, upper = self.logits.sigmoid()
         return low * lower, high * (lower if self.symmetric else upper)
 
-    def grid(self, weight: Tensor) -> Grid:
+    def quantize(self, weight: Tensor) -> Weight:
         low, high = self._range(split_groups(weight, self.group_size))
-        return affine_grid(low, high, self.bits, self.group_size, self.symmetric)
+        return affine_grid(low, high, self.bits, self.group_size, self.symmetric).quantize(weight)
 
     def simulate(self, weight: Tensor) -> Tensor:
         """The rounded weight, with gradients passing straight through the rounding of codes."""
@@ -125,15 +124,9 @@ def quantize_block(task: Task) -> dict[str, Weight]:
                 scale = per_column(let.logs[stage.fold].exp(), stage.fold)
                 reference.traces[stage] = [trace / scale.to(trace.device) for trace in traces]
         # Ranges learned for plain rounding do worse here than searched ones.
-        roundings = {
-            n: affine_rounding(precision, recipe) for n, precision in task.precisions.items()
-        }
-        weights = fit_block(block, task.quantized, reference, roundings)
+        weights = fit_block(task, reference)
     else:
-        weights = {}
-        for layer, clipping in clippings.items():
-            grid = clipping.grid(block.weight(layer))
-            weights[layer] = grid.to_weight(grid.round(block.weight(layer)))
+        weights = {n: clipping.quantize(block.weight(n)) for n, clipping in clippings.items()}
     return tune(task, weights, targets)
 
 
@@ -141,7 +134,6 @@ def _learn(
     task: Task, reference: Reference, targets: list[list[Tensor]]
 ) -> tuple[EquivalentTransform, dict[str, Clipping]]:
     block, recipe = task.block, task.recipe
-    paper = recipe.initialization == "paper"
     let, tensors = EquivalentTransform(task, reference), block.tensors()
     clippings = {
         layer: Clipping(block.weight(layer), *width, recipe.symmetric)
@@ -159,6 +151,5 @@ def _learn(
         ([clipping.logits for clipping in clippings.values()], recipe.lwc_lr),
         (let.parameters(), recipe.let_lr),
     ]
-    objective = Objective(block, task.quantized, targets, relative=not paper)
-    train(objective, parameters, build, recipe.epochs, decay=not paper)
+    train(task, targets, parameters, build, recipe.epochs, recipe.initialization == "paper")
     return let, clippings

@@ -1,7 +1,7 @@
 """Round to nearest, over each group's whole range: the baseline."""
 
 from quantdock.quantize.methods.task import Task
-from quantdock.quantize.rounding.matrix import round_to_nearest
+from quantdock.quantize.rounding.grid import round_to_nearest
 from quantdock.weight import Weight
 
 

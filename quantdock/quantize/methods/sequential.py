@@ -15,36 +15,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.observe import Reference, Watcher, topping_up, watching
 from quantdock.quantize.model.streams import Call, StopForward, kept_on, replaced_forward
 from quantdock.quantize.rounding.hessian import SecondMoment, correction, hessian_of
-from quantdock.quantize.rounding.matrix import Rounding, solve
+from quantdock.quantize.rounding.matrix import Rounding
 from quantdock.weight import Weight
+from quantdock.weight.sharding import cut_outputs
 
 # The input of layers that saw the same tokens, and the weights that would best give their outputs.
 _Problem = tuple[Tensor, dict[str, Tensor]]
 
 
-def fit_block(
-    block: Block, calls: list[Call], reference: Reference, roundings: dict[str, Rounding]
-) -> dict[str, Weight]:
-    """Leaves the block holding the dequantized weights. Layers that are not listed stay dense."""
-    weights: dict[str, Weight] = {}
-    runner = _Runner(block, calls)
+def fit_block(task: Task, reference: Reference) -> dict[str, Weight]:
+    """Leaves the block holding the dequantized weights."""
+    block, weights = task.block, dict[str, Weight]()
+    runner = _Runner(block, task.quantized)
     for stages in block.anatomy.by_role():
-        if layers := [layer for stage in stages for layer in stage.layers if layer in roundings]:
-            runner.unsettled = roundings.keys() - weights.keys()
-            if stages[0].experts:
-                problems = _pose_for_experts(block, stages, layers, runner)
-            else:
-                problems = iter([_pose(block, stages[0], layers, reference, runner)])
-            for hessian, targets in problems:
-                for layer, weight in solve(hessian, targets, roundings).items():
-                    weights[layer] = weight
-                    block.assign({f"{layer}.weight": weight.dequantize()})
+        if not (layers := task.layers_of(*stages)):
+            continue
+        runner.unsettled = task.precisions.keys() - weights.keys()
+        roundings = {n: r for s in stages for n, r in _roundings(task, s, reference).items()}
+        if stages[0].experts:
+            problems = _pose_for_experts(block, stages, layers, runner)
+        else:
+            problems = iter([_pose(block, stages[0], layers, reference, runner)])
+        for hessian, targets in problems:
+            for rounding in dict.fromkeys(map(roundings.__getitem__, targets)):
+                alike = {n: target for n, target in targets.items() if roundings[n] is rounding}
+                joined, start = rounding.solve(hessian, list(alike.values())), 0
+                for layer, target in alike.items():
+                    weights[layer] = cut_outputs(joined, start, start := start + len(target))
+                    block.assign({f"{layer}.weight": weights[layer].dequantize()})
     return weights
+
+
+def _roundings(task: Task, stage: Stage, reference: Reference) -> dict[str, Rounding]:
+    """Layers that read one input share its channel scales and rotation, so they can be fused."""
+    matrices, layers = list(map(task.block.weight, stage.layers)), task.layers_of(stage)
+    alike = {
+        precision: Rounding(precision, task.recipe, matrices, reference.energies[stage])
+        for precision in {task.precisions[layer] for layer in layers}
+    }
+    return {layer: alike[task.precisions[layer]] for layer in layers}
 
 
 class _Runner:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quantdock.quantize.methods.task import Task
-from quantdock.quantize.model.block import Block
-from quantdock.quantize.model.streams import Call
 from quantdock.quantize.rounding.grid import split_groups, storable
 from quantdock.quantize.rounding.hessian import allowing_tf32
 from quantdock.weight import Weight
@@ -21,49 +19,44 @@ _PROBE_WINDOWS = 2  # decide which epoch's state is kept
 _TUNING_LR = 2e-3  # at 4 bits; it doubles with each bit less, as the steps do
 
 
-@dataclass(frozen=True)
-class Objective:
-    block: Block
-    inputs: list[Call]
-    targets: list[list[Tensor]]  # each adds a term to the loss
-    relative: bool  # measure each token's error against its own length, as the next norm will
-
-    def loss(self, window: int, tensors: dict[str, Tensor]) -> Tensor:
-        output = self.block(self.inputs[window], tensors)
-        total = output.new_zeros(())
-        for targets in self.targets:
-            target = targets[window].to(output.device)
-            errors = (output - target).square().mean(-1)
-            if self.relative:
-                errors = errors / target.square().mean(-1).clamp(min=1e-20)
-            total = total + errors.mean()
-        return total
-
-
 def train(
-    objective: Objective,
+    task: Task,
+    targets: list[list[Tensor]],
     parameters: list[tuple[list[Tensor], float]],
     build: Callable[[], dict[str, Tensor]],
     epochs: float,
-    decay: bool,
+    as_in_paper: bool = False,
 ) -> None:
-    """Leave the parameters, given with their learning rates, in the best finite state seen."""
+    """Leave the parameters, given with their learning rates, in the best finite state seen.
+
+    Each of ``targets`` adds a term to the loss.
+    """
     if not epochs:
         return
     every = [tensor for tensors, _ in parameters for tensor in tensors]
     groups = [{"params": tensors, "lr": rate} for tensors, rate in parameters if tensors]
     optimizer = torch.optim.Adam(groups, eps=1e-12)
-    windows = len(objective.inputs)
-    steps = math.ceil(epochs * windows)
+    windows = len(task.quantized)
+    steps, decay = math.ceil(epochs * windows), not as_in_paper
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - decay * step / steps)
+
+    def loss_of(window: int, tensors: dict[str, Tensor]) -> Tensor:
+        output = task.block(task.quantized[window], tensors)
+        total = output.new_zeros(())
+        for target in (each[window].to(output.device) for each in targets):
+            errors = (output - target).square().mean(-1)
+            if not as_in_paper:  # each token's error against its own length, as the next norm will
+                errors = errors / target.square().mean(-1).clamp(min=1e-20)
+            total = total + errors.mean()
+        return total
 
     def probe() -> float:
         tensors = build()
-        loss = sum(float(objective.loss(i, tensors)) for i in range(windows)[-_PROBE_WINDOWS:])
+        loss = sum(float(loss_of(i, tensors)) for i in range(windows)[-_PROBE_WINDOWS:])
         return loss if math.isfinite(loss) else math.inf
 
     # The backward passes of a GPU's fused attention are not repeatable bit for bit.
-    on_cpu = objective.block.device.type == "cpu"
+    on_cpu = task.block.device.type == "cpu"
     attention = [SDPBackend.MATH, *[SDPBackend.FLASH_ATTENTION] * on_cpu]
     with allowing_tf32(), sdpa_kernel(attention):
         least, best = probe(), [tensor.clone() for tensor in every]
@@ -73,7 +66,7 @@ def train(
             for window in range(min(windows, steps - done)):
                 optimizer.zero_grad()
                 with torch.enable_grad():
-                    objective.loss(window, build()).backward()
+                    loss_of(window, build()).backward()
                 sums = [tensor.grad.sum() for tensor in every if tensor.grad is not None]
                 if not torch.stack(sums).isfinite().all():
                     optimizer.zero_grad()  # Adam passes over what has no gradient
@@ -111,10 +104,9 @@ def tune(task: Task, weights: dict[str, Weight], targets: list[list[Tensor]]) ->
             tensors[f"{layer}.weight"] = matrix
         return tensors
 
-    objective = Objective(block, task.quantized, targets, relative=True)
     coarseness = 2.0 ** (4 - min(weight.bits for weight in weights.values()))
     parameters = [([*ranges.values(), *gains.values()], _TUNING_LR * coarseness)]
-    train(objective, parameters, build, task.recipe.tuning_epochs, decay=True)
+    train(task, targets, parameters, build, task.recipe.tuning_epochs)
     block.assign(tuned_norms())
     return {
         layer: replace(weight, scales=storable(weight.scales * ranges[layer][..., 0].exp()).half())

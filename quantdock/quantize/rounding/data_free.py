@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,7 @@ from quantdock.errors import QuantdockError
 from quantdock.quantize.rounding.grid import search_codebook
 from quantdock.weight import Weight
 from quantdock.weight.rotation import ROTATION_KINDS, Rotation, RotationKind
+from quantdock.weight.sharding import join_outputs
 
 WIDTHS = (2, 3, 4)
 _SCRATCH_ELEMENTS = 1 << 23
@@ -55,6 +54,5 @@ def quantize_uncalibrated(
         if not rotated.isfinite().all():
             raise QuantdockError("the weight holds NaN or infinity: fetch the model again")
         grid = search_codebook(rotated, None, bits, transform.group_size)
-        parts.append(grid.to_weight(grid.round(rotated), transform))
-    codes = torch.cat([part.codes for part in parts])
-    return replace(parts[0], codes=codes, scales=torch.cat([part.scales for part in parts]))
+        parts.append(grid.quantize(rotated, transform))
+    return join_outputs(parts)[0]

@@ -7,8 +7,7 @@ Gaussian codebook. They are kept as floats until `Grid.to_weight`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -88,15 +87,8 @@ class Grid:
         groups = split_groups(levels, self.group_size) * self.scales[..., None]
         return groups.flatten(1)[:, : levels.shape[1]]
 
-    def rows(self, rows: slice) -> Grid:
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return replace(self, scales=self.scales[rows], zeros=zeros)
-
-    @staticmethod
-    def stack(grids: list[Grid]) -> Grid:
-        zeros = [grid.zeros for grid in grids if grid.zeros is not None]
-        scales = torch.cat([grid.scales for grid in grids])
-        return replace(grids[0], scales=scales, zeros=torch.cat(zeros) if zeros else None)
+    def quantize(self, weight: Tensor, rotation: Rotation | None = None) -> Weight:
+        return self.to_weight(self.round(weight), rotation)
 
     def to_weight(self, levels: Tensor, rotation: Rotation | None = None) -> Weight:
         columns = levels.shape[1]
@@ -136,10 +128,15 @@ def affine_grid(low: Tensor, high: Tensor, bits: int, group_size: int, symmetric
     return Grid(bits, group_size, storable(scales), zeros.round())
 
 
-def _row_chunks(weight: Tensor) -> Iterator[Tensor]:
+def round_to_nearest(matrix: Tensor, precision: Precision, symmetric: bool) -> Weight:
+    low, high = group_range(split_groups(matrix, precision.group_size), symmetric)
+    return affine_grid(low, high, *precision, symmetric).quantize(matrix)
+
+
+def _row_chunks(weight: Tensor) -> tuple[Tensor, ...]:
     """Pieces that stay in a CPU's cache, or bound the scratch on a GPU."""
     elements = 1 << (17 if weight.device.type == "cpu" else 24)
-    yield from weight.split(max(1, elements // weight.shape[1]))
+    return weight.split(max(1, elements // weight.shape[1]))
 
 
 def search_affine(
@@ -163,9 +160,8 @@ def search_affine(
                 missed = nearest_level(values, bits, zeros[..., None]).sub_(values)
                 error = missed.square_().mul_(emphasis).sum(-1) * scales.square()
                 tried.append(torch.stack([error, scales, zeros]))
-        scales, zeros = _least_error(tried)
-        found.append(Grid(bits, group_size, scales, zeros))
-    return Grid.stack(found)
+        found.append(_least_error(tried))
+    return Grid(bits, group_size, *torch.cat(found, 1))
 
 
 def search_codebook(weight: Tensor, importance: Tensor | None, bits: int, group_size: int) -> Grid:
@@ -184,9 +180,8 @@ def search_codebook(weight: Tensor, importance: Tensor | None, bits: int, group_
             overlap = (weighted * values).sum(-1)
             refitted = overlap / (weighted * levels).sum(-1)
             tried.append(torch.stack([-overlap * refitted, refitted]))
-        (best,) = _least_error(tried)
-        found.append(Grid(bits, group_size, storable(best * gaussian), None))
-    return Grid.stack(found)
+        found.append(storable(_least_error(tried)[0] * gaussian))
+    return Grid(bits, group_size, torch.cat(found), None)
 
 
 def _least_error(tried: list[Tensor]) -> Tensor:

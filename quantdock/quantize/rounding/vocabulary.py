@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.rounding.grid import Precision
+from quantdock.quantize.rounding.grid import Precision, round_to_nearest
 from quantdock.quantize.rounding.hessian import (
     allowing_tf32,
     correction,
     hessian_of,
     moment_of,
 )
-from quantdock.quantize.rounding.matrix import (
-    affine_rounding,
-    rotated_rounding,
-    round_to_nearest,
-    solve,
-)
+from quantdock.quantize.rounding.matrix import Rounding
 from quantdock.weight import Weight
+from quantdock.weight.sharding import join_outputs
 
 _ELEMENTS_AT_ONCE = 1 << 25
 
@@ -36,23 +30,11 @@ def round_rows(
     """``hessian`` is of the head's input. An embedding has none: all its errors count alike."""
     chunks = matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1]))
     if recipe.method == "rtn":
-        return _joined([round_to_nearest(rows, precision, recipe.symmetric) for rows in chunks])
+        return join_outputs([round_to_nearest(r, precision, recipe.symmetric) for r in chunks])[0]
     if hessian is None:
         hessian = torch.eye(matrix.shape[1], device=matrix.device)
-    rounding = affine_rounding(precision, recipe)
-    if recipe.method == "rotorquant":
-        rounding = rotated_rounding(precision, recipe, [matrix], hessian.diagonal())
-    return _joined([solve(hessian, {0: rows}, {0: rounding}, sweeps)[0] for rows in chunks])
-
-
-def _joined(parts: list[Weight]) -> Weight:
-    zeros = [part.zeros for part in parts if part.zeros is not None]
-    return replace(
-        parts[0],
-        codes=torch.cat([part.codes for part in parts]),
-        scales=torch.cat([part.scales for part in parts]),
-        zeros=torch.cat(zeros) if zeros else None,
-    )
+    rounding = Rounding(precision, recipe, [matrix], hessian.diagonal())
+    return join_outputs([rounding.solve(hessian, [rows], sweeps) for rows in chunks])[0]
 
 
 def fit_head(

@@ -35,12 +35,7 @@ from quantdock.quantize.rounding.hessian import (
     moment_of,
     tied_hessian,
 )
-from quantdock.quantize.rounding.matrix import (
-    CLIPPING_POWER,
-    affine_rounding,
-    rotated_rounding,
-    solve,
-)
+from quantdock.quantize.rounding.matrix import CLIPPING_POWER, Rounding
 from quantdock.quantize.rounding.vocabulary import round_rows
 from quantdock.quantize.sizing.allocation import Allocation, Matrix
 from quantdock.quantize.sizing.recomputation import Spill, recomputed
@@ -199,16 +194,14 @@ class Sensitivity:
     def _rounded(
         self, stage: Stage, hessian: Tensor, energies: Tensor, weight: Tensor, precision: Precision
     ) -> Tensor:
-        recipe = self._trial_recipe
-        rounding, scale = affine_rounding(precision, recipe), torch.ones_like(weight[0])
-        if recipe.method == "rotorquant":
-            rounding = rotated_rounding(precision, recipe, [weight], energies)
-        elif stage.fold:
+        rounding = Rounding(precision, self._trial_recipe, [weight], energies)
+        scale = torch.ones_like(weight[0])
+        if stage.fold:
             power = CLIPPING_POWER[precision.bits]
             scale = balanced_scale([weight], energies, precision.group_size, power, stage.fold)
             scale = per_column(scale, stage.fold)
-        solved = solve(hessian / scale / scale[:, None], {0: weight * scale}, {0: rounding}, 0)
-        return solved[0].dequantize() / scale
+        solved = rounding.solve(hessian / scale / scale[:, None], [weight * scale], 0)
+        return solved.dequantize() / scale
 
     def _enter(self, block: str | None) -> None:
         """Record what is pending once the backward pass has left its block."""
