@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from quantdock.quantize import driver
+from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe_file import load_recipe
 
@@ -73,9 +74,8 @@ def main() -> None:
             )
             if device == "cuda":
                 torch.cuda.reset_peak_memory_stats()
-            report = driver.quantize(
-                source, Path(scratch, method), recipe, calibration=str(text), allow_damage=True
-            )
+            run = driver.Run(source, recipe, calibration=[TextSource(text)])
+            report = run.quantize(Path(scratch, method), allow_damage=True)
             peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
             results[method] = {
                 "seconds": round(seconds[-1], 2),

@@ -59,8 +59,8 @@ def settings_of(run: str) -> dict:
 def quantize(model: str, run: str, output: Path, calibration: str) -> dict:
     recipe = load_recipe(**settings_of(run))
     cpu, wall = time.process_time(), time.perf_counter()
-    text = None if "quick" in run else calibration
-    driver.quantize(model, output, recipe, calibration=text, allow_damage=True)
+    texts = [] if "quick" in run else [TextSource(calibration)]
+    driver.Run(model, recipe, calibration=texts).quantize(output, allow_damage=True)
     return {
         "cpu_seconds": round(time.process_time() - cpu),
         "wall_seconds": round(time.perf_counter() - wall),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +26,15 @@ from quantdock.quantize.data.mixture import (
     Texts,
     given_texts,
     kinds_to_write,
-    with_own_text,
 )
+from quantdock.quantize.data.self_calibration import write_windows
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.journal import REJECTED, Journal, open_journal
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import survey
-from quantdock.quantize.output import metadata, method_settings, rotor_version, write_model
+from quantdock.quantize.output import metadata, method_settings, write_model
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.report import Report, dense_parts, unscaled_layers
@@ -45,8 +46,7 @@ from quantdock.quantize.sizing.summary import allocation_lines
 
 logger = logging.getLogger("quantdock")
 
-Calibration = Sequence[TextSource] | TextSource | str | None
-
+_LAYOUTS = {"gptq": "GPTQ (v1 zero points)", "gptq_v2": "GPTQ (v2 zero points)", "awq": "AWQ GEMM"}
 _TOKENS_PER_INPUT = 10  # of the widest layer, so that its second moment is well estimated
 _FEWEST_SAMPLES = 32
 _SHARD_BYTES = 1 << 30
@@ -60,7 +60,7 @@ class Run:
         source: str | Path,
         recipe: Recipe,
         *,
-        calibration: Calibration = None,
+        calibration: Sequence[TextSource] = (),
         replay: Path | None = None,
         revision: str | None = None,
         zero_points: str | None = None,
@@ -69,10 +69,8 @@ class Run:
         progress: Progress | None = None,
     ) -> None:
         self._source, self._revision, self._replay = source, revision, replay
-        self._zero_points = zero_points
+        self._sources, self._zero_points = calibration, zero_points
         self._progress = progress or Progress(disable=True)
-        calibration = TextSource(calibration) if isinstance(calibration, str) else calibration
-        self._sources = [calibration] if isinstance(calibration, TextSource) else calibration or []
         folder = locate_whole(source, revision, weights=False)
         self.model = model = StreamedModel(folder, _choose_device(device), trust_remote_code)
         if replay is not None:
@@ -134,18 +132,16 @@ class Run:
                 writer.write_card(model_card(written, made, repo_id))
                 sizes, refusals = Sizes.of(written), refusals_of_engines_alone(written)
         return Report(
-            target,
+            _LAYOUTS.get(target) or f"RotorQuant version {stated['version']}",
             precision,
             Sizes.of(source).total_bytes,
-            sizes.total_bytes,
-            sizes.bits_per_weight,
+            sizes,
             by_text,
             errors,
             dense_parts(model, self._survey, allocation),
             unscaled_layers(self._survey, allocation) if self._trains else [],
             refusals,
             left_out(model.folder, source.files.paths),
-            rotor_version(self._recipe),
             damage,
         )
 
@@ -179,18 +175,12 @@ class Run:
             return Texts(given.windows[:0], 0, [])
         if not (kinds := kinds_to_write(given, self.model, self._tokenizer, recipe)):
             return given
-        tokens = len(kinds) * recipe.sequence_length
-        bar = self._progress.add_task(f"Writing {tokens:,} tokens of text", total=1)
-        texts = with_own_text(
-            given,
-            kinds,
-            self.model,
-            self._tokenizer,
-            recipe,
-            lambda s: self._progress.advance(bar, s),
-        )
+        length = recipe.sequence_length
+        bar = self._progress.add_task(f"Writing {len(kinds) * length:,} tokens of text", total=1)
+        advance = partial(self._progress.advance, bar)
+        own = write_windows(self.model, self._tokenizer, kinds, length, recipe.seed, advance)
         self._progress.update(bar, completed=1)
-        return texts
+        return given.with_own(own, kinds, recipe.samples or 0)
 
     def _resumed_texts(self, journal: Journal) -> Texts:
         if not journal.started:
@@ -221,12 +211,9 @@ class Run:
         costs = journal.load("costs") if journal and journal.has("costs") else {}
         total = sum(len(matrix.choices) > 1 for matrix in self._allocation.matrices)
         bar = self._progress.add_task("Measuring each width", total=total, completed=len(costs))
-        shown = len(costs)
 
         def save() -> None:
-            nonlocal shown
-            self._progress.advance(bar, len(costs) - shown)
-            shown = len(costs)
+            self._progress.advance(bar, len(costs) - self._progress.tasks[bar].completed)
             if journal:
                 journal.progress = f"the costs of {len(costs)} of {total} layers"
                 journal.save("costs", costs)
@@ -241,31 +228,14 @@ class Run:
 
     def _block_counter(self, journal: Journal) -> Callable[[int], None]:
         blocks = len(self._survey.blocks)
-        bar, shown = self._progress.add_task("Quantizing blocks", total=blocks), 0
+        bar = self._progress.add_task("Quantizing blocks", total=blocks)
 
         def advance(finished: int) -> None:
-            nonlocal shown
-            self._progress.advance(bar, max(0, finished - shown))
-            shown, saved = max(shown, finished), sum(map(journal.has_block, range(blocks)))
+            self._progress.advance(bar, max(0, finished - self._progress.tasks[bar].completed))
+            saved = sum(map(journal.has_block, range(blocks)))
             journal.progress = f"{saved} of {blocks} blocks"
 
         return advance
-
-
-def quantize(
-    source: str | Path,
-    output: str | Path,
-    recipe: Recipe,
-    *,
-    overwrite: bool = False,
-    repo_id: str | None = None,
-    allow_damage: bool = False,
-    **options: Any,
-) -> Report:
-    """``options`` are those of `Run`."""
-    return Run(source, recipe, **options).quantize(
-        output, overwrite, repo_id, allow_damage=allow_damage
-    )
 
 
 def _choose_device(name: str | None) -> torch.device:

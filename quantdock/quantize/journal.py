@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +90,8 @@ class Journal:
 
 
 def _flatten(weight: Weight) -> dict[str, Any]:
-    flat = {field.name: getattr(weight, field.name) for field in fields(weight)}
     rotation = weight.rotation and asdict(weight.rotation)
-    return flat | {"codes": pack_bits(weight.codes, weight.bits), "rotation": rotation}
+    return vars(weight) | {"codes": pack_bits(weight.codes, weight.bits), "rotation": rotation}
 
 
 def _restore(flat: dict[str, Any]) -> Weight:

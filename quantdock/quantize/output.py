@@ -73,10 +73,6 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def rotor_version(recipe: Recipe) -> int:
-    return TRELLIS_VERSION if recipe.asks_for_trellis else ROTOR_VERSION
-
-
 def metadata(
     recipe: Recipe,
     source_precision: str,
@@ -109,6 +105,7 @@ def method_settings(recipe: Recipe, replayed: bool, hub_name: str | None) -> dic
     """What the quantization config says besides the layout and the metadata."""
     if recipe.method == "rotorquant":
         origin = {"model_id": hub_name} if hub_name else {}
-        return {"version": rotor_version(recipe), "rotation": recipe.rotation, **origin}
+        version = TRELLIS_VERSION if recipe.asks_for_trellis else ROTOR_VERSION
+        return {"version": version, "rotation": recipe.rotation, **origin}
     # Upstream's symmetric zero point is one less than the one that GPTQ's `sym` promises.
     return {"sym": recipe.symmetric and not replayed}

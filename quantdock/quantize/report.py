@@ -5,31 +5,28 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from quantdock.checkpoint.read.overview import size_text
+from quantdock.checkpoint.read.overview import Sizes, size_text
 from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.quantize.sizing.summary import without_numbers
 
-_LAYOUTS = {"gptq": "GPTQ (v1 zero points)", "gptq_v2": "GPTQ (v2 zero points)", "awq": "AWQ GEMM"}
 _KINDS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Report:
-    target: str
+    layout: str
     source_precision: str
     source_bytes: int
-    size_bytes: int
-    bits_per_weight: float  # of the quantized layers, with everything that they store
+    sizes: Sizes
     by_text: dict[str, Quality]  # on the held-out windows
     output_errors: dict[str, float]  # in their place, for a model that predicts no next token
     dense_layers: list[str]  # in the blocks, whatever the recipe says
     unscaled_layers: list[str]  # for which no fold was proven
     refusals_of_engines_alone: dict[str, str | None]
     left_out: list[str]
-    rotor_version: int
     damage: str | None  # why the model counts as destroyed
 
     @property
@@ -40,12 +37,11 @@ class Report:
         return total / tokens if tokens else None
 
     def lines(self) -> list[str]:
-        layout = _LAYOUTS.get(self.target, f"RotorQuant version {self.rotor_version}")
         lines = [
             f"Source: {self.source_precision}",
-            f"Format: {layout}",
-            f"Size: {size_text(self.source_bytes)} before, {size_text(self.size_bytes)} after, "
-            f"{self.bits_per_weight:.2f} bits per weight in the quantized layers",
+            f"Format: {self.layout}",
+            f"Size: {size_text(self.source_bytes)} before, {size_text(self.sizes.total_bytes)} "
+            f"after, {self.sizes.bits_per_weight:.2f} bits per weight in the quantized layers",
         ]
         lines += [
             f"KL divergence from the original: {quality.kl_divergence:.4f} on "

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from quantdock import QuantdockError
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.quantize import driver
+from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.recipe_file import load_recipe
 from quantdock.quantize.rounding.grid import Precision, round_to_nearest
 from quantdock.quantize.sizing import sensitivity
@@ -49,7 +50,7 @@ def test_a_measured_cost_is_the_divergence_that_rounding_that_layer_gives(tmp_pa
     model = tiny_model(tie_word_embeddings=tied, initializer_range=0.05)
     source = save_dense(model, tmp_path / "dense")
     recipe = load_recipe(method="rtn", bits=3.5, group_size=32, sequence_length=64, held_out=0)
-    run = driver.Run(source, recipe, calibration=str(text))
+    run = driver.Run(source, recipe, calibration=[TextSource(text)])
     with torch.no_grad():
         run._open()
         costs = run._costs(run._given, None)

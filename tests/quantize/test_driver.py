@@ -186,5 +186,5 @@ def test_an_output_is_replaced_only_when_asked(dense, tmp_path):
     with pytest.raises(QuantdockError, match="--overwrite"):
         quantize(dense(), tmp_path / "out", method="rtn", bits=8)
     recipe = load_recipe(method="rtn", bits=8, held_out=0)
-    assert driver.quantize(dense(), tmp_path / "out", recipe, overwrite=True).by_text == {}
+    assert driver.Run(dense(), recipe).quantize(tmp_path / "out", overwrite=True).by_text == {}
     assert Checkpoint(tmp_path / "out").spec.bits == 8

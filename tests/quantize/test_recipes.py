@@ -15,7 +15,7 @@ RECIPES = sorted((Path(__file__).parents[2] / "configs" / "recipes").glob("*.yam
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_each_shipped_recipe_runs_and_its_config_describes_its_tensors(dense, tmp_path, path):
     recipe = load_recipe(Path(path.stem), samples=4, sequence_length=64)
-    driver.quantize(dense(), tmp_path / "out", recipe, device="cpu")
+    driver.Run(dense(), recipe, device="cpu").quantize(tmp_path / "out")
     checkpoint = Checkpoint(tmp_path / "out")
     for name in Checkpoint(dense()).dense_names:
         if name.endswith("proj.weight"):
@@ -93,4 +93,4 @@ def test_flags_win_and_a_file_loads_however_it_was_saved(tmp_path):
 def test_a_bad_recipe_is_refused(dense, tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(QuantdockError, match=message):
-        driver.quantize(dense(), tmp_path / "out", load_recipe(tmp_path / "recipe.yaml"))
+        driver.Run(dense(), load_recipe(tmp_path / "recipe.yaml")).quantize(tmp_path / "out")

@@ -26,15 +26,10 @@ def quantize(source, output, *, calibration=None, device="cpu", overwrite=False,
     sources = calibration if isinstance(calibration, list) else [calibration] * bool(calibration)
     if settings.get("method") == "rtn":
         del settings["samples"]
-    return driver.quantize(
-        source,
-        output,
-        load_recipe(**settings),
-        calibration=list(map(TextSource, sources)),
-        device=device,
-        overwrite=overwrite,
-        allow_damage=True,  # random models lose far more to rounding than trained ones
-    )
+    texts = list(map(TextSource, sources))
+    run = driver.Run(source, load_recipe(**settings), calibration=texts, device=device)
+    # Random models lose far more to rounding than trained ones.
+    return run.quantize(output, overwrite, allow_damage=True)
 
 
 def divergence(original, model, tokens=TOKENS):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.modeling.evaluation import check_vocabulary
 from quantdock.quantize.data.calibration import read_windows
-from quantdock.quantize.data.self_calibration import KINDS, write_windows
+from quantdock.quantize.data.self_calibration import KINDS
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.recipe import Recipe
@@ -27,6 +27,11 @@ class Texts:
     windows: Tensor  # [count, length]: those to train on, then the held-out ones
     trained: int
     held_out: list[str]  # the text that each of those comes from
+
+    def with_own(self, windows: Tensor, kinds: list[str], trained: int) -> Texts:
+        """``windows`` are of ``kinds`` that the model wrote, and follow the given ones."""
+        held_out = [OWN_TEXT.replace("text", kind) for kind in kinds[trained - self.trained :]]
+        return Texts(torch.cat([self.windows, windows]), trained, held_out)
 
 
 def names_of(sources: Sequence[TextSource], public: bool = False) -> list[str]:
@@ -93,17 +98,3 @@ def kinds_to_write(given: Texts, model: StreamedModel, tokenizer: Any, recipe: R
     kinds = list(KINDS) if tokenizer else ["text"]
     trained = islice(cycle(kinds), (recipe.samples or 0) - given.trained)
     return [*trained, *(kinds * recipe.held_out if not given.held_out else ())]
-
-
-def with_own_text(
-    given: Texts,
-    kinds: list[str],
-    model: StreamedModel,
-    tokenizer: Any,
-    recipe: Recipe,
-    advance: Callable[[float], None],
-) -> Texts:
-    own = write_windows(model, tokenizer, kinds, recipe.sequence_length, recipe.seed, advance)
-    trained = recipe.samples or 0
-    held_out = [OWN_TEXT.replace("text", kind) for kind in kinds[trained - given.trained :]]
-    return Texts(torch.cat([given.windows, own]), trained, held_out)

@@ -14,6 +14,7 @@ from quantdock.checkpoint.formats import TARGETS
 from quantdock.checkpoint.read.overview import size_text
 from quantdock.errors import QuantdockError
 from quantdock.quantize.model.streamed_model import StreamedModel
+from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.matrix import gets_trellis
 from quantdock.quantize.sizing.allocation import Allocation, Matrix
@@ -61,13 +62,7 @@ class Budget:
             return 0
         recipe, source = self._allocation.recipe, self._model.sources[f"{matrix.path}.weight"]
         precision = self._allocation.precision(matrix, stated)
-        size, tensors = _packed_size(
-            matrix.shape,
-            precision,
-            recipe.method,
-            recipe.rotation,
-            gets_trellis(precision, recipe),
-        )
+        size, tensors = _packed_size(matrix.shape, precision, recipe)
         dense = math.prod(matrix.shape) * self._model.stored.tensors[source.stored].itemsize
         return size + tensors * (len(matrix.name) + _HEADER_BYTES) - dense
 
@@ -108,12 +103,11 @@ class Budget:
 
 
 @functools.cache
-def _packed_size(
-    shape: tuple[int, int], precision: Precision, method: str, rotation: str, has_trellis: bool
-) -> tuple[int, int]:
+def _packed_size(shape: tuple[int, int], precision: Precision, recipe: Recipe) -> tuple[int, int]:
     """Bytes and tensors, as the format itself writes them. They grow in step with the rows."""
-    kind = {"rotation": rotation} if method == "rotorquant" else {}
-    write = TARGETS[method if method in TARGETS else "gptq"].write
+    kind = {"rotation": recipe.rotation} if recipe.method == "rotorquant" else {}
+    write = TARGETS.get(recipe.method, TARGETS["gptq"]).write
+    has_trellis = gets_trellis(precision, recipe)
     with torch.random.fork_rng(devices=[]):
         weights = [
             random_weight(rows, shape[1], *precision, **kind)  # type: ignore[arg-type]

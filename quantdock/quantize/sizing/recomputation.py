@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from quantdock.quantize.journal import save_tensors
@@ -17,30 +17,26 @@ from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import hidden_first
 
 
-class Spill:
-    """Keeps each block's input on disk between the forward pass and the backward one."""
+@contextmanager
+def _spilling(hidden: Tensor, folder: Path) -> Iterator[None]:
+    """Keeps a block's input on disk between the forward pass and the backward one."""
 
-    def __init__(self, folder: Path) -> None:
-        self._paths = (folder / str(number) for number in itertools.count())
+    def pack(tensor: Tensor) -> Tensor | Path:
+        if tensor.data_ptr() != hidden.data_ptr() or tensor.shape != hidden.shape:
+            return tensor
+        save_tensors(tensor.detach(), path := folder / uuid4().hex)
+        return path
 
-    @contextmanager
-    def saving(self, hidden: Tensor) -> Iterator[None]:
-        def pack(tensor: Tensor) -> Tensor | Path:
-            if tensor.data_ptr() != hidden.data_ptr() or tensor.shape != hidden.shape:
-                return tensor
-            save_tensors(tensor.detach(), path := next(self._paths))
-            return path
+    def unpack(saved: Tensor | Path) -> Tensor:
+        return torch.load(saved, weights_only=True) if isinstance(saved, Path) else saved
 
-        def unpack(saved: Tensor | Path) -> Tensor:
-            return torch.load(saved, weights_only=True) if isinstance(saved, Path) else saved
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            yield
-        hidden = hidden.new_empty(0)  # the graph keeps the hooks
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield
+    hidden = hidden.new_empty(0)  # the graph keeps the hooks
 
 
 def recomputed(
-    model: StreamedModel, name: str, spill: Spill, forward: Any, *args: Any, **kwargs: Any
+    model: StreamedModel, name: str, spill: Path, forward: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs a block without keeping it. The backward pass loads it and runs it again."""
 
@@ -48,7 +44,6 @@ def recomputed(
         with model.loaded(name):
             return forward(hidden.clone(), *others, **kwargs)
 
-    block: nn.Module = model.blocks[name]
-    args = hidden_first(block, args, kwargs)
-    with spill.saving(args[0]):
+    args = hidden_first(model.blocks[name], args, kwargs)
+    with _spilling(args[0], spill):
         return checkpoint(load_and_run, *args, use_reentrant=False)

@@ -38,7 +38,7 @@ from quantdock.quantize.rounding.hessian import (
 from quantdock.quantize.rounding.matrix import CLIPPING_POWER, Rounding
 from quantdock.quantize.rounding.vocabulary import round_rows
 from quantdock.quantize.sizing.allocation import Allocation, Matrix
-from quantdock.quantize.sizing.recomputation import Spill, recomputed
+from quantdock.quantize.sizing.recomputation import recomputed
 
 TOKENS, LONGEST_WINDOW = 4096, 256
 _TRIED_EXPERTS = 8  # of a block; the others cost in proportion to their inputs and gradients
@@ -89,7 +89,7 @@ class Sensitivity:
     def measure(self, windows: Tensor, scratch: Path | None) -> None:
         model, recipe = self._model, self._allocation.recipe
         with ExitStack() as stack:
-            spill = Spill(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))))
+            spill = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
             stack.enter_context(model.loaded(None))
             for name in self._survey.blocks:
                 forward = partial(recomputed, model, name, spill, model.blocks[name].forward)
