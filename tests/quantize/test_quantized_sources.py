@@ -1,12 +1,14 @@
 """A quantized model is a source like its dense twin: the same weights come out, byte for byte."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.modeling.conversion import convert_model
-from tests import exl3_files
+from tests import exl3_files, vendor_files
 from tests.conformance.tiny import tiny
 from tests.conformance.twins import write_twins
 from tests.golden_layers import GOLDEN
@@ -68,6 +70,19 @@ OFTEN = ["fp8-block", "ct-embedding", "ct-w4-mixtral", "opt_w4_let_v2", "sized"]
 def test_files_of_the_real_packers(name, tmp_path):
     source = with_tokenizer(KEPT[name], tmp_path / "source")
     assert_alike(source, decoded(source, tmp_path), tmp_path, **QUICK)
+
+
+@pytest.mark.parametrize("name", vendor_files.BUILDERS)
+def test_layouts_of_the_model_makers(name, tmp_path):
+    source = vendor_files.BUILDERS[name](tmp_path)
+    if (source / "params.json").exists():  # which means bfloat16 unless it says otherwise
+        (source / "params.json").write_text(json.dumps(vendor_files.PARAMS | {"dtype": "float32"}))
+    assert_alike(source, vendor_files.twin_of(source), tmp_path, **QUICK)
+
+
+def test_dense_parts_of_a_fused_layer(tmp_path):
+    source = vendor_files.in_parts(tmp_path, lambda n, rows: ({f"{n}.weight": rows}, rows), None)
+    assert_alike(source, vendor_files.twin_of(source), tmp_path, **QUICK)
 
 
 def test_exl3(tmp_path):

@@ -88,10 +88,8 @@ def test_experts_and_tuning_beat_version_1_which_stays_the_default(dense, text, 
     settings = {"calibration": text, "held_out": 8, "tuning_epochs": 0.5}
     ours = quantize(source, tmp_path / "ours", **STREAMS, **settings)
     plain = quantize(source, tmp_path / "plain", **PLAIN, **settings)
-    assert (
-        ours.kl_divergence < plain.kl_divergence
-        and ours.sizes.total_bytes < plain.sizes.total_bytes
-    )
+    assert ours.kl_divergence < plain.kl_divergence
+    assert ours.sizes.total_bytes < plain.sizes.total_bytes
     assert stated(tmp_path / "plain")["version"] == 1
     assert "codebook" not in stated(tmp_path / "plain")["meta"]["recipe"]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantdock.checkpoint.config.names import is_embedding, usual_name
-from quantdock.checkpoint.read.architecture import check_against_model
+from quantdock.checkpoint.read.layouts.plans import fitted
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import dense_tensors, own_dtype
 from quantdock.modeling.placement import dense_stacks
@@ -20,9 +20,7 @@ class DenseForm:
     """Nothing is kept: a tensor is read, checked and decoded each time that it is asked for."""
 
     def __init__(self, folder: Path, model: Any, zero_points: str | None = None) -> None:
-        self.checkpoint = source = Checkpoint(folder, zero_points=zero_points)
-        if source.spec:
-            self.checkpoint = source = check_against_model(source, model)
+        self.checkpoint = source = fitted(Checkpoint(folder, zero_points=zero_points), model)
         source.check_dense_values()
         source.check_scales()
         self._dtype, self._stacks = own_dtype(source), dense_stacks(model, source)
