@@ -76,6 +76,8 @@ NOT_IN_TGI = vendor_files.BUILDERS.keys() - {
     "ModelOpt NVFP4",
     "ModelOpt FP8, only in its side file",
     "FP8 without a config",
+    "Fused layers in parts",
+    "Parts stored fused",
 }
 
 
@@ -118,12 +120,10 @@ def test_vllm_on_the_gpu(folders):
 
 
 @real.needs_server
-def test_tgi(folders, monkeypatch):
+def test_tgi(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu-exact")
-    served = {
-        name: each for name, each in zip(FORMATS, folders, strict=True) if name not in NOT_IN_TGI
-    }
-    folders = list(served.values())
+    served = [name for name in FORMATS if name not in NOT_IN_TGI]
+    folders = [FORMATS[name](tmp_path_factory.mktemp("format")) for name in served]
     runs = (
         real.run(real.load(each, "quantdock"), prompt="12 + 34 = (56) - 7.") for each in folders
     )

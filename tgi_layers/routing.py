@@ -8,6 +8,7 @@ from typing import Any
 from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_expert, is_head
 from quantdock.checkpoint.config.scheme import WHOLE
 from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.read.layouts.rearranged import Rearranged
 from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
@@ -98,6 +99,8 @@ def _refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
     label, model_type = stated.get("quant_method"), config.get("model_type")
     if label not in TGI_METHODS and (label or launch.quantize is None):
         yield f"does not know the method {label!r}" if label else "finds no method in config.json"
+    if isinstance(checkpoint, Rearranged):
+        yield "expects its layers to be fused or split as the class has them"
     if spec.schemes:
         yield from _scheme_refusals(checkpoint, launch)
         return

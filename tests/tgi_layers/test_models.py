@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from quantdock.errors import QuantdockError
+from tests import vendor_files
 from tests.models import dequantized_model, quantize_folder, save_dense, tiny_model
 from tests.tgi_layers import real, tiny
 from tests.tgi_layers.layers import (
@@ -45,6 +46,12 @@ def test_tgis_own_models(family, config, tmp_path):
     error, packed = error_of(quantized(tmp_path, family, config, bits=3))
     assert error < TOLERANCE
     assert packed == (12 if family == "opt" else 8)
+
+
+@pytest.mark.parametrize("build", [vendor_files.in_parts, vendor_files.stored_fused])
+def test_layers_that_are_fused_otherwise_than_in_the_class(build, tmp_path):
+    folder = build(tmp_path)
+    assert real.run(real.load(folder)).error(dequantized_model(folder)) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["olmo2", "qwen3", "stablelm"])

@@ -11,7 +11,6 @@ from text_generation_server.utils import weights as tgi
 from torch import Tensor, nn
 
 from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_head
-from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan.float16 import check_packed_fits_float16
@@ -74,7 +73,6 @@ class Loader(tgi.WeightsLoader):
         if not hasattr(weights, "routing"):  # no probe can see an instance's attributes
             FEATURES.lose([LOADING], "has no Weights.routing")
             FEATURES.require(LOADING)
-        check_against_model(self.source.checkpoint)
         weights.routing.update(dict.fromkeys(self.source.names, _SOURCE))
         open_file = weights._get_handle  # a speculator adds files of its own
         weights._get_handle = lambda name: self.source if name == _SOURCE else open_file(name)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from quantdock.checkpoint.config.names import has_token_rows, is_expert
@@ -70,6 +71,15 @@ def _launch(quantize: str | None, has_flash: bool) -> Launch:
     )
 
 
+def _routed(folder: Path, launch: Launch) -> tuple[Checkpoint | None, str | None]:
+    """A packed checkpoint with its class's layers, and why we load it, if we do."""
+    if (checkpoint := open_packed(folder, launch.quantize)) is None:
+        return None, None
+    if checkpoint.config.get("model_type") in OWN_MODEL_TYPES:  # `load_model` checks the others
+        checkpoint = check_against_model(checkpoint)
+    return checkpoint, reason_to_load(checkpoint, launch)
+
+
 def refuse_what_tgi_cannot_serve() -> None:
     """For a TGI whose ``get_model`` we cannot patch, and which would load every model itself."""
     if method_from_environment():
@@ -79,8 +89,7 @@ def refuse_what_tgi_cannot_serve() -> None:
     model_id, revision, _ = folders.served_model(command.model_id, command.revision)
     launch = _launch(command.quantize, has_flash=True)
     with logging_to_tgi(), folders.whole_folder(model_id, revision) as folder:
-        checkpoint = open_packed(folder, launch.quantize)
-        if checkpoint and (reason := reason_to_load(checkpoint, launch)):
+        if reason := _routed(folder, launch)[1]:
             raise QuantdockError(f"{FEATURES.refusal(features.LOADING)} (needed for: {reason})")
 
 
@@ -90,8 +99,7 @@ def load(get_model: GetModel, arguments: dict[str, Any], patched_for: PatchedFor
     launch = _launch(arguments["quantize"], tgi_module("models").FLASH_ATTENTION)
     command, device = _command.get(), planning.current_device()
     with logging_to_tgi(), folders.whole_folder(model_id, revision) as folder:
-        checkpoint = open_packed(folder, launch.quantize)
-        reason = reason_to_load(checkpoint, launch) if checkpoint else None
+        checkpoint, reason = _routed(folder, launch)
         if launch.dtype and not reason:
             raise QuantdockError(f"TGI takes no --dtype with --quantize {launch.quantize}: drop it")
         choices = replace(
@@ -118,7 +126,6 @@ def _watch_tgi_load(
     get_model: GetModel, arguments: dict[str, Any], checkpoint: Checkpoint, patched_for: PatchedFor
 ) -> Any:
     logger.info("quantdock: TGI reads this model itself; --quantize quantdock uses our kernels")
-    check_against_model(checkpoint)
     checkpoint.check_dense_values()
     checkpoint.check_scales()
     with patched_for(loading := NativeLoading()):
