@@ -88,6 +88,7 @@ class Exl3Weight(Weight):
     def of(
         cls, streams: Tensor, hashing: int, input_scales: Tensor, output_scales: Tensor
     ) -> Exl3Weight:
+        """A half-bit width has only EXL3_MUL1."""
         return cls(
             streams.shape[2] // 8,
             MIXED,
@@ -95,7 +96,7 @@ class Exl3Weight(Weight):
             streams,
             output_scales,
             rotation=_mixing(input_scales, MIXED),
-            hashing=hashing,
+            hashing=EXL3_AND_A_HALF if streams.shape[2] % 8 else hashing,
             picks=torch.arange(len(output_scales), dtype=torch.int32, device=streams.device),
         )
 

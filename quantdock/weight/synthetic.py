@@ -4,15 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from quantdock.weight import (
-    EXL3_AND_A_HALF,
-    EXL3_MUL1,
-    FP8,
-    NVFP4,
-    Weight,
-    floats,
-    gaussian_codebook,
-)
+from quantdock.weight import EXL3_MUL1, FP8, NVFP4, Weight, floats, gaussian_codebook
 from quantdock.weight.exl3 import MIXED, TILE, Exl3Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import Rotation, RotationKind
@@ -114,7 +106,7 @@ def random_float_weight(
 def random_exl3_weight(
     out_features: int,
     in_features: int,
-    bits: int = 4,
+    bits: float = 4,
     hashing: int = EXL3_MUL1,
     *,
     seed: int = 0,
@@ -123,7 +115,7 @@ def random_exl3_weight(
     """EXL3, likewise. Any bits are a valid stream."""
     own = torch.Generator(device).manual_seed(seed + out_features)
     rows, columns = round_up(out_features, MIXED), round_up(in_features, MIXED)
-    shape = rows // TILE, columns // TILE, 32 * bits + 16 * (hashing == EXL3_AND_A_HALF)
+    shape = rows // TILE, columns // TILE, int(32 * bits)
     streams = torch.randint(256, shape, generator=own, dtype=torch.uint8, device=device)
     scales = torch.randn(columns + rows, generator=own, dtype=torch.float32, device=device)
     of_inputs, of_outputs = scales[:columns] / in_features**0.5, scales[columns:].half()

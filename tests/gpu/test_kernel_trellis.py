@@ -6,9 +6,11 @@ import torch
 from quantdock.kernels.cuda import KERNEL
 from quantdock.layers.experts import Expert
 from quantdock.layers.linear import QuantLinear
-from quantdock.weight import EXL3_HASHES, EXL3_MCG, EXL3_MUL1
+from quantdock.weight import EXL3_MCG, EXL3_MUL1
+from quantdock.weight.exl3 import MULTIPLIERS
 from quantdock.weight.sharding import cut_inputs, cut_outputs, select_outputs
 from quantdock.weight.synthetic import random_exl3_weight
+from tests.exl3_files import HALF_WIDTHS
 from tests.gpu import test_kernel
 from tests.gpu import test_kernel_experts as experts
 from tests.gpu.test_kernel import AROUND_EVERY_SWITCH, check, inputs
@@ -39,10 +41,21 @@ def test_our_trellis_at_every_width(gpu, bits):
         check(ours(200, 512, bits, 128), (1, 50), torch.bfloat16)
 
 
-@pytest.mark.parametrize("hashing", EXL3_HASHES)
+@pytest.mark.parametrize("hashing", MULTIPLIERS)
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_exl3_at_every_width(bits, hashing):
     check(exl3(384, 1024, bits, hashing), (1, 13, 300) if hashing == EXL3_MUL1 else (13,))
+
+
+@pytest.mark.parametrize("bits", HALF_WIDTHS)
+def test_exl3_at_half_bit_widths(gpu, bits):
+    weight = exl3(384, 1024, bits)
+    check(weight, (1, 13, 50, 300), biased=True)
+    assert torch.equal(
+        QuantLinear([weight], dtype=torch.half).parts[0].unpack().codes, weight.codes
+    )
+    if gpu.capability >= 80:
+        check(cut_inputs(cut_outputs(weight, 100, 300), 0, 900), (16,), torch.bfloat16)
 
 
 @pytest.mark.parametrize("hashing", [EXL3_MCG, EXL3_MUL1])
@@ -93,7 +106,7 @@ def test_experts(make):
     def expert(seed):
         first = make(384, 320, 3, seed=seed)
         halves = cut_outputs(first, 0, 192), cut_outputs(first, 192, 384)
-        return Expert(*halves, make(320, 192, 4, seed=seed))
+        return Expert(*halves, make(320, 192, 4 if make is ours else 2.5, seed=seed))
 
     layer = experts.check([expert(seed) for seed in range(5)], (0, 1, 5, 100, 700))
     assert [group.fused for group in layer.groups] == [make is ours]

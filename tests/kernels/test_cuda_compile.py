@@ -28,6 +28,7 @@ from quantdock.kernels.cuda.runtime.driver import Gpu
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import (
     BUTTERFLY,
+    EXL3_AND_A_HALF,
     EXL3_MUL1,
     FP8,
     MXFP4,
@@ -157,6 +158,9 @@ def slow(*cases):
         ("sm_90a", Encoding(2, EXL3_MUL1, 128, HALF), HALF, 1, False),
         ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 16, True),
         *slow(
+            ("sm_90a", Encoding(3, EXL3_AND_A_HALF, 128, HALF), torch.bfloat16, 2048, False),
+            ("sm_90a", Encoding(3, EXL3_AND_A_HALF, 128, HALF), HALF, 16, True),
+            ("sm_75", Encoding(2, EXL3_AND_A_HALF, 128, HALF), HALF, 32, False),
             ("sm_90a", Encoding(5, EXL3_MUL1, 128, HALF), torch.bfloat16, 2048, False),
             ("sm_90a", Encoding(4, TRELLIS, 128, HALF), HALF, 64, True),
             ("sm_75", Encoding(2, 0, 64, HALF), HALF, 1, False),

@@ -134,7 +134,7 @@ def test_packing_together_gives_what_packing_alone_does(make):
     torch.testing.assert_close(KERNEL.pack_several(weights, torch.float16), alone, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("bits", [*range(1, 9), 1.5, 2.5, 3.5])
 def test_exl3_comes_back_whole(bits):
     weight = select_outputs(random_exl3_weight(384, 256, bits), torch.tensor([300, 5, 7, 5]))
     codes, scales, _ = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)

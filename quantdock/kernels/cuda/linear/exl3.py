@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.cuda.linear.launches import Tiled
-from quantdock.kernels.cuda.linear.tiles import from_loads, in_loads
+from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, from_loads, in_loads
 from quantdock.kernels.cuda.linear.transform import CHUNK
 from quantdock.kernels.cuda.runtime.compiler import Variant
 from quantdock.kernels.cuda.runtime.driver import Function, Gpu
-from quantdock.weight import Layout
+from quantdock.weight import EXL3_AND_A_HALF, Layout
 from quantdock.weight.exl3 import TILE, Exl3Weight
 
 _THREADS = 128
@@ -20,6 +20,9 @@ _BLOCKS_PER_MULTIPROCESSOR = 32  # beyond that, a block takes several tokens
 def pack_streams(weight: Exl3Weight) -> Tensor:
     """uint8 [tile rows, tile columns, code_bytes], as ``tiles.pack_codes`` gives."""
     rows, bits = len(weight.codes), weight.bits
+    if weight.decoding == EXL3_AND_A_HALF:
+        in_fours = weight.codes.unflatten(1, (-1, 4)).transpose(2, 3).contiguous()
+        return in_fours.view(torch.uint8).view(rows, weight.columns // TILE_COLUMNS, -1)
     in_order = weight.codes.contiguous().view(torch.uint8).view(-1, 4).flip(1)
     lanes = in_order.view(-1, 8, 32, bits).flip(3).transpose(1, 2).flatten(2)
     return in_loads(lanes, bits).reshape(rows, -1, 256 * bits)
@@ -35,9 +38,13 @@ def pack_outputs(weight: Exl3Weight) -> tuple[Tensor, Tensor]:
 
 
 def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, None]:
-    bits, scales = layout.bits, layer.divisors.flatten()
-    in_order = from_loads(layer.codes, bits).view(-1, 32, 8, bits).transpose(1, 2).flip(3)
-    words = in_order.reshape(-1, 4).flip(1).view(torch.int32).view(len(layer.codes), -1, 8 * bits)
+    bits, scales, count = layout.bits, layer.divisors.flatten(), int(8 * layout.width)
+    if layout.decoding == EXL3_AND_A_HALF:
+        words = layer.codes.view(torch.int32).view(-1, count, 4).transpose(1, 2)
+    else:
+        in_order = from_loads(layer.codes, bits).view(-1, 32, 8, bits).transpose(1, 2).flip(3)
+        words = in_order.reshape(-1, 4).flip(1).view(torch.int32)
+    words = words.reshape(len(layer.codes), -1, count)
     return words, scales[layer.picks] if layer.picks.numel() else scales, None
 
 
