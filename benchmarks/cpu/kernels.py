@@ -24,7 +24,7 @@ from torch import Tensor
 from benchmarks.peers.ggml import Ggml
 from quantdock.kernels.cpu.library import library
 from quantdock.layers.linear import QuantLinear
-from quantdock.weight import EXL3_MCG, EXL3_MUL1, Weight
+from quantdock.weight import EXL3_3INST, EXL3_MCG, EXL3_MUL1, Weight
 from quantdock.weight.packing import pack_bits
 from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.sharding import select_outputs
@@ -35,6 +35,12 @@ GROUP_SIZE = 128
 CHECKED_OUTPUTS = 256
 ROUNDS = 5
 ORT, INT4, DENSE = "ONNX Runtime level 4", "torch int4", "torch fp32"
+EXL3 = {
+    "4-bit EXL3, mul1": (4, EXL3_MUL1),
+    "2.5-bit EXL3, mul1": (2.5, EXL3_MUL1),
+    "4-bit EXL3, mcg": (4, EXL3_MCG),
+    "4-bit EXL3, 3inst": (4, EXL3_3INST),
+}
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -126,13 +132,9 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
         enter(f"{bits}-bit RotorQuant", rotated, partial(ours, rotated, "cpu"), stored)
         streams = with_trellis(rotated)
         enter(f"{bits}-bit trellis", streams, partial(ours, streams, "cpu"), bits)
-    for bits, name, hashing in (
-        (4, "mul1", EXL3_MUL1),
-        (4, "mcg", EXL3_MCG),
-        (2, "mul1", EXL3_MUL1),
-    ):
-        trellis = random_exl3_weight(*shape, bits, hashing)
-        enter(f"{bits}-bit EXL3, {name}", trellis, partial(ours, trellis, "cpu"), bits)
+    for name, (width, hashing) in EXL3.items():
+        trellis = random_exl3_weight(*shape, width, hashing)
+        enter(name, trellis, partial(ours, trellis, "cpu"), width)
     return found
 
 
@@ -199,7 +201,7 @@ def report(
         ("4-bit", "3-bit"),
         ("4-bit", "2-bit"),
     ]
-    pairs += [(name, "4-bit") for name in seconds if name.startswith("llama.cpp")]
+    pairs += [(name, "4-bit") for name in seconds if name.startswith(("llama.cpp", *EXL3))]
     pairs += [(f"{bits}-bit RotorQuant", f"{bits}-bit") for bits in (4, 3, 2)]
     pairs += [(f"{bits}-bit trellis", f"{bits}-bit RotorQuant") for bits in (4, 3, 2)]
     for slow, fast in pairs:

@@ -1,4 +1,4 @@
-"""The CPU kernel. ``FAST`` rounds activations to int8 in blocks of 32; ``EXACT`` keeps float32."""
+"""The CPU kernel. ``FAST`` rounds activations to int8, or for EXL3 to int16; ``EXACT`` does not."""
 
 from collections.abc import Sequence
 

@@ -13,18 +13,24 @@ def pack_exl3(weight: Exl3Weight) -> Tensor:
     in_lanes = picks & ~24 | (picks & 8) << 1 | (picks & 16) >> 1
     buffer = buffer_without_codes(weight, len(weight.codes) * TILE, weight.scales, in_lanes)
     streams = _streams(buffer, weight.layout)
-    streams.copy_(weight.codes.view(streams.shape))
+    streams.copy_(_swapped(weight.codes).view(streams.shape))
     return buffer
 
 
 def unpack_exl3(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, None]:
     scales = buffer[Sections.of(buffer).scales :].view(torch.float16)[: layout.out_features]
-    streams = _streams(buffer, layout).clone(memory_format=torch.contiguous_format)
-    return streams.flatten(3).flatten(0, 1), scales.clone(), None
+    words = _swapped(_streams(buffer, layout)).view(torch.int32)
+    return words.view(-1, layout.columns // TILE, int(8 * layout.width)), scales.clone(), None
+
+
+def _swapped(words: Tensor) -> Tensor:
+    """Between a stream's 32-bit words and its 16-bit ones, either way."""
+    return words.contiguous().view(torch.int16).view(-1, 2).flip(1)
 
 
 def _streams(buffer: Tensor, layout: Layout) -> Tensor:
-    """A view in the weight's order: [pairs, 2 tiles, K / 16, 8 lanes, bits]."""
+    """A view in the weight's order: [pairs, 2 tiles, groups, 4 blocks, 2 tiles, 8 lanes, lines]."""
     sections = Sections.of(buffer)
-    words = buffer[sections.codes : sections.scales].view(torch.int32)
-    return words.view(-1, layout.columns // TILE, layout.bits, 2, 8).permute(0, 3, 1, 4, 2)
+    shorts = buffer[sections.codes : sections.scales].view(torch.int16)
+    lines = shorts.view(-1, layout.groups, int(2 * layout.width), 4, 2, 8, 2)
+    return lines.permute(0, 4, 1, 3, 6, 5, 2)

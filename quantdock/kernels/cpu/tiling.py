@@ -48,7 +48,7 @@ def buffer_without_codes(weight: Weight, rows: int, scales: Tensor, levels: Tens
     layout, absent = weight.layout, levels.new_empty(0)
     gather = absent if weight.gather is None else weight.gather.int()
     sections = [scales, levels, gather, _rotation_factors(weight, absent)]
-    code_bytes = rows * round_up(layout.columns, BLOCK) * layout.bits // 8
+    code_bytes = int(rows * round_up(layout.columns, BLOCK) // 8 * layout.width)
     sizes = [_HEADER_BYTES, code_bytes, *(part.nbytes for part in sections)]
     *offsets, total = accumulate(round_up(size, _CACHE_LINE) for size in sizes)
     buffer = streamed_bytes(total)

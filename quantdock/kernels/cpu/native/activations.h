@@ -6,6 +6,7 @@
 enum { PER_BLOCK = BLOCK / LANES, MARGIN = BLOCK };
 /* Times a token's typical scale. About one real segment in 25 is above it, with half the error. */
 enum { OUTLIER = 3 };
+static const float SHIFTER = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
 
 INLINE void gather_row(const Layer *layer, const float *from, float *to) {
     const uint32_t *gather = (const uint32_t *)section(layer, layer->gather);
@@ -73,6 +74,13 @@ INLINE floats sum_halves(floats values) {
     return values;
 }
 
+INLINE float highest(ints magnitudes) {
+    UNROLL
+    for (int level = 0; level < __builtin_ctz(LANES); level++)
+        magnitudes = larger(magnitudes, (ints)swap_lanes((floats)magnitudes, 1 << level));
+    return ((floats)magnitudes)[0];
+}
+
 /* Returns the sum of the rounded activations. */
 INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *segment) {
     ints peaks = {0}; /* as integers, so that NaN is the largest */
@@ -82,10 +90,7 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
         peaks = larger(peaks, (ints)magnitude(values[i]));
         totals += magnitude(values[i]);
     }
-    UNROLL
-    for (int level = 0; level < __builtin_ctz(LANES); level++)
-        peaks = larger(peaks, (ints)swap_lanes((floats)peaks, 1 << level));
-    float peak = ((floats)peaks)[0], scale = peak * (1.0f / 127);
+    float peak = highest(peaks), scale = peak * (1.0f / 127);
     if (SUMS_ARE_16_BIT && center) {
         /* Codebook levels are wide, so cap the scale where a 16-bit sum could overflow. Rounding
          * adds at most 8 to the 16 magnitudes in it. */
@@ -96,15 +101,14 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
     if (!(peak <= __FLT_MAX__))
         scale = NAN; /* reaches every output, whatever the codes are */
 
-    const float shifter = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     float inverse = scale >= __FLT_MIN__ ? 1 / scale : 0;
     int32_t rounded[BLOCK];
     floats sums = {0};
     UNROLL
     for (int i = 0; i < PER_BLOCK; i++) {
-        floats shifted = values[i] * inverse + shifter;
+        floats shifted = values[i] * inverse + SHIFTER;
         memcpy(rounded + i * LANES, &shifted, sizeof shifted);
-        sums += shifted - shifter;
+        sums += shifted - SHIFTER;
     }
     for (int i = 0; i < BLOCK; i++)
         segment->values[i] = rounded[i];
@@ -185,6 +189,32 @@ INLINE int32_t write_refinements(const Matmul *matmul, const float *row, const c
     return count;
 }
 
+/* As finely as 16 bits allow, and as a sum of products in 32 bits does. */
+INLINE void round_group(const float *row, Hash hash, WideGroup *to) {
+    ints peaks = {0};
+    floats totals = {0}, sums = {0};
+    for (int at = 0; at < MIXED; at += LANES) {
+        floats sizes = magnitude(load(row, at, FLOAT32));
+        peaks = larger(peaks, (ints)sizes);
+        totals += sizes * (hash.largest_level / (0.99f * INT32_MAX));
+    }
+    float peak = highest(peaks), scale = MAX(peak * (1.0f / INT16_MAX), sum_lanes(totals));
+    if (!(peak <= __FLT_MAX__))
+        scale = NAN;
+    float inverse = scale >= __FLT_MIN__ ? 1 / scale : 0;
+    for (int block = 0; block < MIXED / BLOCK; block++)
+        for (int at = 0; at < TILE; at += LANES) {
+            floats low = load(row, block * BLOCK + at, FLOAT32) * inverse + SHIFTER;
+            floats high = load(row, block * BLOCK + TILE + at, FLOAT32) * inverse + SHIFTER;
+            words pairs = (words)high << 16 | ((words)low & 0xffff);
+            sums += (low - SHIFTER) + (high - SHIFTER);
+            for (int lane = 0; lane < LANES; lane++)
+                to->pairs[at + lane][block] = pairs[lane];
+        }
+    to->scale = scale * hash.unit;
+    to->offset = scale * hash.zero * sum_lanes(sums);
+}
+
 TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
     Matmul *matmul = context;
     const Layer *layer = matmul->layer;
@@ -199,8 +229,14 @@ TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
         const char *x = element(&matmul->x, output_row(matmul, token) / matmul->fan_out, 0);
         const float *row = transform_row(matmul, x, scratch + MARGIN, scratch + length);
         int64_t start = token - token % matmul->chunk, bytes = segment_bytes(matmul);
+        int64_t tokens = MIN(matmul->chunk, matmul->tokens - start), stride = tokens * bytes;
+        if (is_exl3(layer) && !matmul->exact) {
+            WideGroup *to = (WideGroup *)matmul->activations + start * matmul->groups + token - start;
+            for (int64_t group = 0; group < matmul->groups; group++)
+                round_group(row + group * MIXED, hash_of(layer->decoding), to + group * tokens);
+            continue;
+        }
         char *to = matmul->activations + (start * matmul->segments + token - start) * bytes;
-        int64_t stride = MIN(matmul->chunk, matmul->tokens - start) * bytes;
         float limit = OUTLIER * write_segments(matmul, row, to, stride);
         Refinement *refinements = matmul->refinements + token * matmul->segments;
         if (!matmul->exact)

@@ -12,7 +12,7 @@
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
 #define SUMS_ARE_16_BIT false
-#include "vector.h"
+#include "plain_shorts.h"
 
 INLINE words widen_bytes(const void *from) {
     uint8x8_t bytes = vreinterpret_u8_s32(vdup_n_s32(four_bytes(from)));
@@ -41,6 +41,17 @@ INLINE ints add_products(ints sums, words codes, ints values) {
 }
 
 INLINE ints total(ints sums) { return sums; }
+
+INLINE ints add_short_products(ints sums, shorts levels, ints values) {
+    int16x8_t a = (int16x8_t)levels, b = (int16x8_t)values;
+    return sums + (ints)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
+INLINE shorts high_products(shorts a, shorts b) {
+    uint32x4_t first = vmull_u16(vget_low_u16((uint16x8_t)a), vget_low_u16((uint16x8_t)b));
+    uint32x4_t second = vmull_high_u16((uint16x8_t)a, (uint16x8_t)b);
+    return (shorts)vuzp2q_u16((uint16x8_t)first, (uint16x8_t)second);
+}
 
 #include "loops.h"
 #endif

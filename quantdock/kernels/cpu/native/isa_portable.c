@@ -3,10 +3,7 @@
 #define LANES 4
 #define TARGET
 #define SUMS_ARE_16_BIT true
-#include "vector.h"
-
-typedef uint16_t shorts __attribute__((vector_size(16)));
-typedef int16_t signed_shorts __attribute__((vector_size(16)));
+#include "plain_shorts.h"
 
 INLINE words widen_bytes(const void *from) {
     const uint8_t *bytes = from;
@@ -52,11 +49,20 @@ __attribute__((noinline)) static words pick_bytes(words table, words nibbles) {
 INLINE words look_up(words table, words nibbles) { return pick_bytes(table, nibbles); }
 
 INLINE ints add_products(ints sums, words codes, ints values) {
-    shorts even = (shorts)((signed_shorts)((shorts)values << 8) >> 8);
-    shorts odd = (shorts)((signed_shorts)values >> 8);
-    return (ints)((shorts)sums + ((shorts)codes & 0xff) * even + ((shorts)codes >> 8) * odd);
+    return (ints)((shorts)sums + byte_products((shorts)codes, (shorts)values));
 }
 
 INLINE ints total(ints sums) { return ((ints)((words)sums << 16) >> 16) + (sums >> 16); }
+
+INLINE shorts high_products(shorts a, shorts b) {
+    for (int at = 0; at < 2 * LANES; at++)
+        a[at] = (uint32_t)a[at] * b[at] >> 16;
+    return a;
+}
+
+INLINE ints add_short_products(ints sums, shorts levels, ints values) {
+    ints even = ((ints)((words)levels << 16) >> 16) * ((ints)((words)values << 16) >> 16);
+    return sums + even + ((ints)levels >> 16) * (values >> 16);
+}
 
 #include "loops.h"

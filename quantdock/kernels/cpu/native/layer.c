@@ -23,7 +23,8 @@ Error check_layer(const Layer *layer, int64_t bytes) {
     REQUIRE(layer && (uintptr_t)layer % 8 == 0 && bytes >= (int64_t)sizeof(Layer),
             "the packed layer has no header");
     int64_t bits = layer->bits, size = layer->group_size, columns = layer->columns;
-    REQUIRE(layer->decoding >= AFFINE && layer->decoding <= TRELLIS, "unknown decoding");
+    REQUIRE((layer->decoding >= AFFINE && layer->decoding <= TRELLIS) || is_exl3(layer),
+            "unknown decoding");
     REQUIRE(has_decoder(layer), "unsupported bits");
     REQUIRE(is_size(size) && is_size(columns) && is_size(layer->outputs) && is_size(layer->inputs),
             "a size of the layer is out of range");
@@ -46,12 +47,13 @@ Error check_layer(const Layer *layer, int64_t bytes) {
     }
     if (is_exl3(layer)) {
         rows = layer->rows, scales = layer->outputs, levels = 4 * layer->outputs;
-        REQUIRE(is_size(rows) && rows % MIXED_ROWS == 0 && layer->rotation == BUTTERFLY,
+        REQUIRE(is_size(rows) && rows % MIXED == 0 && layer->rotation == BUTTERFLY && size == MIXED,
                 "EXL3 needs whole Hadamard transforms on both sides");
     }
     int64_t factors = layer->rotation == SMALL_BLOCKS ? BANDS : layer->rotation == BUTTERFLY;
+    int64_t codes = rows * ceil_div(columns, BLOCK) * half_bits(layer) * 2;
     int64_t overread = is_exl3(layer) ? 7 * 4 : 0; /* by lanes that wrap round */
-    REQUIRE(fits(layer->codes, rows * ceil_div(columns, BLOCK) * bits * 4 + overread, bytes) &&
+    REQUIRE(fits(layer->codes, codes + overread, bytes) &&
                 fits(layer->scales, scales * width_of(layer->scale_type), bytes) &&
                 fits(layer->levels, levels, bytes) &&
                 fits(layer->gather, layer->has_gather ? columns * 4 : 0, bytes) &&

@@ -10,8 +10,9 @@
 enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
 enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, EXL3_3INST, EXL3_MCG, EXL3_MUL1, TRELLIS };
+enum { EXL3_AND_A_HALF = 10 };
 enum { STREAM = 64 };      /* codes in one circle of RotorQuant's trellis */
-enum { MIXED_ROWS = 128 }; /* of EXL3, in one Hadamard transform */
+enum { MIXED = 128 };      /* EXL3's rows, or columns, in one Hadamard transform */
 enum { CHUNK = 32 };     /* tokens that share one decoding of the weights */
 enum { BATCH = 256 };    /* tokens prepared at once, which bounds the scratch memory */
 enum { DENSE_ROWS = 4 }; /* dense outputs that share one load of the tokens */
@@ -32,7 +33,27 @@ typedef struct {
 } Layer;
 
 static inline bool is_exl3(const Layer *layer) {
-    return layer->decoding >= EXL3_3INST && layer->decoding <= EXL3_MUL1;
+    return (layer->decoding >= EXL3_3INST && layer->decoding <= EXL3_MUL1) ||
+           layer->decoding == EXL3_AND_A_HALF;
+}
+
+static inline int64_t half_bits(const Layer *layer) {
+    return 2 * layer->bits + (layer->decoding == EXL3_AND_A_HALF);
+}
+
+/* An EXL3 weight is level * unit + zero. */
+typedef struct {
+    uint32_t multiplier, addend;
+    float unit, zero, largest_level;
+} Hash;
+
+static inline Hash hash_of(int64_t decoding) {
+    const float step = 0.00676727294921875f;
+    if (decoding == EXL3_3INST)
+        return (Hash){89226354, 64248484, 0x1p-13f, 0, 32752};
+    if (decoding == EXL3_MCG)
+        return (Hash){0xcbac1fed, 0, 0x1p-13f, 0, 32752};
+    return (Hash){0x83dcd12d, 0, step, 1024 * step - 10.3828125f, 1020};
 }
 
 typedef struct {
@@ -98,6 +119,12 @@ typedef struct {
     int32_t group, block;
 } Refinement;
 
+/* One token's activations in one of EXL3's groups, in 16 bits. It stands for four segments. */
+typedef struct {
+    int32_t pairs[TILE][MIXED / BLOCK]; /* a column of a block, and the one 16 after it */
+    float scale, offset;                /* of the products with the levels */
+} WideGroup;
+
 /* One multiplication. Activations are [chunk][segment][token of the chunk]. */
 typedef struct {
     const Layer *layer;
@@ -125,5 +152,7 @@ static inline int64_t output_row(const Matmul *matmul, int64_t token) {
 }
 
 static inline int64_t segment_bytes(const Matmul *matmul) {
-    return matmul->exact ? BLOCK * sizeof(float) : sizeof(Segment);
+    if (matmul->exact)
+        return BLOCK * sizeof(float);
+    return is_exl3(matmul->layer) ? sizeof(WideGroup) / (MIXED / BLOCK) : sizeof(Segment);
 }

@@ -68,8 +68,7 @@ static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) 
     if (layer->scale_span % BLOCK)
         for (int64_t group = 1; group < matmul->groups; group++)
             matmul->segments += stop_block(layer, group - 1) - first_block(layer, group);
-    /* No byte holds the levels of the last two. */
-    matmul->exact = call->linear.exact || layer->decoding == FP8 || is_exl3(layer);
+    matmul->exact = call->linear.exact || layer->decoding == FP8; /* no byte holds its levels */
     matmul->x = call->x;
     matmul->y = call->y;
     matmul->bias = call->linear.bias;

@@ -16,10 +16,16 @@
 #ifndef SUBTRACT_PRODUCT
 #define SUBTRACT_PRODUCT(a, b, c) MULTIPLY_ADD(-(a), b, c)
 #endif
+/* Works a vector out here, where the compiler might put it off until it is used. */
+#ifndef FINISH
+#define FINISH(value)
+#endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef int16_t signed_shorts __attribute__((vector_size(4 * LANES)));
 
 enum { PER_TILE = TILE / LANES };
 typedef floats Sums[PER_TILE];
@@ -36,6 +42,17 @@ INLINE words look_up(words table, words nibbles);
  * nibbles always fits; a codebook's sums may wrap, but round_segment keeps their end in range. */
 INLINE ints add_products(ints sums, words codes, ints values);
 INLINE ints total(ints sums);
+/* Adds to each lane its two signed levels times its two signed values. */
+INLINE ints add_short_products(ints sums, shorts levels, ints values);
+/* The sum of each two bytes times two signed ones, where that fits. */
+INLINE shorts byte_products(shorts bytes, shorts factors);
+INLINE shorts high_products(shorts a, shorts b);
+/* high << left | low >> right, where `left` is from 1 to 16. */
+INLINE shorts shift_pairs(shorts high, int left, shorts low, int right);
+/* The upper bytes of one and the lower bytes of the other. */
+INLINE shorts join_bytes(shorts upper, shorts lower);
+/* Each byte negated where that of `signs` is negative. */
+INLINE shorts with_signs(shorts bytes, shorts signs);
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
