@@ -43,6 +43,7 @@ _FAMILIES = {
     "gemma2": _GEMMA,
     "gemma3": _GEMMA,
     "opt": {"ffn_dim": 256, "tie_word_embeddings": True},
+    "phi3": _GATED,
     "mixtral": _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 

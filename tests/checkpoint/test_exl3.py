@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from quantdock.checkpoint.write.convert import convert
 from quantdock.cli.summary import summarize
 from quantdock.errors import QuantdockError
 from tests import exl3_files
-from tests.exl3_files import CODEBOOKS, PADDED, oracle, twin
+from tests.exl3_files import CODEBOOKS, HALF_WIDTHS, PADDED, oracle, twin
 from tests.models import dequantized_model, prompt_logprobs, save_tokenizer
 from tests.published.make_exl3 import original
 from tests.vllm_plugin.compare import TOKENS
@@ -35,16 +36,24 @@ def saved(folder, tensors, config=None, **settings):
     return folder
 
 
-def assert_decodes(folder, tensors):
-    found = Checkpoint(folder).weight("layer").dequantize()
+def assert_decodes(folder, tensors, name="layer"):
+    found = Checkpoint(folder).weight(name).dequantize()
     torch.testing.assert_close(found, oracle(tensors), atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("codebook", CODEBOOKS)
-@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize(
+    ("codebook", "bits"), [*product(CODEBOOKS, range(1, 9)), *product(["mul1"], HALF_WIDTHS)]
+)
 def test_decodes_as_the_oracle_does(tmp_path, codebook, bits):
     tensors = exl3_files.layer(384, 256, bits, codebook)
     assert_decodes(saved(tmp_path, tensors, codebook=codebook), tensors)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_an_embedding_decodes_as_the_oracle_does(tmp_path, bits):
+    tensors = exl3_files.embedding(37, 512, bits)
+    tensors["trellis"][5:9] = 0  # tokens that were never trained
+    assert_decodes(saved(tmp_path, tensors, codebook="mcg"), tensors, "layer.rows")
 
 
 def test_the_first_files_keep_signs_as_bits(tmp_path):
@@ -76,6 +85,7 @@ def test_a_config_as_people_type_it_and_a_layer_with_a_codebook_of_its_own(tmp_p
 
 
 LISTED = {"layer": {"stored_tensors": {"layer.trellis": {}, "layer.mcg": {}}}}
+TABLE = dict.fromkeys(["suh", "svh", "mcg"]) | exl3_files.embedding(4, 256, 2)
 DAMAGES = [
     ({"svh": None}, {}, "layer layer: the tensor svh is missing"),
     ({"mcg": None}, {"codebook": "mcg"}, "its tensor mcg is missing"),
@@ -85,7 +95,14 @@ DAMAGES = [
     ({"mcg": torch.ones(2).int()}, {}, "mcg has shape [2]"),
     ({"suh": torch.ones(64).half()}, {}, "suh has shape [64]"),
     ({"suh": torch.full((128,), torch.nan).half()}, {}, "NaN or infinity"),
-    ({"trellis": torch.ones(8, 8, 40).short()}, {}, "tiles of 1 to 8 bits"),
+    ({"trellis": torch.ones(8, 8, 72).short()}, {}, "tiles of 1 to 8 bits"),
+    ({"trellis": torch.ones(8, 8, 40).short()}, {}, "2.5 bits, which need the tensor mul1"),
+    (TABLE | {"signs": None}, {}, "the tensor signs is missing"),
+    (TABLE | {"suh": torch.ones(128).half()}, {}, "both signs, as an embedding does, and suh"),
+    (TABLE | {"signs": torch.ones(1, 160).half()}, {}, "signs has shape [1, 160]"),
+    (TABLE | {"signs": torch.ones(2, 256).half()}, {}, "expected rows of 2 rings"),
+    (TABLE | {"trellis": torch.full((4, 33), -1).short()}, {}, "scales in trellis holds NaN"),
+    (TABLE | {"weight": torch.ones(4, 256)}, {}, "stands beside the same layer packed"),
     ({"trellis": torch.ones(8, 7, 32).short()}, {}, "multiples of 128"),
     ({"trellis": torch.ones(8, 8, 32)}, {}, "trellis is torch.float32"),
     ({"scale": torch.ones(1)}, {}, "layer.scale (torch.float32) is no part of"),
@@ -105,7 +122,8 @@ def test_damage_is_refused_by_name(tmp_path, changes, settings, cause):
     tensors = exl3_files.layer(128, 128, 2, "mcg") | changes
     saved(tmp_path, {name: t for name, t in tensors.items() if t is not None}, **settings)
     with pytest.raises(QuantdockError, match=re.escape(cause)):
-        Checkpoint(tmp_path).weight("layer")
+        checkpoint = Checkpoint(tmp_path)
+        checkpoint.weight(*checkpoint.layers)
 
 
 @pytest.mark.parametrize(
@@ -113,17 +131,26 @@ def test_damage_is_refused_by_name(tmp_path, changes, settings, cause):
     [
         ("llama", "3inst", {"num_key_value_heads": 4}),
         ("qwen2", "mcg", PADDED),
-        ("gemma2", "mul1", PADDED),
+        ("gemma2", "mul1", PADDED | {"embedding_bits": 3}),
+        ("llama", "mul1", {"hidden_size": 384, "embedding_bits": 5}),
         ("mixtral", "mul1", PADDED),
     ],
 )
-def test_a_model_runs_packed_and_converts(tmp_path, family, codebook, shape):
+def test_a_model_runs_packed_and_converts(tmp_path, monkeypatch, family, codebook, shape):
+    monkeypatch.setenv("QUANTDOCK_KERNEL", "cpu" if codebook == "mul1" else "cpu-exact")
     folder = exl3_files.folder(tmp_path, family, codebook, **shape)
     packed = quantdock.load_model(folder, dtype=torch.float32, attn_implementation="eager")
     matrices = [name for name, each in packed.named_parameters() if each.ndim > 1]
-    assert all(re.search(r"embed_tokens|\.gate\.", name) for name in matrices)
+    assert sum(".gate." not in name for name in matrices) == ("embedding_bits" not in shape)
     wanted = prompt_logprobs(twin(folder), TOKENS)
     for model in packed, dequantized_model(folder):
+        torch.testing.assert_close(prompt_logprobs(model, TOKENS), wanted, atol=1e-3, rtol=0)
+
+
+def test_layers_left_in_16_bits_lose_their_padding_too(tmp_path):
+    folder = exl3_files.folder(tmp_path, "qwen2", widths=(16, 2.5), **PADDED)
+    wanted = prompt_logprobs(twin(folder), TOKENS)
+    for model in quantdock.load_model(folder, dtype=torch.float32), dequantized_model(folder):
         torch.testing.assert_close(prompt_logprobs(model, TOKENS), wanted, atol=1e-3, rtol=0)
 
 
@@ -154,7 +181,8 @@ def test_a_head_may_be_dropped_only_if_it_is_the_embedding(variant, tmp_path):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return exl3_files.folder(tmp_path_factory.mktemp("padded"), widths=(3, 5), **PADDED)
+    root = tmp_path_factory.mktemp("padded")
+    return exl3_files.folder(root, widths=(3, 2.5), embedding_bits=5, **PADDED)
 
 
 def test_gradients_pass_through(folder):
@@ -169,7 +197,7 @@ def test_gradients_pass_through(folder):
 
 def test_inspect(folder):
     summary = summarize(Checkpoint(folder), "model", torch.device("cpu"))
-    assert (summary["description"], summary["kernel"]) == ("EXL3 3/5-bit", "cpu")
+    assert (summary["description"], summary["kernel"]) == ("EXL3 2.5/3/5-bit", "cpu+reference")
     assert summary["serve"].endswith("--quantization quantdock")
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests import engines, exl3_files
 from tests.exl3_files import PADDED, twin
-from tests.vllm_plugin.compare import FLOAT32_ERROR, measure, scores_of, stored_bytes
+from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, measure, scores_of, stored_bytes
 from tests.vllm_plugin.folders import add_adapter
 
 pytestmark = pytest.mark.engine
@@ -27,20 +27,28 @@ TENSOR = {"tensor_parallel_size": 2}
 )
 def test_padded_layers_of_every_width(tmp_path, family, codebook, options):
     folder = exl3_files.folder(tmp_path, family, codebook, **PADDED)
-    scores = measure(folder, env={}, **options).value
+    scores = measure(folder, env={} if codebook == "mul1" else EXACT, **options).value
     assert scores.error(twin(folder)) < FLOAT32_ERROR
     assert "lm_head" in scores.packed_layers or "pipeline_parallel_size" in options  # first rank's
     assert scores.packed_bytes < 1.25 * stored_bytes(folder)
 
 
-@slow
-def test_a_model_with_no_head_of_its_own_uses_the_unrounded_embedding(tmp_path):
-    folder = exl3_files.folder(tmp_path, "gemma2")
-    reference = twin(folder)
-    reference.lm_head.weight = reference.get_input_embeddings().weight
-    result = measure(folder)
-    assert result.value.error(reference) < FLOAT32_ERROR
-    assert "head is its embedding" in result.log
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [
+        ({"embedding_bits": 3}, {}),
+        pytest.param({"embedding_bits": 6, "tie_word_embeddings": False}, TENSOR, marks=slow),
+        pytest.param({}, {"pipeline_parallel_size": 2}, marks=slow),
+        pytest.param({"widths": (16, 2.5), "tie_word_embeddings": False}, {}, marks=slow),
+    ],
+    ids=str,
+)
+def test_a_model_that_vllm_builds_with_no_head_gets_the_stored_one(tmp_path, stored, options):
+    folder = exl3_files.folder(tmp_path, "gemma2", **stored, **PADDED)
+    scores = measure(folder, **options).value
+    assert scores.error(twin(folder)) < FLOAT32_ERROR
+    assert ("lm_head" in scores.packed_layers) == ("widths" not in stored)
+    assert ("embed_tokens" in scores.packed_layers) == ("embedding_bits" in stored)
 
 
 @slow

@@ -29,6 +29,7 @@ from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView
 from quantdock.layers.embedding import RowEmbedding
 from quantdock.layers.warmup import compile_kernels
+from vllm_plugin.layers.added_head import add_head, has_head
 from vllm_plugin.layers.completeness import CompletenessCheck
 from vllm_plugin.layers.experts import QuantMoEMethod
 from vllm_plugin.layers.install import structure
@@ -63,6 +64,7 @@ class ModelLoader:
         self._completeness = CompletenessCheck()
         self._linears = _linear_loaders(model, self._completeness)
         self._experts = _experts_loaders(model, self._completeness)
+        self._added_head = add_head(model, config, model_config)
         self._vocabularies = _vocabulary_loaders(model, self._completeness)
         for table in self._vocabularies:  # a draft borrows the tables that it lacks from its target
             table.may_be_missing = model_config is not config.model_config
@@ -171,6 +173,10 @@ class ModelLoader:
                 if self._model_config.runner_type == "generate":
                     checkpoint.drop_unplaced([name])
                 logger.info_once("quantdock: this model's head is its embedding, not %s", name)
+            elif self._added_head and is_head(name.removesuffix(".weight")):
+                if isinstance(item, PackedLayer):
+                    item = PackedView.of(item, self._model_config.dtype)
+                self._added_head.weight.weight_loader(self._added_head.weight, item)
             elif isinstance(item, PackedLayer):
                 yield (
                     f"{usual_name(name, numbered)}.weight",
@@ -188,9 +194,7 @@ class ModelLoader:
         is_stored = name in checkpoint.layers or name in checkpoint.files.headers
         if not (is_stored and is_head(name.removesuffix(".weight"))):
             return False
-        modules = self._model.named_modules()
-        has_head = any(is_head(n) or isinstance(each, ParallelLMHead) for n, each in modules)
-        return not has_head and checkpoint.config.get("tie_word_embeddings", True)
+        return not has_head(self._model) and checkpoint.config.get("tie_word_embeddings", True)
 
     def _is_unplaced_bias(self, name: str) -> bool:
         """vLLM would drop it unseen. `CompletenessCheck` sees those of renamed packed layers."""

@@ -136,7 +136,7 @@ def _layout_refusal(settings: Mapping[str, Any]) -> str | None:
 def _old_packing_refusal(checkpoint: Checkpoint) -> str | None:
     for name, layer in checkpoint.layers.items():
         words = checkpoint.files.headers.get(f"{name}.weight_packed")
-        current = word_count(layer.in_features, layer.stored_bits, straddles=True)
+        current = word_count(layer.in_features, int(layer.stored_bits), straddles=True)
         if words and 32 % layer.stored_bits and words.shape[1] != current:
             return f"{name} is in an older packing than vLLM reads"
     return None

@@ -95,6 +95,7 @@ class Format:
     scales: tuple[str, ...] = ("scales",)  # those that multiply the codes
     decoding: int = AFFINE
     held_bits: Callable[[int], int] = held_bits
+    width: Callable[[StoredLayer, Geometry], float] = lambda _, geometry: geometry.bits  # stored
     # For a format that can stand beside others in one file: whether a layer's tensors are of it.
     recognises: Callable[[Mapping[str, Header]], bool] | None = None
     # The same, in a file whose config names no method.
@@ -106,6 +107,8 @@ class Format:
     group_index: Callable[[StoredLayer, Geometry], Tensor | None] = lambda *_: None
     pads_to: int = 1  # both sizes, without recording the true ones
     keeps_token_rows: bool = False  # an embedding as it is, and not as a layer on one-hot tokens
+    # Whether a layer is an embedding that stays packed, though its name lacks TOKEN_ROWS.
+    has_token_rows: Callable[[Mapping[str, Header]], bool] = lambda _: False
     has_groups: bool = True
     describes_zero_points: bool = True
 
@@ -139,7 +142,7 @@ class Format:
     ) -> bool:
         """Whether these blocks of the codes decode to anything. Other bytes show where they go."""
         other = layer.load(codes := self.required[0]).clone(memory_format=torch.contiguous_format)
-        damage.blocks(other)[zeros] = 0xFF
+        damage.blocks(other)[zeros] = 0x7B  # changes every code, and is finite as a scale
         probe = replace(layer, load=lambda suffix: other if suffix == codes else layer.load(suffix))
         decoded = weight.decode()
         is_there = decoded != self.read(probe, geometry).decode()

@@ -11,6 +11,7 @@ from quantdock.checkpoint.read.layouts.fusions import Fusions
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.errors import QuantdockError
+from quantdock.weight.exl3 import RING
 from quantdock.weight.packing import round_up
 
 Shape = tuple[int, int]  # outputs, inputs
@@ -32,8 +33,11 @@ def unpadded_shapes(folder: Path, stored: Mapping[str, Shape], multiple: int) ->
     fusions = Fusions(model)
     for layer, (outputs, inputs) in stored.items():
         name = naming.layer(usual_name(layer))
-        if isinstance(linear := modules.get(name), torch.nn.Linear):
-            possible = {linear.out_features}, {linear.in_features}
+        if isinstance(module := modules.get(name), torch.nn.Embedding):
+            shapes[layer] = outputs, _unpadded(inputs, {module.embedding_dim}, RING)
+            continue
+        if isinstance(module, torch.nn.Linear):
+            possible = {module.out_features}, {module.in_features}
         elif fusion := fusions.of(layer):
             possible = {fusion.outputs.get(layer, sum(fusion.outputs.values()))}, {fusion.inputs}
         else:  # one expert of a stack

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from quantdock.checkpoint.config.dialects import TITLES
 from quantdock.checkpoint.config.names import (
+    TOKEN_ROWS,
     is_embedding,
     is_expert,
     is_head,
@@ -58,7 +59,7 @@ class LayerInfo(NamedTuple):
     in_features: int
     nbytes: int
     tensor_names: tuple[str, ...]
-    stored_bits: int
+    stored_bits: float
     decoding: int  # AFFINE for any integers, EXL3_3INST for any EXL3, FP8, NVFP4 or MXFP4
 
 
@@ -88,8 +89,8 @@ class Checkpoint:
         self.layers: dict[str, LayerInfo] = {}
         # Why an engine's own loader would misread these tensors, or fail on them.
         self.irregularities = [f"the index overrules {n}" for n in self.files.overruled[:1]]
-        # Quantized tensors that reach the model dense, and padded biases, each with its scale's
-        # name. Only ``tensor`` gives the values of these.
+        # Quantized tensors that reach the model dense, and padded dense ones, each with its scale's
+        # name or its own. Only ``tensor`` gives the values of these.
         self.scaled: dict[str, str] = {}
         self._override = (zero_points or os.environ.get(OVERRIDE_VARIABLE, "")).strip().lower()
         self._stored: dict[str, Layer] = {}
@@ -158,8 +159,8 @@ class Checkpoint:
         tensor = self.checked(name, self.files.load(name))
         if scale is None:
             return tensor
-        if layer in self.layers:
-            return tensor[: self.layers[layer].out_features]
+        if scale == name:
+            return tensor[tuple(map(slice, self.files.headers[name].shape))].contiguous()
         with naming(f"{self.folder}: {scale}"):
             fp8.refuse_interleaved(name, self.config)
             scales = self.files.load(scale)
@@ -260,7 +261,8 @@ class Checkpoint:
                 raise UnsupportedFormat("only its embeddings are quantized")
             self._find_scaled_tensors()
         others = {n: header for n, header in self._unaccounted().items() if n not in self.scaled}
-        dense.refuse_strays(self.folder, others, self.layers, format.title)
+        packed = {*self.layers, *(name.removesuffix(TOKEN_ROWS) for name in self.layers)}
+        dense.refuse_strays(self.folder, others, packed, format.title)
         self._note_irregularities(spec, others)
         if format.pads_to > 1:
             self._drop_padding(format.pads_to)
@@ -274,9 +276,9 @@ class Checkpoint:
         format, stored, geometry = self._stored[name]
         if format.decoding == FP8:
             fp8.refuse_interleaved(name, self.config)
-        held = {}
+        held, by_suffix = {}, {n.rpartition(".")[2]: tensor for n, tensor in tensors.items()}
         for suffix in stored.headers:
-            given = tensors.get(tensor_name(name, suffix))
+            given = by_suffix.get(suffix)
             held[suffix] = (stored.load(suffix) if given is None else given).to(device)
         variant = self.spec.rotation or self.zero_points.convention
         stored = replace(stored, load=held.__getitem__, variant=variant)
@@ -315,9 +317,10 @@ class Checkpoint:
         self._accounted.add(name)
 
     def _add_layer(self, name: str, layer: Layer, spec: Spec) -> None:
-        self._stored[name] = layer
         format, stored, geometry = layer
         names = tuple(tensor_name(name, suffix) for suffix in stored.headers)
+        name += TOKEN_ROWS * format.has_token_rows(stored.headers)
+        self._stored[name] = layer
         headers, weight = self.files.headers, tensor_name(name, "weight")
         self._accounted.update(names)
         if spec.schemes or format.has_floats:
@@ -338,7 +341,7 @@ class Checkpoint:
             *geometry[1:],
             nbytes,
             names,
-            geometry.bits,
+            format.width(stored, geometry),
             format.decoding,
         )
         # Some packers save an empty weight, or a g_idx that says nothing in a format without one.
@@ -382,11 +385,23 @@ class Checkpoint:
 
         stored = {name: (each.out_features, each.in_features) for name, each in self.layers.items()}
         headers = self.files.headers
+        for tensor, header in self._unaccounted().items():  # those left in 16 bits are padded too
+            name, _, suffix = tensor.rpartition(".")
+            if suffix == "weight" and len(header.shape) == 2 and not is_embedding(name):
+                stored[name] = header.shape[0], header.shape[1]
         for name, (outputs, inputs) in unpadded_shapes(self.folder, stored, multiple).items():
-            self.layers[name] = self.layers[name]._replace(out_features=outputs, in_features=inputs)
-            if outputs < stored[name][0] and (bias := f"{name}.bias") in headers:
-                self.scaled[bias] = self.layers[name].tensor_names[0]
-                headers[bias] = replace(headers[bias], shape=(outputs,))
+            shapes: dict[str, tuple[int, ...]] = {f"{name}.bias": (outputs,)}
+            if info := self.layers.get(name):
+                self.layers[name] = info._replace(out_features=outputs, in_features=inputs)
+            else:
+                shapes[f"{name}.weight"] = outputs, inputs
+            for tensor, shape in shapes.items():
+                if (
+                    tensor in headers
+                    and headers[tensor].shape == stored[name][: len(shape)] != shape
+                ):
+                    self.scaled[tensor] = tensor
+                    headers[tensor] = replace(headers[tensor], shape=shape)
 
     def _with_settings_of_layers(self, spec: Spec) -> Spec:
         layers = [each for each in self.layers.values() if spec.schemes or each.decoding == AFFINE]

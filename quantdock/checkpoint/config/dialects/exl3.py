@@ -24,6 +24,7 @@ class _Stored(BaseModel):
 class _Config(Section):
     harmless = frozenset(
         {"version", "calibration", "out_scales", "original_quantization_config", "mtp_bits"}
+        | {"vision_bits"}
         # From GPTQModel, which writes them for every method.
         | {"method", "format", "checkpoint_format", "group_size", "desc_act", "sym", "lm_head"}
         | {"dynamic", "meta"}
