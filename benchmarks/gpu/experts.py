@@ -1,4 +1,4 @@
-"""One layer of routed experts, ours beside Humming's and Marlin's. Needs vLLM.
+"""One layer of routed experts, ours beside Humming's, Marlin's and FP8. Needs vLLM.
 
     python -m benchmarks.gpu.experts [--model qwen3-30b ...] [--bits 4 2] [--peers Humming]
 
@@ -22,8 +22,9 @@ from cuda.bindings import driver as cu
 from torch import Tensor
 
 from benchmarks.gpu.timing import relative_error, separated_microseconds
-from quantdock.kernels.base import StackedProjection
-from quantdock.kernels.cuda import KERNEL
+from benchmarks.peers import vllm_fp8
+from quantdock.kernels.base import Kernel, StackedProjection
+from quantdock.kernels.cuda import EIGHT_BIT, KERNEL
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits
@@ -45,9 +46,9 @@ MODELS = {
     "gpt-oss-20b": Shape(32, 4, 2880, 2880, 64),
     "deepseek-v2-lite": Shape(64, 6, 2048, 1408),  # the rules were not tuned on this one
 }
-BATCHES = (1, 16, 64, 256, 2048)
+BATCHES = (1, 16, 64, 256, 2048, 8192)
 ROTATION_BYTES = 1 << 30  # a call reads few of its experts, so far more than L2 holds
-OURS = "quantdock"
+OURS, ROUNDED = "quantdock", "quantdock, cuda-8bit"
 
 Weights = tuple[list[Weight], list[Weight]]  # the gate with `up`, and `down`
 Run = Callable[[Tensor, Tensor, Tensor, Sequence[Tensor]], Tensor]
@@ -63,19 +64,19 @@ def weights_of(shape: Shape, bits: int) -> Weights:
     return each(2 * shape.inner, shape.hidden), each(shape.hidden, shape.inner)
 
 
-def ours(shape: Shape, weights: Weights) -> tuple[Run, list[Tensor]]:
+def ours(shape: Shape, weights: Weights, kernel: Kernel = KERNEL) -> tuple[Run, list[Tensor]]:
     inner = shape.inner
     experts = (
         Expert(cut_outputs(first, 0, inner), cut_outputs(first, inner, 2 * inner), down)
         for first, down in zip(*weights, strict=True)
     )
-    layer = QuantExperts(experts, dtype=torch.float16)
+    layer = QuantExperts(experts, dtype=torch.float16, kernel=kernel.name)
     up, down = (stacked.stack for stacked in layer.groups[0].products)
 
     def run(x: Tensor, ids: Tensor, shares: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         first, second = list(tensors[: len(up.tensors)]), list(tensors[len(up.tensors) :])
         stacks = StackedProjection(first, up.layout), StackedProjection(second, down.layout)
-        return KERNEL.run_experts(x, ids, shares, *stacks, layer.activation)
+        return kernel.run_experts(x, ids, shares, *stacks, layer.activation)
 
     return run, up.tensors + down.tensors
 
@@ -173,7 +174,19 @@ def marlin(shape: Shape, weights: Weights) -> tuple[Run, list[Tensor]]:
     return run, [torch.stack([t[i] for t in each]) for each in packed for i in range(3)]
 
 
-KERNELS = {OURS: ours, "Humming": humming, "Marlin": marlin}
+def fp8(prepare: Callable[..., Any], _: Shape, weights: Weights, **options: bool) -> Any:
+    return prepare(*(torch.stack([w.dequantize() for w in each]) for each in weights), **options)
+
+
+KERNELS: dict[str, Callable[[Shape, Weights], tuple[Run, list[Tensor]]]] = {
+    OURS: ours,
+    ROUNDED: partial(ours, kernel=EIGHT_BIT),
+    "Humming": humming,
+    "Marlin": marlin,
+    "FP8-block": partial(fp8, vllm_fp8.triton_experts, by_block=True),
+    "FP8-tensor": partial(fp8, vllm_fp8.triton_experts, by_block=False),
+    "FP8-channel": partial(fp8, vllm_fp8.cutlass_experts),
+}
 
 
 def routed_inputs(shape: Shape, tokens: int, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
@@ -238,7 +251,7 @@ def compare(shape: Shape, bits: int, kernels: list[str]) -> None:
             run, tensors = KERNELS[kernel](shape, weights)
             results = [run(*each[0], tensors) for each in inputs]
         except Exception as error:
-            if kernel == OURS:
+            if kernel in (OURS, ROUNDED):
                 raise
             print(f"{kernel} failed: {error!r}"[:300])
             continue
@@ -251,10 +264,11 @@ def compare(shape: Shape, bits: int, kernels: list[str]) -> None:
             alone = sum(t.nbytes for t in tensors) / shape.experts / bus_bytes_per_microsecond()
             shares = [count * alone / time for count, time in zip(busy, times[OURS], strict=True)]
             print(f"{'  share of the bus':<22}" + "".join(f"{share:9.0%}" for share in shares))
-    own = times.pop(OURS)
-    if times:
-        ratios = [min(peers) / time for time, *peers in zip(own, *times.values(), strict=True)]
-        print(f"{'against the best peer':<22}" + "".join(f"{r:8.2f}x" for r in ratios), flush=True)
+    own = {name: times.pop(name) for name in (OURS, ROUNDED) if name in times}
+    print("Against the best peer:")
+    for name, row in own.items() if times else ():
+        ratios = [min(peers) / time for time, *peers in zip(row, *times.values(), strict=True)]
+        print(f"{name:<22}" + "".join(f"{r:8.2f}x" for r in ratios), flush=True)
 
 
 def main() -> None:
@@ -263,8 +277,9 @@ def main() -> None:
     parser.add_argument("--bits", nargs="+", type=int, default=[4, 2])
     parser.add_argument("--peers", nargs="*", choices=KERNELS, default=["Humming", "Marlin"])
     args = parser.parse_args()
+    entered = [OURS, *[ROUNDED] * any("FP8" in peer for peer in args.peers), *args.peers]
     cases = [
-        (model, bits, [k for k in (OURS, *args.peers) if k != "Marlin" or bits == 4])
+        (model, bits, [k for k in entered if k != "Marlin" or bits == 4])
         for model, bits in product(args.model, args.bits)
     ]
     with ProcessPoolExecutor(12, multiprocessing.get_context("spawn")) as pool:

@@ -1,85 +1,88 @@
-"""``cuda-8bit`` beside ``cuda`` and cuBLAS on long prompts, and what it does to a real model.
+"""Large batches: ``cuda-8bit`` and ``cuda`` beside vLLM's FP8 kernels. Needs vLLM.
 
-    python -m benchmarks.gpu.prompts [--model FOLDER --text FILE]
+    python -m benchmarks.gpu.prompts [--model qwen3-14b ...] [--tokens 128 256 ...]
 
-A time is in microseconds, summed over the four layers of a Qwen3-14B block at 4 bits in groups of
-128, with a small kernel between launches. Ours include rounding the inputs; FP8 cuBLAS's do not.
-The contenders take turns, because these products drive the card to its power limit.
+A time is in microseconds, summed over a block's four layers in bf16, with a small kernel between
+launches and the rounding of inputs counted on both sides. Packed weights have 4 bits in groups of
+128. The contenders take turns, because these products drive the card to its power limit.
 """
 
 import argparse
-import os
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from benchmarks.gpu.timing import past_the_cache, relative_error, separated_microseconds
-from quantdock.kernels import KERNEL_VARIABLE, kernel_named
-from quantdock.modeling import evaluation, load_model
+from benchmarks.peers import vllm_fp8
+from quantdock.kernels.base import Kernel
+from quantdock.kernels.cuda import EIGHT_BIT, KERNEL
 from quantdock.weight import Weight
-from quantdock.weight.synthetic import random_weight
+from quantdock.weight.synthetic import random_weight, with_trellis
 
-SHAPES = (7168, 5120), (5120, 5120), (34816, 5120), (5120, 17408)
-KERNELS, TOKENS, ROUNDS = ("cuda", "cuda-8bit"), (512, 2048, 8192), 3
+MODELS = {
+    "qwen3-14b": [(7168, 5120), (5120, 5120), (34816, 5120), (5120, 17408)],
+    "yi-34b": [(9216, 7168), (7168, 7168), (40960, 7168), (7168, 20480)],  # no rule was tuned on it
+}
+TOKENS, ROUNDS, DTYPE = (128, 256, 512, 2048, 8192), 3, torch.bfloat16
+PEERS = {"FP8, CUTLASS": vllm_fp8.cutlass, "FP8, cuBLAS": vllm_fp8.cublas}
+CHECKED = 64  # tokens
 
-Calls = list[Callable[[], torch.Tensor]]
+Contender = tuple[Callable[[Tensor, Sequence[Tensor]], Tensor], list[list[Tensor]], Tensor]
 
 
-def contenders(weight: Weight, x: torch.Tensor) -> dict[str, Calls]:
-    found: dict[str, Calls] = {}
-    for kernel in map(kernel_named, KERNELS):
-        copies = past_the_cache(kernel.pack(weight, x.dtype))[:4]
-        found[kernel.name] = [partial(kernel.multiply, x, c, weight.layout, None) for c in copies]
-    dense, one = weight.dequantize(x.dtype), x.new_ones((), dtype=torch.float32)
-    found["cuBLAS fp16"] = [partial(torch.mm, x, dense.clone().T) for _ in range(4)]
-    narrow = [each.to(torch.float8_e4m3fn) for each in (x, *[dense * 64] * 4)]
-    scaled = partial(torch._scaled_mm, narrow[0], scale_a=one, scale_b=one / 64, out_dtype=x.dtype)
-    found["cuBLAS FP8"] = [partial(scaled, each.T) for each in narrow[1:]]
+def ours(kernel: Kernel, weight: Weight) -> Contender:
+    run = partial(kernel.multiply, layout=weight.layout, bias=None)
+    return run, past_the_cache(kernel.pack(weight, DTYPE)), weight.dequantize()
+
+
+def contenders(shape: tuple[int, int]) -> dict[str, Contender]:
+    plain = random_weight(*shape, symmetric=True, device="cuda")
+    rotated = random_weight(*shape, rotation="butterfly", device="cuda")
+    found = {
+        "cuda-8bit": ours(EIGHT_BIT, plain),
+        "cuda-8bit, RotorQuant": ours(EIGHT_BIT, rotated),
+        "cuda-8bit, trellis": ours(EIGHT_BIT, with_trellis(rotated)),
+        "cuda": ours(KERNEL, plain),
+    }
+    for name, prepare in PEERS.items():
+        run, tensors = prepare(dense := found["cuda"][2])
+        found[name] = run, past_the_cache(tensors), dense
     return found
 
 
-def time_kernels() -> None:
-    times: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+def compare(model: str, batches: Sequence[int]) -> None:
+    times: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(batches)))
     errors: dict[str, float] = defaultdict(float)
-    for shape in SHAPES:
-        weight = random_weight(*shape, symmetric=True, device="cuda")
-        for tokens in TOKENS:
-            x = torch.randn(tokens, shape[1], device="cuda").half()
-            entered, expected = contenders(weight, x), x[:256].float() @ weight.dequantize().T
-            rounds = [list(map(separated_microseconds, entered.values())) for _ in range(ROUNDS)]
-            for (name, calls), own in zip(entered.items(), zip(*rounds, strict=True), strict=True):
-                times[name][tokens] += statistics.median(own)
-                errors[name] = max(errors[name], relative_error(calls[0]()[:256], expected))
-    print(f"{torch.cuda.get_device_name():24}", *(f"{n:8}" for n in TOKENS), "   error")
+    for shape in MODELS[model]:
+        entered = contenders(shape)
+        for column, tokens in enumerate(batches):
+            x, rounds = torch.randn(tokens, shape[1], device="cuda").to(DTYPE), defaultdict(list)
+            for name, (run, copies, _) in [*entered.items()] * ROUNDS:
+                calls = [partial(run, x, copy) for copy in copies[: 3 if tokens > 512 else None]]
+                rounds[name].append(separated_microseconds(calls))
+            for name, (run, copies, dense) in entered.items():
+                times[name][column] += statistics.median(rounds[name])
+                error = relative_error(run(x, copies[0])[-CHECKED:], x[-CHECKED:].float() @ dense.T)
+                errors[name] = max(errors[name], error)
+    best = torch.stack([times[name] for name in PEERS]).amin(0)
+    print(f"\n{model:22}", *(f"{n:13}" for n in batches), "   error")
     for name, own in times.items():
-        print(f"{name:24}", *(f"{own[n]:8.0f}" for n in TOKENS), f"{errors[name]:8.1e}")
-
-
-def score(folder: Path, text: Path) -> None:
-    tokenizer = evaluation.load_tokenizer(folder)
-    windows, models = evaluation.text_windows(tokenizer, text.read_text(), 512, 32, text), []
-    for kernel in KERNELS[::-1]:
-        os.environ[KERNEL_VARIABLE] = kernel
-        models.append(evaluation.logits_of(load_model(folder, dtype="float16", device_map="cuda")))
-    quality = evaluation.measure(windows, *models)
-    print(
-        f"Perplexity {quality.baseline_perplexity:.3f} on cuda and {quality.perplexity:.3f} on "
-        f"cuda-8bit, with a KL divergence of {quality.kl_divergence:.4f}"
-    )
+        cells = (f"{time:6.0f} ({peer / time:4.2f})" for time, peer in zip(own, best, strict=True))
+        print(f"{name:22}", *cells, f"{errors[name]:8.1e}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("--model", type=Path, help="a packed one, to score on --text")
-    parser.add_argument("--text", type=Path)
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     args = parser.parse_args()
-    time_kernels()
-    if args.model:
-        score(args.model, args.text)
+    print(torch.cuda.get_device_name(), "- in brackets, the speed against the best FP8")
+    for model in args.model:
+        compare(model, args.tokens)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ import torch
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels.base import DENSE_BITS, Kernel
-from quantdock.weight import Layout
+from quantdock.weight import RINGS, Layout
 
 KERNEL_VARIABLE = "QUANTDOCK_KERNEL"
 
 # In order of preference: name -> (device types, where it is defined). Imported on first use.
 _KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
+    "cuda-8bit": (("cuda",), "quantdock.kernels.cuda:EIGHT_BIT"),
     "cuda": (("cuda",), "quantdock.kernels.cuda:KERNEL"),
-    "cuda-8bit": (("cuda",), "quantdock.kernels.cuda.linear.eight_bit:KERNEL"),
     "cpu": (("cpu",), "quantdock.kernels.cpu:FAST"),
     "cpu-exact": (("cpu",), "quantdock.kernels.cpu:EXACT"),
     "ipex": (("cpu", "xpu"), "quantdock.kernels.ipex:KERNEL"),
@@ -40,14 +40,18 @@ def choose_kernel(
     name: str | None = None,
     *,
     routed: bool = False,
+    rounds: bool = False,
 ) -> Kernel:
     """The fastest kernel for a layer, or the one asked for by ``name`` or ``QUANTDOCK_KERNEL``.
 
-    ``device`` is the one that computes, wherever the weights lie.
+    ``device`` is the one that computes, wherever the weights lie. ``rounds`` says that the layer's
+    file asks for 8-bit activations.
     With ``routed``, a kernel that cannot serve experts is passed over, even if it was asked for.
     """
     if layout.bits == DENSE_BITS:
         return _dense_kernel(layout, device, dtype)
+    if layout.decoding == RINGS:  # an embedding, whose rows are only looked up
+        return kernel_named("reference")
     name = name or os.environ.get(KERNEL_VARIABLE, "").strip().lower() or "auto"
     if name != "auto":
         forced = _forced(name, layout, device, dtype)
@@ -59,6 +63,8 @@ def choose_kernel(
             continue
         kernel = kernel_named(candidate)
         if layout.has_trellis and not kernel.decodes_trellis:
+            continue
+        if kernel.rounds and not rounds:
             continue
         if not kernel.is_default(layout, device) or (routed and not kernel.stacks):
             continue

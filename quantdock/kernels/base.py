@@ -62,6 +62,14 @@ class StackedProjection(NamedTuple):
     bias: Tensor | None = None
 
 
+class Norm(NamedTuple):
+    """A layer's inputs are ``rms_norm(x + residual) * scales``."""
+
+    residual: Tensor
+    scales: Tensor
+    epsilon: float
+
+
 class Kernel(ABC):
     """Stateless: all that a layer needs is in the tensors from ``pack`` and in its ``Layout``."""
 
@@ -69,6 +77,7 @@ class Kernel(ABC):
     stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
     fuses_experts = False  # whether it has run_experts
     decodes_trellis = False
+    rounds = False  # whether it is only for those who ask for 8-bit activations
 
     @abstractmethod
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -120,6 +129,26 @@ class Kernel(ABC):
     ) -> Tensor:
         """``activation`` of the two halves of ``multiply``'s outputs, the gate's being first."""
         return activation.apply(*self.multiply(x, packed, layout, bias).chunk(2, 1))
+
+    def fuses_norm(self, layout: Layout, device: torch.device) -> bool:
+        """Whether such a layer gains by ``multiply_normed``."""
+        return False
+
+    def multiply_normed(
+        self,
+        x: Tensor,
+        norm: Norm,
+        packed: Sequence[Tensor],
+        layout: Layout,
+        bias: Tensor | None,
+        gate: Activation | None,
+    ) -> tuple[Tensor, Tensor]:
+        """``multiply``, or ``multiply_gated``, behind a norm. It also gives the new residual."""
+        total = x.float() + norm.residual
+        x = torch.rms_norm(total, x.shape[1:], norm.scales.float(), norm.epsilon).to(x.dtype)
+        if gate:
+            return self.multiply_gated(x, packed, layout, bias, gate), total.to(x.dtype)
+        return self.multiply(x, packed, layout, bias), total.to(x.dtype)
 
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout

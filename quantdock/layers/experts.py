@@ -1,6 +1,6 @@
 """A mixture-of-experts block whose experts stay packed, and of which only the routed ones run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from quantdock.weight.sharding import join_outputs, select_outputs
 
 # Tensors are dense [N, K]. A KernelWeight goes on working, on its part of the experts' stack.
 Matrix = Weight | KernelWeight | Tensor
+_Chooser = Callable[[Matrix, torch.device], Kernel]
 _PACKED_AT_ONCE = 1 << 26  # weights, which take a byte each until then
 _ALIGNMENT = 64  # bytes, which a kernel may expect of a single layer's tensors
 
@@ -43,13 +44,13 @@ class _Projection(NamedTuple):
 
     @classmethod
     def of(
-        cls, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, computing: torch.device | None
+        cls, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, choose: _Chooser
     ) -> "_Projection":
         device = matrix.codes.device if isinstance(matrix, Weight) else matrix.device
         if isinstance(matrix, KernelWeight):
             kernel = kernel_named(matrix.kernel)
         else:
-            kernel = choose_kernel(_layout(matrix), computing or device, dtype, routed=True)
+            kernel = choose(matrix, device)
         return cls(matrix, None if bias is None else bias.to(device, dtype), kernel)
 
     def select(self, rows: Tensor) -> "_Projection":
@@ -93,11 +94,11 @@ def _first_products(expert: Expert) -> list[tuple[Matrix, Tensor | None]]:
 
 
 def _projections(
-    expert: Expert, dtype: torch.dtype, device: torch.device | None
+    expert: Expert, dtype: torch.dtype, choose: _Chooser
 ) -> tuple[bool, list[_Projection]]:
     """Whether one kernel call can run the whole expert, and its products in order."""
     products = [*_first_products(expert), (expert.down, expert.down_bias)]
-    parts = [_Projection.of(matrix, bias, dtype, device) for matrix, bias in products]
+    parts = [_Projection.of(matrix, bias, dtype, choose) for matrix, bias in products]
     inner, kernel = _layout(expert.up).out_features, parts[0].kernel
     fused = len(parts) == 2 and parts[1].kernel is kernel and kernel.fuses_experts
     fused = fused and inner % GATE_ROWS == 0 and not any(_layout(m).is_exl3 for m, _ in products)
@@ -122,14 +123,14 @@ def _pack(alike: Sequence[_Projection], dtype: torch.dtype) -> list[_PackedProje
 
 
 def _packed_in_turn(
-    experts: Iterable[Expert], dtype: torch.dtype, device: torch.device | None
+    experts: Iterable[Expert], dtype: torch.dtype, choose: _Chooser
 ) -> Iterator[tuple[bool, bool, tuple[_PackedProjection, ...]]]:
     """For each expert, whether it is fused, whether it has a gate, and its products."""
 
     def kind(expert: tuple[bool, bool, list[_Projection]]) -> tuple[bool, bool, list[Layout]]:
         return expert[0], expert[1], [_layout(part.matrix) for part in expert[2]]
 
-    prepared = ((each.gate is not None, *_projections(each, dtype, device)) for each in experts)
+    prepared = ((each.gate is not None, *_projections(each, dtype, choose)) for each in experts)
     for (gated, fused, layouts), run in groupby(prepared, kind):
         size = sum(layout.out_features * layout.columns for layout in layouts)
         at_once = max(1, _PACKED_AT_ONCE // size)
@@ -249,6 +250,7 @@ class QuantExperts(nn.Module):
         weights_on_inputs: bool = False,
         top_k: int = 2,
         in_steps: bool = False,
+        kernel: str | None = None,
     ) -> None:
         super().__init__()
         activation = Activation(activation) if isinstance(activation, str) else activation
@@ -259,8 +261,14 @@ class QuantExperts(nn.Module):
             )
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
         self.top_k, self.in_steps = top_k, in_steps
+
+        def choose(matrix: Matrix, own: torch.device) -> Kernel:
+            rounds = isinstance(matrix, Weight) and matrix.rounds_inputs
+            layout = _layout(matrix)
+            return choose_kernel(layout, device or own, dtype, kernel, routed=True, rounds=rounds)
+
         alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_PackedProjection]]] = {}
-        for number, (fused, gated, parts) in enumerate(_packed_in_turn(experts, dtype, device)):
+        for number, (fused, gated, parts) in enumerate(_packed_in_turn(experts, dtype, choose)):
             kind = fused, gated, tuple(part.signature for part in parts)
             alike.setdefault(kind, {})[number] = list(parts)
         # Each expert's place in each group. The extra column takes the negative ids.

@@ -35,7 +35,8 @@ class KernelWeight(nn.Module):
 
     def _pack(self, weight: Weight, dtype: torch.dtype) -> None:
         device, layout = weight.codes.device, weight.layout
-        kernel = choose_kernel(layout, device, dtype, self._requested_kernel)
+        name, rounds = self._requested_kernel, weight.rounds_inputs
+        kernel = choose_kernel(layout, device, dtype, name, rounds=rounds)
         packed = kernel.pack(weight, dtype)
         self.device, self.dtype, self.layout, self.kernel = device, dtype, layout, kernel.name
         self._layout_values = list(layout)

@@ -1,5 +1,6 @@
 """Our custom operators. torch.compile sees one opaque node, so kernels may branch on batch size."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from quantdock.kernels import kernel_named
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.base import StackedProjection
+from quantdock.kernels.base import Norm, StackedProjection
 from quantdock.weight import Layout
 
 _compiled: set[object] = set()
@@ -34,18 +35,56 @@ def _gated(
     activation: str,
     max_tokens: int,
 ) -> Tensor:
-    """Only a compiled graph knows which layers are gated, so its first run readies them."""
-    chosen = kernel_named(kernel)
     arguments = packed, Layout(*layout), bias, Activation(activation)
-    kind = kernel, x.dtype, x.device, *layout, *(t.dtype for t in packed), activation, max_tokens
-    if kind not in _compiled:
+
+    def run(x: Tensor) -> Tensor:
+        return kernel_named(kernel).multiply_gated(x, *arguments)
+
+    _ready(run, x, kernel, max_tokens, activation, *layout, *(t.dtype for t in packed))
+    return run(x.contiguous())
+
+
+def _normed(
+    residual: Tensor,
+    scales: Tensor,
+    epsilon: float,
+    x: Tensor,
+    packed: list[Tensor],
+    bias: Tensor | None,
+    kernel: str,
+    layout: list[int],
+    activation: str | None,
+    max_tokens: int,
+) -> tuple[Tensor, Tensor]:
+    arguments = packed, Layout(*layout), bias, Activation(activation) if activation else None
+
+    def run(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        norm = Norm(x if residual is None else residual, scales.contiguous(), epsilon)
+        return kernel_named(kernel).multiply_normed(x, norm, *arguments)
+
+    _ready(run, x, kernel, max_tokens, Norm, activation, *layout, *(t.dtype for t in packed))
+    return run(x.contiguous(), residual.contiguous())
+
+
+def _ready(
+    run: Callable[[Tensor], object], x: Tensor, kernel: str, max_tokens: int, *settings: object
+) -> None:
+    """Only a compiled graph knows what is fused into each layer, so its first run compiles that."""
+    if (kind := (kernel, x.dtype, x.device, max_tokens, *settings)) not in _compiled:
         _compiled.add(kind)
+        chosen = kernel_named(kernel)
         sizes = chosen.batch_sizes(max_tokens)
         inputs = x.new_empty(sizes[-1], x.shape[1])
         with chosen.dry_run():
             for tokens in sizes:
-                chosen.multiply_gated(inputs[:tokens], *arguments)
-    return chosen.multiply_gated(x.contiguous(), *arguments)
+                run(inputs[:tokens])
+
+
+def _normed_shape(
+    residual: Tensor, scales: Tensor, epsilon: float, x: Tensor, *others: Any
+) -> tuple[Tensor, Tensor]:
+    width = Layout(*others[3]).out_features // (2 if others[4] else 1)
+    return x.new_empty(x.shape[0], width), x.new_empty(x.shape)
 
 
 def _gated_shape(x: Tensor, *others: Any) -> Tensor:
@@ -103,6 +142,10 @@ _library.define(
     "int max_tokens) -> Tensor"
 )
 _library.define(
+    "normed(Tensor residual, Tensor scales, float epsilon, Tensor x, Tensor[] packed, "
+    "Tensor? bias, str kernel, int[] layout, str? activation, int max_tokens) -> (Tensor, Tensor)"
+)
+_library.define(
     "routed(Tensor x, Tensor experts, Tensor[] stacked, str kernel, int[] layout) -> Tensor"
 )
 _library.define(
@@ -113,14 +156,17 @@ _library.define(
 _library.impl("experts", _experts, "CompositeExplicitAutograd")
 _library.impl("gated", _gated, "CompositeExplicitAutograd")
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
+_library.impl("normed", _normed, "CompositeExplicitAutograd")
 _library.impl("routed", _routed, "CompositeExplicitAutograd")
 torch.library.register_fake("quantdock::linear", _linear_shape, lib=_library)
 torch.library.register_fake("quantdock::gated", _gated_shape, lib=_library)
+torch.library.register_fake("quantdock::normed", _normed_shape, lib=_library)
 torch.library.register_fake("quantdock::routed", _routed_shape, lib=_library)
 torch.library.register_fake("quantdock::experts", _experts_shape, lib=_library)
 
 linear = torch.ops.quantdock.linear.default
 gated = torch.ops.quantdock.gated.default
+normed = torch.ops.quantdock.normed.default
 routed = torch.ops.quantdock.routed.default
 
 

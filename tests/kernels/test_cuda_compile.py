@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda import KERNEL
 from quantdock.kernels.cuda.experts.schedule import GroupedBlock, schedule_experts
-from quantdock.kernels.cuda.linear import integers, launches
+from quantdock.kernels.cuda.large import persistent, rounding
+from quantdock.kernels.cuda.large.schedule import PersistentBlock, blocks
+from quantdock.kernels.cuda.linear import launches
 from quantdock.kernels.cuda.linear.schedule import ThreadBlock, choose_schedule
 from quantdock.kernels.cuda.linear.tiles import Encoding
 from quantdock.kernels.cuda.linear.transform import (
@@ -221,7 +223,7 @@ def test_the_small_kernels_compile_for_turing(disassemble, variant):
     assert int(re.search(r"SHARED:(\d+)", disassemble(variant, "sm_75"))[1]) <= 48 << 10
 
 
-@pytest.mark.parametrize("settings", [Encoding, ThreadBlock, GroupedBlock])
+@pytest.mark.parametrize("settings", [Encoding, ThreadBlock, GroupedBlock, PersistentBlock])
 def test_cuda_takes_settings_in_the_order_in_which_python_gives_them(settings):
     text = "".join(path.read_text() for path in compiler._FOLDER.rglob("*.cu*"))
     [parameters] = re.findall(rf"template <([^>]*)>\s+struct {settings.__name__} ", text)
@@ -285,11 +287,30 @@ def test_experts_in_host_memory_are_packed_for_the_gpu_that_computes(monkeypatch
 
 
 @needs_nvrtc
-def test_the_8_bit_product_keeps_its_instructions_in_flight(disassemble):
-    code = disassemble(integers.BLOCKS[-1].variant(GPUS["sm_90a"], torch.bfloat16), "sm_90a")
-    assert "IGMMA" in code and code.count("gsb0, 0x0") == 1
-    for name, argument in ("round_inputs", HALF), ("round_weights", Encoding(3, 0, 32, HALF)):
-        disassemble(Variant(f"eight_bit/{name}.cu", f"quantdock_{name}", (argument,)), "sm_90a")
+@pytest.mark.parametrize(
+    ("encoding", "how", "gated", "routed"),
+    [
+        (Encoding(4, 0, 128, HALF), rounding.MIXED, True, False),
+        *slow(
+            (Encoding(3, 0, 32, HALF), rounding.MIXED, True, True),
+            (Encoding(4, 1, 32, HALF), rounding.ROUNDED, False, False),
+            (Encoding(3, TRELLIS, 128, HALF), rounding.ROUNDED, False, True),
+            (Encoding(3, EXL3_MUL1, 128, HALF), rounding.ROUNDED, False, False),
+            (Encoding(4, NVFP4, 16, torch.float32), rounding.MIXED, True, False),
+            (Encoding(8, FP8, 128, torch.float32), rounding.MIXED, False, False),
+            (Encoding(8, 0, 128, HALF), rounding.UNROUNDED, True, False),
+        ),
+    ],
+)
+def test_a_large_batchs_product_keeps_its_instructions_in_flight(
+    disassemble, encoding, how, gated, routed
+):
+    gpu, epilogue = GPUS["sm_90a"], launches.Epilogue(Activation("silu"), gated, routed)
+    *_, widest = blocks(gpu, encoding, how)
+    function = persistent.function(gpu, torch.bfloat16, encoding, widest, epilogue)
+    code = disassemble(function.variant, "sm_90a")
+    assert ("IGMMA" if how else "HGMMA") in code and code.count("gsb0, 0x0") == 1
+    disassemble(rounding._function(gpu, HALF, True, how, 1 + 127 * (how == 1), 2).variant, "sm_90a")
 
 
 @needs_nvrtc

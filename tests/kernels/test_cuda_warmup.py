@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from quantdock.kernels import kernel_named
-from quantdock.kernels.cuda.linear import integers, launches
-from quantdock.kernels.cuda.linear.eight_bit import FEWEST_TOKENS
+from quantdock.kernels.cuda.large import persistent
+from quantdock.kernels.cuda.linear import launches
+from quantdock.kernels.cuda.linear.product import FEWEST_PERSISTENT, FEWEST_ROUNDED
 from quantdock.kernels.cuda.linear.schedule import rounded_tokens
 from quantdock.kernels.cuda.runtime import compiler, driver
 from quantdock.layers import experts, linear, operators
@@ -25,12 +26,12 @@ def compiled(request, monkeypatch):
         monkeypatch.setattr(module, "choose_kernel", lambda *_, **__: kernel_named("cuda"))
     monkeypatch.setattr(driver, "gpu_at", lambda index: gpu)
     monkeypatch.setattr(driver, "_call_on", lambda *_: 0)
-    for module in launches, integers:
+    for module in launches, persistent:
         monkeypatch.setattr(module, "tensor_map", lambda *_, **__: b"")
     monkeypatch.setattr(
         driver.Function, "compile", lambda f: seen.append(f) or compiler.Module(b"", b"")
     )
-    monkeypatch.setattr("quantdock.kernels.cuda.linear.kernel._multiply_expanded", lambda *_: None)
+    monkeypatch.setattr("quantdock.kernels.cuda.linear.product._multiply_expanded", lambda *_: None)
     return seen
 
 
@@ -67,14 +68,15 @@ def test_a_gated_layer_compiles_only_in_its_first_call(compiled):
 
 @pytest.mark.parametrize("compiled", ["hopper"], indirect=True)
 def test_both_sides_of_the_switch_to_8_bits_are_warmed_up(compiled, monkeypatch):
-    monkeypatch.setattr(linear, "choose_kernel", lambda *_: kernel_named("cuda-8bit"))
+    monkeypatch.setattr(linear, "choose_kernel", lambda *_, **__: kernel_named("cuda-8bit"))
     monkeypatch.setattr(torch.cuda, "current_stream", torch.cpu.current_stream)
     monkeypatch.setattr(torch.cpu.Stream, "synchronize", lambda _: None, raising=False)
     layer = linear.KernelWeight(random_weight(5120, 256), torch.float16)
     compile_kernels(layer, 900)
     ready, x = list(compiled), torch.zeros(900, 256).half()
-    assert {"multiply", "round_inputs", "round_weights", "integers"} == names(ready)
+    assert {"multiply", "round_inputs", "persistent"} == names(ready)
     for tokens in range(1, 901):
         layer(x[:tokens])
     assert compiled == ready
-    assert rounded_tokens(FEWEST_TOKENS - 1) < FEWEST_TOKENS  # or some other shape would pause
+    for fewest in FEWEST_ROUNDED, FEWEST_PERSISTENT:  # or some other shape would pause
+        assert rounded_tokens(fewest - 1) < fewest

@@ -12,7 +12,7 @@ from quantdock import kernels
 
 NATIVE, CSRC = (Path(kernels.__file__).parent / name for name in ("cpu/native", "cuda/csrc"))
 # A folder of csrc includes only from itself and those before it. The others hold kernels.
-LAYERS = ("ptx", "decoders", "mma", "parts")
+LAYERS = ("ptx", "decoders", "mma", "eight_bit", "parts")
 VECTORS = ["-DISA=isa_portable", "-DLANES=4", "-DTARGET=", "-DSUMS_ARE_16_BIT=1"]
 NEED_X86 = {"amx.h", "avx512.h"}
 

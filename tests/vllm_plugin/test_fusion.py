@@ -1,4 +1,4 @@
-"""Which graphs get their activation fused. tests/gpu/test_kernel_gated.py runs the CUDA kernel."""
+"""Which graphs get their activation and norm fused. tests/gpu runs the CUDA kernels."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch.nn.functional import gelu, silu
 from quantdock.kernels.reference import ReferenceKernel
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.synthetic import random_weight
-from vllm_plugin.speed.fusion import fuse_gates
+from vllm_plugin.speed.fusion import fuse_gates, fuse_norms
 
 HALF = 32
 
@@ -94,3 +94,42 @@ def test_only_an_activation_of_the_two_halves_is_fused(name, monkeypatch):
 
 def test_a_kernel_that_does_not_ask_for_it_keeps_its_graph():
     assert fused_in(FUSED["silu"]) == 0
+
+
+NORMED = {
+    "a_projection": (1, lambda layer, x, residual: (layer(x), residual)),
+    "an_mlp": (1, lambda layer, x, residual: (FUSED["silu"](layer(x), x), residual * 2)),
+    "no_residual_after": (1, lambda layer, x, residual: layer(x)),
+    "the_residual_first": (1, lambda layer, x, residual: residual.sin() + layer(x)),
+    "a_second_reader": (0, lambda layer, x, residual: layer(x) + x),
+    "a_later_bias": (0, lambda layer, x, residual: layer(x, residual[0])),
+    "only_the_residual": (0, lambda layer, x, residual: layer(residual)),
+    "changed_between": (0, lambda layer, x, residual: layer(x.mul_(2))),
+}
+
+
+@pytest.mark.parametrize("name", [*NORMED, "wide_scales", "part_of_the_row"])
+def test_only_a_norm_that_one_projection_reads_is_fused(name, monkeypatch):
+    norm = pytest.importorskip("vllm.ir").ops.fused_add_rms_norm
+    for hook in "fuses_gate", "fuses_norm":
+        monkeypatch.setattr(ReferenceKernel, hook, lambda *_: True)
+    wanted, after = NORMED.get(name, (0, NORMED["a_projection"][1]))
+    layer = QuantLinear([random_weight(64, 64, 4, 32)], dtype=torch.float32, kernel="reference")
+    scales, counts = torch.rand(64).to(torch.float64 if name == "wide_scales" else None), []
+
+    def backend(module, inputs):
+        fuse_gates(module, 8)
+        counts.append(fuse_norms(module, 8))
+        assert ("quantdock.normed" in module.code) == bool(counts[-1])
+        return module
+
+    def block(x, residual):
+        part = 32 if name == "part_of_the_row" else None
+        return after(layer, *norm(x, residual, scales, 0.1, part))
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        inputs = torch.randn(2, 5, 64).unbind()
+        compiled = torch.compile(block, backend=backend, fullgraph=True)
+        torch.testing.assert_close(compiled(*inputs), block(*inputs))
+    assert counts == [wanted]

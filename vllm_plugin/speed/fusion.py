@@ -1,11 +1,11 @@
-"""Move an MLP's gated activation into its first projection, in a graph that Dynamo has traced.
+"""Move a gated activation, and a norm, into a packed projection, in a graph that Dynamo has traced.
 
 It goes by what the graph computes and not by the model's classes, so any architecture gains, and
 one that does more with the projection (an adapter, a clamp, a second reader) is left alone.
 """
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -25,6 +25,8 @@ _ACTIVATIONS: list[tuple[object, dict[str, Any], str]] = [
 ]
 _VIEWS = operator.getitem, "chunk", "split", "view", "reshape", torch.chunk, torch.split
 _VALUE = "example_value"
+_ADDING_NORM = "vllm_ir.fused_add_rms_norm"
+_PLACES = [0], [0, 1], [1, 0]  # of its results that are taken
 
 
 def fuse_gates(module: fx.GraphModule, max_tokens: int) -> int:
@@ -42,6 +44,52 @@ def fuse_gates(module: fx.GraphModule, max_tokens: int) -> int:
     if count:
         module.recompile()
     return count
+
+
+def fuse_norms(module: fx.GraphModule, max_tokens: int) -> int:
+    """Likewise for each norm with a residual that only one projection reads. Gates come first."""
+    graph = module.graph
+    norms = [node for node in graph.nodes if _ADDING_NORM in str(node.target)]
+    found = [(norm, projection) for norm in norms if (projection := _sole_reader(norm))]
+    for norm, projection in found:
+        x, residual, scales, epsilon = norm.args[:4]
+        settings = (*projection.args[1:], None, max_tokens)[:6]  # a gated one has the last two
+        outputs = {user.args[1]: user for user in norm.users}
+        with graph.inserting_before(norm):
+            fused = graph.call_function(operators.normed, (residual, scales, epsilon, x, *settings))
+            fused.meta = norm.meta | {_VALUE: (projection.meta[_VALUE], norm.meta[_VALUE][1])}
+            for place, old in enumerate((projection, outputs.get(1))):
+                if old is not None:
+                    new = graph.call_function(operator.getitem, (fused, place))
+                    old.replace_all_uses_with(new, propagate_meta=True)
+        for node in projection, *outputs.values(), norm:
+            graph.erase_node(node)
+    if found:
+        module.recompile()
+    return len(found)
+
+
+def _sole_reader(norm: fx.Node) -> fx.Node | None:
+    arguments: Any = (*norm.args, None)
+    is_plain = len(norm.args) >= 4 and not norm.kwargs and arguments[4] is None
+    if not is_plain or not all(isinstance(node, fx.Node) for node in arguments[:3]):
+        return None
+    if "all_reduce" in str(arguments[0].target):  # vLLM may fuse the norm into that
+        return None
+    x, residual, scales = (node.meta[_VALUE] for node in arguments[:3])
+    is_alike = str((x.shape, x.shape[1:])) == str((residual.shape, scales.shape))
+    places = [user.args[1] if user.target is operator.getitem else None for user in norm.users]
+    if not is_alike or not x.dtype == residual.dtype == scales.dtype or places not in _PLACES:
+        return None
+    [*readers] = (output := list(norm.users)[places.index(0)]).users
+    if len(readers) != 1 or readers[0].target not in (operators.linear, operators.gated):
+        return None
+    projection, settings = readers[0], cast(Any, readers[0].args)
+    others = [node for node in projection.all_input_nodes if node is not output]
+    if settings[0] is not output or projection.kwargs or any(node > norm for node in others):
+        return None
+    kernel, layout = kernel_named(settings[3]), Layout(*settings[4])
+    return projection if kernel.fuses_norm(layout, x.device) else None
 
 
 def _match(activated: Any, up: Any) -> tuple[fx.Node, list[fx.Node], str] | None:

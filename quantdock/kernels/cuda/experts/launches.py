@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.cuda.experts.schedule import ExpertSchedule, GroupedBlock, schedule_experts
+from quantdock.kernels.cuda.large import persistent
+from quantdock.kernels.cuda.large.rounding import round_inputs
+from quantdock.kernels.cuda.large.schedule import PersistentBlock
 from quantdock.kernels.cuda.linear import launches
 from quantdock.kernels.cuda.linear.launches import Epilogue, Tiled, is_aligned
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, Encoding
@@ -18,12 +21,14 @@ from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
 _COMBINE_THREADS = 256
+_ROUTED_BY_A_BLOCK = 4 * MAX_THREADS  # pairs; see route.cu
 
 
 class Projection(NamedTuple):
     packed: Tiled
     layout: Layout
     encoding: Encoding
+    rounding: int  # of large batches
     bias: Tensor | None = None
     epilogue: Epilogue = launches.PLAIN
 
@@ -43,7 +48,8 @@ def run(
     """Each token's weighted sum or, without ``weights``, a row for each of its choices."""
     (tokens, top_k), count = experts.shape, projections[0].packed.codes.shape[0]
     shapes = tuple((projection.layout, projection.encoding) for projection in projections)
-    schedule = schedule_experts(gpu, shapes, count, tokens, top_k)
+    roundings = tuple(projection.rounding for projection in projections)
+    schedule = schedule_experts(gpu, shapes, count, tokens, top_k, roundings)
     routing = _route(gpu, experts, count, schedule) if schedule.batch else _Routing(experts)
     for i in range(len(projections)):
         x = _multiply(gpu, x, projections[i], routing, schedule, i)
@@ -82,7 +88,7 @@ def _route(gpu: Gpu, experts: Tensor, count: int, schedule: ExpertSchedule) -> _
     order, places = experts.new_empty(pairs), experts.new_empty(pairs)
     batches = experts.new_empty(capacity, 4)
     _route_function(gpu).launch(
-        (1, 1, 1),
+        (-(-pairs // _ROUTED_BY_A_BLOCK), 1, 1),
         min(MAX_THREADS, round_up(max(pairs, count + 1), 32)),
         (experts, order, places, batches),
         (pairs, count, capacity, batch, schedule.step),
@@ -100,11 +106,16 @@ def _multiply(
     position: int,
 ) -> Tensor:
     """The first projection reads a row for each token, and the second one for each pair."""
-    packed, layout, encoding, bias, epilogue = projection
-    experts, order, _, batches = routing
+    packed, layout, encoding, _, bias, epilogue = projection
+    experts, order, places, batches = routing
     top_k, block = 0 if position else experts.shape[1], schedule.blocks[position]
     if layout.has_gather or layout.rotation or not is_aligned(x):
         x, top_k = launches.transform(gpu, x, packed, layout, experts, order, top_k), 0
+    if isinstance(block, PersistentBlock):
+        assert batches is not None
+        rounded = round_inputs(gpu, x, layout, places=places if top_k else None)
+        arguments = packed, layout, encoding, bias, epilogue
+        return persistent.multiply(gpu, rounded, *arguments, (block, batches))
     pairs, outputs, columns = experts.numel(), layout.out_features, x.shape[1]
     y = x.new_empty(pairs, outputs // 2 if epilogue.gated else outputs)
     settings = gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue

@@ -1,9 +1,12 @@
 """Launch settings for experts, by rule from the shape, the batch and the GPU."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
 from quantdock.kernels.base import DENSE_BITS
+from quantdock.kernels.cuda.large.rounding import UNROUNDED
+from quantdock.kernels.cuda.large.schedule import PersistentBlock, blocks
 from quantdock.kernels.cuda.linear.schedule import (
     HOPPER,
     ThreadBlock,
@@ -17,6 +20,8 @@ from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
 _MOST_STAGES = 16
+_FEWEST_ROUNDED = 96  # rows for each expert
+_ROOM = 1.45  # for so many times its fair share of them
 
 
 class GroupedBlock(NamedTuple):
@@ -44,12 +49,17 @@ class ExpertSchedule(NamedTuple):
 
     batch: int
     step: int
-    blocks: tuple[ThreadBlock | GroupedBlock, ...]  # one for each projection
+    blocks: tuple[ThreadBlock | GroupedBlock | PersistentBlock, ...]  # one for each projection
 
 
 @lru_cache(maxsize=1 << 14)
 def schedule_experts(
-    gpu: Gpu, projections: tuple[tuple[Layout, Encoding], ...], count: int, tokens: int, top_k: int
+    gpu: Gpu,
+    projections: tuple[tuple[Layout, Encoding], ...],
+    count: int,
+    tokens: int,
+    top_k: int,
+    roundings: tuple[int, ...] = (UNROUNDED,),
 ) -> ExpertSchedule:
     """For ``tokens`` that each choose ``top_k`` of ``count`` experts."""
     tokens = rounded_tokens(tokens)
@@ -61,6 +71,8 @@ def schedule_experts(
     busy = min(pairs, count)
     load = min(tokens, -(-3 * pairs // (2 * busy)) + 2)
     if gpu.capability == HOPPER and all(_suits_grouped(gpu, *p, busy, load) for p in projections):
+        if all(roundings) and pairs >= _FEWEST_ROUNDED * busy:
+            return _rounded(gpu, projections, roundings, pairs / busy)
         grouped = tuple(_grouped(gpu, encoding, load) for _, encoding in projections)
         if all(block.stages >= 2 for block in grouped):
             return ExpertSchedule(grouped[0].tokens, grouped[0].step, grouped)
@@ -75,6 +87,24 @@ def _suits_grouped(gpu: Gpu, layout: Layout, encoding: Encoding, busy: int, load
     # product, and at hiding the decoding of narrow codes or a trellis.
     tiles, fewest = busy * tile_counts(layout)[0], 14 if encoding.has_groups else 48
     return load > 8 or (encoding.bits >= 4 and tiles >= fewest * gpu.multiprocessors)
+
+
+def _rounded(
+    gpu: Gpu,
+    projections: tuple[tuple[Layout, Encoding], ...],
+    roundings: tuple[int, ...],
+    fair: float,
+) -> ExpertSchedule:
+    """A batch costs the same however full it is. An expert has about ``fair`` rows."""
+    options = (
+        blocks(gpu, encoding, rounding)
+        for (_, encoding), rounding in zip(projections, roundings, strict=True)
+    )
+    best = min(
+        zip(*options, strict=False),
+        key=lambda each: math.ceil(_ROOM * fair / each[0].tokens) * each[0].cycles(16),
+    )
+    return ExpertSchedule(best[0].tokens, 16, best)
 
 
 def _unsorted(gpu: Gpu, layout: Layout, encoding: Encoding, pairs: int) -> ThreadBlock:

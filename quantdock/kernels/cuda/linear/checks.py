@@ -75,7 +75,7 @@ def _expected(
 
 
 def check_layer(
-    x: Tensor, layer: Tiled, layout: Layout, stack: tuple[int, ...]
+    x: Tensor, layer: Tiled, layout: Layout, stack: tuple[int, ...], rounds: bool
 ) -> tuple[Gpu, Encoding]:
     """The kernels trust their arguments, so everything that they will read is checked here."""
     if not x.is_cuda:
@@ -88,6 +88,9 @@ def check_layer(
     )
     if layer.picks.numel():
         check_tensor("picks", layer.picks, (*stack, layout.out_features), torch.int64, gpu.ordinal)
+    if rounds:
+        rows = *layer.codes.shape[:-2], tiles.TILE_ROWS
+        check_tensor("multipliers", layer.multipliers, rows, torch.float32, gpu.ordinal)
     for place, shape, dtype in expected:
         check_tensor(Tiled._fields[place], layer[place], shape, dtype, gpu.ordinal)
         if layer[place].data_ptr() % 16 and layer[place] is not layer.constants:

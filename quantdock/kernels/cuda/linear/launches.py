@@ -34,6 +34,7 @@ class Tiled(NamedTuple):
     factors: Tensor
     first: Tensor
     picks: Tensor  # EXL3: the row of each output, unless they are just the rows
+    multipliers: Tensor  # take each row to int8, if large batches are to be rounded
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -47,6 +48,12 @@ class Epilogue(NamedTuple):
     activation: Activation | None = None
     gated: bool = False
     routed: bool = True
+
+    def compiled(self) -> "Epilogue":
+        """As a template's argument."""
+        name, limit, alpha, beta = self.activation or Activation("identity")
+        numbers = map(float, (limit or math.inf, alpha, beta))
+        return self._replace(activation=Activation(name.upper(), *numbers))
 
 
 PLAIN = Epilogue()
@@ -63,11 +70,8 @@ def matmul_variant(
     rotated: bool,
     epilogue: Epilogue,
 ) -> Variant:
-    name, limit, alpha, beta = epilogue.activation or Activation("identity")
-    numbers = map(float, (limit or math.inf, alpha, beta))
-    epilogue = epilogue._replace(activation=Activation(name.upper(), *numbers))
     has_constants = rotated or encoding.decoding in (INTEGER_LEVELS, TRELLIS)
-    arguments = dtype, encoding, block, epilogue, has_constants
+    arguments = dtype, encoding, block, epilogue.compiled(), has_constants
     if isinstance(block, GroupedBlock):
         return Variant("experts/grouped.cu", "quantdock_grouped", arguments)
     return Variant("linear/multiply.cu", "quantdock_multiply", arguments)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantdock.kernels.base import check_codebook
+from quantdock.kernels.cuda.large import rounding
 from quantdock.kernels.cuda.linear import byte_scales, exl3, tiles
 from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
@@ -15,10 +16,10 @@ from quantdock.kernels.reference import pack_transform
 from quantdock.weight import BUTTERFLY, MAX_LEVEL, NO_ROTATION, TRELLIS, Layout, Weight
 from quantdock.weight.exl3 import MIXED, Exl3Weight
 
-LEVEL_BYTES = 24  # in encoding.cuh's Constants, before the gains
+_LEVEL_BYTES = 24  # in encoding.cuh's Constants, before the gains
 
 
-def pack(weight: Weight) -> Tiled:
+def pack(weight: Weight, rounds: bool) -> Tiled:
     check_codebook(weight)
     gather, factors, first = pack_transform(weight)
     gain = _gain(factors, weight.layout.rotation)
@@ -41,14 +42,16 @@ def pack(weight: Weight) -> Tiled:
     else:
         groups = tiles.pack_groups(weight)
     constants = torch.cat([_levels(weight), gains.view(torch.uint8)])
-    return Tiled(codes, groups, constants, divisors, weight.scales.new_empty(0), *transform, picks)
+    multipliers = rounding.row_multipliers(weight) if rounds else gain.new_empty(0)
+    marker = weight.scales.new_empty(0)
+    return Tiled(codes, groups, constants, divisors, marker, *transform, picks, multipliers)
 
 
 def pack_dense(matrix: Tensor) -> Tiled:
     codes, groups = tiles.pack_dense(matrix)
     gains, absent = matrix.new_ones(2, dtype=torch.float32), codes.new_empty(0)
-    constants = torch.cat([codes.new_zeros(LEVEL_BYTES), gains.view(torch.uint8)])
-    return Tiled(codes, groups, constants, absent, absent.half(), absent, absent, absent, absent)
+    constants = torch.cat([codes.new_zeros(_LEVEL_BYTES), gains.view(torch.uint8)])
+    return Tiled(codes, groups, constants, absent, absent.half(), *[absent] * 5)
 
 
 def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -64,7 +67,7 @@ def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]
 
 def _levels(weight: Weight) -> Tensor:
     """Raised by 64 in all, so that every byte's sign bit is clear."""
-    levels, codebook = weight.codes.new_zeros(LEVEL_BYTES, dtype=torch.uint8), weight.codebook
+    levels, codebook = weight.codes.new_zeros(_LEVEL_BYTES, dtype=torch.uint8), weight.codebook
     if codebook is not None and weight.decoding == TRELLIS:
         share = codebook[0].abs().max()
         levels[:16], levels[16:] = codebook[0] + share, codebook[1, :8] + (MAX_LEVEL + 1 - share)

@@ -21,6 +21,7 @@ from torch.nn.functional import pad
 
 from quantdock.weight import (
     AFFINE,
+    EXL3_AND_A_HALF,
     EXL3_HASHES,
     INTEGER_LEVELS,
     MXFP4,
@@ -61,7 +62,8 @@ class Encoding(NamedTuple):
 
     @property
     def code_bytes(self) -> int:
-        return TILE_ROWS * TILE_COLUMNS * self.bits // 8
+        half_bits = 2 * self.bits + (self.decoding == EXL3_AND_A_HALF)
+        return TILE_ROWS * TILE_COLUMNS * half_bits // 16
 
     @property
     def group_bytes(self) -> int:
@@ -138,6 +140,11 @@ def _unfold(words: Tensor, bits: int) -> Tensor:
     return words[..., :8, :] | words[..., 8:, :] << 4 if bits == 8 else words
 
 
+def padded_codes(codes: Tensor, bits: int) -> Tensor:
+    """To whole tiles' width, with the code that is nearest to zero in most formats."""
+    return pad(codes, (0, -codes.shape[1] % TILE_COLUMNS), value=1 << (bits - 1))
+
+
 def pack_codes(weight: Weight) -> Tensor:
     """uint8 [tile rows, tile columns, code_bytes]."""
     layout, bits = weight.layout, weight.bits
@@ -145,7 +152,7 @@ def pack_codes(weight: Weight) -> Tensor:
     packed = weight.codes.new_empty(rows, units, TILE_ROWS * TILE_COLUMNS * bits // 8)
     step = max(1, _CODES_AT_ONCE // (units * TILE_COLUMNS * TILE_ROWS))
     for target, codes in zip(packed.split(step), weight.codes.split(step * TILE_ROWS), strict=True):
-        codes = pad(codes, (0, -layout.columns % TILE_COLUMNS, 0, -len(codes) % TILE_ROWS))
+        codes = pad(padded_codes(codes, bits), (0, 0, 0, -len(codes) % TILE_ROWS))
         parts = codes.reshape(_tile_axes(layout))
         steps = parts.permute(_fragment_order(layout)).reshape(-1, 32, 8, 8)
         nibbles = _fold(steps, bits)

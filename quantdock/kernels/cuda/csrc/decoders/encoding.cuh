@@ -3,6 +3,7 @@
 #include "ptx/numbers.cuh"
 
 enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, EXL3_3INST, EXL3_MCG, EXL3_MUL1, TRELLIS };
+constexpr int EXL3_AND_A_HALF = 10;  // EXL3_MUL1, with half a bit more than BITS
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128;
 constexpr int STEPS = TILE_COLUMNS / 16;  // tensor-core instructions along a tile
@@ -18,7 +19,8 @@ struct Encoding {
   static constexpr bool ROW_FACTORS = FP4 || DECODING == TRELLIS;
 
   static constexpr int GROUPS = TILE_COLUMNS / group, GROUP_STEPS = STEPS / GROUPS;
-  static constexpr int CODE_BYTES = TILE_ROWS * TILE_COLUMNS * BITS / 8;
+  static constexpr int HALF_BITS = 2 * BITS + (DECODING == EXL3_AND_A_HALF);
+  static constexpr int CODE_BYTES = TILE_ROWS * TILE_COLUMNS * HALF_BITS / 16;
   static constexpr int SCALE_BYTES = TILE_ROWS * (FP4 ? 1 : Scale::BYTES);
   static constexpr int ZERO_BYTES = TILE_ROWS * (DECODING != AFFINE ? 0 : BITS == 8 ? 2 : 1);
   static constexpr int GROUP_BYTES = UNGROUPED ? 0 : GROUPS * (SCALE_BYTES + ZERO_BYTES);

@@ -41,15 +41,20 @@ struct TrellisCodes {
     else return at(p - 1) & 0x77777777 ^ shifted(p - 1);
   }
 
-  INLINE void decode(u32 (&a)[4], int step, const Group<T, E>&, const Constants& constants) const {
+  // Of one octet of a step's columns: both rows of the even one, then of the odd.
+  INLINE u32 levels(int step, int upper, const Constants& constants) const {
     const auto stream = [&](u32 selectors) { return step < 4 ? selectors : upper_half(selectors); };
+    const int place = step % 4 * 2 + upper;
+    const u32 first = first_selectors(place), second = second_selectors(place);
+    return look_up<BITS>(constants, stream(first), stream(first ^ 0x88888888u)) +
+           permute(constants.levels[4], constants.levels[5], stream(second));
+  }
+
+  INLINE void decode(u32 (&a)[4], int step, const Group<T, E>&, const Constants& constants) const {
     UNROLL for (int upper = 0; upper < 2; ++upper) {
-      const int place = step % 4 * 2 + upper;
-      const u32 first = first_selectors(place), second = second_selectors(place);
-      const u32 levels = look_up<BITS>(constants, stream(first), stream(first ^ 0x88888888u)) +
-                         permute(constants.levels[4], constants.levels[5], stream(second));
+      const u32 both = levels(step, upper, constants);
       UNROLL for (int row = 0; row < 2; ++row)
-        a[2 * upper + row] = level_pair<T>(levels, row ? 0x5351 : 0x5250);
+        a[2 * upper + row] = level_pair<T>(both, row ? 0x5351 : 0x5250);
     }
   }
 };

@@ -1,9 +1,11 @@
-// Sort pairs by expert and cut each expert's run into even batches, largest first, in one block.
-// The order of runs and of their rows varies, but no row's result depends on its place.
+// Sort pairs by expert and cut each expert's run into even batches, largest first. The order
+// of a run's rows varies, but no row's result depends on its place. Each block places a slice of
+// the pairs, and counts all the others too, which is quicker than asking the other blocks.
 #include "parts/routing.cuh"
 #include "ptx/barriers.cuh"
 
 constexpr int CLASSES = 16;  // of batch sizes
+constexpr int KEPT = 4;      // pairs of a thread
 
 struct Arguments {
   const int* experts;
@@ -24,8 +26,20 @@ struct Cut {
   }
 };
 
+// By one warp: for each count, the sum of those before it.
+INLINE void add_up(int* sums, const int* counts, int size) {
+  const int each = (size + 31) / 32, first = threadIdx.x * each, stop = min(first + each, size);
+  int own = 0;
+  for (int i = first; i < stop; ++i) own += counts[i];
+  int sum = own;
+  UNROLL for (int distance = 1; distance < 32; distance *= 2)
+    sum += __shfl_up_sync(~0u, sum, distance) * (threadIdx.x >= distance);
+  sum -= own;
+  for (int i = first; i < stop; ++i) sums[i] = sum, sum += counts[i];
+}
+
 __global__ void __launch_bounds__(1024) quantdock_route(const Arguments args) {
-  __shared__ int in_class[CLASSES], rows_given;
+  __shared__ int in_class[CLASSES];
   extern __shared__ int counts[];
   const int bins = args.expert_count + 1;  // the last collects the pairs that have no expert
   int* const firsts = counts + bins;
@@ -37,29 +51,38 @@ __global__ void __launch_bounds__(1024) quantdock_route(const Arguments args) {
   admit_next_kernel();
   for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) counts[bin] = 0;
   if (threadIdx.x < CLASSES) in_class[threadIdx.x] = 0;
-  if (threadIdx.x == 0) rows_given = 0;
   __syncthreads();
   await_previous_kernel();
 
-  // A thread keeps its first pairs, and their ranks in their runs, in registers.
-  constexpr int KEPT = 16;
+  const int start = blockIdx.x * KEPT * blockDim.x;
+  const auto count = [&](int first, int stop) {
+    UNROLL_BY(8) for (int pair = first + threadIdx.x; pair < stop; pair += blockDim.x)
+      atomicAdd(counts + bin_of(pair), 1);
+  };
+  if (start > 0) count(0, start), __syncthreads();
+  const auto own = [&](int i) { return start + i * int(blockDim.x) + int(threadIdx.x); };
   u32 bin[KEPT], rank[KEPT];
   UNROLL for (int i = 0; i < KEPT; ++i)
-    if (const int pair = i * blockDim.x + threadIdx.x; pair < args.pairs) bin[i] = bin_of(pair);
+    if (own(i) < args.pairs) bin[i] = bin_of(own(i));
   UNROLL for (int i = 0; i < KEPT; ++i)
-    if (i * blockDim.x + threadIdx.x < args.pairs) rank[i] = atomicAdd(counts + bin[i], 1);
-  UNROLL_BY(4)
-  for (int pair = KEPT * blockDim.x + threadIdx.x; pair < args.pairs; pair += blockDim.x)
-    args.places[pair] = atomicAdd(counts + bin_of(pair), 1);
+    if (own(i) < args.pairs) rank[i] = atomicAdd(counts + bin[i], 1);
   __syncthreads();
+  if (blockIdx.x + 1 < gridDim.x) count(start + KEPT * blockDim.x, args.pairs), __syncthreads();
 
-  for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) {
+  if (threadIdx.x < 32) add_up(firsts, counts, bins);
+  for (int bin = threadIdx.x; bin < args.expert_count; bin += blockDim.x) {
     if (counts[bin] == 0) continue;
-    firsts[bin] = atomicAdd(&rows_given, counts[bin]);
     const Cut cut(counts[bin], args);
-    if (bin < args.expert_count) offsets[bin] = atomicAdd(in_class + cut.size_class, cut.batches);
+    offsets[bin] = atomicAdd(in_class + cut.size_class, cut.batches);
   }
   __syncthreads();
+
+  UNROLL for (int i = 0; i < KEPT; ++i)
+    if (own(i) < args.pairs) {
+      const int row = firsts[bin[i]] + rank[i];
+      args.order[row] = own(i), args.places[own(i)] = row;
+    }
+  if (blockIdx.x > 0) return;
 
   int total = 0;
   UNROLL for (int i = 0; i < CLASSES; ++i) total += in_class[i];
@@ -74,12 +97,4 @@ __global__ void __launch_bounds__(1024) quantdock_route(const Arguments args) {
   }
   for (int i = total + threadIdx.x; i < args.capacity; i += blockDim.x)
     args.batches[i] = {0, 0, 0, total};
-
-  const auto place = [&](int pair, int row) { args.order[row] = pair, args.places[pair] = row; };
-  UNROLL for (int i = 0; i < KEPT; ++i)
-    if (const int pair = i * blockDim.x + threadIdx.x; pair < args.pairs)
-      place(pair, firsts[bin[i]] + rank[i]);
-  UNROLL_BY(4)
-  for (int pair = KEPT * blockDim.x + threadIdx.x; pair < args.pairs; pair += blockDim.x)
-    place(pair, firsts[bin_of(pair)] + args.places[pair]);
 }

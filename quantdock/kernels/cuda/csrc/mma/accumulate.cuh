@@ -28,10 +28,7 @@ struct Accumulator {
 
   template <int COUNT>
   static INLINE void start(Sums<COUNT>& sums) {
-    if constexpr (WGMMA) {
-      UNROLL for (int i = 0; i < TILES * COUNT * 4; ++i)
-        pin(sums[i / 4 / COUNT][i / 4 % COUNT][i % 4]);
-    }
+    if constexpr (WGMMA) pin_all(sums);
   }
 
   template <int COUNT>

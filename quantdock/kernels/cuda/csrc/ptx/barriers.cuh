@@ -22,6 +22,18 @@ INLINE void meet_warps(int number) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
 
+// Between any two blocks: whoever sees the value sees what was written before it.
+INLINE void release_to(u64* place, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(place), "l"(value) : "memory");
+}
+
+INLINE void await_value(const u64* place, u64 value) {
+  asm volatile(
+      "{.reg .pred other; .reg .u64 seen; again: ld.acquire.gpu.global.u64 seen, [%0];"
+      "setp.ne.u64 other, seen, %1; @other bra again;}" ::"l"(place), "l"(value)
+      : "memory");
+}
+
 // The rest needs Hopper.
 
 // Orders no memory, so it does not wait for stores to land.
@@ -59,11 +71,16 @@ INLINE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// At the same barrier in a block of the cluster.
-INLINE void arrive_in_block(u32 barrier, u32 rank) {
+// Of the same place in a block of the cluster.
+INLINE u32 address_in_block(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+INLINE void arrive_in_cluster(u32 barrier, bool wanted) {
   asm volatile(
-      "{.reg .u32 at; mapa.shared::cluster.u32 at, %0, %1;"
-      "mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(barrier), "r"(rank)
+      "{.reg .pred wanted; setp.ne.u32 wanted, %1, 0;"
+      "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier), "r"(u32(wanted))
       : "memory");
 }
 

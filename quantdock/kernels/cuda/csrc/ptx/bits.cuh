@@ -22,6 +22,12 @@ INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
   return result;
 }
 
+// Keeps the compiler from regrouping a sum around this part of it.
+INLINE u32 unmerged(u32 part) {
+  asm("" : "+r"(part));
+  return part;
+}
+
 // (value & mask) | fill in one instruction; the compiler would spend two.
 INLINE u32 mask_and_fill(u32 value, u32 mask, u32 fill) {
   u32 result;

@@ -5,6 +5,11 @@
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Hide where an address came from, or the compiler works it out again in every turn of a loop.
+INLINE u32 opaque(u32 offset) {
+  asm volatile("" : "+r"(offset));
+  return offset;
+}
+
 template <typename T>
 INLINE const T* opaque(const T* pointer) {
   asm volatile("" : "+l"(pointer));
@@ -15,6 +20,12 @@ INLINE u8* opaque_shared(u8* pointer) {
   u32 address = shared_address(pointer);
   asm volatile("" : "+r"(address));
   return (u8*)__cvta_shared_to_generic(address);
+}
+
+// The copy engine's swizzle repeats every 1,024 bytes.
+INLINE u8* swizzle_aligned_shared() {
+  extern __shared__ __align__(1024) u8 aligned_memory[];
+  return aligned_memory;
 }
 
 INLINE void prefetch(const void* address) {

@@ -47,6 +47,19 @@ INLINE uint4 make_pairs(const float (&v)[8]) {
                     make_pair<T>(v[6], v[7]));
 }
 
+template <typename T>
+INLINE void widen_pairs(float (&v)[8], uint4 words) {
+  const u32 pairs[4] = {words.x, words.y, words.z, words.w};
+  UNROLL for (int i = 0; i < 8; ++i) v[i] = widen<T>(pairs[i / 2] >> i % 2 * 16);
+}
+
+// The nearest finite float16, twice. It needs Ampere.
+INLINE u32 finite_halves(float x) {
+  u32 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
+  return pair;
+}
+
 INLINE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -3,7 +3,7 @@
 #include "ptx/language.cuh"
 
 // Rows of 128 swizzled bytes. `start` counts in 16 bytes of shared memory.
-INLINE u64 swizzled_matrix(u32 start) { return 1ull << 62 | 64ull << 32 | 1 << 16 | start; }
+INLINE u64 swizzled_matrix(u32 start) { return 1ull << 62 | 64ull << 32 | start; }
 
 INLINE void show_copies_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;"); }
@@ -14,6 +14,11 @@ INLINE void await_all_wgmma() { asm volatile("wgmma.wait_group.sync.aligned 0;" 
 // Keeps the compiler from moving its own uses of a sum among the instructions in flight.
 INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+template <typename Sum, int TILES, int COUNT>
+INLINE void pin_all(Sum (&sums)[TILES][COUNT][4]) {
+  UNROLL for (int i = 0; i < TILES * COUNT * 4; ++i) pin(sums[i / 4 / COUNT][i / 4 % COUNT][i % 4]);
+}
 
 // Registers for each thread of a warpgroup: what one gives up, another can take.
 template <int COUNT>
@@ -53,8 +58,8 @@ INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;
                : UP_TO_##N(FLOATS, COMMA)                                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-// d += a @ b.T, with 64 rows in a and N in b. Floats take 16 columns and have a in registers.
-// Bytes take 32 columns and have it in shared memory, as b always is.
+// d += a @ b.T, with 64 rows in a and N in b, which lies in shared memory. Floats take 16 columns,
+// and bytes 32.
 #define WGMMA(N, i, j, k, l, m)                                             \
   template <typename T>                                                     \
   INLINE void wgmma(float (&d)[N / 8][4], const u32 (&a)[4], u64 b) {       \
@@ -62,9 +67,10 @@ INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;
     else ON_FLOATS(N, "f16", i, j, k, l, m);                                \
   }                                                                         \
   template <typename = void>                                                \
-  INLINE void wgmma(int (&d)[N / 8][4], u64 a, u64 b) {                     \
-    asm volatile(HEAD(N, "k32.s32.s8.s8") "%" #i ", %" #j ", 1;"            \
-                 : UP_TO_##N(INTEGERS, COMMA) : "l"(a), "l"(b));            \
+  INLINE void wgmma(int (&d)[N / 8][4], const u32 (&a)[4], u64 b) {         \
+    asm volatile(HEAD(N, "k32.s32.s8.s8") "{" NUMBERS(i, j, k, l) "}, %" #m ", 1;" \
+                 : UP_TO_##N(INTEGERS, COMMA)                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));     \
   }
 
 WGMMA(8, 4, 5, 6, 7, 8) WGMMA(16, 8, 9, 10, 11, 12)

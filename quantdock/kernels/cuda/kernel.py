@@ -8,9 +8,10 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.base import GATE_ROWS, Kernel, StackedProjection
+from quantdock.kernels.base import GATE_ROWS, Kernel, Norm, StackedProjection
 from quantdock.kernels.cuda.experts.launches import Projection, run
-from quantdock.kernels.cuda.linear import exl3, launches, packing, tiles
+from quantdock.kernels.cuda.large import rounding
+from quantdock.kernels.cuda.linear import exl3, packing
 from quantdock.kernels.cuda.linear.checks import (
     check_layer,
     check_tensor,
@@ -18,8 +19,10 @@ from quantdock.kernels.cuda.linear.checks import (
     layout_refusal,
 )
 from quantdock.kernels.cuda.linear.launches import PLAIN, Epilogue, Tiled, is_aligned
-from quantdock.kernels.cuda.linear.schedule import HOPPER, choose_schedule, expands, rounded_tokens
-from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
+from quantdock.kernels.cuda.linear.product import matmul, prepared_inputs
+from quantdock.kernels.cuda.linear.schedule import HOPPER, rounded_tokens
+from quantdock.kernels.cuda.linear.tiles import TILE_ROWS
+from quantdock.kernels.cuda.linear.transform import CHUNK
 from quantdock.kernels.cuda.runtime import driver
 from quantdock.kernels.cuda.runtime.compiler import known_capabilities
 from quantdock.kernels.cuda.runtime.driver import Gpu
@@ -28,13 +31,16 @@ from quantdock.weight.sharding import can_join, join_outputs
 
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
 _MAX_ROWS = 1 << 18  # in one launch; a grid is at most 65,535 batches deep
-_EXPANDED_AT_ONCE = 1 << 26  # weights; bounds the dense scratch
 
 
 class CudaKernel(Kernel):
-    name = "cuda"
+    """One that ``rounds`` runs large batches in int8. The other can run what it packs."""
+
     fuses_experts = True
     decodes_trellis = True
+
+    def __init__(self, name: str, *, rounds: bool) -> None:
+        self.name, self.rounds = name, rounds
 
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if torch.version.hip:
@@ -42,6 +48,8 @@ class CudaKernel(Kernel):
         major, minor = torch.cuda.get_device_capability(device)
         if reason := gpu_refusal(10 * major + minor, dtype) or layout_refusal(layout, dtype):
             return reason
+        if self.rounds and 10 * major + minor != HOPPER:
+            return "it needs a Hopper card, such as an H100: use cuda"
         try:
             known_capabilities()
         except QuantdockError as error:
@@ -49,10 +57,13 @@ class CudaKernel(Kernel):
         return None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        layer = packing.pack(weight)
+        layer = packing.pack(weight, self._rounds(weight.layout))
         if layer.codes.is_cuda:  # a launch reads its weights without waiting for earlier kernels
             torch.cuda.current_stream(layer.codes.device).synchronize()
         return list(layer)
+
+    def _rounds(self, layout: Layout) -> bool:
+        return self.rounds and rounding.rounding_of(layout) != rounding.UNROUNDED
 
     def pack_several(self, weights: Sequence[Weight], dtype: torch.dtype) -> list[list[Tensor]]:
         """As one tall matrix if they can be, since small ones take longer to launch than to do."""
@@ -61,10 +72,12 @@ class CudaKernel(Kernel):
         if first.out_features % TILE_ROWS or not all(is_alike):
             return super().pack_several(weights, dtype)
         tall = Tiled(*self.pack(join_outputs(weights)[0], dtype))
-        by_row = (tensor.tensor_split(count) for tensor in (tall.codes, tall.groups, tall.divisors))
+        by_row = tall.codes, tall.groups, tall.divisors, tall.multipliers
         return [
-            list(tall._replace(codes=codes, groups=groups, divisors=divisors))
-            for codes, groups, divisors in zip(*by_row, strict=True)
+            list(tall._replace(codes=codes, groups=groups, divisors=divisors, multipliers=others))
+            for codes, groups, divisors, others in zip(
+                *(tensor.tensor_split(count) for tensor in by_row), strict=True
+            )
         ]
 
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
@@ -88,14 +101,32 @@ class CudaKernel(Kernel):
         bias: Tensor | None,
         activation: Activation,
     ) -> Tensor:
-        if not self.fuses_gate(layout, x.device):
-            raise QuantdockError(f"the {self.name} kernel cannot fuse this layer's gate here")
         return self._multiply(x, packed, layout, bias, activation)
 
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
     ) -> Tensor:
         return self._multiply(x, packed, layout, bias, None)
+
+    def fuses_norm(self, layout: Layout, device: torch.device) -> bool:
+        return self._rounds(layout) and layout.in_features % CHUNK == 0
+
+    def multiply_normed(
+        self,
+        x: Tensor,
+        norm: Norm,
+        packed: Sequence[Tensor],
+        layout: Layout,
+        bias: Tensor | None,
+        gate: Activation | None,
+    ) -> tuple[Tensor, Tensor]:
+        is_plain = all(is_aligned(t) for t in (x, norm.residual, norm.scales[None]))
+        if not (is_plain and 0 < len(x) <= _MAX_ROWS and self.fuses_norm(layout, x.device)):
+            return super().multiply_normed(x, norm, packed, layout, bias, gate)
+        check_tensor("residual", norm.residual, x.shape, x.dtype, x.get_device())
+        check_tensor("norm's scales", norm.scales, x.shape[1:], x.dtype, x.get_device())
+        normed = rounding.Normed(norm, torch.empty_like(x))
+        return self._multiply(x, packed, layout, bias, gate, normed), normed.totals
 
     def _multiply(
         self,
@@ -104,9 +135,12 @@ class CudaKernel(Kernel):
         layout: Layout,
         bias: Tensor | None,
         gate: Activation | None,
+        normed: rounding.Normed | None = None,
     ) -> Tensor:
+        if gate and not self.fuses_gate(layout, x.device):
+            raise QuantdockError(f"the {self.name} kernel cannot fuse this layer's gate here")
         layer = Tiled(*packed)
-        gpu, encoding = check_layer(x, layer, layout, ())
+        gpu, encoding = check_layer(x, layer, layout, (), self._rounds(layout))
         check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, gpu.ordinal)
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
@@ -118,42 +152,19 @@ class CudaKernel(Kernel):
             return torch.cat(
                 [self._multiply(part, packed, layout, bias, gate) for part in x.split(_MAX_ROWS)]
             )
-        if layout.has_gather or layout.rotation or not is_aligned(x):
-            x = launches.transform(gpu, x, layer, layout)
-        if gate:
-            schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens, True)
-            return launches.multiply(gpu, x, layer, layout, encoding, schedule, bias, gate)
+        padded = exl3.padded_layout(layer, layout)
+        inputs = prepared_inputs(gpu, x, layer, padded, self._rounds(layout), normed)
         if not layer.picks.numel():
-            return self._matmul(gpu, x, layer, layout, encoding, bias)
-        rows = self._matmul(gpu, x, layer, exl3.padded_layout(layer, layout), encoding, None)
+            return matmul(gpu, inputs, layer, layout, encoding, bias, gate)
+        rows = matmul(gpu, inputs, layer, padded, encoding, None, None)
         y = rows.index_select(1, layer.picks)
         return y if bias is None else y.add_(bias.detach())
-
-    def _matmul(
-        self,
-        gpu: Gpu,
-        x: Tensor,
-        layer: Tiled,
-        layout: Layout,
-        encoding: Encoding,
-        bias: Tensor | None,
-    ) -> Tensor:
-        """``x`` is checked and transformed."""
-        if expands(gpu, tokens := len(x)):
-            mixes_after = layout.is_exl3
-            y = _multiply_expanded(gpu, x, layer, layout, encoding, None if mixes_after else bias)
-        else:
-            schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens)
-            mixes_after = layout.is_exl3 and not schedule.block.mixes_exl3
-            own_bias = None if mixes_after else bias
-            y = launches.multiply(gpu, x, layer, layout, encoding, schedule, own_bias)
-        return exl3.mix(gpu, y, layer, bias) if mixes_after else y
 
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
     ) -> Tensor:
         """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
-        gpu, projection = _projection(x, StackedProjection(list(stacked), layout))
+        gpu, projection = self._projection(x, StackedProjection(list(stacked), layout))
         rows = _run_routed(gpu, x, experts, None, [projection])
         if layout.is_exl3:
             rows = exl3.mix(gpu, rows, projection.packed, experts=experts)
@@ -181,8 +192,8 @@ class CudaKernel(Kernel):
             raise QuantdockError(
                 "the cuda kernel cannot fuse EXL3 experts, whose outputs are mixed"
             )
-        gpu, first = _projection(x, up, Epilogue(activation, gated))
-        _, second = _projection(x, down, after=first)
+        gpu, first = self._projection(x, up, Epilogue(activation, gated))
+        _, second = self._projection(x, down, after=first)
         experts, weights = experts.contiguous(), weights.float().contiguous()
         check_tensor("routing weights", weights, experts.shape, torch.float32, gpu.ordinal)
         return _run_routed(gpu, x, experts, weights, [first, second])
@@ -193,18 +204,23 @@ class CudaKernel(Kernel):
     def batch_sizes(self, max_tokens: int) -> list[int]:
         return sorted({rounded_tokens(tokens) for tokens in range(1, max_tokens + 1)})
 
-
-def _projection(
-    x: Tensor, stack: StackedProjection, epilogue: Epilogue = PLAIN, after: Projection | None = None
-) -> tuple[Gpu, Projection]:
-    layer, layout = Tiled(*stack.tensors), stack.layout
-    count = (after.packed if after else layer).codes.shape[0]
-    gpu, encoding = check_layer(x, layer, layout, (count,))
-    if not 0 < count <= _MAX_EXPERTS:
-        raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
-    if stack.bias is not None:
-        check_tensor("bias", stack.bias, (count, layout.out_features), x.dtype, gpu.ordinal)
-    return gpu, Projection(layer, exl3.padded_layout(layer, layout), encoding, stack.bias, epilogue)
+    def _projection(
+        self,
+        x: Tensor,
+        stack: StackedProjection,
+        epilogue: Epilogue = PLAIN,
+        after: Projection | None = None,
+    ) -> tuple[Gpu, Projection]:
+        layer, layout = Tiled(*stack.tensors), stack.layout
+        count = (after.packed if after else layer).codes.shape[0]
+        gpu, encoding = check_layer(x, layer, layout, (count,), self._rounds(layout))
+        if not 0 < count <= _MAX_EXPERTS:
+            raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
+        if stack.bias is not None:
+            check_tensor("bias", stack.bias, (count, layout.out_features), x.dtype, gpu.ordinal)
+        how = rounding.rounding_of(layout) if self.rounds else rounding.UNROUNDED
+        padded = exl3.padded_layout(layer, layout)
+        return gpu, Projection(layer, padded, encoding, how, stack.bias, epilogue)
 
 
 def _run_routed(
@@ -220,21 +236,3 @@ def _run_routed(
     shares = (None, None) if weights is None else weights.chunk(2)
     halves = zip(x.chunk(2), experts.chunk(2), shares, strict=True)
     return torch.cat([_run_routed(gpu, *half, projections) for half in halves])
-
-
-def _multiply_expanded(
-    gpu: Gpu,
-    x: Tensor,
-    layer: Tiled,
-    layout: Layout,
-    encoding: Encoding,
-    bias: Tensor | None,
-) -> Tensor:
-    y = x.new_empty(x.shape[0], layout.out_features)
-    step = max(1, _EXPANDED_AT_ONCE // (TILE_ROWS * layout.columns))
-    for start in range(0, len(layer.codes), step):
-        outputs = slice(start * TILE_ROWS, (start + step) * TILE_ROWS)
-        part = y[:, outputs]
-        dense = launches.expand(gpu, layer, encoding, slice(start, start + step), x.dtype)
-        torch.mm(x.detach(), dense[: part.shape[1], : x.shape[1]].T, out=part)
-    return y if bias is None else y.add_(bias.detach())

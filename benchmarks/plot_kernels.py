@@ -1,6 +1,6 @@
 """Draw docs/gpu.svg from ``benchmarks.gpu.kernels --json FILE``.
 
-python -m benchmarks.gpu.plot FILE docs/gpu.svg
+python -m benchmarks.plot_kernels FILE docs/gpu.svg
 """
 
 import argparse
