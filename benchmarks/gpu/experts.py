@@ -70,7 +70,7 @@ def ours(shape: Shape, weights: Weights, kernel: Kernel = KERNEL) -> tuple[Run, 
         Expert(cut_outputs(first, 0, inner), cut_outputs(first, inner, 2 * inner), down)
         for first, down in zip(*weights, strict=True)
     )
-    layer = QuantExperts(experts, dtype=torch.float16, kernel=kernel.name)
+    layer = QuantExperts(experts, dtype=torch.float16, rounds=kernel.rounds)
     up, down = (stacked.stack for stacked in layer.groups[0].products)
 
     def run(x: Tensor, ids: Tensor, shares: Tensor, tensors: Sequence[Tensor]) -> Tensor:

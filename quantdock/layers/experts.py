@@ -236,6 +236,7 @@ class QuantExperts(nn.Module):
     With ``weights_on_inputs``, as in Llama 4, a routing weight scales what an expert reads instead
     of what it gives. ``top_k`` and ``in_steps`` only tell ``compile_kernels`` what calls to expect.
     ``device`` is the one that computes, if not the weights' own; they stay where they are.
+    ``rounds`` asks for 8-bit activations, as a weight's own file may.
     """
 
     slots: Tensor
@@ -250,7 +251,7 @@ class QuantExperts(nn.Module):
         weights_on_inputs: bool = False,
         top_k: int = 2,
         in_steps: bool = False,
-        kernel: str | None = None,
+        rounds: bool = False,
     ) -> None:
         super().__init__()
         activation = Activation(activation) if isinstance(activation, str) else activation
@@ -263,9 +264,8 @@ class QuantExperts(nn.Module):
         self.top_k, self.in_steps = top_k, in_steps
 
         def choose(matrix: Matrix, own: torch.device) -> Kernel:
-            rounds = isinstance(matrix, Weight) and matrix.rounds_inputs
-            layout = _layout(matrix)
-            return choose_kernel(layout, device or own, dtype, kernel, routed=True, rounds=rounds)
+            asks = rounds or (isinstance(matrix, Weight) and matrix.rounds_inputs)
+            return choose_kernel(_layout(matrix), device or own, dtype, routed=True, rounds=asks)
 
         alike: dict[tuple[bool, bool, tuple[object, ...]], dict[int, list[_PackedProjection]]] = {}
         for number, (fused, gated, parts) in enumerate(_packed_in_turn(experts, dtype, choose)):

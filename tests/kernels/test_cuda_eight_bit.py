@@ -141,10 +141,10 @@ def test_every_unit_is_multiplied_once_and_nobody_waits_in_vain(
 def test_only_the_user_or_the_file_turns_it_on(
     monkeypatch, capability, file_asks, user_asks, chosen
 ):
-    monkeypatch.delenv("QUANTDOCK_KERNEL", raising=False)
+    monkeypatch.setenv("QUANTDOCK_KERNEL", user_asks or "auto")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     experts = [Expert(*[replace(random_weight(128, 128), rounds_inputs=file_asks)] * 3)] * 2
-    settings = {"dtype": torch.float16, "device": torch.device("cuda", 0), "kernel": user_asks}
+    settings = {"dtype": torch.float16, "device": torch.device("cuda", 0)}
     if chosen:
         assert QuantExperts(experts, **settings).kernel == chosen
     else:

@@ -15,6 +15,10 @@ from vllm_plugin.layers.expert_layout import DOWN, FIRST, on_all_tokens
 
 
 class QuantMoEMethod(FusedMoEMethodBase):
+    def __init__(self, moe: Any, *, rounds: bool = False) -> None:
+        super().__init__(moe)
+        self.rounds = rounds  # whether the user asks for 8-bit activations
+
     def create_weights(self, layer: Any, *args: Any, **attributes: Any) -> None:
         """The weights take no memory: one number for each row."""
         lora = get_current_vllm_config().lora_config

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,6 +54,9 @@ class PartlyPacked(nn.Module):
 
 
 class QuantLinearMethod(LinearMethodBase):
+    def __init__(self, *, rounds: bool = False) -> None:
+        self.rounds = rounds  # whether the user asks for 8-bit activations
+
     def create_weights(
         self,
         layer: Any,
@@ -218,6 +222,8 @@ class LinearLoader:
             raise self._completeness.missing(f"{self.name} its weights from output {first} on")
 
     def _linear(self, weights: Sequence[Weight]) -> QuantLinear:
+        if self.layer.quant_method.rounds:
+            weights = [replace(weight, rounds_inputs=True) for weight in weights]
         return QuantLinear(weights, dtype=self._weight.dtype)
 
     def _install(self, packed: nn.Module) -> None:
