@@ -1,6 +1,7 @@
 """Each format in each real host, against stock Transformers on the decoded weights."""
 
 import copy
+import math
 from importlib.util import find_spec
 
 import pytest
@@ -95,8 +96,14 @@ def check_served(host, errors, tolerance, names=FORMATS):
 def errors_in_vllm(folders, env, **options):
     options |= {"quantization": "quantdock", "max_model_len": 64, "kv_cache_memory_bytes": 64 << 20}
     scores = engines.run(scores_in_turn, folders, options, env=env).value
-    assert not [each for each in scores.values() if isinstance(each, str) or not each.packed_bytes]
-    return [scores[folder].error(dequantized_model(folder)) for folder in folders]
+
+    def error(folder):
+        if isinstance(found := scores[folder], str) or not found.packed_bytes:
+            print(found)
+            return math.inf
+        return found.error(dequantized_model(folder))
+
+    return list(map(error, folders))
 
 
 @needs_vllm
@@ -114,9 +121,12 @@ def test_vllm_on_two_ranks(name, tmp_path):
 
 @needs_vllm
 @pytest.mark.gpu
-def test_vllm_on_the_gpu(folders):
+@pytest.mark.parametrize("third", range(3))
+def test_vllm_on_the_gpu(third, folders):
     options = {"dtype": "float16", "enforce_eager": True, "gpu_memory_utilization": 0.03}
-    check_served("vLLM, GPU", errors_in_vllm(folders, {}, **options), 0.02)
+    check_served(
+        "vLLM, GPU", errors_in_vllm(folders[third::3], {}, **options), 0.02, list(FORMATS)[third::3]
+    )
 
 
 @real.needs_server

@@ -1,6 +1,9 @@
 """Real vLLM with dummy weights: our back end beside the stock ones.
 
     python -m benchmarks.gpu.decode [--model llama-3-8b qwen3-30b] [--bits 4 2]
+    python -m benchmarks.gpu.decode --model gpt-oss-20b --bits 4 --back-ends quantdock stock Triton
+
+gpt-oss is read from files in its published layout, and routes for itself.
 
 The engines start together (about 9 GiB of GPU memory each) and then take turns. Decoding speed is
 the difference of two output lengths, which leaves the prompt out. The pause is the slowest first
@@ -23,6 +26,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks import gpt_oss
 from benchmarks.gpu.tracing import EXTENSION, other_plugins
 
 LLAMA3_8B = {
@@ -54,8 +58,10 @@ QWEN3_30B = LLAMA3_8B | {  # cut to a third of its layers
     "head_dim": 128,
     "vocab_size": 151936,
 }
-MODELS = {"llama-3-8b": LLAMA3_8B, "qwen3-30b": QWEN3_30B}
-PEERS, PACKED_HEAD, CONTROL = ("Humming", "Marlin"), "packed-head", "control"
+GPT_OSS = "gpt-oss-20b"
+MODELS = {"llama-3-8b": LLAMA3_8B, "qwen3-30b": QWEN3_30B, GPT_OSS: gpt_oss.CONFIG}
+STOCK = "stock"  # whichever kernels vLLM chooses
+PEERS, PACKED_HEAD, CONTROL = (STOCK, "Humming", "Marlin", "Triton"), "packed-head", "control"
 SERIAL = "serial"  # torch.compile's own kernels do not start while ours drain
 STOCK_STEPS = "stock-steps"  # our kernels, with all of the launches that vLLM makes in a step
 BACK_ENDS = ("quantdock", PACKED_HEAD, SERIAL, STOCK_STEPS, *PEERS, CONTROL)
@@ -71,21 +77,21 @@ def selection(back_end: str, bits: int) -> dict[str, str]:
         return {"quantization": "omniquant"}
     if bits != 4:  # stock GPTQ refuses other widths, which only Humming's own method takes
         return {"quantization": "humming"}
-    return dict.fromkeys(["linear_backend", "moe_backend"], back_end.lower())
+    layers = ["linear_backend", "moe_backend"]
+    return {} if back_end == STOCK else dict.fromkeys(layers, back_end.lower())
 
 
-def engine(key: Key, connection: Connection) -> None:
-    """Say how long starting took, then answer each request with its seconds."""
-    (model, bits, back_end), start = key, time.perf_counter()
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
-    if back_end in PEERS:
-        os.environ["VLLM_PLUGINS"] = other_plugins()
-    if back_end == STOCK_STEPS:
-        os.environ["QUANTDOCK_QUICK_STEPS"] = "0"
-    from vllm import LLM, SamplingParams
-
-    quantization = {
+def folder_of(key: Key) -> Path:
+    """At a fixed path, because vLLM's cache of compiled graphs goes by it."""
+    (model, bits, back_end), config = key, dict(MODELS[key[0]])
+    if back_end == CONTROL:
+        config["num_hidden_layers"] = 1
+    if model == GPT_OSS:
+        folder = Path(tempfile.gettempdir(), f"quantdock-{model}-{config['num_hidden_layers']}")
+        if not (folder / "config.json").exists():
+            gpt_oss.write(folder, config)
+        return folder
+    config["quantization_config"] = {
         "quant_method": "gptq",
         "bits": bits,
         "group_size": 128,
@@ -93,16 +99,28 @@ def engine(key: Key, connection: Connection) -> None:
         "sym": True,
         "lm_head": back_end == PACKED_HEAD,
     }
-    # At a fixed path, because vLLM's cache of compiled graphs goes by it.
     folder = Path(tempfile.gettempdir(), "-".join(map(str, ("quantdock", *key))))
-    config = {**MODELS[model], "quantization_config": quantization}
-    if back_end == CONTROL:
-        config["num_hidden_layers"] = 1
     folder.mkdir(exist_ok=True)
     Path(folder, "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def engine(key: Key, folder: Path, connection: Connection) -> None:
+    """Say how long starting took, then answer each request with its seconds."""
+    (model, bits, back_end), start = key, time.perf_counter()
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    if model != GPT_OSS:
+        os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
+    if back_end in PEERS:
+        os.environ["VLLM_PLUGINS"] = other_plugins()
+    if back_end == STOCK_STEPS:
+        os.environ["QUANTDOCK_QUICK_STEPS"] = "0"
+    from vllm import LLM, SamplingParams
+
+    config = json.loads((folder / "config.json").read_text())
     llm = LLM(
         str(folder),
-        load_format="dummy",
+        load_format="auto" if model == GPT_OSS else "dummy",
         skip_tokenizer_init=True,
         worker_extension_cls=EXTENSION,
         max_model_len=LONG_PROMPT + SHORT,
@@ -184,7 +202,7 @@ def main() -> None:
     context, engines, starts = multiprocessing.get_context("spawn"), {}, {}
     for key in product(args.model, args.bits, args.back_ends):
         engines[key], theirs = context.Pipe()
-        context.Process(target=engine, args=(key, theirs)).start()
+        context.Process(target=engine, args=(key, folder_of(key), theirs)).start()
         theirs.close()
     for key, connection in list(engines.items()):
         try:
