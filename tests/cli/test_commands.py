@@ -127,7 +127,8 @@ def without_a_layer(config, tensors):
     return config, {n: t for n, t in tensors.items() if "layers.1.mlp.up_proj" not in n}
 
 
-def as_phi3_in_parts(config, tensors):
+def as_phi3_without_a_part(config, tensors):
+    config, tensors = without_a_layer(config, tensors)
     return config | {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"]}, tensors
 
 
@@ -149,7 +150,7 @@ def with_a_wrong_label(config, tensors):
     ("change", "message"),
     [
         (without_a_layer, r"layers\.1\.mlp\.up_proj.* missing"),
-        (as_phi3_in_parts, r"gate_up_proj.* missing"),
+        (as_phi3_without_a_part, r"gate_up_proj.* missing"),
         (with_nan, r"model\.norm\.weight.*NaN"),
         (with_a_misspelt_activation, 'hidden_act is "sillu"'),
         (with_a_wrong_label, "zero points"),

@@ -22,7 +22,7 @@ from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import QuantdockError
 from vllm_plugin import features
 from vllm_plugin.loading.object_storage import ObjectFiles
-from vllm_plugin.loading.row_order import check_row_order
+from vllm_plugin.loading.row_order import as_vllm_expects, check_row_order
 
 Stream = Iterable[tuple[str, Tensor]]
 
@@ -80,19 +80,8 @@ def _has_mistrals_config(model: Any, location: Path) -> bool:
 
 
 def to_load(model: Any, load: Any) -> Checkpoint:
-    """With the layers of Transformers' class, which vLLM's loaders expect, or in Mistral's own."""
-    from quantdock.checkpoint.read.architecture import model_of  # these import its models
-    from quantdock.checkpoint.read.layouts.plans import fitted, has_mistral_names
-
-    source = checkpoint(model, load)
-    check_row_order(source)
-    if has_mistral_names(source):
-        return source
-    try:
-        skeleton = model_of(source)
-    except QuantdockError:  # vLLM has a config class of its own
-        return source
-    return source if skeleton is None else fitted(source, skeleton)
+    check_row_order(source := checkpoint(model, load))
+    return as_vllm_expects(source)
 
 
 def stream(

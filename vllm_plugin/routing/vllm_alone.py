@@ -13,6 +13,7 @@ from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats.compressed_tensors import word_count
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
+from vllm_plugin.loading.row_order import as_vllm_expects
 
 # Methods that a user can name for a GPTQ file, and how each reads its zero points.
 NAMED_KERNELS = {"humming": "v2", "moe_wna16": "v1"}
@@ -66,7 +67,7 @@ def refusal(
     group_size = 1 if spec.schemes else max(spec.group_size or 1, 1)
     if any(size % group_size for size in (*sizes, *sharded_sizes)):
         return "vLLM needs whole groups in every layer and rank"
-    return _tensor_refusal(checkpoint) if checkpoint else None
+    return (_tensor_refusal(checkpoint) or _regrouping(checkpoint)) if checkpoint else None
 
 
 def misreading(checkpoint: Checkpoint, method: str | None = None) -> str | None:
@@ -167,6 +168,13 @@ def _tensor_refusal(checkpoint: Checkpoint) -> str | None:
     if _fused_parts_differ(checkpoint):
         return "vLLM cannot fuse layers that are packed differently"
     return misreading(checkpoint)
+
+
+def _regrouping(checkpoint: Checkpoint) -> str | None:
+    """vLLM cuts stacks of experts itself."""
+    moved = checkpoint.layers.keys() - as_vllm_expects(checkpoint).layers.keys()
+    name = min((name for name in moved if not is_expert(name)), default=None)
+    return name and f"{name} is fused or split otherwise than in the model"
 
 
 def _fused_parts_differ(checkpoint: Checkpoint) -> bool:

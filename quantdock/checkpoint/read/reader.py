@@ -276,7 +276,8 @@ class Checkpoint:
         format, stored, geometry = self._stored[name]
         if format.decoding == FP8:
             fp8.refuse_interleaved(name, self.config)
-        held, by_suffix = {}, {n.rpartition(".")[2]: tensor for n, tensor in tensors.items()}
+        own = (each for each in tensors if each in self.layers[name].tensor_names)
+        held, by_suffix = {}, {each.rpartition(".")[2]: tensors[each] for each in own}
         for suffix in stored.headers:
             given = by_suffix.get(suffix)
             held[suffix] = (stored.load(suffix) if given is None else given).to(device)

@@ -27,7 +27,7 @@ def weight_shape(checkpoint: Checkpoint, module: str) -> tuple[int, ...] | None:
     if (layer := checkpoint.layers.get(module)) is not None:
         return layer.out_features, layer.in_features
     header = checkpoint.files.headers.get(f"{module}.weight")
-    return header and header.shape
+    return header.shape if header else None
 
 
 class Rearranged(Checkpoint):
