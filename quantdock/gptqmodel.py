@@ -6,15 +6,16 @@ Its other backends change in one way: they accept the asymmetric GPTQ files that
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.errors import QuantdockError
+from quantdock.hosting.patching import wrap
 
 try:
     import gptqmodel
@@ -127,48 +128,31 @@ def _serve(folder: str, config: Any, options: dict[str, Any]) -> Any:
     return model
 
 
-def _extend(name: str, extension: Callable[..., Any]) -> None:
-    """Route calls of ``GPTQModel.name`` that ask for vLLM through ``extension``."""
-    original = inspect.unwrap(getattr(gptqmodel.GPTQModel, name))
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def extended(*args: Any, **kwargs: Any) -> Any:
-        options = dict(signature.bind(*args, **kwargs).arguments)
-        options.update(options.pop("kwargs", {}))
-        if normalize_backend(options.get("backend")) != gptqmodel.BACKEND.VLLM:
-            return original(*args, **kwargs)
-        return extension(original, options.pop("model_id_or_path"), options)
-
-    setattr(gptqmodel.GPTQModel, name, staticmethod(extended))
+def _for_vllm(
+    extension: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Routes the calls that ask for vLLM through ``extension``."""
+    options = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+    options.update(options.pop("kwargs", {}))
+    if normalize_backend(options.get("backend")) != gptqmodel.BACKEND.VLLM:
+        return original(*args, **kwargs)
+    return extension(original, options.pop("model_id_or_path"), options)
 
 
-def _pass_dtype_on() -> None:
-    original = inspect.unwrap(runtime.load_model_by_vllm)
-
-    @functools.wraps(original)
-    def load_model_by_vllm(model: str, **options: Any) -> Any:
-        if (dtype := _dtype.get()) is not None:
-            options.setdefault("dtype", dtype)
-        return original(model, **options)
-
-    runtime.load_model_by_vllm = load_model_by_vllm
+def _with_dtype(original: Callable[..., Any], model: str, **options: Any) -> Any:
+    if (dtype := _dtype.get()) is not None:
+        options.setdefault("dtype", dtype)
+    return original(model, **options)
 
 
-def _accept_our_zero_points() -> None:
+def _has_safe_zero_points(original: Callable[..., Any], config: Any) -> bool:
     """GPTQModel trusts asymmetric v1 files only from itself, since writers differ on a zero point
     of 0. Ours never hold one. Only that check asks this question, despite its name."""
-    original = inspect.unwrap(BaseQuantizeConfig.is_quantized_by_gptaq)
-
-    @functools.wraps(original)
-    def has_safe_zero_points(config: Any) -> bool:
-        writers = [writer for writer, _ in config.meta_get_versionable("quantizer")]
-        return "quantdock" in writers or bool(original(config))
-
-    BaseQuantizeConfig.is_quantized_by_gptaq = has_safe_zero_points
+    writers = [writer for writer, _ in config.meta_get_versionable("quantizer")]
+    return "quantdock" in writers or bool(original(config))
 
 
-_extend("from_quantized", _from_quantized)
-_extend("load", _load)
-_pass_dtype_on()
-_accept_our_zero_points()
+wrap(gptqmodel.GPTQModel, "from_quantized", partial(_for_vllm, _from_quantized))
+wrap(gptqmodel.GPTQModel, "load", partial(_for_vllm, _load))
+wrap(runtime, "load_model_by_vllm", _with_dtype)
+wrap(BaseQuantizeConfig, "is_quantized_by_gptaq", _has_safe_zero_points)

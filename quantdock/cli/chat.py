@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from quantdock.cli.checks import find_model
-from quantdock.cli.options import Dtype, Model, Revision, TrustRemoteCode, ZeroPoints
+from quantdock.cli.options import Model, Revision, RunDtype, TrustRemoteCode, ZeroPoints
 
 EXAMPLES = ["chat my-model", 'chat my-model --prompt "Hello"']
 
@@ -22,9 +22,7 @@ def chat(
     max_new_tokens: Annotated[
         int, typer.Option(min=1, help="The longest answer.", metavar="N")
     ] = 128,
-    dtype: Annotated[
-        Dtype | None, typer.Option(help="float32 on a CPU, the model's own on a GPU, unless given.")
-    ] = None,
+    dtype: RunDtype = None,
     revision: Revision = None,
     zero_points: ZeroPoints = None,
     trust_remote_code: TrustRemoteCode = False,

@@ -12,15 +12,7 @@ import typer
 from quantdock.cache import CACHE_BITS
 from quantdock.checkpoint.store.files import locate
 from quantdock.cli.checks import find_model
-from quantdock.cli.options import (
-    AsJson,
-    Column,
-    Dtype,
-    Model,
-    Revision,
-    TrustRemoteCode,
-    ZeroPoints,
-)
+from quantdock.cli.options import AsJson, Model, Revision, RunDtype, TrustRemoteCode, ZeroPoints
 from quantdock.errors import QuantdockError
 
 CacheDtype = StrEnum("CacheDtype", list(CACHE_BITS))  # type: ignore[misc]
@@ -42,7 +34,13 @@ def evaluate(
             show_default=False,
         ),
     ],
-    column: Column = None,
+    column: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The column that holds the text or chat, or PROMPT,ANSWER for a pair of columns.",
+        ),
+    ] = None,
     baseline: Annotated[
         str | None, typer.Option(help="A model to measure KL divergence from.", metavar="MODEL")
     ] = None,
@@ -59,9 +57,7 @@ def evaluate(
     window_length: Annotated[
         int, typer.Option(min=2, help="Tokens in each window.", metavar="N")
     ] = 512,
-    dtype: Annotated[
-        Dtype | None, typer.Option(help="float32 on a CPU, the model's own on a GPU, unless given.")
-    ] = None,
+    dtype: RunDtype = None,
     as_json: AsJson = False,
     revision: Revision = None,
     zero_points: ZeroPoints = None,

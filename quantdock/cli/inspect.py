@@ -70,4 +70,4 @@ def _show_plan(source: str, revision: str | None, capability: str, as_json: bool
         raise QuantdockError(f"{source} has no config.json to plan from")
     # The engine's adapter knows what the engine offers; the core does not.
     plan = entry_points(group="quantdock.planners")["vllm"].load()(config, capability)
-    print(json.dumps(plan.to_dict(), indent=2) if as_json else plan)
+    print(json.dumps(vars(plan), indent=2) if as_json else plan)

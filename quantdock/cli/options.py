@@ -43,10 +43,6 @@ RepoId = Annotated[
     str | None,
     typer.Option(metavar="OWNER/NAME", help="Where you will publish it, for the card's commands."),
 ]
-Column = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="The column that holds the text or chat, or PROMPT,ANSWER for a pair of columns.",
-    ),
+RunDtype = Annotated[
+    Dtype | None, typer.Option(help="float32 on a CPU, the model's own on a GPU, unless given.")
 ]

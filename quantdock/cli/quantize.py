@@ -27,6 +27,7 @@ EXAMPLES = [
 
 
 def quantize(
+    context: typer.Context,
     model: Model,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The folder to write.", metavar="FOLDER")
@@ -145,21 +146,12 @@ def quantize(
     if output is not None and not dry_run:
         check_output(output, overwrite, found, repo_id)
 
+    from quantdock.quantize.recipe import Recipe
     from quantdock.quantize.recipe_file import load_recipe
 
-    settings = load_recipe(
-        recipe,
-        method=method and method.lower(),
-        bits=bits,
-        size=size,
-        head_bits=head_bits,
-        embedding_bits=embedding_bits,
-        group_size=group_size,
-        symmetric=symmetric or None,
-        rotation=rotation and rotation.lower(),
-        codebook=codebook and codebook.lower(),
-        samples=samples,
-    )
+    flags = {key: value for key, value in context.params.items() if key in Recipe.model_fields}
+    flags |= {key: flags[key].lower() for key in ("method", "rotation", "codebook") if flags[key]}
+    settings = load_recipe(recipe, **flags | {"symmetric": symmetric or None})
     for text in texts:
         text.check()
 

@@ -17,21 +17,19 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
     check_against_model(checkpoint)
     checkpoint.check_dense_values()
     spec, sizes = checkpoint.spec, Sizes.of(checkpoint)
+    summary = {
+        "format": spec.format if spec else "dense",
+        "description": checkpoint.describe(),
+        "dense_bytes": sizes.dense_bytes,
+        "total_bytes": sizes.total_bytes,
+    }
     if spec is None:
-        return {
-            "format": "dense",
-            "description": checkpoint.describe(),
-            "dense_bytes": sizes.dense_bytes,
-            "total_bytes": sizes.total_bytes,
-            "serve": shlex.join(["vllm", "serve", source]),
-        }
+        return summary | {"serve": shlex.join(["vllm", "serve", source])}
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     layouts = (checkpoint.weight(name, device).layout for name in checkpoint.layers)
     kernels = Counter(choose_kernel(layout, device, dtype).name for layout in layouts)
     zero_points = None if spec.rotation or spec.format == "exl3" else checkpoint.zero_points
-    return {
-        "format": spec.format,
-        "description": checkpoint.describe(),
+    return summary | {
         "bits": spec.bits,
         "group_size": spec.group_size,
         "act_order": checkpoint.has_act_order,
@@ -39,8 +37,6 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
         "saving": round(sizes.saving, 4),
         "packed_layers": len(checkpoint.layers),
         "packed_bytes": sizes.packed_bytes,
-        "dense_bytes": sizes.dense_bytes,
-        "total_bytes": sizes.total_bytes,
         "zero_points": zero_points and zero_points.convention,
         "zero_points_evidence": zero_points and zero_points.evidence,
         "device": device.type,

@@ -36,20 +36,23 @@ class Patch:
         return f"has changed what {self.target} does"
 
     def apply(self) -> None:
-        """Safe to repeat."""
-        owner, name = locate(self.target)
-        original, replacement = getattr(owner, name), self.replacement
-        applied = getattr(original, "quantdock_patches", ())
-        if replacement in applied:
-            return
+        wrap(*locate(self.target), self.replacement)
 
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
 
-        patched.quantdock_patches = (*applied, replacement)  # type: ignore[attr-defined]
-        unbound = isinstance(inspect.getattr_static(owner, name), classmethod | staticmethod)
-        setattr(owner, name, staticmethod(patched) if unbound else patched)
+def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Safe to repeat."""
+    original = getattr(owner, name)
+    applied = getattr(original, "quantdock_patches", ())
+    if replacement in applied:
+        return
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    patched.quantdock_patches = (*applied, replacement)  # type: ignore[attr-defined]
+    unbound = isinstance(inspect.getattr_static(owner, name), classmethod | staticmethod)
+    setattr(owner, name, staticmethod(patched) if unbound else patched)
 
 
 def locate(target: str) -> tuple[Any, str]:

@@ -193,19 +193,10 @@ class Run:
 
     def _settle(self, texts: Texts, journal: Journal | None) -> tuple[Allocation, list[str]]:
         allocation, estimate = self._allocation, None
-        if not allocation.is_settled:
-            costs = self._costs(texts, journal)
-            best = self._budget.choose(costs)
-            chosen = zip(allocation.matrices, best.matrices, strict=True)
-            estimate = sum(
-                costs[m.path][m.choices.index(own.choices[0])]
-                for m, own in chosen
-                if m.path in costs
-            )
-            allocation = best
-        return allocation, allocation_lines(
-            allocation, self._budget.file_bytes(allocation), estimate
-        )
+        if any(len(matrix.choices) > 1 for matrix in allocation.matrices):
+            allocation, estimate = self._budget.choose(self._costs(texts, journal))
+        size = self._budget.file_bytes(allocation)
+        return allocation, allocation_lines(allocation, size, estimate)
 
     def _costs(self, texts: Texts, journal: Journal | None) -> dict[str, list[float]]:
         costs = journal.load("costs") if journal and journal.has("costs") else {}

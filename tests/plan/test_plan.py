@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock.errors import QuantdockError
-from quantdock.hosting.plan import Backend, Choices, Device, Engine, Model, make_plan
+from quantdock.hosting.plan import make_plan
+from quantdock.hosting.plan.facts import Backend, Choices, Device, Engine, Model
 from tests.plan.gemmas import GEMMA2_9B, GEMMA3_1B, LLAMA_8B
 from vllm_plugin.planning.backends import IGNORING_BACKENDS, Setup, plan_for_vllm, vllm_engine
 
@@ -41,7 +42,7 @@ def plan(config, device, setup=None, **choices):
 def test_plan_for_a_card(config, capability, expected):
     result = plan_for_vllm(config, capability)
     assert (result.dtype, result.attention, result.guard) == expected
-    assert json.loads(json.dumps(result.to_dict()))["dtype_reason"] in str(result)
+    assert json.loads(json.dumps(vars(result)))["dtype_reason"] in str(result)
 
 
 def test_volta_is_told_that_the_wheel_does_not_cover_it():

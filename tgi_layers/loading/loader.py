@@ -19,7 +19,6 @@ from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 from tgi_layers.features import FEATURES, LOADING, MIXED_LAYERS
 from tgi_layers.loading.cuts import Rank, separate_heads
-from tgi_layers.loading.embedding import ScaledEmbedding
 from tgi_layers.loading.tensors import TensorSource
 from tgi_layers.server import tgi_module
 
@@ -55,6 +54,21 @@ class Share(tgi.Weight):
         # LoRA asks the weight for its device. Granite scales it in place if it can, so no tensor.
         linear.weight = SimpleNamespace(device=self.device)
         return linear
+
+
+class ScaledEmbedding(nn.Module):
+    """Each rank holds the whole table, which is small, and so needs no sum over the ranks."""
+
+    def __init__(self, table: QuantEmbedding | RowEmbedding, device: torch.device) -> None:
+        super().__init__()
+        self.table = table
+        # Stands in for the weight, which Gemma and Granite multiply in place.
+        self.scale = nn.Parameter(torch.ones(1, dtype=table.dtype, device=device), False)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        known = (token_ids >= 0) & (token_ids < self.table.num_embeddings)  # TGI zeroes the rest
+        rows: Tensor = self.table(token_ids * known)
+        return rows * (self.scale * known[..., None])
 
 
 def rank_of(weights: tgi.Weights) -> Rank:

@@ -11,7 +11,7 @@ from torch import nn
 
 from quantdock.errors import QuantdockError
 from quantdock.hosting import plan
-from quantdock.hosting.plan import Backend, Choices, Device, Engine, Model, Plan
+from quantdock.hosting.plan.facts import Backend, Choices, Device, Engine, Model
 from quantdock.hosting.plan.float16 import FLOAT16_MAX
 from quantdock.hosting.plan.overflow_guard import OverflowGuard, residual_scale
 from tgi_layers import defaults
@@ -115,7 +115,7 @@ def make_plan(
     launch: Launch,
     choices: Choices,
     is_ours: bool,
-) -> tuple[Plan | None, str | None]:
+) -> tuple[plan.Plan | None, str | None]:
     """The plan, and the dtype for TGI: None where its own choice stands."""
     if not plan.enabled():
         return None, choices.dtype

@@ -10,13 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantdock.hosting.plan.decide import Plan, make_plan
+from quantdock.hosting.plan import Plan, make_plan
 from quantdock.hosting.plan.facts import (
     AMPERE,
     TURING,
     Backend,
     Capability,
-    Choices,
     Device,
     Engine,
     Model,
@@ -85,13 +84,7 @@ def vllm_engine(
     )
 
 
-def plan_for_vllm(
-    config: Mapping[str, Any],
-    capability: str | float | Capability,
-    *,
-    dtype: str | None = None,
-    backend: str | None = None,
-) -> Plan:
+def plan_for_vllm(config: Mapping[str, Any], capability: str | float | Capability) -> Plan:
     """The plan on an NVIDIA card that is not here, with vLLM as pip installs it and nvcc."""
     model, device = Model.from_config(config), Device.nvidia(capability)
     limits: tuple[str, ...] = ()
@@ -102,7 +95,7 @@ def plan_for_vllm(
         )
     setup = Setup(prefix_lm=config.get("model_type") == "paligemma")
     engine = vllm_engine(model, device, setup, limits=limits)
-    return make_plan(model, device, engine, Choices(dtype, backend and backend.upper()))
+    return make_plan(model, device, engine)
 
 
 def _backends(model: Model, device: Device, setup: Setup) -> tuple[Backend, ...]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from quantdock.checkpoint.config.names import TOKEN_ROWS
@@ -34,15 +33,6 @@ class Allocation:
     tied: str | None  # the embedding that is the head too
     head: str | None  # in the model, tied or not
     unpacked: tuple[str, ...]  # the other linear layers of the blocks, by their names in the output
-
-    @property
-    def is_settled(self) -> bool:
-        return all(len(matrix.choices) == 1 for matrix in self.matrices)
-
-    def settled(self, chosen: Mapping[str, Precision | None]) -> Allocation:
-        """``chosen`` has an entry for each matrix's path."""
-        matrices = tuple(replace(each, choices=(chosen[each.path],)) for each in self.matrices)
-        return replace(self, matrices=matrices)
 
     def precision(self, matrix: Matrix, setting: Precision) -> Precision:
         inputs, size = matrix.shape[1], setting.group_size

@@ -6,6 +6,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -49,12 +50,15 @@ class Budget:
         """Of the weight files, or a little more."""
         return self._dense_bytes + sum(self._growth(*each) for each in allocation.packed().items())
 
-    def choose(self, costs: Costs) -> Allocation:
+    def choose(self, costs: Costs) -> tuple[Allocation, float]:
+        """With what it costs."""
         units = list(self._units.values())
         losses = [np.sum([costs.get(m.path, [0.0]) for m in unit], 0) for unit in units]
         picks = best_mix([self._loads(unit) for unit in units], losses, self._room)
-        chosen = zip(units, picks, strict=True)
-        return self._allocation.settled({m.path: m.choices[i] for unit, i in chosen for m in unit})
+        chosen = {m.path: m.choices[i] for unit, i in zip(units, picks, strict=True) for m in unit}
+        matrices = tuple(replace(m, choices=(chosen[m.path],)) for m in self._allocation.matrices)
+        cost = sum(loss[pick] for loss, pick in zip(losses, picks, strict=True))
+        return replace(self._allocation, matrices=matrices), cost
 
     def _growth(self, matrix: Matrix, stated: Precision | None) -> int:
         """What packing a matrix adds to the files, which is less than nothing."""
