@@ -4,8 +4,6 @@ GPTQModel refuses labels that it does not know before vLLM loads any plugin, and
 Its other backends change in one way: they accept the asymmetric GPTQ files that quantdock writes.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar

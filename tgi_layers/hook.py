@@ -3,8 +3,6 @@
 ``quantdock_tgi.pth`` calls ``install`` when, and only when, a process imports TGI's server.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 A patch whose target has moved or changed is left out, which turns off only what needs it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """One driver for every method and model: a block at a time on the device, the rest on disk."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from collections.abc import Callable, Sequence

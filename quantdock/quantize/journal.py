@@ -1,7 +1,5 @@
 """Finished blocks, kept in a hidden folder beside the output so that a stopped run can resume."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """From a finished journal to the tensors and the config of the new folder."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any

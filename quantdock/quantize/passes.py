@@ -1,7 +1,5 @@
 """The original model and the quantized one, run side by side over the windows, block by block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 

@@ -1,7 +1,5 @@
 """Every setting that decides a quantizer's output."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 import regex

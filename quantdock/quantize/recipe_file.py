@@ -1,7 +1,5 @@
 """A recipe from a YAML file and the command line, with errors that name the line or the flag."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any

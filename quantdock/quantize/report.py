@@ -1,7 +1,5 @@
 """What a run says about its result on the terminal."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ Two patches stay for the life of the process. The rest hold only while a packed 
 dense model never meets them.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator

@@ -4,8 +4,6 @@ Asking vLLM's FlashInfer backend would import FlashInfer, which starts CUDA, and
 has no vLLM to ask. Tests hold these tables to vLLM's own answers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

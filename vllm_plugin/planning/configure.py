@@ -1,7 +1,5 @@
 """The plan, applied to vLLM's configuration before any worker starts."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What a worker does to a float16 model between building it and loading its weights."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

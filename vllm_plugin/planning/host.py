@@ -1,7 +1,5 @@
 """Facts about this machine and this installation, found without starting CUDA."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """The model card. It is written from the finished folder, so that it describes no other."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

@@ -3,8 +3,6 @@
 Nothing here imports torch or an engine, so a plan can be made for any GPU from any machine.
 """
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from typing import NamedTuple

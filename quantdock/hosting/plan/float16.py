@@ -1,7 +1,5 @@
 """Refuses weights that float16 would turn into infinities."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Windows of tokens to calibrate on, drawn at random from a source of text."""
 
-from __future__ import annotations
-
 import random
 import re
 from typing import Any

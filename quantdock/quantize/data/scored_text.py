@@ -1,7 +1,5 @@
 """The windows of tokens that ``quantdock eval`` scores: all of a text, and a chat's answers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any

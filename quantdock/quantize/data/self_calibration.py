@@ -1,7 +1,5 @@
 """Calibration text that the model writes itself, so that nothing more is downloaded."""
 
-from __future__ import annotations
-
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence

@@ -3,8 +3,6 @@
 Output errors are computed from each input's second moment, so no candidate needs a forward pass.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

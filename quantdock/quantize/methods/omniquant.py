@@ -5,8 +5,6 @@ we solve for their starting values, round with error feedback, and train them af
 codes held (``tuning_epochs``), which is both faster and better.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -3,8 +3,6 @@
 Every step is done in float16 and in upstream's order, which reproduces its weights bit for bit.
 """
 
-from __future__ import annotations
-
 import re
 import warnings
 from pathlib import Path

@@ -4,8 +4,6 @@ A layer is given the inputs of the model quantized so far and is fitted to the o
 outputs. One that writes to the residual stream also corrects the error already in that stream.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress

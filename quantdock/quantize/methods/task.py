@@ -1,7 +1,5 @@
 """What the driver hands a method for each block."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from quantdock.quantize.model.anatomy import Stage

@@ -1,7 +1,5 @@
 """Gradient descent on the difference between a quantized block's output and the original's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

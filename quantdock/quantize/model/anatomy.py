@@ -1,7 +1,5 @@
 """What the quantizers need to know about one block. Names are relative to the block."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """One of a model's own blocks while it is loaded, in float32. Names are relative to it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

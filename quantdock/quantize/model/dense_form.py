@@ -1,7 +1,5 @@
 """A checkpoint of any format as the tensors that `convert --to dense` would write, one by one."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Where a scale on a layer's input can go. Each guess is tried, and kept if it changes nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Run a block over the calibration windows and watch what its layers receive."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """Where in a checkpoint each of a model's tensors is, and what our output calls it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """A Transformers model with no weights of its own: each part is read from disk when needed."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """What a model does with text: which blocks run, what is in them, and which embeddings it reads."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """A block's anatomy, from watching it run on a few tokens."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Which scale for each input channel makes a layer easiest to round."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """RotorQuant without calibration, as engines run it at load: rotate each group, then round."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -4,8 +4,6 @@ Every function maps a block's tensors, by name, to others that compute the same 
 differentiable, and work in whatever dtype they are given.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

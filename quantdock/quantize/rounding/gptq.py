@@ -4,8 +4,6 @@ H is the second moment of the layer's input. The first sweep is GPTQ's, in activ
 fixed groups, so that the file needs no ``g_idx``. Later sweeps are coordinate descent.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

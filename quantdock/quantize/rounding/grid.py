@@ -4,8 +4,6 @@ A weight is ``level * scale``. Levels are ``code - zero`` on an affine grid, or 
 Gaussian codebook. They are kept as floats until `Grid.to_weight`.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple

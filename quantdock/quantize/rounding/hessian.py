@@ -1,7 +1,5 @@
 """The second moment of a layer's input, and how far calibration's estimate of it is trusted."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 

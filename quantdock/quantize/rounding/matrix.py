@@ -1,7 +1,5 @@
 """From a matrix and the second moment of its input to a packed weight, in each method's way."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

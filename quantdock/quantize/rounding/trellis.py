@@ -4,8 +4,6 @@ Between streams the feedback is GPTQ's. Inside one, every path of the Viterbi se
 own errors forward, so it loses nothing by choosing 64 codes together.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

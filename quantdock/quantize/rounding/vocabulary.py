@@ -1,7 +1,5 @@
 """Quantizing the embedding and the head, which have a row for each token of the vocabulary."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The precision of each matrix, or its choices, and the config that tells a reader so."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

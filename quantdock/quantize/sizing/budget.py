@@ -1,7 +1,5 @@
 """The best mix of widths that fits a size, or an average number of bits."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import defaultdict

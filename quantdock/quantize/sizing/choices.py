@@ -1,7 +1,5 @@
 """Which matrices a recipe quantizes, and the precisions that it leaves open for each."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections import defaultdict

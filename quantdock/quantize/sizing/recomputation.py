@@ -1,7 +1,5 @@
 """A backward pass through a whole model that holds one block, and one hidden state, at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path

@@ -5,8 +5,6 @@ gradient there of the log-probability of a token drawn from the model itself. So
 prices every layer, and each is really rounded at each width to find ``d``.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """An allocation in a few lines for the terminal."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The one reader of text, for calibration and for scoring. It needs neither torch nor a model."""
 
-from __future__ import annotations
-
 import os
 from contextlib import closing
 from pathlib import Path

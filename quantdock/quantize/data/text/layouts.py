@@ -1,7 +1,5 @@
 """The text or chat in one record, in each of the layouts that training tools write."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator
