@@ -21,7 +21,7 @@ from quantdock.weight.packing import round_up
 
 _MOST_STAGES = 16
 _FEWEST_ROUNDED = 96  # rows for each expert
-_ROOM = 1.45  # for so many times its fair share of them
+_ROOM = 1.25  # for so many times its fair share of them
 
 
 class GroupedBlock(NamedTuple):

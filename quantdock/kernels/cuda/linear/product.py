@@ -14,8 +14,7 @@ from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
 from quantdock.kernels.cuda.runtime.driver import Gpu
 from quantdock.weight import Layout
 
-FEWEST_ROUNDED = 65  # tokens
-FEWEST_PERSISTENT = 257
+FEWEST_ROUNDED, FEWEST_PERSISTENT = 97, 129  # tokens
 _EXPANDED_AT_ONCE = 1 << 26  # weights; bounds the dense scratch
 
 
@@ -28,7 +27,9 @@ def prepared_inputs(
     gpu: Gpu, x: Tensor, layer: Tiled, layout: Layout, may_round: bool, normed: Normed | None
 ) -> Tensor | Rounded:
     """Normalised, transformed and rounded, in as few launches as the layer allows."""
-    rounds = may_round and len(x) >= FEWEST_ROUNDED and _may_persist(gpu, layout)
+    # Wide codes and floats take longer to round, so they gain later.
+    fewest = FEWEST_PERSISTENT if layout.has_floats or layout.bits == 8 else FEWEST_ROUNDED
+    rounds = may_round and len(x) >= fewest and _may_persist(gpu, layout)
     is_plain = not (layout.has_gather or layout.rotation)
     if rounds and is_aligned(x) and (is_plain or rounding.fuses_rotation(layout)):
         factors = None if is_plain else layer.factors

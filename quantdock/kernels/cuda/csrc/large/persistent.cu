@@ -191,7 +191,7 @@ struct Persistent {
     // The gate's chunks are staged before those of `up`.
     const u32 own_chunk = GATED && ROUTED ? warp + lane / 16 * WARPS : 2 * warp + lane / 16;
     UNROLL for (int first = 0; first < TOKENS; first += STAGED) {
-      if (first >= batch.count) break;
+      if (ROUTED && first >= batch.count) break;
       meet_warps<32 * WARPS>(1);  // the last ones have been read
       UNROLL for (int at = 0; at < STAGED && first + at < TOKENS; at += 16) {
         u32 pieces[4];
