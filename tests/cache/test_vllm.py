@@ -167,7 +167,10 @@ def test_a_model(runs, name):
     exact, allowed = rounding_errors(model, folder, CASES[name][1], tokens)
     errors = (logprobs - exact).abs()
     print(name, torch.stack([errors.mean(), allowed.mean()]))
-    allowed += 0.025 * (name == "MTP")  # what its recurrent layers' kernels add in float16
+    if name == "MTP":  # its recurrent layers' kernels err in float16 with any cache
+        plain = engines.score(folder, tokens, **SETTINGS, enforce_eager=True).value
+        print("with vLLM's own cache", noise := (plain - exact).abs().mean())
+        allowed += noise
     assert errors.mean() < 1.4 * allowed.mean() < 0.7 * exact.std()  # garbage errs by more
     assert 0.08 < errors[-ANSWER:].mean() / allowed[-ANSWER:].mean() < 2  # the cache was read
     assert "without FlashAttention" not in future.result().log
