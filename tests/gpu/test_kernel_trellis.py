@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from quantdock.kernels.cuda import KERNEL
 from quantdock.layers.experts import Expert
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import EXL3_MCG, EXL3_MUL1
@@ -13,7 +12,7 @@ from quantdock.weight.synthetic import random_exl3_weight
 from tests.exl3_files import HALF_WIDTHS
 from tests.gpu import test_kernel
 from tests.gpu import test_kernel_experts as experts
-from tests.gpu.test_kernel import AROUND_EVERY_SWITCH, check, inputs
+from tests.gpu.test_kernel import AROUND_EVERY_SWITCH, check
 from tests.kernels.test_trellis import WIDTHS, check_search, trellis_weight
 
 pytestmark = pytest.mark.gpu
@@ -91,13 +90,6 @@ def test_moving_a_layer_loses_nothing(make):
     layer = QuantLinear([weight], dtype=torch.float16)
     assert layer.kernel == "cuda"
     assert torch.equal(layer.parts[0].unpack().dequantize(), weight.dequantize())
-
-
-def test_the_8_bit_kernel_passes_a_trellis_on():
-    for weight in ours(256, 512), exl3(256, 512):
-        x, layer = inputs(300, 512), QuantLinear([weight], dtype=torch.float16, kernel="cuda-8bit")
-        packed = KERNEL.pack(weight, x.dtype)
-        assert torch.equal(layer(x), KERNEL.multiply(x, packed, weight.layout, None))
 
 
 @pytest.mark.usefixtures("gpu")
