@@ -37,22 +37,51 @@ def eagle(root):
     ]
 
 
-def mtp(root):
-    """Quantizers leave the MTP block dense, with its experts. Such a model, and its twin."""
+def mtp(root, is_packed=False):
+    """Most quantizers leave the MTP block dense, with its experts. A model, and its twin."""
     model = tiny("Qwen3NextForCausalLM")
     dense, packed = write_twins(model, root)
     block = f"model.layers.{model.config.layer_types.index('full_attention')}."
-    stored = load_file(dense / "model.safetensors")
-    added = {n.replace(block, "mtp.layers.0."): t for n, t in stored.items() if n.startswith(block)}
-    for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
-        added[f"mtp.{norm}.weight"] = stored["model.norm.weight"].clone()
-    added["mtp.fc.weight"] = torch.randn(128, 256, generator=torch.manual_seed(0)) / 16
-    changes = {
-        "tensors": lambda tensors: tensors.update(added),
-        "config": lambda config: config.update(num_nextn_predict_layers=1),
-    }
-    folders = (edited(each, root / f"{each.name}-mtp", **changes) for each in (packed, dense))
-    return [(folder, {"method": "mtp", "num_speculative_tokens": 1}) for folder in folders]
+
+    def add_block(stored):
+        source = stored if is_packed else load_file(dense / "model.safetensors")
+        own = [name for name in source if name.startswith(block)]
+        stored |= {name.replace(block, "mtp.layers.0."): source[name].clone() for name in own}
+        for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+            stored[f"mtp.{norm}.weight"] = stored["model.norm.weight"].clone()
+        stored["mtp.fc.weight"] = torch.randn(128, 256, generator=torch.manual_seed(0)) / 16
+
+    return _with_a_block(root, (packed, dense), add_block, 1)
+
+
+def _with_a_block(root, twins, add_block, drafts):
+    changes = {"tensors": add_block, "config": lambda c: c.update(num_nextn_predict_layers=1)}
+    folders = (edited(each, root / f"{each.name}-mtp", **changes) for each in twins)
+    return [(folder, {"method": "mtp", "num_speculative_tokens": drafts}) for folder in folders]
+
+
+def mtp_after_the_layers(root, architecture):
+    """DeepSeek and GLM store the block as one more layer. A packed model, and its twin."""
+    model = tiny(architecture)
+    layers, same = model.config.num_hidden_layers, torch.eye(model.config.hidden_size)
+    for layer in model.model.layers:  # the token alone then says much of the next one
+        layer.self_attn.o_proj.weight.data /= 8
+    model.model.embed_tokens.weight.data /= model.model.embed_tokens.weight.std() / 4
+    last, block = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
+
+    def add_block(stored):
+        added = {n.removeprefix(last): t for n, t in stored.items() if n.startswith(last)}
+        norm = stored["model.norm.weight"]
+        added |= {f"{name}.weight": torch.ones_like(norm) for name in ("enorm", "hnorm")}
+        added |= {
+            "eh_proj.weight": torch.cat([4 * same, same / 8], 1),
+            "shared_head.norm.weight": norm,
+            "shared_head.head.weight": stored["lm_head.weight"],
+            "embed_tokens.weight": stored["model.embed_tokens.weight"],
+        }
+        stored |= {block + name: tensor.clone() for name, tensor in added.items()}
+
+    return _with_a_block(root, reversed(write_twins(model, root)), add_block, 2)
 
 
 def every_kind(root, **shape):

@@ -1,4 +1,6 @@
-"""Draft models, and a shortcut of DeepSeek's, which our CPU platform can load but never runs."""
+"""Each layer of a draft, and a shortcut of DeepSeek's that only a GPU takes."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -10,12 +12,23 @@ from tests.vllm_plugin import drafts
 
 pytestmark = pytest.mark.engine
 
+DEEPSEEK = partial(drafts.mtp_after_the_layers, architecture="DeepseekV3ForCausalLM")
 
-@pytest.mark.parametrize(("build", "part"), [(drafts.eagle, "qkv_proj"), (drafts.mtp, "experts")])
-def test_each_layer_of_a_draft_is_its_dense_twins(tmp_path, build, part):
-    found, expected = (
-        engines.run(loaded.weights, *case, env=ENVIRONMENT).value[0] for case in build(tmp_path)
+
+@pytest.mark.parametrize(
+    ("build", "part", "is_4_bit"),
+    [
+        (drafts.eagle, "qkv_proj", False),
+        (drafts.mtp, "experts", False),
+        pytest.param(partial(drafts.mtp, is_packed=True), "experts", True, marks=pytest.mark.slow),
+        pytest.param(DEEPSEEK, "experts", True, marks=pytest.mark.slow),
+    ],
+)
+def test_each_layer_of_a_draft_is_its_dense_twins(tmp_path, build, part, is_4_bit):
+    (found, _, (packed_layers, _)), (expected, *_) = (
+        engines.run(loaded.weights, *case, env=ENVIRONMENT).value for case in build(tmp_path)
     )
+    assert bool(packed_layers) == is_4_bit
     own = [name for name in expected if ".layers." in name or name.endswith(".fc")]
     assert any(name.endswith(part) for name in own)
     for name in own:

@@ -2,14 +2,16 @@
 
 import json
 import random
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 from tests import engines
+from tests.models import dequantized_model
 from tests.vllm_plugin import drafts, gpu_runner, speculating
 from tests.vllm_plugin.compare import EXACT
+from tests.vllm_plugin.folders import add_adapter, quantized
 from tests.vllm_plugin.speculating import GREEDY, SAMPLED, answers, drafted_and_accepted
 
 pytestmark = pytest.mark.engine
@@ -79,15 +81,51 @@ def test_on_two_ranks_and_with_preemption(served, kind, options):
 
 @slow
 @pytest.mark.parametrize("kind", ["ngram", "draft_model", "eagle"])
-def test_with_a_low_bit_cache(served, cases, kind):
-    """Which tokens are still held in full depends on a step's length, so near ties may turn."""
-    result = served(kind, kv_cache_dtype="rotorquant4")
+def test_with_a_low_bit_cache(served, kind):
+    result, plain = (served(each, kv_cache_dtype="rotorquant4") for each in (kind, "none"))
     tokens, _, (drafted, accepted) = result.value
-    gaps = speculating.gaps_to_the_best(cases["none"][0], tokens[: len(GREEDY)])
-    plain = served("none", kv_cache_dtype="rotorquant4").value[0][: len(GREEDY)]
-    print(gaps.mean(), speculating.gaps_to_the_best(cases["none"][0], plain).mean(), gaps.max())
-    assert gaps.mean() < 0.01 and accepted > drafted / 2
+    assert tokens[: len(GREEDY)] == plain.value[0][: len(GREEDY)] and accepted > drafted / 2
     assert " 0 decoder layers fused" not in result.log
+
+
+def greedy(folder, draft, adapter=None):
+    from vllm.lora.request import LoRARequest
+
+    llm = speculating.load(folder, draft, enable_lora=bool(adapter), kv_cache_memory_bytes=64 << 20)
+    if adapter:
+        llm.generate = partial(llm.generate, lora_request=LoRARequest("own", 1, str(adapter)))
+    return [answer.token_ids for answer in answers(llm, GREEDY, 20)], drafted_and_accepted(llm)
+
+
+def assert_greedy_tokens_stay(folder, draft, *adapter):
+    runs = (engines.run(greedy, folder, each, *adapter, env=EXACT) for each in (draft, None))
+    (tokens, counts), (plain, _) = (run.value for run in runs)
+    assert tokens == plain and counts[0] > 0
+    return counts
+
+
+@slow
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "opt", "mixtral"])
+def test_other_families_draft_for_themselves(tmp_path, family):
+    folder = quantized(tmp_path, family)
+    draft = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3}
+    drafted, accepted = assert_greedy_tokens_stay(folder, draft)
+    assert drafted - accepted <= 3
+
+
+@slow
+def test_an_mtp_block_with_packed_experts(tmp_path):
+    (folder, draft), (twin, _) = drafts.mtp_after_the_layers(tmp_path, "Glm4MoeForCausalLM")
+    counts = assert_greedy_tokens_stay(folder, draft)
+    assert engines.run(greedy, twin, draft).value[1] == counts and counts[1] > 10
+
+
+@slow
+@pytest.mark.parametrize("kind", ["ngram", "eagle"])
+def test_with_an_adapter(cases, tmp_path, kind):
+    folder, draft = cases[kind]
+    adapter = add_adapter(dequantized_model(folder), tmp_path / "adapter")
+    assert assert_greedy_tokens_stay(folder, draft, adapter)[1] > 0
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(cases):

@@ -35,6 +35,7 @@ def obstacle(config: Any) -> str | None:
         "parallel drafting": drafts.parallel_drafting,
         "several MTP modules": drafts.use_multi_module_mtp(),
         "recurrent layers": any(each.is_hybrid or each.is_attention_free for each in models),
+        "latent attention": any(each.use_mla for each in models),  # it decodes a token at a time
         "an encoder-decoder model": model.is_encoder_decoder,
         "a draft model beside images or sound": has_model and model.supports_multimodal_inputs,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
