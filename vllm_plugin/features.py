@@ -35,7 +35,7 @@ ATTENTION = _feature(
 )
 LARGE_HEADS = _feature("attention with large heads before Ampere", "heads over 256 fail there")
 OVERLAP = _feature("overlapping torch.compile's kernels with ours", "decoding is slower")
-FUSED_GATES = _feature("fusing an MLP's activation into its projection", "each MLP is slower")
+FUSION = _feature("fusing activations and norms into projections", "each layer is slower")
 QUICK_STEPS = _feature("decoding with fewer launches", "a small model decodes a sixth slower")
 REPLAYED_VERIFICATION = _feature(
     "verifying drafts in one launch", "speculation is slower where the host sets the pace"

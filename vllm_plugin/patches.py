@@ -171,7 +171,7 @@ def _create_model(
     if model_config.quantization in decision.OUR_METHODS:
         with failing_safe(features.OVERLAP):
             _overlap_launches(vllm_config)
-        install(FUSE_GATES)
+        install(FUSE)
         if vllm_config.device_config.device_type == "cuda" and enabled(steps.SWITCH_VARIABLE):
             with failing_safe(features.QUICK_STEPS):
                 install(*QUICK_STEPS)
@@ -217,11 +217,15 @@ def _wait_first(original: Original, kernel: Any, code: Any) -> None:
 
 
 def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    with failing_safe(features.FUSED_GATES):
-        from vllm_plugin.speed.fusion import fuse_gates
+    with failing_safe(features.FUSION):
+        from vllm_plugin.speed.fusion import fuse_gates, fuse_norms
 
-        if count := fuse_gates(graph, backend.vllm_config.scheduler_config.max_num_batched_tokens):
-            features.logger.info("quantdock: fused the activations of %d MLPs", count)
+        max_tokens = backend.vllm_config.scheduler_config.max_num_batched_tokens
+        counts = fuse_gates(graph, max_tokens), fuse_norms(graph, max_tokens)
+        if any(counts):
+            features.logger.info(
+                "quantdock: fused the activations of %d MLPs and %d norms", *counts
+            )
     return original(backend, graph, *args, **kwargs)
 
 
@@ -322,10 +326,10 @@ INDUCTOR_WAITS = Patch(
     "Inductor skips the wait where it sees no need, but older kernels may still be running.",
     ("code",),
 )
-FUSE_GATES = Patch(
+FUSE = Patch(
     "vllm.compilation.backends:VllmBackend.__call__",
     _compile_graph,
-    (features.FUSED_GATES,),
+    (features.FUSION,),
     "vLLM keeps Inductor's early hook for itself, and the later ones see an activation in pieces.",
     ("graph",),
 )
@@ -375,4 +379,4 @@ GPTQMODEL = Patch(
     (features.OLDER_CALLS,),
     "GPTQModel refuses the call that its own examples for vLLM once made.",
 )
-PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE_GATES, *QUICK_STEPS, *DRAFTS)
+PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE, *QUICK_STEPS, *DRAFTS)
