@@ -139,6 +139,7 @@ def load(kind: str, back_end: str) -> Any:
 def engine(key: Key, connection: Connection) -> None:
     """Say that it has started, then call each function that it is sent on its ``LLM``."""
     llm = load(*key)
+    rates(llm)  # whatever is compiled on first use
     connection.send(None)
     while call := connection.recv():
         connection.send(call(llm))
@@ -207,6 +208,7 @@ def main() -> None:
     parser.add_argument("--back-ends", nargs="+", choices=back_ends, default=back_ends[:2])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--gate", type=Path, help="once all have started, wait for this file")
     args = parser.parse_args()
     context, engines = multiprocessing.get_context("spawn"), {}
     for key in product(args.kinds, args.back_ends):
@@ -216,10 +218,12 @@ def main() -> None:
     for key, connection in list(engines.items()):
         try:
             connection.recv()
-            ask(connection, rates)
         except (EOFError, OSError):
             print(*key, "did not start")
             del engines[key]
+    print(f"{len(engines)} engines are ready", flush=True)
+    while args.gate and not args.gate.exists():
+        time.sleep(0.2)
     turns = [{key: ask(each, rates) for key, each in engines.items()} for _ in range(args.rounds)]
     titles = (f"{f'tokens/s for {users}':>20} {'speed-up':>8}" for users in USERS)
     print(f"\n{'':30}", *titles, "tokens a step")
