@@ -28,7 +28,7 @@ SHAPE = {
     "eos_token_id": 2,
     "tie_word_embeddings": False,
 }
-GPTQ = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 32}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 PARTS = {
     "qkv_proj": {"q_proj": 128, "k_proj": 64, "v_proj": 64},
     "gate_up_proj": {"gate_proj": 256, "up_proj": 256},
@@ -125,8 +125,8 @@ def fp8(scale_name, *others, block=None, joint="."):
 
 
 def gptq(layer, weight, bits=4):
-    packed = round_affine(weight, bits, 32)
-    parts = write_layer("gptq_v2", packed)
+    packed = round_affine(weight, bits, 32, sym=True)
+    parts = write_layer("gptq", packed)
     return {f"{layer}.{name}": part for name, part in parts.items()}, packed.dequantize()
 
 
@@ -192,7 +192,7 @@ def fp8_without_config(root):
     return packed_copy(dense_twin(root, "llama"), fp8("weight_scale_inv", block=128), None)
 
 
-def mistral_fp8(root):
+def mistral_fp8(root, **shape):
     rope = {"rope_type": "yarn", "rope_theta": 1e6, "beta_fast": 32.0, "beta_slow": 1.0, **YARN}
     rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
     settings = {
@@ -201,13 +201,13 @@ def mistral_fp8(root):
         "llama_4_scaling": PARAMS["llama_4_scaling"],
     }
     stated = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
-    twin = dense_twin(root, "ministral3", **settings)
+    twin = dense_twin(root, "ministral3", **settings, **shape)
     return packed_copy(twin, fp8("weight_scale_inv", "activation_scale"), stated)
 
 
-def mistral_own(root, keeps_both=False):
+def mistral_own(root, keeps_both=False, **shape):
     """With ``keeps_both``, as on the hub, the files for Transformers stay beside these."""
-    folder, tensors = mistral_fp8(root), {}
+    folder, tensors = mistral_fp8(root, **shape), {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # each feature beside its partner
             tensor = tensor.view(-1, 2, 16, 128).transpose(1, 2).reshape(-1, 128)
