@@ -71,6 +71,9 @@ FORMATS = {
     "ModelOpt, FP8 and NVFP4": published("mo-mixed"),
     **vendor_files.BUILDERS,
     "EXL3": exl3_files.folder,
+    "EXL3, half bits and a packed embedding": lambda root: exl3_files.folder(
+        root, "gemma2", widths=exl3_files.HALF_WIDTHS, embedding_bits=4
+    ),
 }
 # TGI has no class for these models.
 NOT_IN_TGI = vendor_files.BUILDERS.keys() - {

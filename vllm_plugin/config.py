@@ -19,6 +19,7 @@ class OmniQuantConfig(QuantizationConfig):
     """Holds nothing: which layers are packed, and how, shows when their tensors arrive."""
 
     name = "omniquant"
+    rounds = False  # whether it asks for 8-bit activations
 
     def __init__(self) -> None:
         features.require(features.PACKED)
@@ -62,8 +63,10 @@ class OmniQuantConfig(QuantizationConfig):
         if isinstance(layer, GateLinear):  # small, and it has fast paths for dense weights only
             return UnquantizedLinearMethod()
         if isinstance(layer, LinearBase):
-            return QuantLinearMethod()
-        return QuantMoEMethod(layer.moe_config) if isinstance(layer, RoutedExperts) else None
+            return QuantLinearMethod(rounds=self.rounds)
+        if isinstance(layer, RoutedExperts):
+            return QuantMoEMethod(layer.moe_config, rounds=self.rounds)
+        return None
 
 
 class RotorQuantConfig(OmniQuantConfig):
@@ -78,7 +81,11 @@ class QuantdockConfig(OmniQuantConfig):
     name = "quantdock"
 
 
+class EightBitConfig(OmniQuantConfig):
+    name, rounds = "quantdock-8bit", True
+
+
 def register_methods() -> None:
-    for config in QuantdockConfig, OmniQuantConfig, RotorQuantConfig, AwqIpexConfig:
+    for config in QuantdockConfig, EightBitConfig, OmniQuantConfig, RotorQuantConfig, AwqIpexConfig:
         register_quantization_config(config.name)(config)
     register_quantization_config("awq_ipex")(AwqIpexConfig)

@@ -39,15 +39,28 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     patterns = "tokenizer*", "vocab.*", "*.tiktoken", "*.model"
-    if not any(any(folder.glob(pattern)) for pattern in patterns):
-        return None
+    has_usual, tekken = any(any(folder.glob(each)) for each in patterns), folder / "tekken.json"
+    # Mistral's own class has no chat template, and lacks parts of the usual interface.
+    options = {"mistral_format": False} if tekken.exists() else {}
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if has_usual:
+            return AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, **options
+            )
+        return _from_tekken(tekken) if tekken.exists() else None
     except Exception as error:  # the tokenizers library raises bare Exceptions
         hint = "; pass --trust-remote-code to run it" * ("trust_remote_code" in str(error))
         raise QuantdockError(
             f"{folder}: cannot load the tokenizer: {first_line(error)}{hint}"
         ) from error
+
+
+def _from_tekken(path: Path) -> Any:
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    tokenizer = convert_tekken_tokenizer(str(path))
+    tokenizer.add_bos_token = True  # as Mistral's own does
+    return tokenizer
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:

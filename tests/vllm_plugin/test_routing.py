@@ -213,6 +213,25 @@ def test_a_start_opens_the_checkpoint_once_to_decide_and_once_to_load(gptq):
     assert engines.run(openings).value == 2
 
 
+def test_a_config_file_asks_every_layer_for_eight_bit_activations(tmp_path):
+    folder = quantize_folder(save_dense(tiny_model("mixtral"), tmp_path / "a"), tmp_path / "b")
+    (path := tmp_path / "serve.yaml").write_text("quantization: quantdock-8bit\n")
+
+    def asked():
+        from quantdock.layers import experts, linear
+        from tests.vllm_plugin.planning.simulated import _serve_parser
+
+        parsed = _serve_parser().parse_args(["serve", str(folder), "--config", str(path)])
+        with (
+            patch.object(linear, "choose_kernel", wraps=linear.choose_kernel) as of_layers,
+            patch.object(experts, "choose_kernel", wraps=experts.choose_kernel) as of_experts,
+        ):
+            engines.load(folder, quantization=parsed.quantization)
+        return [{call.kwargs["rounds"] for call in s.mock_calls} for s in (of_layers, of_experts)]
+
+    assert engines.run(asked).value == [{True}, {True}]
+
+
 def test_a_draft_is_judged_by_its_files_too(gptq):
     def method():
         from vllm.config import ModelConfig

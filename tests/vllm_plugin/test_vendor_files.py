@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from quantdock.modeling.evaluation import load_tokenizer, render_chat
 from tests import engines, vendor_files
 from tests.published.folders import FOLDERS
 from tests.vendor_files import PARAMS, save, twin_of
@@ -39,7 +40,7 @@ def assert_is_the_twin(scores, folder):
 def with_vision_and_tekken(root):
     folder = vendor_files.mistral_own(root, keeps_both=True, vocab_size=131072)
     shutil.copy(files("mistral_common") / "data/tekken_240911.json", folder / "tekken.json")
-    for path in folder.glob("tokenizer*"):
+    for path in *folder.glob("tokenizer*"), folder / "chat_template.jinja":
         path.unlink()
     block = "vision_encoder.transformer.layers.0"
     layers = [*(f"attention.w{n}" for n in "qkvo"), *(f"feed_forward.w{n}" for n in "123")]
@@ -96,6 +97,9 @@ def test_mistrals_folder_as_on_the_hub(tmp_path, cli):
 
     for name in "config.json", "model.safetensors":
         (folder / name).unlink()
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer("Hello world").input_ids == [1, 22177, 4304]  # by mistral-common
+    assert render_chat([{"role": "user", "content": "Hi"}], tokenizer, "") == "<s>[INST]Hi[/INST]"
     code, _, error = cli("chat", folder, "--prompt=Hello", "--max-new-tokens=2")
     assert code == 0, error
     assert cli("convert", folder, "--to=dense", "--dtype=float32", "-o", tmp_path / "out")[0] == 0

@@ -58,6 +58,7 @@ class ExpertsLoader:
         names = (f"{projection}_{kind}" for projection in (FIRST, DOWN) for kind in kinds)
         self._parameters: dict[str, Any] = {name: getattr(layer, name) for name in names}
         self._takes_adapters = layer.quant_method.moe_kernel is not None
+        self._rounds = layer.quant_method.rounds
         self._device = layer.w2_weight.device
         self._quantize: Callable[[Tensor], Weight] | None = None
         self._uncut_down: Tensor | None = None
@@ -211,6 +212,7 @@ class ExpertsLoader:
             weights_on_inputs=layer.apply_router_weight_on_input,
             top_k=layer.top_k,
             in_steps=self._takes_adapters,
+            rounds=self._rounds,
         )
         install(layer, self.name, packed)
 

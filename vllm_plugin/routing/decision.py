@@ -21,7 +21,7 @@ from vllm_plugin import features
 from vllm_plugin.loading import sources
 from vllm_plugin.routing import vllm_alone
 
-OUR_METHODS = ("quantdock", "omniquant", "rotorquant", "awq-ipex", "awq_ipex")
+OUR_METHODS = ("quantdock", "quantdock-8bit", "omniquant", "rotorquant", "awq-ipex", "awq_ipex")
 # vLLM's names for the formats that we read too. They ask for a format, not for its kernels.
 _GPTQ_AND_AWQ = ("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin", "marlin")
 _OTHER_FORMATS = (
