@@ -36,9 +36,12 @@ def answers(llm, settings, tokens=40, **common):
     return [each.outputs[0] for each in llm.generate(prompts, params, use_tqdm=False)]
 
 
+def counters(llm):
+    return {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+
+
 def drafted_and_accepted(llm):
-    counts = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
-    kinds = "draft", "accepted"
+    counts, kinds = counters(llm), ("draft", "accepted")
     return [counts.get(f"vllm:spec_decode_num_{kind}_tokens", 0) for kind in kinds]
 
 

@@ -11,7 +11,7 @@ from tests import engines
 from tests.models import dequantized_model
 from tests.vllm_plugin import drafts, gpu_runner, speculating
 from tests.vllm_plugin.compare import EXACT
-from tests.vllm_plugin.folders import add_adapter, quantized
+from tests.vllm_plugin.folders import add_adapter, edited, quantized
 from tests.vllm_plugin.speculating import GREEDY, SAMPLED, answers, drafted_and_accepted
 
 pytestmark = pytest.mark.engine
@@ -35,7 +35,8 @@ def serve(folder, draft, options):
         for answer in others[:-1]
         for step, token in zip(answer.logprobs, answer.token_ids, strict=True)
     ]
-    return [answer.token_ids for answer in greedy + others], scores, counts
+    preemptions = speculating.counters(llm)["vllm:num_preemptions"]
+    return [answer.token_ids for answer in greedy + others], scores, counts, preemptions
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,8 @@ def served(cases):
 
 
 def assert_changes_nothing(served, kind, **options):
-    (tokens, scores, counts), plain = served(kind, **options).value, served("none", **options).value
+    tokens, scores, counts, _ = served(kind, **options).value
+    plain = served("none", **options).value
     assert tokens == plain[0]
     assert scores == pytest.approx(plain[1], abs=1e-3)
     return counts
@@ -73,17 +75,30 @@ def test_greedy_and_seeded_answers_are_those_without_it(served, kind, least_acce
 
 @slow
 @pytest.mark.parametrize("kind", ["ngram", "draft_model", "eagle"])
-@pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"num_gpu_blocks_override": 3}])
-def test_on_two_ranks_and_with_preemption(served, kind, options):
-    drafted, accepted = assert_changes_nothing(served, kind, **options)
+def test_on_two_ranks(served, kind):
+    drafted, accepted = assert_changes_nothing(served, kind, tensor_parallel_size=2)
     assert accepted > drafted / 2
+
+
+@slow
+@pytest.mark.parametrize("kind", ["ngram", "draft_model", "eagle"])
+def test_with_preemption(served, kind):
+    tight = {"block_size": 32, "num_gpu_blocks_override": 8}
+    drafted, accepted = assert_changes_nothing(served, kind, **tight)
+    assert accepted > drafted / 2 and served(kind, **tight).value[3] > 0
+
+
+@slow
+def test_under_torch_compile(served):
+    compiled = served("eagle", compilation_config={"mode": 3}).value
+    assert compiled[0] == served("none").value[0] and compiled[2] == served("eagle").value[2]
 
 
 @slow
 @pytest.mark.parametrize("kind", ["ngram", "draft_model", "eagle"])
 def test_with_a_low_bit_cache(served, kind):
     result, plain = (served(each, kv_cache_dtype="rotorquant4") for each in (kind, "none"))
-    tokens, _, (drafted, accepted) = result.value
+    tokens, _, (drafted, accepted), _ = result.value
     assert tokens[: len(GREEDY)] == plain.value[0][: len(GREEDY)] and accepted > drafted / 2
     assert " 0 decoder layers fused" not in result.log
 
@@ -128,6 +143,29 @@ def test_with_an_adapter(cases, tmp_path, kind):
     assert assert_greedy_tokens_stay(folder, draft, adapter)[1] > 0
 
 
+@slow
+def test_a_dense_model_with_a_packed_draft(cases):
+    folder, draft = cases["draft_model"]
+    drafted, accepted = assert_greedy_tokens_stay(folder.with_name("plain"), draft)
+    assert accepted > drafted / 2
+
+
+@slow
+def test_a_drafts_copy_of_the_head_follows_a_reload(cases, tmp_path):
+    folder, draft = cases["eagle"]
+    other = edited(folder, tmp_path / "other", tensors=lambda found: found["lm_head.weight"].neg_())
+
+    def accepted_after_a_reload():
+        llm = speculating.load(other, draft)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        answers(llm, GREEDY)
+        return drafted_and_accepted(llm)
+
+    drafted, accepted = engines.run(accepted_after_a_reload, env=EXACT).value
+    assert accepted > drafted / 2
+
+
+@slow
 def test_a_model_that_drafts_for_itself_is_always_right(cases):
     """So the draft's cache misses no token, whatever the chunks, the prefixes and the limits."""
     folder, draft = cases["draft_model"]

@@ -93,10 +93,12 @@ class WheelCpuWorker(CPUWorker):
         if drafter and self._has_stale_copies:
             draft_heads.refresh(drafter.speculator)
         self._has_stale_copies = False
-        if self.vllm_config.quant_config is None:
+        models = [self.get_model()] if self.vllm_config.quant_config is not None else []
+        models += [drafter.model] if drafter else []
+        if not models:
             return
         is_eager = self.compilation_config.mode == CompilationMode.NONE
-        for model in filter(None, (self.get_model(), self.model_runner.get_draft_model())):
+        for model in models:
             narrow_heads(model)
             if is_eager and self.parallel_config.tensor_parallel_size == 1 and not self.lora_config:
                 fused += fuse_layers(model, self.model_config.dtype)

@@ -28,7 +28,8 @@ class SpeculatingRunner(StandaloneCPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         self._settings = self.vllm_config.speculative_config
-        self.structured_outputs_worker.mask_stride += self._settings.num_speculative_tokens
+        self.decode_query_len += self._settings.num_speculative_tokens
+        self.structured_outputs_worker.mask_stride = self.decode_query_len
         if self._settings.method not in NGRAMS:
             self.drafter = DraftModel(self)
 
@@ -55,7 +56,8 @@ class SpeculatingRunner(StandaloneCPUModelRunner):
             rows += range(first, end)
         counts = np.array([len(drafts) + 1 for drafts in self._drafts])
         batch.logits_indices = torch.tensor(rows)
-        batch.cu_num_logits_np[1:] = counts.cumsum()  # the tensor shares its memory
+        batch.cu_num_logits_np[1:] = counts.cumsum()
+        batch.cu_num_logits = torch.from_numpy(batch.cu_num_logits_np)
         batch.expanded_idx_mapping = torch.from_numpy(batch.idx_mapping_np.repeat(counts))
         places = np.arange(len(rows)) - batch.cu_num_logits_np[:-1].repeat(counts)
         batch.expanded_local_pos = torch.from_numpy(places).int()
