@@ -7,6 +7,7 @@ import torch
 
 import quantdock
 from quantdock import QuantdockError
+from tests import vendor_files
 from tests.conformance.tiny import tiny
 from tests.modeling.folders import TOKENS, packed_layers
 from tests.models import dequantized_model, prompt_logprobs, quantize_folder, save_dense, tiny_model
@@ -71,6 +72,18 @@ def test_packed_tables_and_experts_that_cannot_be_cut(tmp_path):
         for path, found in zip(paths, torch.load(tmp_path / f"{rank}.pt"), strict=True):
             expected = prompt_logprobs(quantdock.load_model(path, dequantize=True), TOKENS)
             torch.testing.assert_close(found[1], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_layers_that_were_joined_or_split(tmp_path):
+    builders = vendor_files.in_unlike_parts, vendor_files.stored_fused, vendor_files.gpt_oss
+    paths = [build(tmp_path / build.__name__) for build in builders]
+    torch.multiprocessing.spawn(one_rank, (paths, tmp_path), nprocs=2)
+    for rank in range(2):
+        for path, found in zip(paths, torch.load(tmp_path / f"{rank}.pt"), strict=True):
+            twin = dequantized_model(path)
+            expected = prompt_logprobs(twin, TOKENS), embedding_gradient(twin)
+            torch.testing.assert_close(found[1:], expected, atol=1e-3, rtol=0)
 
 
 def test_other_kinds_of_parallelism_are_refused_by_name(folders):

@@ -34,7 +34,7 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
 STACKED = {
-    "gpt_oss": FAMILIES["mixtral"],
+    "gpt_oss": FAMILIES["mixtral"] | {"tie_word_embeddings": False},
     "llama4_text": FAMILIES["mixtral"] | {"intermediate_size_mlp": 64},
 }
 KEPT_EXPERTS = {"ct-w4": "mixtral", "ct-mixed": "qwen3_moe", "ar-w4-gptq": "qwen3_moe"}
@@ -153,7 +153,7 @@ def source(family, folder):
 
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(family, **TINY, **(FAMILIES | STACKED)[family])
+            AutoConfig.for_model(family, **TINY | (FAMILIES | STACKED)[family])
         )
         for parameter in model.parameters():
             if parameter.ndim > 1:

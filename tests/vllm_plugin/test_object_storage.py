@@ -7,7 +7,7 @@ import time
 import pytest
 
 from benchmarks.server import free_port
-from tests import engines
+from tests import engines, vendor_files
 from tests.models import dequantized_model, prompt_logprobs
 from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, TOKENS, measure
 from tests.vllm_plugin.folders import MIXED_LAYERS, quantized, relabelled
@@ -90,6 +90,13 @@ def test_zero_points_are_detected_in_experts_that_no_config_describes(storage, t
     result = measure(uri, env=environment, tensor_parallel_size=2)
     assert result.value.error(dequantized_model(folder)) < FLOAT32_ERROR
     assert "zero points v2 (detected" in result.log
+
+
+def test_stacks_of_experts_are_read_one_expert_at_a_time(storage, tmp_path):
+    environment, upload = storage
+    folder = vendor_files.gpt_oss(tmp_path)
+    result = measure(upload(folder, "gpt-oss"), env=environment)
+    assert result.value.error(dequantized_model(folder)) < FLOAT32_ERROR
 
 
 def test_a_truncated_object_is_named(storage, tmp_path):
