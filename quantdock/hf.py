@@ -82,7 +82,7 @@ def _from_pretrained(
         model, report = stock_from_pretrained(
             cls, source, *arguments, output_loading_info=True, **options
         )
-        if not _skipped_packed_layers(report) or not holds_packed_layers(locate(base, **hub)):
+        if not _skipped_packed_layers(report) or not _is_ours(locate(base, **hub), {}):
             return (model, report) if wants_report else model
         del model
 

@@ -91,9 +91,8 @@ def load_checkpoint(
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and Transformers' report on what it loaded."""
     config, source, load = copy.deepcopy(config), None, Load(checkpoint, dequantize)
-    if not (checkpoint.layers or checkpoint.scaled):
-        load.checkpoint = check_against_model(checkpoint)
-    if load.checkpoint is checkpoint and not (checkpoint.layers or checkpoint.scaled):
+    is_dense = not (checkpoint.layers or checkpoint.scaled)
+    if is_dense and check_against_model(checkpoint) is checkpoint:
         checkpoint.check_dense_values()
         source = checkpoint.folder
     else:

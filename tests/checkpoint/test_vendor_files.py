@@ -120,12 +120,9 @@ def test_gpt_oss_needs_no_label(tmp_path):
 
 
 @pytest.mark.parametrize("build", [vendor_files.modelopt_fp8, vendor_files.fp8_without_config])
-def test_from_pretrained_does_not_drop_the_scales(build, tmp_path, monkeypatch):
-    from transformers import PreTrainedModel
+def test_from_pretrained_does_not_drop_the_scales(build, tmp_path):
+    import quantdock.hf  # noqa: F401
 
-    from quantdock.hf import _from_pretrained
-
-    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(_from_pretrained))
     assert_is_the_twin(AutoModelForCausalLM.from_pretrained(folder := build(tmp_path)), folder)
 
 

@@ -28,9 +28,12 @@ _OTHER_FORMATS = (
     *("compressed-tensors", "auto-round", "inc", "fp8", "mxfp4", "gpt_oss_mxfp4"),
     *("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
 )
-_OUR_SUFFIXES = (*CODE_SUFFIXES, ".qkt_smooth_scale", ".weight_quantizer.scales")
-_OF_FLOATS = (".weight_scale", "_scale_inv", ".down_proj_blocks")
-# By these labels gpt-oss's loader expects raw bytes, and vLLM rounds the KV cache with no scales.
+_OUR_SUFFIXES = (
+    *(*CODE_SUFFIXES, ".qkt_smooth_scale", ".weight_quantizer.scales"),
+    *(".weight_scale", "_scale_inv", ".down_proj_blocks"),
+)
+# Hidden from models that we serve: gpt-oss's loader would expect raw bytes, and vLLM would keep
+# ModelOpt's KV cache in FP8 without its scales.
 _READ_BY_MODELS = ("mxfp4", "modelopt")
 
 logger = init_logger("vllm.quantdock")
@@ -143,9 +146,7 @@ def _leave_to_vllm(model: Any, spec: Spec | None, checkpoint: Checkpoint | None)
         checkpoint.check_scales()
         checkpoint.check_dense_values()
     if model.quantization is None:
-        rounding = ", which do not round activations or the KV cache as its config asks" * bool(
-            spec and spec.changes
-        )
+        rounding = ", without its scheme for activations or the cache" * bool(spec and spec.changes)
         logger.info_once(
             "quantdock: vLLM serves this model itself; --quantization quantdock runs it on "
             f"quantdock's kernels{rounding}"
@@ -192,7 +193,7 @@ def _looks_packed(model: Any, load: Any) -> bool:
         from vllm.transformers_utils.repo_utils import file_or_path_exists
 
         if load.load_format != "dummy" and (names := list(_tensor_names(model))):
-            return any(name.endswith(_OUR_SUFFIXES + _OF_FLOATS) for name in names)
+            return any(name.endswith(_OUR_SUFFIXES) for name in names)
         if model.model_arch_config.quantization_config or any(
             file_or_path_exists(model.model, name, model.revision) for name in SIDE_FILES
         ):

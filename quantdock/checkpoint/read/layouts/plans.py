@@ -65,7 +65,8 @@ def _regrouped(checkpoint: Checkpoint, fusion: Fusion) -> Plan:
 def _from_mistral(checkpoint: Checkpoint, config: Any) -> Checkpoint:
     """It rotates neighbouring features of a head, where Transformers rotates its two halves."""
     heads = {"wq": config.num_attention_heads, "wk": config.num_key_value_heads}
-    size, plan = config.head_dim or config.hidden_size // config.num_attention_heads, {}
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads["wq"]
+    plan = {}
     for module in _modules(checkpoint):
         if module in _MISTRAL_ENDS:
             plan[_MISTRAL_ENDS[module]] = [Piece(module)]
