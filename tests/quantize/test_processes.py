@@ -14,8 +14,8 @@ import pytest
 
 from quantdock.quantize import driver
 from tests.conformance.tiny import tiny
-from tests.models import save_dense, tiny_model
-from tests.quantize.tiny import contents, quantize
+from tests.models import quantize_folder, save_dense, tiny_model
+from tests.quantize.tiny import contents, in_fp8, quantize
 
 
 def outcomes(root, jobs):
@@ -69,6 +69,19 @@ def test_peak_memory_does_not_grow_with_a_budget_or_with_experts(tmp_path, archi
     (code, short), (long_code, long) = outcomes(tmp_path, jobs).values()
     print(f"{architecture}: {short >> 20} MiB with 2 blocks, {long >> 20} MiB with 20")
     assert code == long_code == 0 and long < 1.2 * short
+
+
+@pytest.mark.slow
+def test_a_quantized_source_takes_no_more_memory_than_a_dense_one(tmp_path):
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 49152}
+    dense = save_dense(tiny_model(**shape).bfloat16(), tmp_path / "dense")
+    in_fp8(dense, tmp_path)
+    quantize_folder(dense, tmp_path / "gptq", group_size=128, lm_head=True)
+    light = {"method": "rtn", "held_out": 0, "group_size": 128}  # so that decoding would show
+    jobs = {n: light | {"source": n, "output": f"{n}-out"} for n in ("dense", "fp8", "gptq")}
+    codes, peaks = zip(*outcomes(tmp_path, jobs).values(), strict=True)
+    print({name: f"{peak >> 20} MiB" for name, peak in zip(jobs, peaks, strict=True)})
+    assert not any(codes) and max(peaks) < 1.02 * peaks[0]
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from tests.conformance.twins import write_twins
 from tests.golden_layers import GOLDEN
 from tests.models import save_dense
 from tests.published.folders import FOLDERS, with_tokenizer
-from tests.quantize.tiny import quantize, slow
+from tests.quantize.tiny import in_fp8, quantize, slow
 from tests.vllm_plugin.folders import edited, quantized
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the config asks for")
@@ -40,24 +40,6 @@ def assert_alike(source, twin, root, **settings):
 def decoded(source, root):
     convert_model(Checkpoint(source), "dense", root / "twin")
     return root / "twin"
-
-
-def in_fp8(dense, root):
-    """As DeepSeek publishes, with a twin that owes nothing to our reader."""
-    values = {}
-
-    def pack(tensors):
-        for name in [n for n in tensors if n.endswith("proj.weight")]:
-            blocks = [-(-size // 128) for size in tensors[name].shape]
-            scale = tensors[name].abs().max().float() / 448
-            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale_inv"] = scale.expand(blocks).clone()
-            values[name] = (tensors[name].float() * scale).bfloat16()
-
-    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    label = {"config": lambda config: config.update(quantization_config=settings)}
-    source = edited(dense, root / "fp8", tensors=pack, **label)
-    return source, edited(dense, root / "twin", tensors=lambda tensors: tensors.update(values))
 
 
 KEPT = FOLDERS | {
@@ -123,7 +105,7 @@ def test_fp8_is_calibrated_as_its_twin_and_named(settings, tmp_path):
         assert f"Precision of the original: `{precision}`" in card
 
 
-@pytest.mark.parametrize("block", ["model.layers.2.", "mtp.layers.0.", "model.mtp_block.0."])
+@pytest.mark.parametrize("block", ["model.layers.2.", "mtp.layers.0.", "model.draft.0."])
 def test_an_mtp_block_is_kept_whole_and_declared_dense(block, tmp_path):
     model = tiny("DeepseekV3ForCausalLM", num_hidden_layers=2).bfloat16()
     last = "model.layers.1."

@@ -6,6 +6,7 @@ import torch
 from quantdock.quantize import driver
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.recipe_file import load_recipe
+from tests.vllm_plugin.folders import edited
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "opt", "mixtral"]
 SMALL = {"group_size": 32, "samples": 16, "sequence_length": 64, "held_out": 2}
@@ -18,6 +19,24 @@ def with_outliers(model):
         if name.endswith(("input_layernorm.weight", "self_attn_layer_norm.weight")):
             parameter[::16] += 3
     return model
+
+
+def in_fp8(dense, root):
+    """As DeepSeek publishes, with a twin that owes nothing to our reader."""
+    values = {}
+
+    def pack(tensors):
+        for name in [n for n in tensors if n.endswith("proj.weight")]:
+            blocks = [-(-size // 128) for size in tensors[name].shape]
+            scale = tensors[name].abs().max().float() / 448
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scale.expand(blocks).clone()
+            values[name] = (tensors[name].float() * scale).bfloat16()
+
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    label = {"config": lambda config: config.update(quantization_config=settings)}
+    source = edited(dense, root / "fp8", tensors=pack, **label)
+    return source, edited(dense, root / "twin", tensors=lambda tensors: tensors.update(values))
 
 
 def quantize(source, output, *, calibration=None, device="cpu", overwrite=False, **settings):

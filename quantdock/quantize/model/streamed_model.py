@@ -188,9 +188,9 @@ class StreamedModel:
         for name in names:
             readers[self.source_of(name).stored].append(name)
         tensors = {}
-        release_freed_memory()
         for stored, sharing in readers.items():
             whole, made = self.stored.read(stored), {}
+            release_freed_memory()
             for name in sharing:
                 if (source := self.sources[name]) not in made:
                     made[source] = self.on_device(source.view(whole))
