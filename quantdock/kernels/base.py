@@ -11,11 +11,13 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
 from quantdock.weight import (
+    GRIDS,
     INTEGER_LEVELS,
     MAX_LEVEL,
     NO_ROTATION,
     OFFSETS,
     TRELLIS,
+    WIDE_LEVELS,
     Layout,
     Weight,
 )
@@ -35,6 +37,10 @@ def decoding_refusal(layout: Layout, affine_widths: Sequence[int] = (2, 3, 4, 8)
     """What neither of our fast kernels decodes."""
     if layout.decoding == OFFSETS:
         return "it takes integer zero points, not real offsets"
+    if layout.decoding == WIDE_LEVELS:
+        return "it has no decoder for IQ4's levels"
+    if layout.decoding in GRIDS:
+        return "it has no decoder for the grids of IQ1 to IQ3"
     widths = (2, 3, 4) if layout.decoding in (INTEGER_LEVELS, TRELLIS) else affine_widths
     if layout.bits not in widths and not layout.is_exl3:
         return f"it has no {layout.bits}-bit decoder for this format"

@@ -28,6 +28,8 @@ OFFSETS = 9
 EXL3_AND_A_HALF = 10  # EXL3_MUL1, where every second weight takes one more than ``bits``
 EXL3_HASHES = EXL3_3INST, EXL3_MCG, EXL3_MUL1, EXL3_AND_A_HALF
 RINGS = 11  # EXL3's embeddings
+WIDE_LEVELS = 12  # GGUF's IQ4
+GRIDS = range(13, 20)  # GGUF's IQ1 to IQ3; see ``grids``
 RING_WINDOWS = 1 << 16
 FLOAT_NAMES = {FP8: "FP8", NVFP4: "NVFP4", MXFP4: "MXFP4"}
 
@@ -106,11 +108,13 @@ class Weight:
 
         (code - zero) * scale      codebook[code] * scale      code * scale + offset
 
-    A codebook of int8 is ascending, symmetric, odd and within MAX_LEVEL. One of float32 is
-    ``floats.float_codebook``. Four-bit floats have scales that a kernel can hold in a byte each:
-    NVFP4's are E4M3 numbers over ``divisors``, and MXFP4's are powers of two. One with two
-    rows makes the codes a trellis: then ``scales`` is [N, 1], and groups are only the rotation's.
-    One with a level for each of the RING_WINDOWS makes each group a ring.
+    A codebook of int8 is ascending, symmetric, odd and within MAX_LEVEL. One of int16 has any 16
+    levels that fit in an int8. One of float32 is ``floats.float_codebook``.
+
+    Four-bit floats have scales that a kernel can hold in a byte each: NVFP4's are E4M3 numbers over
+    ``divisors``, and MXFP4's are powers of two. A codebook with two rows makes the codes a trellis:
+    then ``scales`` is [N, 1], and groups are only the rotation's. One with a level for each of the
+    RING_WINDOWS makes each group a ring.
 
     ``divisors``, ``super_scales`` and ``super_offsets`` change no number. They say how ``scales``
     and ``offsets`` factor, so that a kernel can hold those in a byte each.
@@ -122,7 +126,7 @@ class Weight:
     codes: Tensor  # uint8 [N, K]
     scales: Tensor  # [N, G]; float16 unless the file's values need bfloat16 or float32
     zeros: Tensor | None = None  # int16 [N, G]: true zero points, 0 to 2**bits inclusive
-    codebook: Tensor | None = None  # int8 or float32 [2**bits], or as above
+    codebook: Tensor | None = None  # [2**bits], or as above
     gather: Tensor | None = None  # int32 [K]: the input that each column reads; -1 reads zero
     rotation: Rotation | None = None  # shares group_size
     divisors: Tensor | None = None  # float32 [N], for NVFP4; ``scales`` are divided already
@@ -148,6 +152,8 @@ class Weight:
     def decoding(self) -> int:
         if self.codebook is None:
             return AFFINE if self.offsets is None else OFFSETS
+        if self.codebook.dtype == torch.int16:
+            return WIDE_LEVELS
         if not self.codebook.is_floating_point():
             return TRELLIS if self.codebook.ndim == 2 else INTEGER_LEVELS
         if len(self.codebook) == RING_WINDOWS:
