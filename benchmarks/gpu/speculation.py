@@ -43,7 +43,7 @@ KINDS = {  # what the model's and the draft's configs change in Llama-3-8B's
 PEER, DENSE_DRAFT_HEAD = "Humming", "dense-draft-head"
 SWITCHES = {STOCK_STEPS: "QUANTDOCK_QUICK_STEPS", DENSE_DRAFT_HEAD: "QUANTDOCK_DRAFT_HEADS"}
 DRAFTS, TOKENS_A_STEP = 3, 2.5
-USERS, SHORT, LONG = (1, 16), 40, 240
+USERS, SHORT, LONG = (1, 16), 40, 400
 HOST_PARTS = (  # of the runner. Those that are indented lie within the one above.
     "execute_model",
     "  prepare_inputs",
@@ -183,7 +183,7 @@ def profile(llm: Any) -> str:
     llm.collective_rpc("time_the_host")
     middle, lines = 2 * SHORT, []
     short = on_the_host(SHORT)
-    host, few = on_the_host(4 * LONG) - short, on_the_host(middle) - short
+    host, few = on_the_host(2 * LONG) - short, on_the_host(middle) - short
     card = on_the_card(middle) - on_the_card(SHORT)  # last, since tracing leaves launches slower
     steps = host.pop("steps")
     for where, totals, count in ("host", host, steps), ("card", card, few["steps"]):

@@ -19,7 +19,8 @@ pytestmark = [
 KINDS = ["ngram", "eagle", "draft_model", "mtp"]
 SHAPE = {"hidden_size": 512, "intermediate_size": 768}
 SMALL = {"gpu_memory_utilization": 0.03, "kv_cache_memory_bytes": 64 << 20}
-GRAPHS = {"mode": 3, "prefill_cudagraph_capture_token_sizes": [48]}
+# Below the batch's limit, which vLLM's warm-up of a draft model would otherwise pass.
+GRAPHS = {"mode": 3, "prefill_cudagraph_capture_token_sizes": [32]}
 OPTIONS = {"float32": {"enforce_eager": True}, "float16": {"compilation_config": GRAPHS}}
 
 
