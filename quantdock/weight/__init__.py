@@ -97,7 +97,7 @@ def _ring_windows(codes: Tensor, bits: int) -> Tensor:
     """Each code with those before it on the circle of the last axis above it."""
     windows, count = codes.int(), 1
     while 1 << count * bits < RING_WINDOWS:
-        windows |= windows.roll(count, -1) << count * bits
+        windows |= windows.roll(count, -1).bitwise_left_shift_(count * bits)
         count *= 2
     return windows.bitwise_and_(RING_WINDOWS - 1)
 

@@ -231,9 +231,10 @@ TARGET static void prepare_tokens(void *context, int64_t first, int64_t stop) {
         int64_t start = token - token % matmul->chunk, bytes = segment_bytes(matmul);
         int64_t tokens = MIN(matmul->chunk, matmul->tokens - start), stride = tokens * bytes;
         if (is_exl3(layer) && !matmul->exact) {
-            WideGroup *to = (WideGroup *)matmul->activations + start * matmul->groups + token - start;
+            WideGroup *chunk = (WideGroup *)matmul->activations + start * matmul->groups;
             for (int64_t group = 0; group < matmul->groups; group++)
-                round_group(row + group * MIXED, hash_of(layer->decoding), to + group * tokens);
+                round_group(row + group * MIXED, hash_of(layer->decoding),
+                            chunk + group * tokens + token - start);
             continue;
         }
         char *to = matmul->activations + (start * matmul->segments + token - start) * bytes;

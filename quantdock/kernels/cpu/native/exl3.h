@@ -1,7 +1,7 @@
 /* EXL3's codes. A work item is 32 rows, two tiles, times one chunk of tokens.
  *
- * A group of 128 columns is uint16[2 * width][4 blocks][16 lanes][2]. A lane is an eighth of a
- * tile's stream: 32 windows, at the same bits in every lane, that belong to two rows. Its two
+ * A group of 128 columns is uint16[2 * width lines][4 blocks][16 lanes][2]. A lane is an eighth of
+ * a tile's stream: 32 windows, at the same bits in every lane, that belong to two rows. Its two
  * 16-bit halves hold the two tiles of a block. Every level is an integer of 16 bits too. */
 #pragma once
 
@@ -194,7 +194,7 @@ TARGET static void multiply_exl3(void *context, int64_t first, int64_t stop) {
             memset(sums[row], 0, tokens * sizeof(Sums));
         for (int64_t group = 0; group < matmul->groups; group++, x += tokens * bytes) {
             open_group(matmul, pair, group, &streams);
-            if (x && tokens == 1 && !matmul->exact) { /* `x` tells the compiler which twin it is */
+            if (x && tokens == 1 && !matmul->exact) { /* `x`, so that it is not tested again */
                 decode_any(&streams, layer->decoding, x, sums, NULL);
                 continue;
             }

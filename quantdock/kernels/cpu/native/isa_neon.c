@@ -44,7 +44,8 @@ INLINE ints total(ints sums) { return sums; }
 
 INLINE ints add_short_products(ints sums, shorts levels, ints values) {
     int16x8_t a = (int16x8_t)levels, b = (int16x8_t)values;
-    return sums + (ints)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+    int32x4_t first = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+    return sums + (ints)vpaddq_s32(first, vmull_high_s16(a, b));
 }
 
 INLINE shorts high_products(shorts a, shorts b) {
