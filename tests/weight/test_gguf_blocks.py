@@ -35,6 +35,7 @@ def test_it_decodes_bit_for_bit_and_stays_near_the_files_size(kind):
     length, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     limit = 1.25 if weight.group_size == 16 else 1.06  # whole bytes for a group's numbers
     held = sum(tensor.nbytes for tensor in layer.buffers())
+    held -= 0 if weight.codebook is None else weight.codebook.nbytes  # once for any number of rows
     assert held <= limit * dense.numel() / length * block_bytes
 
 
