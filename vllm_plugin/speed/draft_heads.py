@@ -25,14 +25,13 @@ _ROWS_PER_LISTED = 6  # a listed row is moved three times, and the copy saves ov
 class Shortlist:
     def __init__(self, head: Any) -> None:
         self._head, self.copy = head, _rounded(head)
-        self._remainders = torch.arange(LISTED, device=head.weight.device)
         self.most_tokens = len(head.weight) // (_ROWS_PER_LISTED * LISTED)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Exact for the listed tokens, and minus infinity for the others."""
         rough = self.copy.forward(hidden)
         places = rough.unflatten(1, (-1, LISTED)).mT.contiguous().argmax(2)
-        listed = torch.add(self._remainders, places, alpha=LISTED)
+        listed = torch.arange(LISTED, device=places.device).add(places, alpha=LISTED)
         exact = nn.functional.embedding(listed, self._head.weight) @ hidden[:, :, None]
         logits = torch.full_like(rough, -torch.inf, dtype=torch.float32)  # for vLLM's fast argmax
         return logits.scatter_(1, listed, exact[:, :, 0].float())

@@ -33,23 +33,20 @@ class _Recording:
 
 
 class _HostWatch(TorchDispatchMode):
-    """Notes the operators that carry values to or from the host, which no replay would repeat."""
+    """Notes whether a value goes to or from the host, which no replay would repeat."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.crossings: list[str] = []
+    has_crossed = False
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = operator(*args, **(kwargs or {}))
         tensors = [each for each in tree_leaves((args, kwargs, result)) if isinstance(each, Tensor)]
-        by_mask = operator is not torch.ops.aten.index.Tensor or torch.bool in {
-            each.dtype for each in tensors
-        }
-        waits = by_mask and torch.Tag.dynamic_output_shape in operator.tags
-        if waits or isinstance(result, int | float) or len({each.device for each in tensors}) > 1:
-            self.crossings.append(str(operator))
+        reads_a_size = torch.Tag.dynamic_output_shape in operator.tags
+        if operator is torch.ops.aten.index.Tensor:  # only a mask's result has a size to be read
+            reads_a_size = any(each.dtype == torch.bool for each in tensors)
+        copies = len({each.device for each in tensors}) > 1
+        self.has_crossed |= reads_a_size or copies or isinstance(result, int | float)
         return result
 
 
@@ -88,7 +85,7 @@ def _record(recording: _Recording, vllms_own: Callable[[Tensor], Any], logits: T
     recording.logits = logits.clone()
     with _HostWatch() as watch:  # this also compiles whatever the copy's strides call for
         vllms_own(recording.logits)
-    if not watch.crossings:
+    if not watch.has_crossed:
         work = functools.partial(vllms_own, recording.logits)
         recording.graph, recording.output = capture(work, recording.graph)
 
