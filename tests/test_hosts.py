@@ -83,6 +83,11 @@ NOT_IN_TGI = vendor_files.BUILDERS.keys() - {
     "Fused layers in parts",
     "Parts stored fused",
 }
+# In parts that can run side by side. FlashAttention 3 takes gpt-oss's sinks only in bfloat16.
+_ON_TRITON = ["gpt-oss", "An MTP block"]
+_OTHERS = [name for name in FORMATS if name not in _ON_TRITON]
+ON_THE_GPU = {str(i): (_OTHERS[i::3], {}) for i in range(3)}
+ON_THE_GPU["triton"] = _ON_TRITON, {"attention_backend": "TRITON_ATTN"}
 
 
 @pytest.fixture(scope="module")
@@ -124,12 +129,12 @@ def test_vllm_on_two_ranks(name, tmp_path):
 
 @needs_vllm
 @pytest.mark.gpu
-@pytest.mark.parametrize("third", range(3))
-def test_vllm_on_the_gpu(third, folders):
-    options = {"dtype": "float16", "enforce_eager": True, "gpu_memory_utilization": 0.03}
-    check_served(
-        "vLLM, GPU", errors_in_vllm(folders[third::3], {}, **options), 0.02, list(FORMATS)[third::3]
-    )
+@pytest.mark.parametrize("part", ON_THE_GPU)
+def test_vllm_on_the_gpu(part, tmp_path_factory):
+    names, options = ON_THE_GPU[part]
+    folders = [FORMATS[name](tmp_path_factory.mktemp("format")) for name in names]
+    options = {"dtype": "float16", "enforce_eager": True, "gpu_memory_utilization": 0.03, **options}
+    check_served("vLLM, GPU", errors_in_vllm(folders, {}, **options), 0.02, names)
 
 
 @real.needs_server
