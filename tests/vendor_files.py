@@ -265,7 +265,6 @@ def stored_fused(root, pack=gptq, settings=GPTQ):
 def with_mtp(root):
     """GLM's third block drafts tokens. Transformers builds only two."""
     shape = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    shape["first_k_dense_replace"] = 2  # vLLM's router for GLM needs CUTLASS on Hopper
     twin = dense_twin(root, "glm4_moe", **shape, num_hidden_layers=3, head_dim=32)
     change_config(twin, num_hidden_layers=2, num_nextn_predict_layers=1)
     dense, block = load_file(twin / "model.safetensors"), "model.layers.2"
