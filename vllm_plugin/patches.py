@@ -218,7 +218,8 @@ def _wait_first(original: Original, kernel: Any, code: Any) -> None:
 
 def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     with failing_safe(features.FUSION):
-        from vllm_plugin.speed.fusion import fuse_gates, fuse_norms
+        from vllm_plugin.speed.fusion import fuse_gates
+        from vllm_plugin.speed.norms import fuse_norms
 
         max_tokens = backend.vllm_config.scheduler_config.max_num_batched_tokens
         counts = fuse_gates(graph, max_tokens), fuse_norms(graph, max_tokens)

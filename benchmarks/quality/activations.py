@@ -15,15 +15,15 @@ from quantdock.kernels import KERNEL_VARIABLE
 from quantdock.modeling import evaluation, load_model
 
 
-def logits_on(kernel: str, folder: str) -> Any:
+def logits_on(kernel: str, folder: Path) -> Any:
     os.environ[KERNEL_VARIABLE] = kernel
     return evaluation.logits_of(load_model(folder, dtype="float16", device_map="cuda"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("dense")
-    parser.add_argument("packed", nargs="+")
+    parser.add_argument("dense", type=Path)
+    parser.add_argument("packed", nargs="+", type=Path)
     parser.add_argument("--text", type=Path, required=True)
     args = parser.parse_args()
     tokenizer, dense = evaluation.load_tokenizer(args.dense), logits_on("cuda", args.dense)
@@ -33,7 +33,7 @@ def main() -> None:
         wide, narrow = (logits_on(kernel, folder) for kernel in ("cuda", "cuda-8bit"))
         pairs = (wide, dense), (narrow, dense), (narrow, wide)
         found = (evaluation.measure(windows, *pair).kl_divergence for pair in pairs)
-        print(f"{Path(folder).name:24}", *(f"{kl:8.4f}" for kl in found), flush=True)
+        print(f"{folder.name:24}", *(f"{kl:8.4f}" for kl in found), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Our custom operators. torch.compile sees one opaque node, so kernels may branch on batch size."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,7 @@ def _gated(
     def run(x: Tensor) -> Tensor:
         return kernel_named(kernel).multiply_gated(x, *arguments)
 
-    _ready(run, x, kernel, max_tokens, activation, *layout, *(t.dtype for t in packed))
+    _ready(run, x, kernel, max_tokens, activation, *layout, *_kinds(packed))
     return run(x.contiguous())
 
 
@@ -62,8 +63,14 @@ def _normed(
         norm = Norm(x if residual is None else residual, scales.contiguous(), epsilon)
         return kernel_named(kernel).multiply_normed(x, norm, *arguments)
 
-    _ready(run, x, kernel, max_tokens, Norm, activation, *layout, *(t.dtype for t in packed))
-    return run(x.contiguous(), residual.contiguous())
+    rows = x.contiguous().view(-1, x.shape[-1])
+    _ready(run, rows, kernel, max_tokens, Norm, activation, *layout, *_kinds(packed))
+    y, total = run(rows, residual.contiguous().view(rows.shape))
+    return y, total.view(x.shape)
+
+
+def _kinds(packed: list[Tensor]) -> list[object]:
+    return [(tensor.dtype, tensor.shape) for tensor in packed]
 
 
 def _ready(
@@ -84,7 +91,7 @@ def _normed_shape(
     residual: Tensor, scales: Tensor, epsilon: float, x: Tensor, *others: Any
 ) -> tuple[Tensor, Tensor]:
     width = Layout(*others[3]).out_features // (2 if others[4] else 1)
-    return x.new_empty(x.shape[0], width), x.new_empty(x.shape)
+    return x.new_empty(math.prod(x.shape[:-1]), width), x.new_empty(x.shape)
 
 
 def _gated_shape(x: Tensor, *others: Any) -> Tensor:

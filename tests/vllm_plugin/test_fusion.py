@@ -7,7 +7,8 @@ from torch.nn.functional import gelu, silu
 from quantdock.kernels.reference import ReferenceKernel
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.synthetic import random_weight
-from vllm_plugin.speed.fusion import fuse_gates, fuse_norms
+from vllm_plugin.speed.fusion import fuse_gates
+from vllm_plugin.speed.norms import fuse_norms
 
 HALF = 32
 
@@ -109,8 +110,16 @@ NORMED = {
 
 
 @pytest.mark.parametrize("name", [*NORMED, "wide_scales", "part_of_the_row"])
-def test_only_a_norm_that_one_projection_reads_is_fused(name, monkeypatch):
-    norm = pytest.importorskip("vllm.ir").ops.fused_add_rms_norm
+@pytest.mark.parametrize("model", ["vllm", "transformers"])
+def test_only_a_norm_that_one_projection_reads_is_fused(model, name, monkeypatch):
+    ops = pytest.importorskip("vllm.ir").ops
+
+    def norm(x, residual, scales, *settings):
+        if model == "vllm":
+            return ops.fused_add_rms_norm(x, residual, scales.data, *settings)
+        total = x[None] + residual[None]
+        return ops.rms_norm(total, scales.data, *settings).view(-1, 64), total[0]
+
     for hook in "fuses_gate", "fuses_norm":
         monkeypatch.setattr(ReferenceKernel, hook, lambda *_: True)
     wanted, after = NORMED.get(name, (0, NORMED["a_projection"][1]))
@@ -129,7 +138,8 @@ def test_only_a_norm_that_one_projection_reads_is_fused(name, monkeypatch):
 
     torch.compiler.reset()
     with torch.no_grad():
-        inputs = torch.randn(2, 5, 64).unbind()
+        inputs = torch.randn(5, 64), torch.randn(5, 64)
+        torch._dynamo.mark_dynamic(inputs[0], 0), torch._dynamo.mark_dynamic(inputs[1], 0)
         compiled = torch.compile(block, backend=backend, fullgraph=True)
         torch.testing.assert_close(compiled(*inputs), block(*inputs))
     assert counts == [wanted]

@@ -1,11 +1,11 @@
-"""Move a gated activation, and a norm, into a packed projection, in a graph that Dynamo has traced.
+"""Move an MLP's gated activation into its first projection, in a graph that Dynamo has traced.
 
 It goes by what the graph computes and not by the model's classes, so any architecture gains, and
 one that does more with the projection (an adapter, a clamp, a second reader) is left alone.
 """
 
 import operator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx
@@ -24,9 +24,7 @@ _ACTIVATIONS: list[tuple[object, dict[str, Any], str]] = [
     (gelu, {"approximate": "tanh"}, "gelu_tanh"),
 ]
 _VIEWS = operator.getitem, "chunk", "split", "view", "reshape", torch.chunk, torch.split
-_VALUE = "example_value"
-_ADDING_NORM = "vllm_ir.fused_add_rms_norm"
-_PLACES = [0], [0, 1], [1, 0]  # of its results that are taken
+VALUE = "example_value"
 
 
 def fuse_gates(module: fx.GraphModule, max_tokens: int) -> int:
@@ -46,52 +44,6 @@ def fuse_gates(module: fx.GraphModule, max_tokens: int) -> int:
     return count
 
 
-def fuse_norms(module: fx.GraphModule, max_tokens: int) -> int:
-    """Likewise for each norm with a residual that only one projection reads. Gates come first."""
-    graph = module.graph
-    norms = [node for node in graph.nodes if _ADDING_NORM in str(node.target)]
-    found = [(norm, projection) for norm in norms if (projection := _sole_reader(norm))]
-    for norm, projection in found:
-        x, residual, scales, epsilon = norm.args[:4]
-        settings = (*projection.args[1:], None, max_tokens)[:6]  # a gated one has the last two
-        outputs = {user.args[1]: user for user in norm.users}
-        with graph.inserting_before(norm):
-            fused = graph.call_function(operators.normed, (residual, scales, epsilon, x, *settings))
-            fused.meta = norm.meta | {_VALUE: (projection.meta[_VALUE], norm.meta[_VALUE][1])}
-            for place, old in enumerate((projection, outputs.get(1))):
-                if old is not None:
-                    new = graph.call_function(operator.getitem, (fused, place))
-                    old.replace_all_uses_with(new, propagate_meta=True)
-        for node in projection, *outputs.values(), norm:
-            graph.erase_node(node)
-    if found:
-        module.recompile()
-    return len(found)
-
-
-def _sole_reader(norm: fx.Node) -> fx.Node | None:
-    arguments: Any = (*norm.args, None)
-    is_plain = len(norm.args) >= 4 and not norm.kwargs and arguments[4] is None
-    if not is_plain or not all(isinstance(node, fx.Node) for node in arguments[:3]):
-        return None
-    if "all_reduce" in str(arguments[0].target):  # vLLM may fuse the norm into that
-        return None
-    x, residual, scales = (node.meta[_VALUE] for node in arguments[:3])
-    is_alike = str((x.shape, x.shape[1:])) == str((residual.shape, scales.shape))
-    places = [user.args[1] if user.target is operator.getitem else None for user in norm.users]
-    if not is_alike or not x.dtype == residual.dtype == scales.dtype or places not in _PLACES:
-        return None
-    [*readers] = (output := list(norm.users)[places.index(0)]).users
-    if len(readers) != 1 or readers[0].target not in (operators.linear, operators.gated):
-        return None
-    projection, settings = readers[0], cast(Any, readers[0].args)
-    others = [node for node in projection.all_input_nodes if node is not output]
-    if settings[0] is not output or projection.kwargs or any(node > norm for node in others):
-        return None
-    kernel, layout = kernel_named(settings[3]), Layout(*settings[4])
-    return projection if kernel.fuses_norm(layout, x.device) else None
-
-
 def _match(activated: Any, up: Any) -> tuple[fx.Node, list[fx.Node], str] | None:
     """The projection, the nodes from there to the two factors, and the activation's name."""
     if not (isinstance(activated, fx.Node) and isinstance(up, fx.Node)):
@@ -107,7 +59,7 @@ def _match(activated: Any, up: Any) -> tuple[fx.Node, list[fx.Node], str] | None
         return None
     settings: Any = projection.args[3:]
     kernel, layout = kernel_named(settings[0]), Layout(*settings[1])
-    if not kernel.fuses_gate(layout, projection.meta[_VALUE].device):
+    if not kernel.fuses_gate(layout, projection.meta[VALUE].device):
         return None
     return projection, [*to_gate, *to_up, activated], activation
 
@@ -120,13 +72,13 @@ def _views(node: Any) -> list[fx.Node]:
 
 def _storages(node: fx.Node) -> set[int]:
     """Indexing by a tensor or a list copies, and so may a reshape."""
-    values = tree_leaves(node.meta.get(_VALUE))
+    values = tree_leaves(node.meta.get(VALUE))
     return {value.untyped_storage()._cdata for value in values if isinstance(value, torch.Tensor)}
 
 
 def _are_halves(*nodes: fx.Node) -> bool:
     """Sizes are compared as text, which adds no guards. Axes of size one may have been added."""
-    values: list[Any] = [node.meta.get(_VALUE) for node in nodes]
+    values: list[Any] = [node.meta.get(VALUE) for node in nodes]
     if not all(isinstance(value, torch.Tensor) for value in values):
         return False
 
@@ -141,10 +93,10 @@ def _are_halves(*nodes: fx.Node) -> bool:
 
 
 def _replace(result: fx.Node, projection: fx.Node, activation: str, max_tokens: int) -> None:
-    graph, value = result.graph, result.meta[_VALUE]
+    graph, value = result.graph, result.meta[VALUE]
     shape = *(1 if str(size) == "1" else -1 for size in value.shape[:-1]), value.shape[-1]
     with graph.inserting_before(projection), value.fake_mode:  # its inputs may be overwritten later
         fused = graph.call_function(operators.gated, (*projection.args, activation, max_tokens))
-        fused.meta = result.meta | {_VALUE: value.view(-1, value.shape[-1])}
+        fused.meta = result.meta | {VALUE: value.view(-1, value.shape[-1])}
         shaped = graph.call_method("view", (fused, shape))
     result.replace_all_uses_with(shaped, propagate_meta=True)
