@@ -1,10 +1,11 @@
 """Published formats on our GPU kernel, beside the kernel that stock vLLM picks for each.
 
-    python -m benchmarks.gpu.formats
+    python -m benchmarks.gpu.formats [--gguf Q4_K Q6_K]
 
 A time is in microseconds, summed over Llama-3-8B's four layer shapes, in bf16, with a small
 ordinary kernel between launches. The peer is vLLM's own layer, loaded from the compressed-tensors
-form of the same weight. Every result is checked against a float32 product.
+form of the same weight. Every result is checked against a float32 product. GGUF's types, for
+which vLLM has no kernel, are set against our own 4 bits, by time and by their files' bytes a second.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from quantdock.checkpoint.config.dialects import compressed_tensors
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, write_layer
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.kernels.cuda import KERNEL
-from quantdock.weight import FP8, MXFP4, NVFP4, Weight
+from quantdock.weight import FP8, MXFP4, NVFP4, Weight, blocks
 from quantdock.weight.synthetic import random_float_weight, random_weight
 
 BATCHES = (1, 16, 64, 2048)
@@ -111,14 +112,47 @@ def compare(kind: str) -> None:
     print(f"{'against the peer':<34}" + "".join(f"{r:8.2f}x" for r in times[1] / times[0]))
 
 
+def time_blocks(kind: str | None) -> tuple[Tensor, float]:
+    """Of a GGUF type, or else of 4 bits with zero points; and the largest error."""
+    times, error = torch.zeros(len(BATCHES)), 0.0
+    for outputs, inputs in MODELS["8b"]:
+        weight = random_weight(outputs, inputs, device="cuda")
+        if kind:
+            shape = outputs, inputs // blocks.TYPES[kind].length * blocks.TYPES[kind].nbytes
+            data = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
+            weight = blocks.from_blocks(kind, data & 0b10011111)  # so every float16 is small
+        copies, dense = past_the_cache(KERNEL.pack(weight, DTYPE)), weight.dequantize()
+        for column, tokens in enumerate(BATCHES):
+            x = torch.randn(tokens, inputs, dtype=DTYPE, device="cuda")
+            calls = [partial(KERNEL.multiply, x, copy, weight.layout, None) for copy in copies]
+            error = max(error, relative_error(calls[0](), x.float() @ dense.T))
+            times[column] += separated_microseconds(calls)
+    return times, error
+
+
+def compare_blocks(kinds: list[str]) -> None:
+    print(f"\n{'µs, and the rate of bytes':<26}" + "".join(f"{tokens:15}" for tokens in BATCHES))
+    own, _ = time_blocks(None)
+    print(f"{'4-bit, group 128':<26}" + "".join(f"{time:8.1f}       " for time in own))
+    for kind in kinds:
+        (times, error), known = time_blocks(kind), blocks.TYPES[kind]
+        rates = own / times * (8 * known.nbytes / known.length) / (4 + 20 / 128)
+        cells = (f"{time:8.1f} ({rate:4.0%})" for time, rate in zip(times, rates, strict=True))
+        print(f"{kind:<26}" + "".join(cells) + f"  {error:.0e}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS))
-    kinds = parser.parse_args().format
+    parser.add_argument("--gguf", nargs="+", choices=blocks.TYPES, help="these in place of those")
+    args = parser.parse_args()
     os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     print(torch.cuda.get_device_name())
-    for kind in kinds:
+    if args.gguf:
+        return compare_blocks(args.gguf)
+    for kind in args.format:
         compare(kind)
+    return None
 
 
 if __name__ == "__main__":

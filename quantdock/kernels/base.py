@@ -83,6 +83,7 @@ class Kernel(ABC):
     stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
     fuses_experts = False  # whether it has run_experts
     decodes_trellis = False
+    unpacks_blocks = False  # whether it has unpack_blocks
     rounds = False  # whether it is only for those who ask for 8-bit activations
 
     @abstractmethod
@@ -114,6 +115,13 @@ class Kernel(ABC):
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The codes, scales and zeros given to ``pack``. Only float16 scales must be exact."""
+
+    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
+        """The exact ``scales`` and ``offsets`` of a weight that has offsets or super-blocks.
+
+        Its ``super_scales`` and ``super_offsets`` may come back narrower, or not at all.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def multiply(

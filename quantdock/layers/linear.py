@@ -45,7 +45,12 @@ class KernelWeight(nn.Module):
             self.register_buffer(f"packed_{i}", tensor, persistent=False)
         # What Kernel.unpack does not give back.
         nothing = torch.empty(0, device="cpu")
-        is_given_back = weight.scales.dtype == torch.float16 or layout.has_floats
+        has_blocks = weight.offsets is not None or weight.super_scales is not None
+        self._unpacks_blocks = has_blocks and kernel.unpacks_blocks
+        if self._unpacks_blocks:
+            weight = replace(weight, offsets=None, super_scales=None, super_offsets=None)
+        is_narrow = weight.scales.dtype == torch.float16
+        is_given_back = is_narrow or layout.has_floats or self._unpacks_blocks
         wide_scales = nothing.to(weight.scales.dtype) if is_given_back else weight.scales
         self._remainder = replace(weight, codes=nothing, scales=wide_scales, zeros=None).to("cpu")
 
@@ -54,8 +59,11 @@ class KernelWeight(nn.Module):
         return [tensor for tensor in self._buffers.values() if tensor is not None]
 
     def unpack(self) -> Weight:
-        codes, scales, zeros = kernel_named(self.kernel).unpack(self.packed, self.layout)
-        remainder = self._remainder.to(self.device)
+        kernel, remainder = kernel_named(self.kernel), self._remainder.to(self.device)
+        codes, scales, zeros = kernel.unpack(self.packed, self.layout)
+        if self._unpacks_blocks:
+            blocks: dict[str, Any] = kernel.unpack_blocks(self.packed, self.layout)
+            remainder = replace(remainder, **blocks)
         scales = remainder.scales if remainder.scales.numel() else scales.to(remainder.scales.dtype)
         return replace(remainder, codes=codes, scales=scales, zeros=zeros)
 

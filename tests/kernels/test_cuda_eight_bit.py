@@ -51,8 +51,9 @@ def test_every_row_fills_int8_with_the_padding_that_the_kernel_reads(columns, bi
     stored = tiles.stored_group(weight.layout)
     layout = weight.layout._replace(columns=-(-columns // 128) * 128, group_size=stored)
     codes = tiles.unpack_codes(tiles.pack_codes(weight), layout)
-    scales, zeros = tiles.unpack_groups(tiles.pack_groups(weight), layout, torch.float16)
-    read = replace(weight, group_size=stored, codes=codes, scales=scales, zeros=zeros).decode()
+    encoding = tiles.Encoding.of(layout, torch.float16)
+    groups = tiles.unpack_groups(tiles.pack_groups(weight, encoding), layout, encoding)
+    read = replace(weight, group_size=stored, codes=codes, **groups).decode()
     assert torch.equal(read[:, :columns], weight.decode())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rounding, "_WEIGHTS_AT_ONCE", 7 * columns)

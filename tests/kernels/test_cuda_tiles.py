@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 from hypothesis import given
@@ -13,21 +14,24 @@ from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.reference import apply_transform
 from quantdock.weight import FP8, MXFP4, NVFP4, floats
 from quantdock.weight.rotation import ROTATION_KINDS
-from quantdock.weight.sharding import select_outputs
+from quantdock.weight.sharding import cut_inputs, select_outputs
 from quantdock.weight.synthetic import random_exl3_weight, random_float_weight, random_weight
+from tests import gguf_blocks
 
 
 @given(
     outputs=st.integers(1, 70),
     columns=st.integers(1, 700),
-    bits=st.sampled_from([2, 3, 4, 8]),
+    bits=st.sampled_from([2, 3, 4, 5, 6, 8]),
+    symmetric=st.booleans(),
     group_size=st.sampled_from([16, 32, 48, 64, 96, 128, 256, -1]),
     scale_type=st.sampled_from([torch.float16, torch.bfloat16, torch.float32]),
 )
-def test_packing_loses_nothing(outputs, columns, bits, group_size, scale_type):
-    weight = random_weight(outputs, columns, bits, group_size)
+def test_packing_loses_nothing(outputs, columns, bits, symmetric, group_size, scale_type):
+    weight = random_weight(outputs, columns, bits, group_size, symmetric=symmetric)
     weight = replace(weight, scales=weight.scales.to(scale_type))
-    weight.zeros[0, 0], weight.zeros[-1, -1] = 0, 1 << bits
+    if not symmetric:
+        weight.zeros[0, 0], weight.zeros[-1, -1] = 0, 1 << bits
     unpacked = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
     for found, given_ in zip(unpacked, (weight.codes, weight.scales, weight.zeros), strict=True):
         assert found.dtype == given_.dtype
@@ -70,17 +74,20 @@ def code_as_the_kernel_reads_it(words, bits, step, nibble):
         return sum(field(step // 4 * 3 + i, 3, 1) << i for i in range(3))
     if bits == 3:
         return field(step // 4 * 3 + step % 4, 0, 3)
+    if bits in (5, 6):
+        word, bit = divmod((2 * step + nibble % 2) * (bits - 4), 8)
+        return field(step, 0, 4) + 16 * field(8 + word, bit - nibble % 2 * 4, bits - 4)
     return field(step, 0, 4) + (16 * field(8 + step, 0, 4) if bits == 8 else 0)
 
 
 @pytest.mark.parametrize(
-    ("bits", "rotation"), [(2, None), (3, None), (4, None), (8, None), (3, "butterfly")]
+    ("bits", "rotation"), [*((bits, None) for bits in (2, 3, 4, 5, 6, 8)), (3, "butterfly")]
 )
 def test_each_lane_finds_its_tensor_core_fragment(bits, rotation):
     """In mma.m16n8k16, register r of a lane holds two neighbouring columns of one row."""
     weight = random_weight(32, 256, bits, rotation=rotation)
     tile = tiles.pack_codes(weight)[1, 1].view(torch.int32)
-    lanes = tile.view(-1, 32, 2 if bits == 3 else 4).transpose(0, 1).flatten(1).tolist()
+    lanes = tile.view(-1, 32, 2 if bits % 2 else 4).transpose(0, 1).flatten(1).tolist()
     codes = weight.codes[16:, 128:].tolist()
     for lane, words in enumerate(lanes):
         for step, register, odd in torch.cartesian_prod(*map(torch.arange, (8, 4, 2))).tolist():
@@ -139,3 +146,20 @@ def test_exl3_comes_back_whole(bits):
     weight = select_outputs(random_exl3_weight(384, 256, bits), torch.tensor([300, 5, 7, 5]))
     codes, scales, _ = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
     assert torch.equal(codes, weight.codes) and torch.equal(scales.half(), weight.scales)
+
+
+@pytest.mark.parametrize("kind", gguf_blocks.TYPES)
+def test_a_gguf_type_comes_back_whole_from_about_its_files_size(kind):
+    weight, dense = gguf_blocks.random_blocks(kind, 48, 768)
+    length, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    held = sum(tensor.nbytes for tensor in KERNEL.pack(weight, torch.float16))
+    assert held <= 1.06 * dense.numel() / length * block_bytes
+    for start, stop in (0, 768), (128, 512), (64, 320), (0, 96):
+        shard = cut_inputs(select_outputs(weight, torch.arange(21)), start, stop)
+        packed = KERNEL.pack(shard, torch.float16), shard.layout
+        parts = dict(zip(("codes", "scales", "zeros"), KERNEL.unpack(*packed), strict=True))
+        parts |= {} if kind == "MXFP4" else KERNEL.unpack_blocks(*packed)
+        bare = replace(shard, offsets=None, super_scales=None, super_offsets=None)
+        back = replace(bare, **parts)
+        assert torch.equal(back.dequantize(), dense[:21, start:stop])
+        torch.testing.assert_close(KERNEL.pack(back, torch.float16), packed[0], rtol=0, atol=0)

@@ -87,7 +87,6 @@ def test_a_fast_kernel_runs_it_or_says_why_not(kind, monkeypatch):
     if kind not in ("Q3_K", "Q4_0", "Q8_0", "MXFP4"):
         cause = "real offsets" if weight.zeros is None else f"no {weight.bits}-bit decoder"
         cause = "IQ4's levels" if kind.startswith("IQ4") else cause
-        assert cause in layout_refusal(weight.layout, torch.float16)
         with pytest.raises(QuantdockError, match=cause):
             choose_kernel(weight.layout, cpu, torch.float32, "cpu")
         with pytest.raises(QuantdockError, match="only 4-bit weights with zero points"):

@@ -38,6 +38,7 @@ class CudaKernel(Kernel):
 
     fuses_experts = True
     decodes_trellis = True
+    unpacks_blocks = True
 
     def __init__(self, name: str, *, rounds: bool) -> None:
         self.name, self.rounds = name, rounds
@@ -87,6 +88,9 @@ class CudaKernel(Kernel):
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         return packing.unpack(Tiled(*packed), layout)
+
+    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
+        return packing.unpack_groups(Tiled(*packed), layout)
 
     def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
         if layout.is_exl3 or layout.out_features % (2 * TILE_ROWS):

@@ -15,7 +15,7 @@ from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS
 from quantdock.kernels.cuda.linear.transform import MAX_THREADS
 from quantdock.kernels.cuda.runtime.compiler import Variant
 from quantdock.kernels.cuda.runtime.driver import Function, Gpu
-from quantdock.weight import BUTTERFLY, TRELLIS, Layout, Weight
+from quantdock.weight import AFFINE, BUTTERFLY, TRELLIS, Layout, Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import hadamard
 from quantdock.weight.sharding import cut_outputs
@@ -41,6 +41,11 @@ def rounding_of(layout: Layout) -> int:
         return UNROUNDED
     is_spread = layout.rotation == BUTTERFLY and layout.group_size >= _MIXED_COLUMNS
     return ROUNDED if is_spread else MIXED
+
+
+def is_quick(layout: Layout) -> bool:
+    """Whether round_weights.cuh rounds it in few instructions."""
+    return rounding_of(layout) == ROUNDED or (layout.decoding == AFFINE and layout.bits <= 4)
 
 
 def fuses_rotation(layout: Layout) -> bool:
@@ -80,13 +85,9 @@ def _as_tiled(weight: Weight) -> Weight:
     if weight.layout.has_trellis:
         return replace(weight, codes=codes)
     sources = tiles.stored_sources(weight.layout, codes.device)
-    return replace(
-        weight,
-        group_size=tiles.stored_group(weight.layout),
-        codes=codes,
-        scales=weight.scales[:, sources],
-        zeros=None if weight.zeros is None else weight.zeros[:, sources],
-    )
+    by_group = {name: getattr(weight, name) for name in ("scales", "zeros", "offsets")}
+    stored = {name: part[:, sources] for name, part in by_group.items() if part is not None}
+    return replace(weight, group_size=tiles.stored_group(weight.layout), codes=codes, **stored)
 
 
 @cache

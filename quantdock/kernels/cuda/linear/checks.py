@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels.base import DENSE_BITS, decoding_refusal
+from quantdock.kernels.base import DENSE_BITS
 from quantdock.kernels.cuda.linear import tiles
 from quantdock.kernels.cuda.linear.exl3 import padded_layout
 from quantdock.kernels.cuda.linear.launches import Tiled
@@ -14,11 +14,30 @@ from quantdock.kernels.cuda.linear.tiles import Encoding
 from quantdock.kernels.cuda.linear.transform import MAX_SPAN, padded_columns
 from quantdock.kernels.cuda.runtime import driver
 from quantdock.kernels.cuda.runtime.driver import Gpu
-from quantdock.weight import BUTTERFLY, SMALL_BLOCKS, Layout
+from quantdock.weight import (
+    AFFINE,
+    BUTTERFLY,
+    FP8,
+    INTEGER_LEVELS,
+    MXFP4,
+    NVFP4,
+    OFFSETS,
+    SMALL_BLOCKS,
+    TRELLIS,
+    WIDE_LEVELS,
+    Layout,
+)
 from quantdock.weight.rotation import TAPS
 
 OLDEST_CAPABILITY = 75
 CONSTANT_BYTES = 32
+_WIDTHS = {
+    AFFINE: (2, 3, 4, 5, 6, 8, DENSE_BITS),
+    OFFSETS: (2, 3, 4, 5, 6),
+    **dict.fromkeys((INTEGER_LEVELS, TRELLIS), (2, 3, 4)),
+    **dict.fromkeys((WIDE_LEVELS, NVFP4, MXFP4), (4,)),
+    FP8: (8,),
+}
 
 
 def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
@@ -33,8 +52,8 @@ def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
 def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 or bfloat16 activations, not {dtype}"
-    if reason := decoding_refusal(layout, (2, 3, 4, 8, DENSE_BITS)):
-        return reason
+    if not layout.is_exl3 and layout.bits not in _WIDTHS.get(layout.decoding, ()):
+        return f"it has no {layout.bits}-bit decoder for this format"
     if tiles.stored_group(layout) < tiles.STEP_COLUMNS:
         return f"group size {layout.group_size} is not a multiple of {tiles.STEP_COLUMNS}"
     if layout.rotation == BUTTERFLY and layout.group_size > MAX_SPAN:
@@ -44,7 +63,11 @@ def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _expected(
-    layout: Layout, dtype: torch.dtype, scale_type: torch.dtype, stack: tuple[int, ...], gpu: Gpu
+    layout: Layout,
+    dtype: torch.dtype,
+    storage: tuple[torch.dtype, int, int],
+    stack: tuple[int, ...],
+    gpu: Gpu,
 ) -> tuple[Encoding, list[tuple[int, tuple[int, ...], torch.dtype]]]:
     """The place in ``Tiled``, the shape and the dtype of each tensor that will be read."""
     if reason := gpu_refusal(gpu.capability, dtype) or layout_refusal(layout, dtype):
@@ -53,7 +76,7 @@ def _expected(
         raise QuantdockError(
             f"{layout.columns} columns need a gather to read {layout.in_features} inputs"
         )
-    encoding, counts = Encoding.of(layout, scale_type), tiles.tile_counts(layout)
+    encoding, counts = Encoding.of(layout, *storage), tiles.tile_counts(layout)
     expected: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
         "codes": ((*counts, encoding.code_bytes), torch.uint8),
         "groups": ((*counts, encoding.group_bytes), torch.uint8),
@@ -83,9 +106,7 @@ def check_layer(
             f"the cuda kernel got inputs on {x.device}: move them to the layer's GPU"
         )
     gpu = driver.gpu_at(x.get_device())
-    encoding, expected = _expected(
-        padded_layout(layer, layout), x.dtype, layer.scale_marker.dtype, stack, gpu
-    )
+    encoding, expected = _expected(padded_layout(layer, layout), x.dtype, layer.storage, stack, gpu)
     if layer.picks.numel():
         check_tensor("picks", layer.picks, (*stack, layout.out_features), torch.int64, gpu.ordinal)
     if rounds:

@@ -19,7 +19,7 @@ from quantdock.kernels.cuda.linear.transform import (
 )
 from quantdock.kernels.cuda.runtime.compiler import Variant
 from quantdock.kernels.cuda.runtime.driver import Function, Gpu, tensor_map
-from quantdock.weight import INTEGER_LEVELS, TRELLIS, Layout
+from quantdock.weight import INTEGER_LEVELS, TRELLIS, WIDE_LEVELS, Layout
 
 
 class Tiled(NamedTuple):
@@ -29,12 +29,17 @@ class Tiled(NamedTuple):
     groups: Tensor
     constants: Tensor  # encoding.cuh's Constants
     divisors: Tensor  # of the rows, for four-bit floats; a trellis has its scales here
-    scale_marker: Tensor  # empty, of the scales' dtype
+    marker: Tensor  # empty: its dtype and its last two sizes complete the Encoding
     gather: Tensor
     factors: Tensor
     first: Tensor
     picks: Tensor  # EXL3: the row of each output, unless they are just the rows
     multipliers: Tensor  # take each row to int8, if large batches are to be rounded
+
+    @property
+    def storage(self) -> tuple[torch.dtype, int, int]:
+        """What ``Encoding.of`` takes after the layout."""
+        return self.marker.dtype, self.marker.shape[-2], self.marker.shape[-1]
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -70,7 +75,7 @@ def matmul_variant(
     rotated: bool,
     epilogue: Epilogue,
 ) -> Variant:
-    has_constants = rotated or encoding.decoding in (INTEGER_LEVELS, TRELLIS)
+    has_constants = rotated or encoding.decoding in (INTEGER_LEVELS, WIDE_LEVELS, TRELLIS)
     arguments = dtype, encoding, block, epilogue.compiled(), has_constants
     if isinstance(block, GroupedBlock):
         return Variant("experts/grouped.cu", "quantdock_grouped", arguments)

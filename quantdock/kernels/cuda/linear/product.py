@@ -27,8 +27,7 @@ def prepared_inputs(
     gpu: Gpu, x: Tensor, layer: Tiled, layout: Layout, may_round: bool, normed: Normed | None
 ) -> Tensor | Rounded:
     """Normalised, transformed and rounded, in as few launches as the layer allows."""
-    # Wide codes and floats take longer to round, so they gain later.
-    fewest = FEWEST_PERSISTENT if layout.has_floats or layout.bits == 8 else FEWEST_ROUNDED
+    fewest = FEWEST_ROUNDED if rounding.is_quick(layout) else FEWEST_PERSISTENT
     rounds = may_round and len(x) >= fewest and _may_persist(gpu, layout)
     is_plain = not (layout.has_gather or layout.rotation)
     if rounds and is_aligned(x) and (is_plain or rounding.fuses_rotation(layout)):

@@ -6,10 +6,12 @@ the eight codes of its tensor-core A fragment, and keeps them in the eight nibbl
 - 4 bits: one word a step. 8 bits: eight words of low nibbles, then eight of high ones.
 - 2 bits: two steps share a word, in the low and the high halves of its nibbles.
 - 3 bits: three steps take a word each, and a fourth takes the top bit of each of their nibbles.
+- 5 and 6 bits: eight words of low nibbles, then the high bits. Those of a byte's two codes lie in
+  the same byte of a later word, by step and then by nibble.
 
-Scales and zero points lie apart: for each group of each tile, 16 scales, then 16 zero points.
-Four-bit floats have theirs in another form, which byte_scales.py describes. A trellis has
-none, and its own order of codes: see trellis.cuh and exl3.cuh.
+Scales and zero points lie apart: for each group of each tile, 16 scales, then 16 zero points
+unless the weight is symmetric, or 16 offsets. byte_scales.py and factors.py describe two smaller
+forms. A trellis has none, and its own order of codes: see trellis.cuh and exl3.cuh.
 """
 
 import math
@@ -26,7 +28,9 @@ from quantdock.weight import (
     INTEGER_LEVELS,
     MXFP4,
     NVFP4,
+    OFFSETS,
     TRELLIS,
+    WIDE_LEVELS,
     Layout,
     Weight,
 )
@@ -43,10 +47,17 @@ class Encoding(NamedTuple):
     decoding: int
     group: int  # columns under one stored scale
     scale_type: torch.dtype
+    symmetric: int = 0
+    factor_bits: int = 0  # see factors.py
 
     @classmethod
-    def of(cls, layout: Layout, scale_type: torch.dtype) -> "Encoding":
-        return cls(layout.bits, layout.decoding, stored_group(layout), scale_type)
+    def of(cls, layout: Layout, scale_type: torch.dtype, *storage: int) -> "Encoding":
+        return cls(layout.bits, layout.decoding, stored_group(layout), scale_type, *storage)
+
+    @property
+    def fields(self) -> int:
+        """The real numbers of a group."""
+        return 1 + (self.decoding == OFFSETS)
 
     @property
     def is_fp4(self) -> bool:
@@ -69,9 +80,12 @@ class Encoding(NamedTuple):
     def group_bytes(self) -> int:
         if not self.has_groups:
             return 0
+        groups = TILE_COLUMNS // self.group
+        if self.factor_bits:
+            return TILE_ROWS * self.fields * (groups * self.factor_bits // 8 + 2)
         scale_bytes = 1 if self.is_fp4 else self.scale_type.itemsize
-        zero_bytes = self.zero_type.itemsize if self.decoding == AFFINE else 0
-        return TILE_COLUMNS // self.group * TILE_ROWS * (scale_bytes + zero_bytes)
+        zero_bytes = self.zero_type.itemsize * (self.decoding == AFFINE and not self.symmetric)
+        return groups * TILE_ROWS * (self.fields * scale_bytes + zero_bytes)
 
 
 def stored_group(layout: Layout) -> int:
@@ -101,7 +115,8 @@ def _fragment_order(layout: Layout) -> tuple[int, ...]:
     """
     if layout.decoding == TRELLIS:
         return 0, 3, 2, 6, 5, 4, 7, 1
-    return (0, 3, 2, 6, 4, *((5, 1, 7) if layout.decoding == INTEGER_LEVELS else (7, 5, 1)))
+    has_levels = layout.decoding in (INTEGER_LEVELS, WIDE_LEVELS)
+    return (0, 3, 2, 6, 4, *((5, 1, 7) if has_levels else (7, 5, 1)))
 
 
 def _tile_axes(layout: Layout) -> tuple[int, ...]:
@@ -127,7 +142,17 @@ def _fold(steps: Tensor, bits: int) -> Tensor:
         fours = steps.unflatten(-2, (2, 4))
         words = [fours[..., i, :] | (fours[..., 3, :] >> i & 1) << 3 for i in range(3)]
         return torch.stack(words, -2).flatten(-3, -2)
+    if bits in (5, 6):
+        # [..., later word, its low or high nibbles, step, byte, which of its codes]
+        high = (steps >> 4).unflatten(-1, (4, 2)).unflatten(-3, (-1, 2, 2 // (bits - 4)))
+        joined = (high << _high_places(steps, bits)).sum((-3, -1), dtype=torch.uint8)
+        return torch.cat([steps & 15, joined.transpose(-1, -2).flatten(-2)], -2)
     return torch.cat([steps & 15, steps >> 4], -2) if bits == 8 else steps
+
+
+def _high_places(like: Tensor, bits: int) -> Tensor:
+    """[step, 1, nibble]: where the high bits of a byte's two codes lie in a nibble."""
+    return torch.arange(0, 4, bits - 4, dtype=torch.uint8, device=like.device).view(-1, 1, 2)
 
 
 def _unfold(words: Tensor, bits: int) -> Tensor:
@@ -137,6 +162,10 @@ def _unfold(words: Tensor, bits: int) -> Tensor:
         threes = words.unflatten(-2, (2, 3))
         low, middle, high = (threes >> 3).split(1, -2)
         return torch.cat([threes & 7, low | middle << 1 | high << 2], -2).flatten(-3, -2)
+    if bits in (5, 6):
+        joined = words[..., 8:, :].unflatten(-1, (4, 2)).transpose(-1, -2)[..., None, :, None]
+        high = joined >> _high_places(words, bits) & (1 << bits - 4) - 1
+        return words[..., :8, :] | high.reshape(*words.shape[:-2], 8, 8) << 4
     return words[..., :8, :] | words[..., 8:, :] << 4 if bits == 8 else words
 
 
@@ -181,9 +210,8 @@ def unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
     return codes[: layout.out_features, : layout.columns].contiguous()
 
 
-def pack_groups(weight: Weight) -> Tensor:
+def pack_groups(weight: Weight, encoding: Encoding) -> Tensor:
     """uint8 [tile rows, tile columns, group_bytes]. A lane's rows, r and r + 8, are neighbours."""
-    encoding = Encoding.of(weight.layout, weight.scales.dtype)
     rows, units = tile_counts(weight.layout)
     sources = stored_sources(weight.layout, weight.codes.device)
 
@@ -191,27 +219,29 @@ def pack_groups(weight: Weight) -> Tensor:
         values = pad(values[:, sources], (0, 0, 0, -len(values) % TILE_ROWS))
         return values.reshape(rows, 2, 8, -1).permute(0, 3, 2, 1).flatten().view(torch.uint8)
 
-    fields = [weight.scales]
-    if weight.zeros is not None:
+    fields = [weight.scales.to(encoding.scale_type)]
+    if weight.offsets is not None:
+        fields.append(weight.offsets.to(encoding.scale_type))
+    elif weight.zeros is not None and not encoding.symmetric:
         fields.append(weight.zeros.to(encoding.zero_type))
     groups = [arrange(field).view(rows, len(sources), -1) for field in fields]
     return torch.cat(groups, -1).view(rows, units, -1)
 
 
-def unpack_groups(
-    packed: Tensor, layout: Layout, scale_type: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
-    encoding = Encoding.of(layout, scale_type)
+def unpack_groups(packed: Tensor, layout: Layout, encoding: Encoding) -> dict[str, Tensor]:
+    """The fields of a ``Weight`` that are stored."""
     starts = torch.arange(0, layout.columns, layout.group_size, device=packed.device)
     groups = packed.view(len(packed), -1, encoding.group_bytes * encoding.group // TILE_COLUMNS)
-    groups = groups[:, starts // encoding.group]
+    groups, scale_type = groups[:, starts // encoding.group], encoding.scale_type
 
     def restore(field: Tensor, dtype: torch.dtype) -> Tensor:
         values = field.flatten().view(dtype).view(len(packed), -1, 8, 2).permute(0, 3, 2, 1)
         return values.reshape(-1, len(starts))[: layout.out_features].contiguous()
 
-    scale_bytes = TILE_ROWS * scale_type.itemsize
-    scales = restore(groups[..., :scale_bytes], scale_type)
-    if layout.has_codebook:
-        return scales, None
-    return scales, restore(groups[..., scale_bytes:], encoding.zero_type).short()
+    scales, rest = groups.tensor_split([TILE_ROWS * scale_type.itemsize], 2)
+    found = {"scales": restore(scales, scale_type)}
+    if layout.decoding == OFFSETS:
+        found["offsets"] = restore(rest, scale_type)
+    elif rest.numel():
+        found["zeros"] = restore(rest, encoding.zero_type).short()
+    return found

@@ -41,12 +41,35 @@ INLINE u32 small_float(u32 word, int position) {
          (0x8000 | MAGNITUDE) * 0x10001u;
 }
 
+// Two of a word's int8, which `selectors` puts in the low bytes of its halves. bfloat16's mantissa
+// cannot hold a byte, so the sign bit goes into what is subtracted.
+template <typename T>
+INLINE u32 signed_pair(u32 bytes, u32 selectors) {
+  constexpr u32 BASE = power_pair<T>(T::MANTISSA);
+  const u32 pair = permute(bytes, 0, selectors);
+  return subtract_pairs<T>(mask_and_fill(pair, 0x007f007f, BASE),
+                           mask_and_fill(pair, 0x00800080, BASE));
+}
+
 template <typename T, typename E>
 struct FieldCodes {
   static constexpr int BITS = E::BITS;
   Words<BITS> own;
 
   INLINE void read(const u8* tile, u32 lane) { own.read(tile, lane); }
+
+  // Codes of 4 to 6 bits, each plus base(row).
+  INLINE void raise(u32 (&a)[4], int step) const {
+    constexpr u32 BASE = power_pair<T>(T::MANTISSA);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (BITS == 4) a[i] = Field<T, 4>(own.nibbles(step), 4 * i).pair;
+      else a[i] = permute(own.bytes(step, i % 2), BASE, i / 2 ? 0x5351 : 0x5250);
+    }
+  }
+
+  static INLINE float base(int row) {
+    return 1 << (BITS == 4 ? Field<T, 4>(0, 4 * row).exponent : T::MANTISSA);
+  }
 
   // Exactly code - zero, the codebook's level, or a float over a power of two.
   INLINE void decode(u32 (&a)[4], int step, const Group<T, E>& group,
@@ -72,6 +95,12 @@ struct FieldCodes {
                   : look_up<BITS>(constants, upper_half(selectors), upper_half(flipped));
         a[i] = level_pair<T>(levels, i % 2 ? 0x5352 : 0x5150);
       }
+    } else if constexpr (E::DECODING == WIDE_LEVELS) {
+      UNROLL for (int i = 0; i < 4; ++i)
+        a[i] = signed_pair<T>(look_up_any(constants.levels, word, i / 2), i % 2 ? 0x4342 : 0x4140);
+    } else if constexpr (BITS == 5 || BITS == 6) {
+      raise(a, step);
+      UNROLL for (int i = 0; i < 4; ++i) a[i] = subtract_pairs<T>(a[i], group.zero_pair[i % 2]);
     } else if constexpr (BITS == 8) {  // by nibbles, since bf16's mantissa cannot hold a byte
       UNROLL for (int i = 0; i < 4; ++i) {
         const u32 low = subtract_pairs<T>(Field<T, 4>(word, 4 * i).value(), group.zero_pair[i % 2]);

@@ -28,6 +28,16 @@ struct Words {
     } else return words[step];
   }
 
+  // At 5 and 6 bits: the step's four codes of one row, a byte each.
+  INLINE u32 bytes(int step, int row) const {
+    constexpr int HIGH = BITS - 4;
+    const int bit = (2 * step + row) * HIGH;
+    const u32 plane = words[STEPS + bit / 8];
+    const u32 high = bit % 8 < 4 ? plane << (4 - bit % 8) : plane >> (bit % 8 - 4);
+    constexpr u32 MASK = ((1 << HIGH) - 1) * 0x10101010u;
+    return mask_and_fill(words[step] >> 4 * row, 0x0f0f0f0f, high & MASK);
+  }
+
   static INLINE int offset(int step) { return BITS == 2 ? step % 2 * 2 : 0; }
 };
 
@@ -38,6 +48,14 @@ INLINE u32 look_up(const Constants& constants, u32 selectors, u32 flipped) {
   const u32* levels = constants.levels;
   const u32 low = permute(levels[0], levels[1], selectors);
   return BITS == 4 ? low + permute(levels[2], levels[3], flipped) : low;
+}
+
+// Any 16 bytes, for the four nibbles in one half of a word.
+INLINE u32 look_up_any(const u32* table, u32 word, int half) {
+  const auto own = [&](u32 both) { return half ? upper_half(both) : both; };
+  const u32 within = own(word & 0x77777777);
+  return permute(permute(table[0], table[1], within), permute(table[2], table[3], within),
+                 own(mask_and_fill(word >> 1, 0x44444444, 0x32103210)));
 }
 
 // Two bytes of look_up's as numbers.

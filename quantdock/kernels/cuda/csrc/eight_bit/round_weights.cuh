@@ -19,8 +19,10 @@ struct PackedTile {
   INLINE Group<F16, E> group(int index, float unit) const {
     Group<F16, E> own;
     own.read(groups, index, lane);
-    UNROLL for (int row = 0; row < 2; ++row)
+    UNROLL for (int row = 0; row < 2; ++row) {
       own.scale[row] = (multipliers[row] * unit) * (E::UNGROUPED ? 1 : own.scale[row]);
+      if constexpr (E::DECODING == OFFSETS) own.offset[row] *= multipliers[row] * unit;
+    }
     return own;
   }
 };
@@ -40,8 +42,15 @@ struct HalfRounder {
         const int step = E::step_at(turn);
         u32 a[4];
         tile.codes.decode(a, step, group, tile.constants);
-        UNROLL for (int row = 0; row < 2; ++row)  // a group of zeros may have any scale
-          scale(pairs[row], step, a[row], a[row + 2], finite_halves(group.scale[row]));
+        UNROLL for (int row = 0; row < 2; ++row) {
+          u32 scales = finite_halves(group.scale[row]);  // a group of zeros may have any
+          if constexpr (E::DECODING == OFFSETS) {
+            UNROLL for (int i = row; i < 4; i += 2)
+              a[i] = fma_pairs<T>(a[i], scales, finite_halves(group.offset[row]));
+            scales = power_pair<T>(0);
+          }
+          scale(pairs[row], step, a[row], a[row + 2], scales);
+        }
       }
     }
     if constexpr (MIXES) finish_mixing(pairs[0]), finish_mixing(pairs[1]);
@@ -169,12 +178,9 @@ struct LevelRounder {
 
   INLINE u32 word(int row, int step) const {
     const u32* table = tables[step / E::GROUP_STEPS][row];
-    const auto own = [&](u32 both) { return row ? upper_half(both) : both; };
-    const u32 within = own(selectors[step] & (E::BITS == 2 ? 0x33333333 : 0x77777777));
-    const u32 low = permute(table[0], table[1], within);
-    if constexpr (E::BITS < 4) return low;
-    const u32 halves = own(mask_and_fill(selectors[step] >> 1, 0x44444444, 0x32103210));
-    return permute(low, permute(table[2], table[3], within), halves);
+    if constexpr (E::BITS == 4) return look_up_any(table, selectors[step], row);
+    const u32 both = selectors[step] & ((1 << E::BITS) - 1) * 0x11111111u;
+    return permute(table[0], table[1], row ? upper_half(both) : both);
   }
 };
 

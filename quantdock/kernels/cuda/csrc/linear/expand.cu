@@ -32,8 +32,12 @@ __global__ void quantdock_expand(const Arguments args) {
     codes.decode(a, step, group, constants);
     UNROLL for (int i = 0; i < 4; ++i) {
       const float scale = D::UNGROUPED ? 1 : group.scale[i % 2], gain = gains[i % 2];
+      const auto weight = [&](u16 level) {
+        if constexpr (D::DECODING != OFFSETS) return widen<T>(level) * scale * gain;
+        else return (widen<T>(level) * scale + group.offset[i % 2]) * gain;
+      };
       corner[i % 2 * 8 * pitch + step * 8 + i / 2 * 4] =
-          make_pair<T>(widen<T>(a[i]) * scale * gain, widen<T>(a[i] >> 16) * scale * gain);
+          make_pair<T>(weight(a[i]), weight(a[i] >> 16));
     }
   }
 }

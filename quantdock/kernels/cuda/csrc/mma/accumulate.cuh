@@ -82,13 +82,17 @@ struct Accumulator {
   template <int COUNT>
   static INLINE void by_warp(Sums<COUNT>& sums, Stage stage, const Constants& constants, u32 lane) {
     // With few tokens, scaling a group's sums takes fewer instructions than scaling its weights.
-    constexpr bool SCALE_SUMS = !D::FP4 && !D::UNGROUPED && OCTETS <= 2 && OCTETS <= GROUP_STEPS;
+    // Offsets then go with the sum of the inputs, and so does the base that codes are read with.
+    constexpr bool SUMS_INPUTS = D::DECODING == OFFSETS && OCTETS == 1 && D::BITS / 4 == 1;
+    constexpr bool IS_SCALED = D::DECODING != OFFSETS && !D::FP4 && !D::UNGROUPED;
+    constexpr bool SCALE_SUMS = SUMS_INPUTS || IS_SCALED && OCTETS <= 2 && OCTETS <= GROUP_STEPS;
     typename D::Codes codes[TILES];
     UNROLL for (int t = 0; t < TILES; ++t) codes[t].read(stage.codes + t * D::CODE_BYTES, lane);
     u32 b[COUNT][4];  // of two steps
     UNROLL for (int g = 0; g < D::GROUPS; ++g) {
       typename D::Group groups[TILES];
       Sums<COUNT> unscaled = {};
+      float inputs[4] = {};
       UNROLL for (int t = 0; t < TILES; ++t)
         groups[t].read(stage.groups + t * D::GROUP_BYTES, g, lane);
       UNROLL for (int turn = g * GROUP_STEPS; turn < (g + 1) * GROUP_STEPS; ++turn) {
@@ -98,9 +102,12 @@ struct Accumulator {
           const int at = input_offset(lane % 8 % TOKENS, step % 4 * 2 + lane / 8);
           UNROLL for (int o = 0; o < COUNT; ++o) load_fragments(b[o], half + at + o * 1024);
         }
+        constexpr u32 ONES = power_pair<T>(0);
+        if constexpr (SUMS_INPUTS) mma<T>(inputs, {ONES, ONES, ONES, ONES}, b[0] + step % 2 * 2);
         UNROLL for (int t = 0; t < TILES; ++t) {
           u32 a[4];
-          codes[t].decode(a, step, groups[t], constants);
+          if constexpr (SUMS_INPUTS) codes[t].raise(a, step);
+          else codes[t].decode(a, step, groups[t], constants);
           if constexpr (!SCALE_SUMS) groups[t].apply_scales(a);
           UNROLL for (int o = 0; o < COUNT; ++o)
             mma<T>(SCALE_SUMS ? unscaled[t][o] : sums[t][o], a, b[o] + step % 2 * 2);
@@ -109,8 +116,14 @@ struct Accumulator {
       if constexpr (SCALE_SUMS) {
         UNROLL for (int t = 0; t < TILES; ++t)
           UNROLL for (int o = 0; o < COUNT; ++o)
-            UNROLL for (int i = 0; i < 4; ++i)
+            UNROLL for (int i = 0; i < 4; ++i) {
+              if constexpr (SUMS_INPUTS) {
+                const float zero = D::Codes::base(i / 2) + (1 << (D::BITS - 1));
+                unscaled[t][o][i] -= zero * inputs[i];
+                sums[t][o][i] += groups[t].offset[i / 2] * inputs[i];
+              }
               sums[t][o][i] += unscaled[t][o][i] * groups[t].scale[i / 2];
+            }
       }
     }
   }
