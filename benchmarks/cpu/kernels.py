@@ -116,7 +116,7 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
         weight = random_weight(*shape, bits, GROUP_SIZE, symmetric=True)
         if bits == 4 and arguments.llama_cpp:
             ggml = Ggml(arguments.llama_cpp, arguments.threads)
-            enter(f"llama.cpp Q4_0, {ggml.layout}", weight, partial(ggml.layer, weight), 4.5)
+            enter(f"llama.cpp Q4_0, {ggml.layout}", weight, partial(ggml.q4_0, weight), 4.5)
         assert weight.zeros is not None
         weight.zeros.sub_(weight.codes[:, ::GROUP_SIZE] % 2)  # near the middle, as real ones are
         stored = bits + 24 / GROUP_SIZE

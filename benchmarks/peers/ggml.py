@@ -1,4 +1,4 @@
-"""llama.cpp's Q4_0 product, through the shared libraries of a build of it."""
+"""llama.cpp's products, through the shared libraries of a build of it."""
 
 import ctypes
 from collections.abc import Callable
@@ -6,12 +6,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 from torch import Tensor
 
 from quantdock.weight import Weight
 
-FLOAT32, Q4_0 = 0, 2
+FLOAT32 = 0
 Address = ctypes.c_void_p
 
 
@@ -41,13 +42,30 @@ class Ggml:
     def context(self) -> int:
         return self.init(_ContextSettings(1 << 18, None, True))
 
-    def layer(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+    def quantize(self, kind: str, matrix: Tensor) -> Tensor:
+        """Float32 [N, K] as uint8 [N, bytes of a row]."""
+        number, (rows, columns) = gguf.GGMLQuantizationType[kind], matrix.shape
+        blocks = torch.empty(rows, self.row_size(number, columns), dtype=torch.uint8)
+        self.quantize_chunk(number, matrix.data_ptr(), blocks.data_ptr(), 0, rows, columns, 0)
+        return blocks
+
+    def q4_0(self, weight: Weight) -> Callable[[Tensor], Tensor]:
         """``weight`` is symmetric, so Q4_0 holds it exactly."""
-        (outputs, inputs), codes = weight.codes.shape, weight.codes.view(-1, 2, 16)
+        codes = weight.codes.view(-1, 2, 16)
         scales = weight.scales.repeat_interleave(weight.group_size // 32).view(-1, 1)
         blocks = torch.cat([scales.view(torch.uint8), codes[:, 0] | codes[:, 1] << 4], 1)
-        matrix = self.new_tensor_2d(own := self.context(), Q4_0, inputs, outputs)
-        self.backend_alloc_ctx_tensors_from_buft(own, self.buffer_type)
+        return self.layer("Q4_0", blocks, *weight.codes.shape)
+
+    def layer(
+        self, kind: str, blocks: Tensor, outputs: int, inputs: int
+    ) -> Callable[[Tensor], Tensor]:
+        for buffer_type in self.buffer_type, self.backend_cpu_buffer_type():
+            own = self.context()
+            matrix = self.new_tensor_2d(own, gguf.GGMLQuantizationType[kind], inputs, outputs)
+            self.backend_alloc_ctx_tensors_from_buft(own, buffer_type)
+            product = self.mul_mat(own, matrix, self.new_tensor_2d(own, FLOAT32, inputs, 1))
+            if (self.backend_supports_op(self.backend, product) or 0) & 0xFF:  # a bool
+                break
         self.backend_tensor_set(matrix, blocks.data_ptr(), 0, blocks.nbytes)
 
         @cache

@@ -10,17 +10,7 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
-from quantdock.weight import (
-    GRIDS,
-    INTEGER_LEVELS,
-    MAX_LEVEL,
-    NO_ROTATION,
-    OFFSETS,
-    TRELLIS,
-    WIDE_LEVELS,
-    Layout,
-    Weight,
-)
+from quantdock.weight import INTEGER_LEVELS, MAX_LEVEL, NO_ROTATION, Layout, Weight
 
 DENSE_BITS = 16
 GATE_ROWS = 8  # for run_experts, so many rows of the gate and of `up` take turns
@@ -31,20 +21,6 @@ def dense_layout(out_features: int, in_features: int) -> Layout:
     return Layout(
         DENSE_BITS, in_features, out_features, in_features, in_features, 0, 0, NO_ROTATION
     )
-
-
-def decoding_refusal(layout: Layout, affine_widths: Sequence[int] = (2, 3, 4, 8)) -> str | None:
-    """What neither of our fast kernels decodes."""
-    if layout.decoding == OFFSETS:
-        return "it takes integer zero points, not real offsets"
-    if layout.decoding == WIDE_LEVELS:
-        return "it has no decoder for IQ4's levels"
-    if layout.decoding in GRIDS:
-        return "it has no decoder for the grids of IQ1 to IQ3"
-    widths = (2, 3, 4) if layout.decoding in (INTEGER_LEVELS, TRELLIS) else affine_widths
-    if layout.bits not in widths and not layout.is_exl3:
-        return f"it has no {layout.bits}-bit decoder for this format"
-    return None
 
 
 def check_codebook(weight: Weight) -> None:

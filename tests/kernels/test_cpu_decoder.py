@@ -1,5 +1,8 @@
 """Native attention, the fused decoder layer and the 16-bit head, against plain torch in float64."""
 
+from dataclasses import replace
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,8 +12,9 @@ from torch.nn import functional
 from quantdock.errors import QuantdockError
 from quantdock.kernels.cpu import EXACT
 from quantdock.kernels.cpu.attention import Batch, Scoring, attend, pages, write_cache
-from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
+from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Part, Tokens
 from quantdock.kernels.cpu.dense import multiply_dense, narrow
+from quantdock.weight.sharding import cut_outputs
 from quantdock.weight.synthetic import random_weight
 from tests.kernels import cpu_targets
 from tests.kernels.test_cpu_kernel import DTYPES, inputs
@@ -169,8 +173,16 @@ def test_a_fused_layer_matches_over_a_prompt_and_a_decode_step(gemma, hidden, ha
     norms = Norms(
         *(Norm(1 + inputs(n, seed=i) / 3, 0.1) if n else Norm() for i, n in enumerate(widths))
     )
-    parts = zip(weights, biases, strict=True)
-    projections = [Projection(EXACT, EXACT.pack(w, torch.float32)[0], bias) for w, bias in parts]
+
+    def in_parts(weight, bias, *cuts):
+        spans = pairwise([0, *cuts, len(bias)])
+        return [
+            Part(EXACT, *EXACT.pack(cut_outputs(weight, *span), torch.float32), bias[slice(*span)])
+            for span in spans
+        ]
+
+    cuts = [(4 * size, 6 * size), (), (inner,), ()] if gemma else [()] * 4
+    projections = [in_parts(*each, *at) for *each, at in zip(weights, biases, cuts, strict=True)]
     decoder = Decoder(*projections, norms, Scoring(0.2), gemma)
 
     x, other = inputs(2, tokens, hidden)
@@ -189,6 +201,10 @@ def test_a_fused_layer_matches_over_a_prompt_and_a_decode_step(gemma, hidden, ha
         decoder.step(pages(requests.cache), Tokens(*place, cos, sin), before, after)
     with pytest.raises(QuantdockError, match="layer's width"):
         decoder.step(pages(requests.cache), step, (x[span, 1:], None), after)
+    for message, parts in {"one to three": 4, "do not fit each other": 2}.items():
+        with pytest.raises(QuantdockError, match=message):
+            wrong = replace(decoder, down=decoder.down * parts)
+            wrong.step(pages(requests.cache), step, before, after)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

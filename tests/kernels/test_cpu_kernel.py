@@ -16,14 +16,17 @@ from quantdock.errors import QuantdockError
 from quantdock.kernels import choose_kernel
 from quantdock.kernels.cpu import EXACT, FAST
 from quantdock.kernels.cpu.library import ISA_VARIABLE, library
+from quantdock.kernels.cpu.tiling import Sections
 from quantdock.weight import FP8, MXFP4, NVFP4
 from quantdock.weight.rotation import ROTATION_KINDS
 from quantdock.weight.sharding import cut_inputs
 from quantdock.weight.synthetic import random_float_weight, random_weight
+from tests.gguf_blocks import TYPES, random_blocks
 from tests.kernels import cpu_targets
 
 isa = cpu_targets.isa
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+WIDTHS = [2, 3, 4, 5, 6, 8]
 BOTH = pytest.mark.parametrize("kernel", [FAST, EXACT], ids=["fast", "exact"])
 
 
@@ -61,10 +64,18 @@ def weights(draw):
         weight = random_float_weight(outputs, columns, decoding, size, seed=seed)
     else:
         size = draw(st.sampled_from([-1, 8, 16, 32, 48, 64, 96, 128]))
-        columns, bits = draw(st.integers(8, 400)), draw(st.sampled_from([2, 3, 4, 8]))
+        columns, bits = draw(st.integers(8, 400)), draw(st.sampled_from(WIDTHS))
         act_order = draw(st.booleans())
         weight = random_weight(outputs, columns, bits, size, act_order=act_order, seed=seed)
         weight.zeros[0, 0] = 1 << bits
+        kind = draw(st.sampled_from(["zeros", "zeros", "symmetric", "offsets", "levels"]))
+        if kind == "symmetric":
+            weight.zeros.fill_(1 << bits - 1)
+        elif kind == "offsets":
+            weight = replace(weight, zeros=None, offsets=(0.3 - weight.zeros) * weight.scales)
+        elif kind == "levels" and bits == 4:
+            levels = draw(st.permutations([-128, 127, *range(-99, 99, 15)]))
+            weight = replace(weight, zeros=None, codebook=torch.tensor(levels, dtype=torch.int16))
     if draw(st.booleans()):
         weight = cut_inputs(weight, columns // 4, columns)
     return replace(weight, scales=weight.scales.to(draw(st.sampled_from(DTYPES))))
@@ -88,19 +99,20 @@ def test_any_layer_matches_and_unpacks(isa, weight, tokens, dtype, bias_dtype):
     assert zeros is weight.zeros or torch.equal(zeros, weight.zeros)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", WIDTHS)
 def test_fast_mode_error_on_gaussian_inputs(isa, bits):
     weight, x = random_weight(64, 1024, bits), inputs(16, 1024)
     wanted = expected(weight, x)
     assert (run(FAST, weight, x) - wanted).norm() < 6e-3 * wanted.norm()
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("group_size", [16, 64])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_extreme_codes_and_activations_do_not_overflow(isa, bits, sign):
-    rotations = [None] if bits == 8 else [None, "butterfly"]
+def test_extreme_codes_and_activations_do_not_overflow(isa, bits, group_size, sign):
+    rotations = [None] if bits > 4 else [None, "planar"]
     for rotation in rotations:
-        weight = random_weight(2, 128, bits, 64, rotation=rotation, symmetric=True)
+        weight = random_weight(2, 128, bits, group_size, rotation=rotation, symmetric=True)
         weight = replace(weight, rotation=None)
         weight.codes[0], weight.codes[1] = 0, (1 << bits) - 1
         x = torch.full((1, 128), 3.0 * sign)
@@ -109,7 +121,9 @@ def test_extreme_codes_and_activations_do_not_overflow(isa, bits, sign):
         )
 
 
-@pytest.mark.parametrize(("bits", "rotation"), [(2, None), (4, None), (8, None), (3, "planar")])
+@pytest.mark.parametrize(
+    ("bits", "rotation"), [(2, None), (4, None), (6, None), (8, None), (3, "planar")]
+)
 @pytest.mark.parametrize("group_size", [16, 128])
 def test_outliers_do_not_blur_their_neighbours(isa, bits, rotation, group_size):
     weight = random_weight(32, 512, bits, group_size, rotation=rotation, symmetric=True)
@@ -224,19 +238,21 @@ def test_wrong_shapes_are_refused(isa):
 
 
 @BOTH
-@pytest.mark.parametrize("rotation", [None, "butterfly", "planar"])
-def test_no_damaged_header_reads_outside_the_layer(isa, kernel, rotation):
+@pytest.mark.parametrize("kind", [None, "butterfly", "planar", "Q2_K", "Q5_K"])
+def test_no_damaged_header_reads_outside_the_layer(isa, kernel, kind):
     """Run under the sanitizer, this also covers the damage that still describes a layer."""
-    weight = cut_inputs(random_weight(20, 128, 3, 64, rotation=rotation, act_order=True), 8, 128)
+    if kind in TYPES:
+        weight = random_blocks(kind, 20, 256)[0]
+    else:
+        weight = random_weight(20, 128, 3, 64, rotation=kind, act_order=True)
+    weight = cut_inputs(weight, 8, 128)
     (layer,), x = kernel.pack(weight, torch.float32), inputs(5, 120)
-    for field in range(14):
-        for value in 0, 1, 2, 3, 8, 33, 128, len(layer) - 4, -(1 << 63), -1, 1 << 40, (1 << 63) - 1:
+    values = 0, 1, 2, 3, 5, 8, 9, 12, 33, 128, len(layer) - 4, -1, 1 << 40
+    for field in range(len(weight.layout) + len(Sections._fields)):
+        for value in *values, -(1 << 63), (1 << 63) - 1:
             damaged = layer.clone()
             damaged.view(torch.int64)[field] = value
-            is_flag = weight.layout._fields[field : field + 1] in [
-                ("decoding",),
-                ("has_gather",),
-            ]
+            is_flag = (*weight.layout._fields, *Sections._fields)[field] in ("has_gather", "rows")
             try:
                 kernel.multiply(x, [damaged], weight.layout, None)
             except QuantdockError:
@@ -244,7 +260,7 @@ def test_no_damaged_header_reads_outside_the_layer(isa, kernel, rotation):
             assert is_flag or 0 <= value < len(layer)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("group_size", [32, 128])
 def test_a_loaded_layer_is_about_the_size_of_its_file(bits, group_size):
     weight = random_weight(576, 576, bits, group_size, act_order=True)

@@ -40,7 +40,8 @@ def home_of_the_heads_product(model):
 )
 def test_fused_layers_and_the_narrowed_head_match_transformers(tmp_path, family):
     dense = save_dense(tiny_model(family).bfloat16(), tmp_path / "dense")
-    folder = quantize_folder(dense, tmp_path / "packed")
+    in_parts = {r"0\.self_attn\.k_proj": {"bits": 8}, r"0\.mlp\.up_proj": {"bits": 3}}
+    folder = quantize_folder(dense, tmp_path / "packed", per_layer=in_parts)
     run = engines.run(generate, folder, env={"QUANTDOCK_KERNEL": "cpu-exact"})
     (results, head), reference = run.value, dequantized_model(folder)
     assert "2 decoder layers fused" in run.log

@@ -14,7 +14,6 @@ from quantdock.errors import QuantdockError
 from quantdock.kernels import choose_kernel, cuda, reference
 from quantdock.kernels.cuda.linear.checks import layout_refusal
 from quantdock.layers.linear import QuantLinear
-from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, select_outputs
 from tests.gguf_blocks import TYPES, random_blocks
 
@@ -81,27 +80,15 @@ def test_looking_up_no_rows():
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_a_fast_kernel_runs_it_or_says_why_not(kind, monkeypatch):
-    monkeypatch.delenv("QUANTDOCK_KERNEL", raising=False)
-    (weight, dense), cpu = random_blocks(kind), torch.device("cpu")
+def test_a_fast_kernel_runs_it_or_says_why_not(kind):
+    weight, dense = random_blocks(kind)
+    layer = QuantLinear([weight], dtype=torch.float32, kernel="cpu-exact")
+    assert torch.equal(layer(torch.eye(COLUMNS)).T, dense)
+    assert torch.equal(layer.half().parts[0].unpack().dequantize(), dense)
+    assert layout_refusal(weight.layout, torch.float16) is None
     if kind not in ("Q3_K", "Q4_0", "Q8_0", "MXFP4"):
-        cause = "real offsets" if weight.zeros is None else f"no {weight.bits}-bit decoder"
-        cause = "IQ4's levels" if kind.startswith("IQ4") else cause
-        with pytest.raises(QuantdockError, match=cause):
-            choose_kernel(weight.layout, cpu, torch.float32, "cpu")
         with pytest.raises(QuantdockError, match="only 4-bit weights with zero points"):
-            choose_kernel(weight.layout, cpu, torch.float32, "ipex")
-        assert choose_kernel(weight.layout, cpu, torch.float32).name == "reference"
-    if weight.zeros is not None:
-        wide = weight.widened()
-        layer = QuantLinear([wide], dtype=torch.float32, kernel="cpu-exact")
-        assert torch.equal(layer(torch.eye(COLUMNS)).T, dense)
-        assert layout_refusal(wide.layout, torch.float16) is None
-        packed = cuda.KERNEL.pack(wide, torch.float16)
-        unpacked = Weight(
-            wide.bits, wide.group_size, COLUMNS, *cuda.KERNEL.unpack(packed, wide.layout)
-        )
-        assert torch.equal(unpacked.dequantize(), dense)
+            choose_kernel(weight.layout, torch.device("cpu"), torch.float32, "ipex")
 
 
 @pytest.mark.parametrize("kind", TYPES)

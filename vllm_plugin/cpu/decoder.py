@@ -22,7 +22,7 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadata
 
 from quantdock.kernels import kernel_named
 from quantdock.kernels.cpu import CpuKernel
-from quantdock.kernels.cpu.decoder import Decoder, Norm, Norms, Projection, Tokens
+from quantdock.kernels.cpu.decoder import MAX_PARTS, Decoder, Norm, Norms, Part, Projection, Tokens
 from quantdock.layers.linear import QuantLinear
 from vllm_plugin import features
 from vllm_plugin.cpu.attention import NativeAttention, NativeAttentionBackend, batch_of
@@ -243,11 +243,14 @@ def _norm(module: Any) -> Norm:
 
 def _projection(linear: Any) -> Projection:
     _require(isinstance(linear, LinearBase) and not linear.skip_bias_add)
-    _require(
-        isinstance(getattr(linear, "packed", None), QuantLinear) and len(linear.packed.parts) == 1
-    )
-    (part,) = linear.packed.parts
-    kernel = kernel_named(part.kernel)
-    if not isinstance(kernel, CpuKernel):
-        raise _Unusual
-    return Projection(kernel, part.packed[0], linear.bias)
+    _require(isinstance(getattr(linear, "packed", None), QuantLinear))
+    parts: list[Part] = []
+    start = 0
+    for part in linear.packed.parts:
+        kernel, stop = kernel_named(part.kernel), start + part.layout.out_features
+        if not isinstance(kernel, CpuKernel) or len(parts) == MAX_PARTS:
+            raise _Unusual
+        bias = None if linear.bias is None else linear.bias.data[start:stop]
+        parts.append(Part(kernel, part.packed[0], bias))
+        start = stop
+    return parts

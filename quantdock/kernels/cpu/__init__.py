@@ -5,17 +5,39 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantdock.kernels.base import Kernel, check_codebook, decoding_refusal
+from quantdock.kernels.base import Kernel, check_codebook
 from quantdock.kernels.cpu.exl3 import pack_exl3, unpack_exl3
 from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields, array, rows
 from quantdock.kernels.cpu.library import library
-from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer
-from quantdock.weight import BUTTERFLY, Layout, Weight
+from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer, unpack_scales
+from quantdock.weight import (
+    AFFINE,
+    BUTTERFLY,
+    EXL3_HASHES,
+    FP8,
+    INTEGER_LEVELS,
+    MXFP4,
+    NVFP4,
+    OFFSETS,
+    TRELLIS,
+    WIDE_LEVELS,
+    Layout,
+    Weight,
+)
 from quantdock.weight.exl3 import Exl3Weight
+
+_WIDTHS: dict[int, Sequence[int]] = {
+    **dict.fromkeys((AFFINE, OFFSETS), (2, 3, 4, 5, 6, 8)),
+    **dict.fromkeys((INTEGER_LEVELS, TRELLIS), (2, 3, 4)),
+    **dict.fromkeys((NVFP4, MXFP4, WIDE_LEVELS), (4,)),
+    **dict.fromkeys(EXL3_HASHES, range(1, 9)),
+    FP8: (8,),
+}
 
 
 class CpuKernel(Kernel):
     decodes_trellis = True
+    unpacks_blocks = True
 
     def __init__(self, name: str, exact: bool) -> None:
         self.name, self._exact = name, exact
@@ -23,8 +45,8 @@ class CpuKernel(Kernel):
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in FLOAT_TYPES:
             return f"it takes float32, float16 or bfloat16 activations, not {dtype}"
-        if reason := decoding_refusal(layout):
-            return reason
+        if layout.bits not in _WIDTHS.get(layout.decoding, ()):
+            return f"it has no {layout.bits}-bit decoder for this format"
         if layout.rotation == BUTTERFLY and layout.group_size < BLOCK:
             return f"its butterfly needs groups of {BLOCK} or more, not {layout.group_size}"
         try:
@@ -44,6 +66,9 @@ class CpuKernel(Kernel):
         self, packed: Sequence[Tensor], layout: Layout
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         return (unpack_exl3 if layout.is_exl3 else unpack_layer)(packed[0], layout)
+
+    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
+        return unpack_scales(packed[0], layout)
 
     def linear_fields(self, layer: Tensor, bias: Tensor | None) -> Fields:
         bias_row = None if bias is None else bias[None]

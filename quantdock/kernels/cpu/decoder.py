@@ -1,5 +1,6 @@
 """A whole decoder layer of the Llama and Gemma families in one native call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,12 +13,16 @@ from quantdock.kernels.cpu.fields import Fields, rows
 from quantdock.kernels.cpu.library import library
 
 Stream = tuple[Tensor, Tensor | None]  # the residual stream, and a term that is kept apart from it
+MAX_PARTS = 3
 
 
-class Projection(NamedTuple):
+class Part(NamedTuple):
     kernel: CpuKernel
     packed: Tensor
     bias: Tensor | None
+
+
+Projection = Sequence[Part]  # their outputs lie side by side
 
 
 class Norm(NamedTuple):
@@ -59,8 +64,10 @@ class Decoder:
 
     def __post_init__(self) -> None:
         values: list[int] = []
-        for kernel, packed, bias in self.qkv, self.out, self.gate_up, self.down:
-            values += kernel.linear_fields(packed, bias)
+        for parts in self.qkv, self.out, self.gate_up, self.down:
+            values.append(len(parts))
+            for kernel, packed, bias in [*parts, *[parts[0]] * MAX_PARTS][:MAX_PARTS]:
+                values += kernel.linear_fields(packed, bias)
         for gains, epsilon in self.norms:
             values += *fields.array(gains, torch.float32), fields.double(epsilon)
         self._struct = torch.tensor([*values, *self.scoring.fields, self.gelu], device="cpu")

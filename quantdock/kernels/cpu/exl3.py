@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quantdock.kernels.cpu.scales import HeldScales
 from quantdock.kernels.cpu.tiling import Sections, buffer_without_codes
 from quantdock.weight import Layout
 from quantdock.weight.exl3 import TILE, Exl3Weight
@@ -11,7 +12,8 @@ from quantdock.weight.exl3 import TILE, Exl3Weight
 def pack_exl3(weight: Exl3Weight) -> Tensor:
     picks = weight.picks
     in_lanes = picks & ~24 | (picks & 8) << 1 | (picks & 16) >> 1
-    buffer = buffer_without_codes(weight, len(weight.codes) * TILE, weight.scales, in_lanes)
+    scales = HeldScales.of_floats(weight.scales)
+    buffer = buffer_without_codes(weight, len(weight.codes) * TILE, scales, in_lanes)
     streams = _streams(buffer, weight.layout)
     streams.copy_(_swapped(weight.codes).view(streams.shape))
     return buffer

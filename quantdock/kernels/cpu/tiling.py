@@ -1,5 +1,6 @@
 """A weight as the single buffer that ``native/layer.h`` describes, and back."""
 
+import math
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -7,16 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from quantdock.errors import QuantdockError
 from quantdock.kernels.cpu import fields
 from quantdock.kernels.cpu.fields import FLOAT_TYPES
 from quantdock.kernels.cpu.library import library
-from quantdock.weight import TRELLIS, Layout, Weight
+from quantdock.kernels.cpu.scales import MULTIPLES, NIBBLE_MULTIPLES, HeldScales
+from quantdock.weight import AFFINE, OFFSETS, TRELLIS, Layout, Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import TAPS
 
 TILE, BLOCK = 16, 32
 _CACHE_LINE = 64
-_HEADER_BYTES = 128
+_HEADER_BYTES = 192
 
 
 def streamed_bytes(size: int) -> Tensor:
@@ -27,16 +30,20 @@ def streamed_bytes(size: int) -> Tensor:
 
 
 class Sections(NamedTuple):
-    """The header's fields after the layout. From the second to the sixth are offsets."""
+    """The header's fields after the layout. From the second to the seventh are offsets."""
 
     scale_type: int
     codes: int
     scales: int
     levels: int
+    supers: int
     gather: int
     factors: int
     rows: int
     scale_span: int
+    has_zeros: int
+    super_start: int
+    super_shift: int
 
     @classmethod
     def of(cls, buffer: Tensor) -> "Sections":
@@ -44,32 +51,31 @@ class Sections(NamedTuple):
         return cls(*header[len(Layout._fields) :][: len(cls._fields)])
 
 
-def buffer_without_codes(weight: Weight, rows: int, scales: Tensor, levels: Tensor) -> Tensor:
+def buffer_without_codes(weight: Weight, rows: int, scales: HeldScales, levels: Tensor) -> Tensor:
+    """``scales`` and ``levels`` are in the order of their sections."""
     layout, absent = weight.layout, levels.new_empty(0)
     gather = absent if weight.gather is None else weight.gather.int()
-    sections = [scales, levels, gather, _rotation_factors(weight, absent)]
+    sections = [scales.numbers, levels, scales.supers, gather, _rotation_factors(weight, absent)]
     code_bytes = int(rows * round_up(layout.columns, BLOCK) // 8 * layout.width)
     sizes = [_HEADER_BYTES, code_bytes, *(part.nbytes for part in sections)]
     *offsets, total = accumulate(round_up(size, _CACHE_LINE) for size in sizes)
     buffer = streamed_bytes(total)
     buffer[:_HEADER_BYTES] = buffer[offsets[1] :] = 0
     span = layout.columns if layout.decoding == TRELLIS else layout.group_size
-    header = torch.tensor([*layout, FLOAT_TYPES[scales.dtype], *offsets, rows, span], device="cpu")
+    groups = span, layout.decoding == AFFINE and len(levels) > 0
+    super_blocks = scales.super_start, scales.super_shift
+    values = [*layout, scales.type, *offsets, rows, *groups, *super_blocks]
+    header = torch.tensor(values, device="cpu")
     for offset, part in zip([0, *offsets[1:]], [header, *sections], strict=True):
         buffer[offset : offset + part.nbytes].view(part.dtype).copy_(part.flatten())
     return buffer
 
 
 def pack_layer(weight: Weight) -> Tensor:
-    layout = weight.layout
-    scales = weight.scales if weight.scales.dtype in FLOAT_TYPES else weight.scales.float()
-    if weight.zeros is not None:
-        levels = _to_tiles(weight.zeros.to(_zero_type(layout)))
-    else:
-        assert weight.codebook is not None
-        levels = weight.codebook[: 0 if layout.has_floats else None].to(torch.int8)
+    layout, scales = weight.layout, HeldScales.of(weight)
+    scales = scales._replace(numbers=_to_tiles(scales.numbers), supers=_to_tiles(scales.supers))
     rows, columns = _padded_shape(layout)
-    buffer = buffer_without_codes(weight, rows, _to_tiles(scales), levels)
+    buffer = buffer_without_codes(weight, rows, scales, _levels(weight))
     codes = weight.codes.to("cpu", torch.uint8)
     if codes.shape != (rows, columns):
         codes = pad(codes, (0, columns - layout.columns, 0, rows - layout.out_features))
@@ -83,15 +89,38 @@ def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor
     codes = buffer.new_empty(rows, columns)
     library().call("unpack", *fields.array(buffer, torch.uint8), codes.data_ptr(), rows, columns)
     codes, sections = _in_nibbles(codes, layout), Sections.of(buffer)
-    groups = 1 if layout.has_trellis else layout.groups
-
-    def from_tiles(offset: int, dtype: torch.dtype) -> Tensor:
-        tiles = buffer[offset:].view(dtype)[: rows * groups].view(-1, groups, TILE)
-        return tiles.transpose(1, 2).reshape(rows, groups)[: layout.out_features].clone()
-
-    scales = from_tiles(sections.scales, list(FLOAT_TYPES)[sections.scale_type])
-    zeros = None if layout.has_codebook else from_tiles(sections.levels, _zero_type(layout)).short()
+    scales, zeros = unpack_scales(buffer, layout)["scales"], None
+    if sections.has_zeros:
+        stored = buffer[sections.levels :].view(_zero_type(layout))
+        zeros = _from_tiles(stored, layout.out_features, layout.groups).short()
+    elif layout.decoding == AFFINE:
+        zeros = torch.full_like(scales, 1 << layout.bits - 1, dtype=torch.int16)
     return codes[: layout.out_features, : layout.columns], scales, zeros
+
+
+def unpack_scales(buffer: Tensor, layout: Layout) -> dict[str, Tensor]:
+    """The scales, and any offsets and super-blocks, as fields of a ``Weight``."""
+    sections, rows = Sections.of(buffer), layout.out_features
+    kind, start, shift = sections.scale_type, sections.super_start, sections.super_shift
+    groups, terms = 1 if layout.has_trellis else layout.groups, 1 + (layout.decoding == OFFSETS)
+    super_blocks = ((groups - 1 + start) >> shift) + 1 if kind >= MULTIPLES else 0
+    dtype = list(FLOAT_TYPES)[kind] if kind < len(FLOAT_TYPES) else torch.uint8
+    stored = buffer[sections.scales :].view(dtype)
+    numbers = _from_tiles(stored, rows, groups, 1 if kind == NIBBLE_MULTIPLES else terms)
+    supers = _from_tiles(buffer[sections.supers :].view(torch.float16), rows, super_blocks, terms)
+    return HeldScales(kind, numbers, supers, start, shift).as_fields()
+
+
+def _levels(weight: Weight) -> Tensor:
+    """The zero points or the integer codebook, unless the layout implies them."""
+    if weight.zeros is not None and not weight.is_symmetric:
+        return _to_tiles(weight.zeros.to(_zero_type(weight.layout)))
+    if weight.codebook is None or weight.layout.has_floats:
+        return weight.codes.new_empty(0)
+    levels = weight.codebook.to(torch.int8)
+    if not torch.equal(levels, weight.codebook):
+        raise QuantdockError(f"a codebook's levels must fit in an int8: {weight.codebook.tolist()}")
+    return levels
 
 
 def _in_nibbles(codes: Tensor, layout: Layout) -> Tensor:
@@ -110,8 +139,15 @@ def _zero_type(layout: Layout) -> torch.dtype:
 
 
 def _to_tiles(values: Tensor) -> Tensor:
-    """[N, G] to [tiles, G, 16]."""
-    return pad(values, (0, 0, 0, -len(values) % TILE)).unflatten(0, (-1, TILE)).transpose(1, 2)
+    """[N, ...] to [tiles, ..., 16]."""
+    padding = values.new_zeros(-len(values) % TILE, *values.shape[1:])
+    return torch.cat([values, padding]).unflatten(0, (-1, TILE)).movedim(1, -1)
+
+
+def _from_tiles(values: Tensor, rows: int, *shape: int) -> Tensor:
+    """A copy, [rows, *shape], of the tiles with which ``values`` begins."""
+    tiled = -(-rows // TILE), *shape, TILE
+    return values[: math.prod(tiled)].view(tiled).movedim(-1, 1).flatten(0, 1)[:rows].clone()
 
 
 def _rotation_factors(weight: Weight, absent: Tensor) -> Tensor:

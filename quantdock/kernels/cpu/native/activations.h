@@ -92,7 +92,7 @@ INLINE float round_segment(const floats values[PER_BLOCK], int center, Segment *
     }
     float peak = highest(peaks), scale = peak * (1.0f / 127);
     if (SUMS_ARE_16_BIT && center) {
-        /* Codebook levels are wide, so cap the scale where a 16-bit sum could overflow. Rounding
+        /* Centered levels are wide, so cap the scale where a 16-bit sum could overflow. Rounding
          * adds at most 8 to the 16 magnitudes in it. */
         totals = sum_halves(totals);
         float least = MAX(totals[0], totals[2]) * center / (INT16_MAX - 9 * center);

@@ -40,23 +40,23 @@ INLINE void restore_amx(const Shapes *before) { __asm__ volatile("ldtilecfg %0" 
 #define AMX_STORE(sums, turn) \
     __asm__ volatile("tilestored %%" sums ", (%0,%1)" ::"r"((turn)->products), "r"(sizeof(ints)) : "memory")
 
-INLINE void scale_products(const Turn *turn, bool codebook, floats sums[AMX_TOKENS]) {
+INLINE void scale_products(const Turn *turn, bool centered, floats sums[AMX_TOKENS]) {
     const Segment *segments = turn->segments;
-    floats scales = turn->group.scales[0], offsets = turn->group.offsets[0];
+    floats scales = turn->group.scales[0], deficits = turn->group.deficits[0];
     UNROLL
     for (int token = 0; token < AMX_TOKENS; token++) {
-        floats products = to_floats(turn->products[token] + (codebook ? segments[token].start : 0));
+        floats products = to_floats(turn->products[token] + (centered ? segments[token].start : 0));
         sums[token] = MULTIPLY_ADD(products, scales * segments[token].scale, sums[token]);
     }
     if (turn->ends_group) {
         UNROLL
         for (int token = 0; token < AMX_TOKENS; token++)
-            sums[token] = MULTIPLY_ADD(-offsets, splat(segments[token].group_sum), sums[token]);
+            sums[token] = MULTIPLY_ADD(-deficits, splat(segments[token].group_sum), sums[token]);
     }
 }
 
 /* Does the later stages that fall in turn `now`, of blocks among the first `count`. */
-INLINE void follow_up(Turn ring[RING], uint64_t now, uint64_t count, bool codebook,
+INLINE void follow_up(Turn ring[RING], uint64_t now, uint64_t count, bool centered,
                       floats sums[AMX_TOKENS]) {
     uint64_t multiplied = now - MULTIPLY_LAG, stored = now - STORE_LAG, scaled = now - SCALE_LAG;
     if (multiplied < count && multiplied % 2)
@@ -68,7 +68,7 @@ INLINE void follow_up(Turn ring[RING], uint64_t now, uint64_t count, bool codebo
     else if (stored < count)
         AMX_STORE("tmm0", ring + stored % RING);
     if (scaled < count)
-        scale_products(ring + scaled % RING, codebook, sums);
+        scale_products(ring + scaled % RING, centered, sums);
 }
 
 /* Rows past `tokens` read other segments, or the slack after the last, and are dropped. */
@@ -78,25 +78,26 @@ INLINE void amx_tile(const Matmul *matmul, int64_t tile, const Segment *segments
     Turn ring[RING];
     floats sums[AMX_TOKENS] = {0};
     uint64_t now = 0;
+    bool centered = is_centered(bits, codebook);
     for (int64_t index = 0; index < matmul->groups; index++) {
         Group group = group_at(matmul, tile, index, bits, codebook);
         const char *block = block_at(matmul, tile, first_block(matmul->layer, index), bits);
         const char *last = block_at(matmul, tile, stop_block(matmul->layer, index) - 1, bits);
         for (; block <= last; block += bits * TILE * 4, segments += stride) {
             prefetch_block(block, bits);
-            for (int high = bits == 8; high >= 0; high--, now++) { /* 8 bits are two planes of 4 */
+            for (int high = has_two_planes(bits, codebook); high >= 0; high--, now++) {
                 Turn *turn = ring + now % RING;
-                decode(block + high * 4 * TILE * 4, MIN(bits, 4), codebook_at(codebook, now),
-                       tables, turn->codes);
+                decode(high ? upper_plane(block, bits) : block, plane_bits(bits),
+                       codebook_at(codebook, now), tables + high, turn->codes);
                 turn->group = group;
                 turn->group.scales[0] *= high ? 16.0f : 1.0f;
                 turn->segments = segments, turn->ends_group = block == last && !high;
-                follow_up(ring, now, now + 1, codebook, sums);
+                follow_up(ring, now, now + 1, centered, sums);
             }
         }
     }
     for (uint64_t count = now; now < count + SCALE_LAG; now++)
-        follow_up(ring, now, count, codebook, sums);
+        follow_up(ring, now, count, centered, sums);
     UNROLL
     for (int token = 0; token < AMX_TOKENS; token++)
         if (token < tokens)

@@ -4,18 +4,27 @@
 #include "isa.h"
 #include "low_bit.h"
 
+static Error check_projection(const Projection *projection) {
+    REQUIRE(projection->count >= 1 && projection->count <= MAX_PARTS,
+            "a projection has from one to three parts");
+    for (int64_t i = 0; i < projection->count; i++)
+        TRY(check_layer(projection->parts[i].layer, projection->parts[i].layer_bytes));
+    return NULL;
+}
+
 static Error check_step(const DecoderStep *step) {
     const Decoder *decoder = step->decoder;
     REQUIRE(decoder, "the decoder layer is missing");
-    const Linear *linears[] = {&decoder->qkv, &decoder->out, &decoder->gate_up, &decoder->down};
+    const Projection *all[] = {&decoder->qkv, &decoder->out, &decoder->gate_up, &decoder->down};
     for (int i = 0; i < 4; i++)
-        TRY(check_layer(linears[i]->layer, linears[i]->layer_bytes));
+        TRY(check_projection(all[i]));
     TRY(check_pages(&step->pages));
-    int64_t tokens = step->stream.count, hidden = decoder->qkv.layer->inputs;
-    int64_t size = step->pages.head_size, queries = decoder->out.layer->inputs;
+    int64_t tokens = step->stream.count, hidden = inputs_of(&decoder->qkv);
+    int64_t size = step->pages.head_size, queries = inputs_of(&decoder->out);
     REQUIRE(queries % size == 0 &&
-                decoder->qkv.layer->outputs == queries + 2 * step->pages.heads * size &&
-                decoder->gate_up.layer->outputs == 2 * decoder->down.layer->inputs,
+                outputs_of(&decoder->qkv) == queries + 2 * step->pages.heads * size &&
+                outputs_of(&decoder->gate_up) == 2 * inputs_of(&decoder->down) &&
+                outputs_of(&decoder->out) == hidden && outputs_of(&decoder->down) == hidden,
             "the projections do not fit each other or the cache");
     REQUIRE(has_shape(&step->stream, tokens, hidden) &&
                 has_shape(&step->new_stream, tokens, hidden) &&
@@ -46,15 +55,20 @@ static Rows columns_of(Rows rows, int64_t first, int64_t width) {
     return (Rows){element(&rows, 0, first), rows.type, rows.count, width, rows.stride};
 }
 
-static Error project(const Linear *linear, Rows x, Rows y) {
-    return qd_multiply(&(Multiply){*linear, x, y});
+static Error project(const Projection *projection, Rows x, Rows y) {
+    for (int64_t i = 0, first = 0; i < projection->count; i++) {
+        const Linear *part = projection->parts + i;
+        TRY(qd_multiply(&(Multiply){*part, x, columns_of(y, first, part->layer->outputs)}));
+        first += part->layer->outputs;
+    }
+    return NULL;
 }
 
 static Error run_layer(const DecoderStep *step, float *scratch) {
     const Decoder *decoder = step->decoder;
     int64_t tokens = step->stream.count, hidden = step->stream.width;
-    int64_t queries = decoder->out.layer->inputs, keys = step->pages.heads * step->pages.head_size;
-    int64_t inner = decoder->down.layer->inputs;
+    int64_t queries = inputs_of(&decoder->out), keys = step->pages.heads * step->pages.head_size;
+    int64_t inner = inputs_of(&decoder->down);
     float *wide = scratch + 2 * tokens * hidden;
     Rows qkv = floats_at(wide, tokens, queries + 2 * keys);
     Rows mixed = floats_at(wide + tokens * qkv.width, tokens, queries);
@@ -88,8 +102,8 @@ static Error run_layer(const DecoderStep *step, float *scratch) {
 EXPORT Error qd_decoder_step(const DecoderStep *step) {
     TRY(check_step(step));
     const Decoder *decoder = step->decoder;
-    int64_t wide = MAX(decoder->qkv.layer->outputs + decoder->out.layer->inputs,
-                       decoder->gate_up.layer->outputs);
+    int64_t wide = MAX(outputs_of(&decoder->qkv) + inputs_of(&decoder->out),
+                       outputs_of(&decoder->gate_up));
     if (!step->stream.count)
         return NULL;
     float *scratch = malloc(step->stream.count * (2 * step->stream.width + wide) * sizeof(float));

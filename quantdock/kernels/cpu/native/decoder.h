@@ -10,8 +10,27 @@ typedef struct {
     double epsilon;
 } Norm;
 
+enum { MAX_PARTS = 3 };
+
+/* Layers whose outputs lie side by side, as a fused layer's do if their formats differ. */
 typedef struct {
-    Linear qkv, out, gate_up, down;
+    int64_t count;
+    Linear parts[MAX_PARTS];
+} Projection;
+
+static inline int64_t inputs_of(const Projection *projection) {
+    return projection->parts[0].layer->inputs;
+}
+
+static inline int64_t outputs_of(const Projection *projection) {
+    int64_t outputs = 0;
+    for (int64_t i = 0; i < projection->count; i++)
+        outputs += projection->parts[i].layer->outputs;
+    return outputs;
+}
+
+typedef struct {
+    Projection qkv, out, gate_up, down;
     Norm before_attention, query, key, after_attention, before_mlp, after_mlp;
     Scoring scoring;
     int64_t activation;

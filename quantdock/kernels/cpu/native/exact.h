@@ -9,8 +9,9 @@ INLINE floats widen_e4m3(words codes) {
     return (floats)((words)value | (codes & 0x80) << 24);
 }
 
-INLINE void expand_block(const Matmul *matmul, const char *block, Codebook codebook,
-                         const floats *scales, const floats *zeros, Sums weights[BLOCK]) {
+/* `width` columns from `first` on. */
+INLINE void expand_block(const Matmul *matmul, const char *block, int first, int width,
+                         Codebook codebook, const Terms *terms, Sums weights[BLOCK]) {
     const words tables[2] = {repeat_table(matmul->tables[0]), repeat_table(matmul->tables[1])};
     int bits = matmul->layer->bits;
     for (int part = 0; part < PER_TILE; part++, block += sizeof(words)) {
@@ -19,36 +20,43 @@ INLINE void expand_block(const Matmul *matmul, const char *block, Codebook codeb
             decode(block, 2, codebook, tables, steps);
         else if (bits == 3)
             decode(block, 3, codebook, tables, steps);
+        else if (bits == 5 && !codebook)
+            decode(block, 5, NO_CODEBOOK, tables, steps);
+        else if (bits == 6 && !codebook)
+            decode(block, 6, NO_CODEBOOK, tables, steps);
         else
             decode(block, 4, codebook, tables, steps);
         if (bits == 8) {
-            decode(block + 4 * TILE * 4, 4, false, tables, high);
+            decode(upper_plane(block, 8), 4, NO_CODEBOOK, tables, high);
             UNROLL
             for (int step = 0; step < STEPS; step++)
                 steps[step] |= high[step] << 4;
         }
-        floats zero = zeros[part] + (float)matmul->center, scale = scales[part];
+        const words *own = steps + first / 4;
+        floats zero = terms->zeros[part] + (float)matmul->center;
+        floats scale = terms->scales[part], offset = terms->offsets[part];
         if (bits == 8 && matmul->layer->decoding == FP8) {
             UNROLL
-            for (int column = 0; column < BLOCK; column++)
-                weights[column][part] = widen_e4m3(steps[column / 4] >> column % 4 * 8) * scale;
+            for (int column = 0; column < width; column++)
+                weights[column][part] = widen_e4m3(own[column / 4] >> column % 4 * 8) * scale;
             continue;
         }
         UNROLL
-        for (int step = 0; step < STEPS; step++) {
+        for (int step = 0; step < width / 4; step++) {
             UNROLL
-            for (int byte = 0; byte < 4; byte++)
-                weights[4 * step + byte][part] =
-                    (to_floats((ints)(steps[step] >> 8 * byte & 0xff)) - zero) * scale;
+            for (int byte = 0; byte < 4; byte++) {
+                floats level = to_floats((ints)(own[step] >> 8 * byte & 0xff)) - zero;
+                weights[4 * step + byte][part] = MULTIPLY_ADD(level, scale, offset);
+            }
         }
     }
 }
 
 /* `tokens` is a constant, so that the partial sums stay in registers. */
-INLINE void add_floats(const Sums weights[BLOCK], const float *x, int tokens, Sums *sums) {
+INLINE void add_floats(const Sums *weights, int width, const float *x, int tokens, Sums *sums) {
     Sums partial[4] = {0};
     _Pragma("GCC unroll 4")
-    for (int column = 0; column < BLOCK; column++) {
+    for (int column = 0; column < width; column++) {
         UNROLL
         for (int token = 0; token < tokens; token++) {
             UNROLL
@@ -65,27 +73,29 @@ INLINE void add_floats(const Sums weights[BLOCK], const float *x, int tokens, Su
     }
 }
 
-INLINE void add_expanded(const Sums weights[BLOCK], const float *x, int64_t tokens, Sums *sums) {
+INLINE void add_expanded(const Sums *weights, int width, const float *x, int64_t tokens,
+                         Sums *sums) {
     int64_t token = 0;
     for (; token + 4 <= tokens; token += 4)
-        add_floats(weights, x + token * BLOCK, 4, sums + token);
+        add_floats(weights, width, x + token * BLOCK, 4, sums + token);
     for (; token < tokens; token++)
-        add_floats(weights, x + token * BLOCK, 1, sums + token);
+        add_floats(weights, width, x + token * BLOCK, 1, sums + token);
 }
 
+/* `width` is that of a block, or of a group that is half of one. */
 INLINE void add_tile(const Matmul *matmul, int64_t tile, const float *x, int64_t tokens,
-                     Sums *sums, Codebook codebook) {
+                     Sums *sums, Codebook codebook, int width) {
     const Layer *layer = matmul->layer;
     int bits = layer->bits;
     for (int64_t group = 0; group < matmul->groups; group++) {
-        Sums scales, zeros, weights[BLOCK];
-        load_group(matmul, tile * matmul->groups + group, bits, layer->decoding, scales, zeros);
-        int64_t stop = stop_block(layer, group);
+        Terms terms = load_terms(matmul, tile, group, bits, codebook);
+        Sums weights[BLOCK];
+        int64_t stop = stop_block(layer, group), first = group * width & (BLOCK - 1);
         for (int64_t block = first_block(layer, group); block < stop; block++) {
             prefetch_block(block_at(matmul, tile, block, bits), 4);
-            expand_block(matmul, block_at(matmul, tile, block, bits),
-                         codebook_at(codebook, block), scales, zeros, weights);
-            add_expanded(weights, x, tokens, sums);
+            expand_block(matmul, block_at(matmul, tile, block, bits), first, width,
+                         codebook_at(codebook, block), &terms, weights);
+            add_expanded(weights, width, x + first, tokens, sums);
             x += tokens * BLOCK;
         }
     }
@@ -93,11 +103,16 @@ INLINE void add_tile(const Matmul *matmul, int64_t tile, const float *x, int64_t
 
 OUTLINE void exact_tile(const Matmul *matmul, int64_t tile, const void *x, int64_t tokens,
                         Sums *sums) {
-    add_tile(matmul, tile, x, tokens, sums, matmul->center != 0);
+    add_tile(matmul, tile, x, tokens, sums, matmul->has_table, BLOCK);
+}
+
+OUTLINE void exact_halves_tile(const Matmul *matmul, int64_t tile, const void *x, int64_t tokens,
+                               Sums *sums) {
+    add_tile(matmul, tile, x, tokens, sums, matmul->has_table, HALF_BLOCK);
 }
 
 /* Apart, because its decoder among the others slows them by 3%. */
 OUTLINE void exact_trellis_tile(const Matmul *matmul, int64_t tile, const void *x, int64_t tokens,
                                 Sums *sums) {
-    add_tile(matmul, tile, x, tokens, sums, STREAM_START);
+    add_tile(matmul, tile, x, tokens, sums, STREAM_START, BLOCK);
 }

@@ -175,7 +175,7 @@ INLINE void add_exactly(const Expanded levels, Hash hash, const float *x, int64_
                     floats level = to_floats((ints)(column < TILE ? both << 16 : both) >> 16);
                     weights[column][part] = MULTIPLY_ADD(level, splat(hash.unit), splat(hash.zero));
                 }
-            add_expanded(weights, x, tokens, sums[row]);
+            add_expanded(weights, BLOCK, x, tokens, sums[row]);
         }
 }
 

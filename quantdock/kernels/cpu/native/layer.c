@@ -14,16 +14,31 @@ static bool has_decoder(const Layer *layer) {
     int64_t bits = layer->bits, decoding = layer->decoding;
     if (is_exl3(layer))
         return bits >= 1 && bits <= 8;
-    if (bits == 8)
-        return decoding == AFFINE || decoding == FP8;
-    return bits >= (decoding == NVFP4 || decoding == MXFP4 ? 4 : 2) && bits <= 4 && decoding != FP8;
+    if (decoding == AFFINE || decoding == OFFSETS)
+        return bits >= 2 && bits <= 8 && bits != 7;
+    if (decoding == INTEGER_LEVELS || decoding == TRELLIS)
+        return bits >= 2 && bits <= 4;
+    return bits == (decoding == FP8 ? 8 : 4);
+}
+
+static Error check_scales(const Layer *layer) {
+    int64_t last = layer->decoding == OFFSETS ? NIBBLE_MULTIPLES : MULTIPLES;
+    REQUIRE(layer->scale_type >= 0 && layer->scale_type <= (is_exl3(layer) ? BFLOAT16 : last),
+            "unsupported type of scales");
+    REQUIRE(layer->has_zeros == 0 || (layer->has_zeros == 1 && layer->decoding == AFFINE),
+            "only affine codes have zero points");
+    REQUIRE(layer->super_shift >= 0 && layer->super_shift < 16 && layer->super_start >= 0 &&
+                layer->super_start < 1 << layer->super_shift,
+            "the super-blocks are out of range");
+    return NULL;
 }
 
 Error check_layer(const Layer *layer, int64_t bytes) {
     REQUIRE(layer && (uintptr_t)layer % 8 == 0 && bytes >= (int64_t)sizeof(Layer),
             "the packed layer has no header");
     int64_t bits = layer->bits, size = layer->group_size, columns = layer->columns;
-    REQUIRE((layer->decoding >= AFFINE && layer->decoding <= TRELLIS) || is_exl3(layer),
+    REQUIRE((layer->decoding >= AFFINE && layer->decoding <= EXL3_AND_A_HALF) ||
+                layer->decoding == WIDE_LEVELS,
             "unknown decoding");
     REQUIRE(has_decoder(layer), "unsupported bits");
     REQUIRE(is_size(size) && is_size(columns) && is_size(layer->outputs) && is_size(layer->inputs),
@@ -31,16 +46,18 @@ Error check_layer(const Layer *layer, int64_t bytes) {
     REQUIRE(layer->scale_span == (layer->decoding == TRELLIS ? columns : size),
             "the scales do not follow the groups");
     REQUIRE(layer->has_gather || layer->inputs == columns, "inputs and columns differ");
-    REQUIRE(is_float_type(layer->scale_type), "unsupported type of scales");
+    TRY(check_scales(layer));
     REQUIRE(layer->rotation >= NO_ROTATION && layer->rotation <= SMALL_BLOCKS, "unknown rotation");
     REQUIRE(layer->rotation != BUTTERFLY ||
                 (size >= BLOCK && (size & (size - 1)) == 0 && columns % size == 0),
             "the butterfly needs whole groups of a power of two, 32 or more");
 
     int64_t rows = ceil_div(layer->outputs, TILE) * TILE;
-    int64_t scales = rows * ceil_div(columns, layer->scale_span);
-    int64_t levels = layer->decoding == AFFINE ? scales * zero_width(bits)
-                                               : (layer->decoding == INTEGER_LEVELS) << bits;
+    int64_t groups = ceil_div(columns, layer->scale_span), scales = rows * groups;
+    int64_t supers = (layer->scale_type >= MULTIPLES) * rows * (super_block(layer, groups - 1) + 1);
+    int64_t levels = layer->has_zeros * scales * zero_width(bits);
+    if (layer->decoding == INTEGER_LEVELS || layer->decoding == WIDE_LEVELS)
+        levels = 1 << bits;
     if (layer->decoding == TRELLIS) {
         levels = 2 * 16;
         REQUIRE(columns % STREAM == 0, "a trellis needs whole streams of 64 columns");
@@ -54,7 +71,8 @@ Error check_layer(const Layer *layer, int64_t bytes) {
     int64_t codes = rows * ceil_div(columns, BLOCK) * half_bits(layer) * 2;
     int64_t overread = is_exl3(layer) ? 7 * 4 : 0; /* by lanes that wrap round */
     REQUIRE(fits(layer->codes, codes + overread, bytes) &&
-                fits(layer->scales, scales * width_of(layer->scale_type), bytes) &&
+                fits(layer->scales, scales * scale_bytes(layer), bytes) &&
+                fits(layer->supers, supers * terms_of(layer) * 2, bytes) &&
                 fits(layer->levels, levels, bytes) &&
                 fits(layer->gather, layer->has_gather ? columns * 4 : 0, bytes) &&
                 fits(layer->factors, factors * columns * 4, bytes),
@@ -62,29 +80,35 @@ Error check_layer(const Layer *layer, int64_t bytes) {
     return NULL;
 }
 
-/* Word i holds steps 2i and 2i + 1 in its low and high nibbles. At 2 bits it holds four steps.
- * At 3 bits the spare top bits of the nibbles hold steps 6 and 7. 8 bits are two planes of 4. */
+/* A byte of the first word, and the same byte of the next ones, hold the steps end to end. But at 3
+ * bits each has a nibble, and the spare top bits hold steps 6 and 7. 8 bits are two planes of 4. */
 static inline void join_steps(const uint32_t *steps, uint32_t *words, int bits) {
     for (int i = 0; i < bits; i++) {
-        uint32_t word;
-        if (bits == 2) {
-            const uint32_t *four = steps + 4 * i;
-            word = four[0] | four[1] << 2 | four[2] << 4 | four[3] << 6;
-        } else {
+        uint32_t word = 0;
+        if (bits == 3 || bits == 8) {
             int pair = 2 * (i % 4), plane = 4 * (i / 4);
             word = (steps[pair] >> plane & 0x0f0f0f0f) | (steps[pair + 1] >> plane & 0x0f0f0f0f)
                                                              << 4;
             if (bits == 3)
                 word |= ((steps[6] | steps[7] << 4) >> i & 0x11111111) << 3;
+        } else {
+            for (int step = 8 * i / bits; step * bits < 8 * (i + 1); step++) {
+                int shift = step * bits - 8 * i;
+                word |= (shift < 0 ? steps[step] >> -shift : steps[step] << shift) &
+                        in_each_byte(MAX(shift, 0), MIN(shift + bits, 8));
+            }
         }
         words[i * TILE] = word;
     }
 }
 
 static inline uint32_t split_step(const uint32_t *words, int step, int bits) {
+    if (bits != 3 && bits != 8) {
+        int i = step * bits / 8, held = 8 - step * bits % 8;
+        uint32_t low = words[i * TILE] >> (8 - held) & in_each_byte(0, MIN(held, bits));
+        return held < bits ? low | (words[(i + 1) * TILE] << held & in_each_byte(held, bits)) : low;
+    }
     int shift = 4 * (step % 2);
-    if (bits == 2)
-        return words[step / 4 * TILE] >> 2 * (step % 4) & 0x03030303;
     if (bits == 3 && step >= 6) {
         uint32_t spare = (words[0] >> 3 & 0x11111111) | (words[TILE] >> 2 & 0x22222222) |
                          (words[2 * TILE] >> 1 & 0x44444444);
@@ -123,6 +147,8 @@ static void pack_tiles(void *context, int64_t first, int64_t stop) {
         case 2: pack_row(call, row, 2); break;
         case 3: pack_row(call, row, 3); break;
         case 4: pack_row(call, row, 4); break;
+        case 5: pack_row(call, row, 5); break;
+        case 6: pack_row(call, row, 6); break;
         default: pack_row(call, row, 8);
         }
     }

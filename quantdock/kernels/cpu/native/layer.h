@@ -10,7 +10,10 @@
 enum { TILE = 16, BLOCK = 32, STEPS = 8, BANDS = 7, MAX_LEVEL = 63 };
 enum { NO_ROTATION, BUTTERFLY, SMALL_BLOCKS };
 enum { AFFINE, INTEGER_LEVELS, FP8, NVFP4, MXFP4, EXL3_3INST, EXL3_MCG, EXL3_MUL1, TRELLIS };
-enum { EXL3_AND_A_HALF = 10 };
+enum { OFFSETS = 9, EXL3_AND_A_HALF, WIDE_LEVELS = 12 };
+/* Types of scales beyond the floats, in a byte each. A power of two is its biased exponent. The
+ * others multiply a super-scale: an int8 plus 128, or a nibble with the offset's above it. */
+enum { POWERS_OF_TWO = BFLOAT16 + 1, MULTIPLES, NIBBLE_MULTIPLES };
 enum { STREAM = 64 };      /* codes in one circle of RotorQuant's trellis */
 enum { MIXED = 128 };      /* EXL3's rows, or columns, in one Hadamard transform */
 enum { CHUNK = 32 };     /* tokens that share one decoding of the weights */
@@ -22,15 +25,34 @@ typedef struct {
     int64_t scale_type;
     /* Offsets from the start of the header. */
     int64_t codes;  /* uint32 [tiles, blocks, bits, 16] */
-    int64_t scales; /* scale_type [tiles, groups, 16] */
+    int64_t scales; /* scale_type [tiles, groups, terms, 16]: the scale, then any offset */
     int64_t levels; /* zero points [tiles, groups, 16], uint8 or at 8 bits uint16; or int8 levels */
+    int64_t supers; /* float16 [tiles, super-blocks, terms, 16], where the scales are multiples */
     int64_t gather;  /* int32 [columns] */
     int64_t factors; /* float [columns] for the butterfly, [BANDS, columns] for small blocks */
     /* Of codes. EXL3 has its own order of them (exl3.h), and for each output one scale and,
      * as `levels`, the int32 row that it reads. */
     int64_t rows;
     int64_t scale_span; /* columns under one scale: a group, or the whole row of a trellis */
+    int64_t has_zeros;  /* AFFINE without them is symmetric */
+    /* A group lies in super-block (group + super_start) >> super_shift: shards may cut one. */
+    int64_t super_start, super_shift;
 } Layer;
+
+static inline int64_t terms_of(const Layer *layer) { return 1 + (layer->decoding == OFFSETS); }
+
+/* Of one output's scale and offset in one group. */
+static inline int64_t scale_bytes(const Layer *layer) {
+    int64_t type = layer->scale_type;
+    return type == NIBBLE_MULTIPLES ? 1 : terms_of(layer) * (type > BFLOAT16 ? 1 : width_of(type));
+}
+
+static inline int64_t super_block(const Layer *layer, int64_t group) {
+    return (group + layer->super_start) >> layer->super_shift;
+}
+
+/* Blocks of 5 and 6 bits are summed around their middle code, so that 16 bits hold the sums. */
+static inline int center_of_codes(int bits) { return bits == 5 || bits == 6 ? 1 << (bits - 1) : 0; }
 
 static inline bool is_exl3(const Layer *layer) {
     return (layer->decoding >= EXL3_3INST && layer->decoding <= EXL3_MUL1) ||
@@ -86,6 +108,11 @@ typedef struct {
     _Atomic bool *out_of_memory;
 } Search;
 
+/* A mask of the bits from `first` to `stop` in each byte. */
+static inline uint32_t in_each_byte(int first, int stop) {
+    return 0x01010101u * ((1 << stop) - (1 << first));
+}
+
 Error check_layer(const Layer *layer, int64_t bytes);
 Error qd_multiply(const Multiply *call);
 
@@ -110,7 +137,7 @@ typedef struct {
     int8_t values[BLOCK];
     float scale;
     float group_sum; /* of the rounded activations, up to and including this segment */
-    int32_t start;   /* what a codebook's dot product starts from: -center * sum(values) */
+    int32_t start;   /* what the dot product starts from: -center * sum(values) */
 } Segment;
 
 /* An outlier coarsens its whole segment, so what rounding lost there is rounded once more. */
@@ -128,11 +155,12 @@ typedef struct {
 /* One multiplication. Activations are [chunk][segment][token of the chunk]. */
 typedef struct {
     const Layer *layer;
-    int64_t tiles, blocks, groups, segments;
-    bool exact;
-    /* A codebook's levels are (table[code] - center - zero) * unit. At 2 bits a nibble holds two
-     * codes, and the second table decodes the upper one. A trellis adds a pick from each table.
-     * FP8 needs none. */
+    int64_t tiles, blocks, groups, segments, super_blocks;
+    int64_t group_bytes, super_bytes; /* of a tile's scales */
+    bool exact, has_table;
+    /* A level is (decoded - center - zero) * unit, where a codebook decodes by a table. At 2 bits
+     * a nibble holds two codes, and the second table decodes the upper one. A trellis adds a pick
+     * from each table, and wide levels have a nibble in each. FP8 needs none. */
     int center;
     float zero, unit;
     uint8_t tables[2][16];

@@ -52,6 +52,37 @@ static void use_four_bit_floats(Matmul *matmul) {
         matmul->tables[0][code] = matmul->center + (code < 8 ? 1 : -1) * halves[code % 8];
 }
 
+/* The exact mode looks up whole bytes, and the fast one a nibble of them in each table. */
+static void read_wide_levels(Matmul *matmul) {
+    const int8_t *levels = (const int8_t *)section(matmul->layer, matmul->layer->levels);
+    matmul->zero = 128;
+    for (int code = 0; code < 16; code++) {
+        int level = levels[code] + 128;
+        matmul->tables[0][code] = matmul->exact ? level : level & 15;
+        matmul->tables[1][code] = level >> 4;
+    }
+}
+
+static Error read_levels(Matmul *matmul) {
+    int bits = matmul->layer->bits, decoding = matmul->layer->decoding;
+    matmul->unit = 1, matmul->has_table = true;
+    if (decoding == INTEGER_LEVELS)
+        return read_codebook(matmul);
+    if (decoding == TRELLIS)
+        return read_trellis_tables(matmul);
+    if (decoding == NVFP4 || decoding == MXFP4)
+        use_four_bit_floats(matmul);
+    else if (decoding == WIDE_LEVELS)
+        read_wide_levels(matmul);
+    else
+        matmul->has_table = false;
+    if (decoding == AFFINE || decoding == OFFSETS) {
+        matmul->center = center_of_codes(bits);
+        matmul->zero = (decoding == AFFINE ? 1 << (bits - 1) : 0) - matmul->center;
+    }
+    return NULL;
+}
+
 static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) {
     TRY(check_layer(layer, call->linear.layer_bytes));
     REQUIRE(is_float_type(call->x.type), "x must be float32, float16 or bfloat16");
@@ -65,6 +96,9 @@ static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) 
     matmul->tiles = is_exl3(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
     matmul->segments = matmul->blocks = ceil_div(layer->columns, BLOCK);
     matmul->groups = ceil_div(layer->columns, layer->scale_span);
+    matmul->super_blocks = super_block(layer, matmul->groups - 1) + 1;
+    matmul->group_bytes = TILE * scale_bytes(layer);
+    matmul->super_bytes = TILE * terms_of(layer) * width_of(FLOAT16);
     if (layer->scale_span % BLOCK)
         for (int64_t group = 1; group < matmul->groups; group++)
             matmul->segments += stop_block(layer, group - 1) - first_block(layer, group);
@@ -72,12 +106,7 @@ static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) 
     matmul->x = call->x;
     matmul->y = call->y;
     matmul->bias = call->linear.bias;
-    matmul->unit = 1;
-    if (layer->decoding == NVFP4 || layer->decoding == MXFP4)
-        use_four_bit_floats(matmul);
-    if (layer->decoding == TRELLIS)
-        return read_trellis_tables(matmul);
-    return layer->decoding == INTEGER_LEVELS ? read_codebook(matmul) : NULL;
+    return read_levels(matmul);
 }
 
 static Error run(Matmul *matmul, int64_t tokens) {

@@ -43,7 +43,7 @@ TARGET static void rotate_heads(void *context, int64_t first, int64_t stop) {
     const Stage *stage = context;
     const DecoderStep *step = stage->step;
     int64_t size = step->pages.head_size, half = step->cos.width;
-    int64_t query_heads = step->decoder->out.layer->inputs / size;
+    int64_t query_heads = inputs_of(&step->decoder->out) / size;
     for (int64_t token = first; token < stop; token++) {
         float cos[MAX_HEAD / 2], sin[MAX_HEAD / 2];
         convert(cos, FLOAT32, element(&step->cos, token, 0), step->cos.type, half);

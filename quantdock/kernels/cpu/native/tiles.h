@@ -6,13 +6,27 @@
 
 INLINE const Loops *choose_loops(const Matmul *matmul) {
     static const Loops exact = {exact_tile, exact_tile, NULL};
-    static const Loops *const affine[] = {[2] = &affine2, &affine3, &affine4, [8] = &affine8};
-    static const Loops *const codebook[] = {[2] = &codebook2, &codebook3, &codebook4};
-    static const Loops *const trellis[] = {[2] = &trellis2, &trellis3, &trellis4};
+    static const Loops exact_halves = {exact_halves_tile, exact_halves_tile, NULL};
     static const Loops exact_trellis = {exact_trellis_tile, exact_trellis_tile, NULL};
-    if (matmul->layer->decoding == TRELLIS)
-        return matmul->exact ? &exact_trellis : trellis[matmul->layer->bits];
-    return matmul->exact ? &exact : (matmul->center ? codebook : affine)[matmul->layer->bits];
+    static const Loops *const affine[2][9] = {
+        {[2] = &affine2, &affine3, &affine4, &affine5, &affine6, [8] = &affine8},
+        {[2] = &affine2_halves, &affine3_halves, &affine4_halves, &affine5_halves, &affine6_halves,
+         [8] = &affine8_halves},
+    };
+    static const Loops *const codebook[2][5] = {
+        {[2] = &codebook2, &codebook3, &codebook4},
+        {[2] = &codebook2, &codebook3, &codebook4_halves},
+    };
+    static const Loops *const trellis[] = {[2] = &trellis2, &trellis3, &trellis4};
+    const Layer *layer = matmul->layer;
+    bool in_halves = layer->scale_span == HALF_BLOCK;
+    if (layer->decoding == TRELLIS)
+        return matmul->exact ? &exact_trellis : trellis[layer->bits];
+    if (matmul->exact)
+        return in_halves ? &exact_halves : &exact;
+    if (layer->decoding == WIDE_LEVELS)
+        return &wide_levels;
+    return matmul->has_table ? codebook[in_halves][layer->bits] : affine[in_halves][layer->bits];
 }
 
 INLINE void write_tile(const Matmul *matmul, int64_t tile, int64_t start, int64_t tokens,

@@ -39,7 +39,7 @@ INLINE words repeat_table(const uint8_t table[16]);
 INLINE words look_up(words table, words nibbles);
 /* Adds to each lane its four codes times its four signed values; `total` reads the result. With
  * SUMS_ARE_16_BIT a lane is two sums, which saves a multiplication at every step. A block of
- * nibbles always fits; a codebook's sums may wrap, but round_segment keeps their end in range. */
+ * nibbles always fits; wider levels' sums may wrap, but round_segment keeps their end in range. */
 INLINE ints add_products(ints sums, words codes, ints values);
 INLINE ints total(ints sums);
 /* Adds to each lane its two signed levels times its two signed values. */
