@@ -179,6 +179,20 @@ def test_a_head_may_be_dropped_only_if_it_is_the_embedding(variant, tmp_path):
         drop(table.roll(1, 0))
 
 
+def test_a_float16_copy_of_a_bfloat16_embedding_may_be_dropped(tmp_path):
+    table = torch.logspace(-7, 0, 128 * 128).view(128, 128).T.contiguous().bfloat16()
+    tensors = {f"layer.{name}": t for name, t in exl3_files.layer(128, 128, 2, "3inst").items()}
+    tensors |= {"model.embed_tokens.weight": table}
+
+    def drop(head):
+        save_file(tensors | {"lm_head.weight": head}, saved(tmp_path, {}) / "model.safetensors")
+        Checkpoint(tmp_path).drop_unplaced(["lm_head.weight"])
+
+    drop(table.half())
+    with pytest.raises(QuantdockError, match="differs from the embedding"):
+        drop(table.half() * 1.01)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("padded")

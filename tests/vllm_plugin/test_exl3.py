@@ -40,6 +40,7 @@ def test_padded_layers_of_every_width(tmp_path, family, codebook, options):
         pytest.param({"embedding_bits": 6, "tie_word_embeddings": False}, TENSOR, marks=slow),
         pytest.param({}, {"pipeline_parallel_size": 2}, marks=slow),
         pytest.param({"widths": (16, 2.5), "tie_word_embeddings": False}, {}, marks=slow),
+        pytest.param({"widths": (16, 2.5), "embedding_bits": 4}, {}, marks=slow),
     ],
     ids=str,
 )

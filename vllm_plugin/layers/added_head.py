@@ -21,6 +21,7 @@ def add_head(model: Any, config: Any, model_config: Any) -> Any:
     """The head that now gives the logits in place of the embedding, or None if none is needed."""
     is_stored = getattr(model_config, "quantdock_head", "absent") != "absent"
     is_tied = getattr(model_config.hf_text_config, "tie_word_embeddings", True)
+    is_tied |= model_config.word_embeddings_untied_by_checkpoint  # by a copy, which is dropped
     processors = [each for each in model.modules() if isinstance(each, LogitsProcessor)]
     generates = model_config.runner_type == "generate" and len(processors) == 1
     if is_tied or not is_stored or not generates or has_head(model):

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from quantdock.checkpoint.config.names import has_token_rows
 from quantdock.checkpoint.config.reading import parse_spec, read_spec
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.read.reader import Checkpoint
@@ -183,6 +184,8 @@ def needs_our_loader(source: Checkpoint) -> bool:
 
 
 def head_of(source: Checkpoint) -> str:
-    if source.has_packed_head:
+    """``packed`` where either it or the embedding is, so that the two cannot be tied."""
+    is_dense = any(name.endswith("lm_head.weight") for name in source.dense_names)
+    if source.has_packed_head or (is_dense and any(map(has_token_rows, source.layers))):
         return "packed"
-    return "dense" if any(n.endswith("lm_head.weight") for n in source.dense_names) else "absent"
+    return "dense" if is_dense else "absent"

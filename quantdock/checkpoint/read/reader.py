@@ -425,7 +425,8 @@ class Checkpoint:
             return False
         table = self.tensor(f"{found[0]}.weight")
         if layer not in self.layers:
-            return self.tensor(f"{layer}.weight").to(table.dtype).equal(table)
+            copy = self.tensor(f"{layer}.weight")  # in either type, whichever was the cast one
+            return copy.to(table.dtype).equal(table) or table.to(copy.dtype).equal(copy)
         return dense.is_rounding_of(self.weight(layer), table)
 
     def _is_let_bias(self, name: str) -> bool:
