@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class QuantdockError(ValueError):
@@ -31,3 +32,14 @@ def naming(place: object) -> Iterator[None]:
         yield
     except QuantdockError as error:
         raise type(error)(f"{place}: {error}") from error
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise QuantdockError(
+            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`"
+        )

@@ -8,7 +8,9 @@ def register() -> None:
     """The ``vllm.general_plugins`` entry point, which runs in every process of every engine."""
     try:
         from vllm_plugin import features, gptqmodel, patches
+        from vllm_plugin.routing import gguf
 
+        gguf.let_other_plugin_register()
         patches.install()
         if "gptqmodel" in sys.modules:  # it is what starts this engine
             patches.install(patches.GPTQMODEL)

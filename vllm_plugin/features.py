@@ -26,6 +26,7 @@ ROUTING = _feature(
     "quantdock takes every model whose config names a format that it reads",
 )
 STREAMER = _feature("loading packed weights with the Run:ai streamer", "object storage is refused")
+OFFLINE_GGUF = _feature("finding ORG/REPO:QUANT offline", "such a model needs its file's path")
 LOW_BIT_CACHE = _feature("the low-bit KV cache", "its values of --kv-cache-dtype are refused")
 UNTIDY_CONFIGS = _feature("reading untidy config files", "a byte-order mark is an error")
 FLOAT16 = _feature("the safe choice of float16", "Gemma needs bfloat16 or float32")

@@ -19,7 +19,7 @@ from quantdock.hosting.plan.facts import AMPERE
 from vllm_plugin import features, gptqmodel
 from vllm_plugin.features import failing_safe
 from vllm_plugin.loading import sources
-from vllm_plugin.routing import decision
+from vllm_plugin.routing import decision, gguf
 from vllm_plugin.speed import draft_heads, steps, verification
 
 Original = Callable[..., Any]
@@ -48,6 +48,7 @@ def _with_engine_args(original: Original, args: Any, *more: Any, **named: Any) -
     """Lets the patches inside see ``args``, and takes our errors out of pydantic's."""
     from pydantic import ValidationError
 
+    gguf.take_files(args)
     token = _engine_args.set(args)
     try:
         return original(args, *more, **named)
@@ -244,6 +245,13 @@ EVERYWHERE = (
         _with_engine_args,
         (features.ROUTING, features.FLOAT16),
         "A model's config knows neither how its files are to be read nor which GPUs are in use.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:get_model_path",
+        gguf.keep_name,
+        (features.OFFLINE_GGUF,),
+        "Offline, vLLM takes ORG/REPO:QUANT for the name of a repository.",
+        ("model",),
     ),
     Patch(
         "vllm.config.model:ModelConfig._verify_quantization",

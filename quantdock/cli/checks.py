@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from quantdock.checkpoint.store import gguf
 from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.checkpoint.write.destination import Destination
 from quantdock.errors import QuantdockError
@@ -15,7 +16,7 @@ def find_model(source: str, revision: str | None = None, *, needs_config: bool =
         if (folder / "adapter_config.json").exists():
             raise QuantdockError(f"{source} holds only an adapter: merge it into its base model")
         inside = sorted(path.parent for path in folder.glob("*/config.json"))
-        such = f", such as {inside[-1]}" if inside else ""
+        such = f", such as {inside[-1]}" if inside else gguf.hint(folder)
         raise QuantdockError(f"{source} has no config.json: give a model's folder{such}")
     return folder
 

@@ -28,7 +28,8 @@ def summarize(checkpoint: Checkpoint, source: str, device: torch.device) -> dict
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     layouts = (checkpoint.weight(name, device).layout for name in checkpoint.layers)
     kernels = Counter(choose_kernel(layout, device, dtype).name for layout in layouts)
-    zero_points = None if spec.rotation or spec.format == "exl3" else checkpoint.zero_points
+    has_none = spec.rotation or spec.format in ("exl3", "gguf")
+    zero_points = None if has_none else checkpoint.zero_points
     return summary | {
         "bits": spec.bits,
         "group_size": spec.group_size,

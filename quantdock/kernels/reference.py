@@ -9,12 +9,14 @@ from quantdock.kernels.base import DENSE_BITS, Kernel
 from quantdock.weight import (
     AFFINE,
     BUTTERFLY,
+    GRIDS,
     OFFSETS,
     SMALL_BLOCKS,
     Layout,
     Weight,
     exl3,
     gather_inputs,
+    grids,
 )
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import TAPS, hadamard
@@ -88,6 +90,9 @@ class ReferenceKernel(Kernel):
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
         if isinstance(weight, exl3.Exl3Weight):
             return [weight.codes, weight.scales, weight.picks, *pack_transform(weight)]
+        if isinstance(weight, grids.GridWeight):
+            assert weight.codebook is not None
+            return [weight.codes, weight.scales[:, :0], weight.codebook, *pack_transform(weight)]
         if weight.zeros is not None:
             levels = weight.zeros.to(torch.uint8 if weight.bits < 8 else torch.int16)
         elif weight.offsets is not None:
@@ -111,6 +116,8 @@ class ReferenceKernel(Kernel):
         words, scales, levels = packed[:3]
         if layout.is_exl3:
             return words, scales, None
+        if layout.decoding in GRIDS:
+            return words, grids.block_scales(words, layout.decoding), None
         codes = unpack_bits(words, layout.bits)[:, : layout.columns]
         zeros = levels.short() if layout.decoding == AFFINE else None
         return codes, _multiplied(scales, layout.groups), zeros
@@ -118,6 +125,8 @@ class ReferenceKernel(Kernel):
     def decode_rows(self, packed: Sequence[Tensor], layout: Layout, rows: Tensor | slice) -> Tensor:
         """Float32 [rows, K], in the basis of the transformed input."""
         words, scales, levels = packed[:3]
+        if layout.decoding in GRIDS:
+            return grids.decode_blocks(words[rows], levels, layout.decoding)
         levels = levels if layout.has_codebook else levels[rows]
         return Weight(
             layout.bits,

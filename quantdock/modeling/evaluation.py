@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.store.files import first_line
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, first_line
 
 _ROWS = 128  # of logits at a time: a whole window's softmax can take gigabytes
 

@@ -91,7 +91,7 @@ def load_checkpoint(
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The model, and Transformers' report on what it loaded."""
     config, source, load = copy.deepcopy(config), None, Load(checkpoint, dequantize)
-    is_dense = not (checkpoint.layers or checkpoint.scaled)
+    is_dense = not (checkpoint.layers or checkpoint.scaled or checkpoint.files.is_translated)
     if is_dense and check_against_model(checkpoint) is checkpoint:
         checkpoint.check_dense_values()
         source = checkpoint.folder

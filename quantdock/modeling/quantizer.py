@@ -12,7 +12,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantdock.checkpoint.config.names import has_token_rows
-from quantdock.checkpoint.formats import COMPRESSED_TENSORS, TARGETS
+from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.checkpoint.read.architecture import for_transformers
 from quantdock.checkpoint.read.reader import Checkpoint
@@ -147,9 +147,10 @@ class QuantdockQuantizer(HfQuantizer):
         saved_as = next(iter(targets), as_it_came)
         if parallel.ranks(model) > 1:
             self._why_unsaved = "once tp_plan has cut them"
-        if checkpoint.spec is not None and checkpoint.spec.format == "exl3":
-            model.config.quantization_config = {"quant_method": "exl3"}
-            self._why_unsaved = "as EXL3: copy the folder, or load it with dequantize=True"
+        if checkpoint.spec is not None and checkpoint.spec.format in ("exl3", "gguf"):
+            model.config.quantization_config = {"quant_method": checkpoint.spec.label}
+            title = FORMATS[checkpoint.spec.format].title
+            self._why_unsaved = f"as {title}: copy the files, or load them with dequantize=True"
         else:
             model.config.quantization_config = packed_config(checkpoint, saved_as, schemes)
         for module in load.placed.values():

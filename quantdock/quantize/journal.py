@@ -14,8 +14,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from quantdock.checkpoint.store.files import first_line
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, first_line
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import Rotation

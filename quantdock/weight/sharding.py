@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantdock.weight import TRELLIS, Weight
 from quantdock.weight.exl3 import Exl3Weight
+from quantdock.weight.grids import GridWeight
 
 COLUMN_BLOCK = 32  # the fast kernels take groups, and K, in multiples of this
 _BY_GROUP = "scales", "zeros", "offsets"
@@ -35,6 +36,8 @@ def cut_inputs(weight: Weight, start: int, stop: int) -> Weight:
     if width == weight.in_features:
         return weight
     columns = weight.column_of_input()[start:stop]
+    if isinstance(weight, GridWeight):
+        return weight.with_inputs(columns)
     if weight.rotation is not None:
         return _cut_rotated(weight, columns)
     step = width if start // size == (stop - 1) // size else math.gcd(size, start)
@@ -48,6 +51,16 @@ def cut_inputs(weight: Weight, start: int, stop: int) -> Weight:
         return _with_groups(shard, columns[::step] // size)
     shard = replace(weight, in_features=width, codes=weight.codes[:, columns])
     return _pad_groups(shard, columns // size)
+
+
+def reorder_inputs(weight: Weight, columns: Tensor) -> Weight:
+    """Input i reads column ``columns[i]``. It needs no gather if groups move whole."""
+    if isinstance(weight, GridWeight):
+        return weight.with_inputs(columns)
+    groups = (columns // weight.group_size).view(-1, weight.group_size)
+    if (groups != groups[:, :1]).any():
+        return replace(weight, gather=columns.argsort().int())
+    return _with_groups(replace(weight, codes=weight.codes[:, columns]), groups[:, 0])
 
 
 def sort_into_groups(weight: Weight, group_of_input: Tensor) -> Weight:

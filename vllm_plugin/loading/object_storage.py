@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.store.files import first_line
 from quantdock.checkpoint.store.tensors import Header, TensorFiles, safetensors_header
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, first_line
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantdock.checkpoint.config.names import has_token_rows
@@ -91,6 +92,9 @@ def stream(
     """``stream_of`` is a loader's, and reads every weight file of the ``ModelConfig`` it gets."""
     files = source.files
     source.describe()
+    if files.is_translated:  # the assembler reads each tensor when its name comes
+        stored = dict.fromkeys(each.origin.name for each in files.headers.values() if each.origin)
+        return ((name, torch.empty(0)) for name in stored), Assembler(source, mapped=True)
     if isinstance(files, ObjectFiles):
         return files.beside(stream_of(model)), Assembler(source, files.uris)
 
@@ -179,8 +183,9 @@ def check_contents(source: Checkpoint, model: Any) -> None:
 
 
 def needs_our_loader(source: Checkpoint) -> bool:
-    """It has packed layers, or a quantizer's leftover tensors."""
-    return bool(source.layers) or len(source.dense_names) < len(source.files.headers)
+    """It has packed layers, a quantizer's leftover tensors, or files that vLLM cannot read."""
+    has_leftovers = len(source.dense_names) < len(source.files.headers)
+    return bool(source.layers) or has_leftovers or source.files.is_translated
 
 
 def head_of(source: Checkpoint) -> str:

@@ -15,6 +15,7 @@ from quantdock.checkpoint.config.reading import SIDE_FILES, parse_spec, quantiza
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats import CODE_SUFFIXES
 from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.store import gguf
 from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import DamagedFile, MisreadFormat, QuantdockError, UnsupportedFormat
 from vllm_plugin import features
@@ -129,7 +130,7 @@ def _is_left_unread(error: Exception, requested: str | None, settings: Mapping[s
     if requested in OUR_METHODS or isinstance(error, MisreadFormat | DamagedFile):
         return False
     if label_of(settings):
-        return _has_operators() and label_of(settings) != "exl3"
+        return _has_operators() and label_of(settings) not in ("exl3", gguf.LABEL)
     return isinstance(error, UnsupportedFormat)
 
 

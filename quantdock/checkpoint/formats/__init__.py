@@ -10,7 +10,16 @@ from torch import Tensor
 
 from quantdock.checkpoint.config.scheme import UNSTATED, Scheme
 from quantdock.checkpoint.config.spec import ROTOR_VERSION
-from quantdock.checkpoint.formats import awq, compressed_tensors, exl3, floats, gptq, marlin, rotor
+from quantdock.checkpoint.formats import (
+    awq,
+    compressed_tensors,
+    exl3,
+    floats,
+    gguf,
+    gptq,
+    marlin,
+    rotor,
+)
 from quantdock.checkpoint.formats.layer import Format, StoredLayer
 from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import QuantdockError
@@ -31,6 +40,7 @@ FORMATS: dict[str, Format] = {
     "exl3": exl3.FORMAT,
     "modelopt": replace(floats.FP8_FORMAT, title="ModelOpt"),
     "mxfp4": floats.MXFP4_FORMAT,
+    "gguf": gguf.FORMAT,
 }
 # In the order in which they are asked. Only FP8 is also found beside GPTQ and its kin.
 MIXABLE = (

@@ -96,6 +96,7 @@ class Format:
     decoding: int = AFFINE
     held_bits: Callable[[int], int] = held_bits
     width: Callable[[StoredLayer, Geometry], float] = lambda _, geometry: geometry.bits  # stored
+    type_name: Callable[[StoredLayer], str] | None = None  # where that says more than a width
     # For a format that can stand beside others in one file: whether a layer's tensors are of it.
     recognises: Callable[[Mapping[str, Header]], bool] | None = None
     # The same, in a file whose config names no method.

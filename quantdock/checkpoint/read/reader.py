@@ -37,7 +37,7 @@ from quantdock.checkpoint.read.recognition import (
 )
 from quantdock.checkpoint.store import damage, leftovers, stacks
 from quantdock.checkpoint.store.files import locate, read_config
-from quantdock.checkpoint.store.tensors import Header, Origin, TensorFiles
+from quantdock.checkpoint.store.tensors import BLOCKS, Header, Origin, TensorFiles
 from quantdock.errors import (
     CheckpointWarning,
     QuantdockError,
@@ -63,6 +63,14 @@ class LayerInfo(NamedTuple):
     decoding: int  # AFFINE for any integers, EXL3_3INST for any EXL3, FP8, NVFP4 or MXFP4
 
 
+def _open_gguf(folder: Path, spec: Spec) -> tuple[TensorFiles, Spec | None]:
+    """One of only floats is a dense model."""
+    from quantdock.checkpoint.store.gguf.tensors import GgufFiles  # slow to import
+
+    files = GgufFiles(folder)
+    return files, spec if any(name.endswith(BLOCKS) for name in files.headers) else None
+
+
 class Checkpoint:
     """Opening checks configs, shapes and types. Values are read, and checked, on demand.
 
@@ -81,7 +89,10 @@ class Checkpoint:
         self.folder = locate(source, revision)
         self.config = read_config(self.folder)
         labelled = read_spec(self.folder)
-        self.files = open_files(self.folder, packed=labelled is not None)
+        if labelled and labelled.format == "gguf":
+            self.files, labelled = _open_gguf(self.folder, labelled)
+        else:
+            self.files = open_files(self.folder, packed=labelled is not None)
         dense.refuse_unfinished_files(self.files)
         with naming(self.folder):
             self.files.headers = stacks.unstacked(self.files.headers)
@@ -238,6 +249,8 @@ class Checkpoint:
         widths = sorted({(i.stored_bits, i.bits) for i in layers if i.decoding not in FLOAT_NAMES})
         kinds = [f"{'/'.join(str(stored) for stored, _ in widths)}-bit"] * bool(widths)
         kinds += sorted({FLOAT_NAMES[i.decoding] for i in layers if i.decoding in FLOAT_NAMES})
+        if format.type_name:
+            kinds = [", ".join(sorted({format.type_name(e.stored) for e in self._stored.values()}))]
         title = TITLES.get(spec.label, format.title)
         facts = [title if kinds == [title] else f"{title} {' and '.join(kinds)}"]
         facts += [f"group {spec.group_size}"] * format.has_groups
@@ -284,7 +297,8 @@ class Checkpoint:
         variant = self.spec.rotation or self.zero_points.convention
         stored = replace(stored, load=held.__getitem__, variant=variant)
         with naming(f"{self.folder}: layer {name}"):
-            weight = format.read_checked(stored, geometry, may_be_dead=is_expert(name)).widened()
+            weight = format.read_checked(stored, geometry, may_be_dead=is_expert(name))
+        weight = weight.widened() if format.held_bits(weight.bits) > weight.bits else weight
         return replace(weight, rounds_inputs=True) if self.spec.rounds_inputs(name) else weight
 
     def _unaccounted(self) -> dict[str, Header]:

@@ -8,17 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from quantdock.checkpoint.store import params
-from quantdock.errors import QuantdockError
+from quantdock.checkpoint.store.gguf import is_gguf
+from quantdock.errors import QuantdockError, first_line, refuse_lfs_pointer
 
 MAX_JSON_BYTES = 64 << 20  # the shard index of the largest MoE models is about 30 MiB
 MAX_JSON_DEPTH = 32
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*"]
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def locate(
@@ -29,7 +26,14 @@ def locate(
     subfolder: str = "",
     **hub: Any,
 ) -> Path:
-    """A local folder as it is, or a hub model's snapshot. ``hub`` is ``cache_dir`` and its kin."""
+    """A local folder as it is, a hub model's snapshot, or the folder that a GGUF file stands for.
+
+    ``hub`` is ``cache_dir`` and its kin.
+    """
+    if is_gguf(source):
+        from quantdock.checkpoint.store.gguf.folder import folder_of  # slow to import
+
+        return folder_of(source, revision, **hub)
     path = Path(os.path.expanduser(source), subfolder)
     if os.path.isdir(path):
         return path
@@ -60,13 +64,6 @@ def locate(
     if weights and not any(folder.glob("*.safetensors")):
         download(["*.bin", "*.pt"])
     return folder
-
-
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise QuantdockError(
-            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`"
-        )
 
 
 def read_text(path: Path) -> str:

@@ -13,9 +13,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from quantdock.checkpoint.store.files import first_line, read_json, refuse_lfs_pointer
+from quantdock.checkpoint.store import gguf
+from quantdock.checkpoint.store.files import read_json
 from quantdock.checkpoint.store.leftovers import is_recomputed, may_sit_on_a_packed_layer
-from quantdock.errors import DamagedFile, QuantdockError
+from quantdock.errors import DamagedFile, QuantdockError, first_line, refuse_lfs_pointer
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -37,6 +38,7 @@ _DTYPES = {
 }
 _NOT_WEIGHTS = re.compile(r"\.|adapter_|training_args|optimizer|scheduler|scaler|rng_state")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
+BLOCKS = "gguf_blocks"  # in place of "weight"
 _OPEN_FILES = 8  # opening one parses its whole header
 
 
@@ -71,6 +73,14 @@ class Header:
         return (stored.T.contiguous() if self.origin.is_transposed else stored).reshape(self.shape)
 
 
+@dataclass(frozen=True)
+class BlocksHeader(Header):
+    """Of a GGUF file's packed matrix, as uint8 [outputs, bytes]."""
+
+    kind: str = ""
+    inputs: Tensor | None = None  # the stored column of each, unless they are in order
+
+
 def holds_codes(name: str, header: Header) -> bool:
     """Every format keeps its codes in a matrix of integers or of one-byte floats."""
     is_plain = header.dtype.is_floating_point and header.dtype.itemsize > 1
@@ -90,6 +100,8 @@ class TensorFiles:
     ``pattern`` limits the choice to the files whose names match it.
     """
 
+    is_translated = False  # whether no host could read even the dense tensors by itself
+
     def __init__(self, folder: Path, *, packed: bool = False, pattern: str = "*") -> None:
         self._load_pickle = lru_cache(1)(_load_pickle)
         self._open_safetensors = lru_cache(_OPEN_FILES)(_open_safetensors)
@@ -102,7 +114,8 @@ class TensorFiles:
             self.headers = self.headers or headers
         if not self.headers:
             expected = "*.safetensors or *.bin" if pattern == "*" else pattern
-            raise QuantdockError(f"{folder} has no weights: expected {expected} files")
+            hint = gguf.hint(Path(folder))
+            raise QuantdockError(f"{folder} has no weights: expected {expected} files{hint}")
 
     @property
     def paths(self) -> list[Path]:

@@ -16,10 +16,10 @@ from huggingface_hub import ModelCard, ModelCardData
 from quantdock.checkpoint.formats import FORMATS
 from quantdock.checkpoint.read.overview import Sizes, refusals_of_engines_alone, size_text
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.checkpoint.store.files import first_line, read_text
+from quantdock.checkpoint.store.files import read_text
 from quantdock.checkpoint.write.model_files import CARD
 from quantdock.checkpoint.write.privacy import REMOVED, without_paths
-from quantdock.errors import CheckpointWarning
+from quantdock.errors import CheckpointWarning, first_line
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _METHODS = {
@@ -49,7 +49,7 @@ class Origin:
 
 
 def hub_name_of(source: str | Path) -> str | None:
-    return None if Path(source).expanduser().exists() else str(source)
+    return None if Path(source).expanduser().exists() else str(source).partition(":")[0]
 
 
 def model_card(model: Checkpoint, origin: Origin, repo_id: str | None = None) -> str:

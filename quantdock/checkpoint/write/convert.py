@@ -62,10 +62,12 @@ def convert(
 
     With no ``dtype``, layers are decoded to the model's own and other tensors keep theirs.
     """
-    if source.spec is None:
+    if source.files.is_translated and target != "dense":
+        raise QuantdockError(f"GGUF's blocks cannot become {target}: use `--to dense`")
+    if source.spec is None and not source.files.is_translated:
         raise QuantdockError(f"{source.folder} is not quantized: use `quantdock quantize`")
     _refuse_unaccounted(source)
-    spec, source = source.spec, _check_against_model(source)
+    spec, source = source.spec or Spec("gguf"), _check_against_model(source)
     runs_in = dtype or own_dtype(source)
     runs_in = instead_of_float16 if runs_in == torch.float16 else runs_in
 

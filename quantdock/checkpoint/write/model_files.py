@@ -13,8 +13,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from quantdock.checkpoint.store.files import first_line, locate, read_json, read_text
-from quantdock.errors import QuantdockError
+from quantdock.checkpoint.store.files import locate, read_json, read_text
+from quantdock.checkpoint.store.gguf import LINK, is_gguf
+from quantdock.errors import QuantdockError, first_line
 
 CARD = "README.md"
 _WEIGHTS = re.compile(
@@ -68,7 +69,7 @@ def left_out(folder: Path, weights: Iterable[Path]) -> list[str]:
     return [
         path.name + "/" * path.is_dir()
         for path in sorted(folder.iterdir())
-        if path.name not in taken
+        if path.name not in {*taken, LINK}
         and not re.fullmatch(rf"\..*|{CARD}|quant\w*_config\.json|.*\.index\.json", path.name)
     ]
 
@@ -81,7 +82,7 @@ def some_of(names: list[str]) -> str:
 def locate_whole(source: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
     """As ``locate``, but a hub model comes with its card, licences and subfolders."""
     folder = locate(source, revision, weights=weights)
-    if Path(source).expanduser().is_dir():
+    if Path(source).expanduser().is_dir() or is_gguf(source):
         return folder
 
     from huggingface_hub import snapshot_download

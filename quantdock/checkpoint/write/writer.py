@@ -17,11 +17,10 @@ from torch import Tensor
 
 from quantdock.checkpoint.config.reading import without_quantization
 from quantdock.checkpoint.formats import write_layer
-from quantdock.checkpoint.store.files import first_line
 from quantdock.checkpoint.write.destination import Destination
 from quantdock.checkpoint.write.model_files import CARD, needed_files
 from quantdock.checkpoint.write.privacy import publishable_bytes, without_paths
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, first_line
 from quantdock.weight import Weight
 from quantdock.weight.packing import round_up
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.store.files import refuse_lfs_pointer
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import CheckpointWarning, QuantdockError, refuse_lfs_pointer
 from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.survey import Survey

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantdock.checkpoint.store.files import first_line
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import CheckpointWarning, QuantdockError, first_line
 from quantdock.quantize.model import tracing
 from quantdock.quantize.model.anatomy import Anatomy, Stage
 from quantdock.quantize.model.block import Block

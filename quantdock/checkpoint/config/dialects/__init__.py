@@ -9,12 +9,14 @@ from quantdock.checkpoint.config.dialects import (
     compressed_tensors,
     exl3,
     fp8,
+    gguf,
     gptq,
     modelopt,
     mxfp4,
 )
 from quantdock.checkpoint.config.section import Configs, as_word
 from quantdock.checkpoint.config.spec import Spec
+from quantdock.checkpoint.store.gguf import LABEL
 
 # By quant_method. GPTQ's vocabulary serves several methods, and configs that name none.
 READERS: dict[str, Callable[[Configs], Spec]] = {
@@ -24,6 +26,7 @@ READERS: dict[str, Callable[[Configs], Spec]] = {
     "exl3": exl3.read,
     "modelopt": modelopt.read,
     "mxfp4": mxfp4.read,
+    LABEL: gguf.read,
 }
 TITLES = {"compressed_tensors": "compressed-tensors", "auto_round": "AutoRound", "fp8": "FP8"}
 _OTHER_NAMES = {

@@ -12,8 +12,7 @@ from typing import Any
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from quantdock.checkpoint.store.files import refuse_lfs_pointer
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, refuse_lfs_pointer
 
 _PIECE_BYTES = 1 << 20
 

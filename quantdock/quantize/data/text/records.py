@@ -9,9 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from quantdock.checkpoint.store.files import first_line, refuse_lfs_pointer
 from quantdock.checkpoint.write.model_files import is_licence
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, first_line, refuse_lfs_pointer
 from quantdock.quantize.data.text.decoding import pieces, suffix_of
 from quantdock.quantize.data.text.delimited import delimited_records
 from quantdock.quantize.data.text.json_values import json_records, opens_with_an_object
