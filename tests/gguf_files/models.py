@@ -39,10 +39,10 @@ _GROUPED = _EXPERTS | {
 }
 _LATENT = {
     "num_key_value_heads": 8,
-    "kv_lora_rank": 256,
-    "qk_nope_head_dim": 32,
-    "qk_rope_head_dim": 32,
-    "v_head_dim": 64,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
     "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }
 _GEMMA = {

@@ -37,7 +37,10 @@ def assert_is_right(scores, name, mix):
 def test_on_one_rank(name, mix, on_one_rank):
     assert_is_right(scores := on_one_rank[file_of(name, mix)], name, mix)
     if mix not in ("F32", "BF16"):
-        assert scores.packed_layers >= {"embed_tokens", "o_proj"}
+        assert scores.packed_layers >= {
+            "embedding" if name == "gpt-oss" else "embed_tokens",
+            "o_proj",
+        }
 
 
 @pytest.mark.parametrize(("name", "mix"), CASES)
