@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import torch
 
-from quantdock.weight.blocks import from_blocks
+from quantdock.weight.grids import from_any_blocks
 
 # Where a block has its float16 numbers, and about how large a weight is for each unit of them.
 _HALVES = {
@@ -23,6 +23,9 @@ _HALVES = {
     "MXFP4": ((), 3),
 }
 TYPES = list(_HALVES)
+_HALVES |= {"IQ1_S": ((0,), 7), "IQ1_M": ((), 7), "IQ3_XXS": ((0,), 150), "IQ3_S": ((0,), 150)}
+_HALVES |= dict.fromkeys(["IQ2_XXS", "IQ2_XS", "IQ2_S"], ((0,), 55))
+GRID_TYPES = list(_HALVES)[len(TYPES) :]
 
 
 def random_bytes(kind, rows, columns, seed=0):
@@ -38,6 +41,9 @@ def random_bytes(kind, rows, columns, seed=0):
         half = (rng.normal(size=(len(data), 1)) * unit).astype(np.float16)
         half[1:2] = 0
         data[:, place : place + 2] = half.view(np.uint8)
+    if kind == "IQ1_M":  # a nibble of its float16 tops each of the last four words
+        half = (rng.normal(size=(len(data), 1)) * unit).astype(np.float16).view(np.uint16)
+        data[:, 49::2] = data[:, 49::2] & 15 | (half >> np.arange(0, 16, 4) & 15) << 4
     if kind == "MXFP4":
         data[:, 0] = data[:, 0] % 3 + round(126 + np.log2(unit))
     return data.reshape(rows, -1)
@@ -47,4 +53,4 @@ def random_blocks(kind, rows=6, columns=768, seed=0):
     """A ``Weight``, and the float32 matrix. ``columns`` holds whole blocks."""
     data = random_bytes(kind, rows, columns, seed)
     dense = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
-    return from_blocks(kind, torch.from_numpy(data)), torch.from_numpy(dense)
+    return from_any_blocks(kind, torch.from_numpy(data)), torch.from_numpy(dense)

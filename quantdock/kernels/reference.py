@@ -72,17 +72,22 @@ def _factored(values: Tensor, above: Tensor | None) -> Tensor:
     return factored if torch.equal(_multiplied(factored, values.shape[1]), values) else values
 
 
+def _above(factored: Tensor, groups: int) -> Tensor:
+    above = factored[:, groups:].flatten().clone().view(torch.float16)
+    return above.view(len(factored), (factored.shape[1] - groups) // 2)
+
+
 def _multiplied(factored: Tensor, groups: int) -> Tensor:
     if factored.is_floating_point():
         return factored
-    above = factored[:, groups:].flatten().clone().view(torch.float16).float()
-    above = above.view(len(factored), (factored.shape[1] - groups) // 2, 1)
+    above = _above(factored, groups).float()[..., None]
     return (factored[:, :groups].unflatten(1, (above.shape[1], -1)) * above).flatten(1)
 
 
 class ReferenceKernel(Kernel):
     name = "reference"
     decodes_trellis = True
+    unpacks_blocks = True
 
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
@@ -95,6 +100,8 @@ class ReferenceKernel(Kernel):
             return [weight.codes, weight.scales[:, :0], weight.codebook, *pack_transform(weight)]
         if weight.zeros is not None:
             levels = weight.zeros.to(torch.uint8 if weight.bits < 8 else torch.int16)
+            if weight.super_scales is not None and weight.is_symmetric:
+                levels = levels[:, :1].clone()
         elif weight.offsets is not None:
             levels = _factored(weight.offsets, weight.super_offsets)
         else:
@@ -119,8 +126,16 @@ class ReferenceKernel(Kernel):
         if layout.decoding in GRIDS:
             return words, grids.block_scales(words, layout.decoding), None
         codes = unpack_bits(words, layout.bits)[:, : layout.columns]
-        zeros = levels.short() if layout.decoding == AFFINE else None
+        zeros = levels.short().expand(-1, layout.groups) if layout.decoding == AFFINE else None
         return codes, _multiplied(scales, layout.groups), zeros
+
+    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
+        parts, names = {}, ("scales", "offsets")[: 1 + (layout.decoding == OFFSETS)]
+        for name, held in zip(names, packed[1:], strict=False):
+            parts[name] = _multiplied(held, layout.groups)
+            if not held.is_floating_point():
+                parts[f"super_{name}"] = _above(held, layout.groups)
+        return parts
 
     def decode_rows(self, packed: Sequence[Tensor], layout: Layout, rows: Tensor | slice) -> Tensor:
         """Float32 [rows, K], in the basis of the transformed input."""

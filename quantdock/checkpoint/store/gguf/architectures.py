@@ -15,6 +15,7 @@ from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
 Config = dict[str, Any]
 
 _MOST_EXPERTS = 4096
+_MAY_ROTATE_A_PART = "phi3", "qwen35", "qwen35moe", "glm4moe"
 
 
 def architecture_of(contents: Contents) -> str:
@@ -35,6 +36,9 @@ def model_config(contents: Contents) -> Config:
     """Any setting that it would leave out is refused, because it may change the model."""
     keys = Metadata(contents, name := architecture_of(contents))
     config = _ARCHITECTURES[name](keys)
+    is_partial = "partial_rotary_factor" in config["rope_parameters"]
+    if is_partial and name not in _MAY_ROTATE_A_PART:
+        raise keys.invalid("rope.dimension_count")
     if not keys.flag("attention.causal", True):
         raise keys.invalid("attention.causal")
     if unasked := keys.unasked():
