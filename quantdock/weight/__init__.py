@@ -40,7 +40,7 @@ MAX_LEVEL = 63
 
 def held_bits(bits: int) -> int:
     """The narrowest width that the fast kernels have, of those that hold ``bits``."""
-    return min(width for width in (2, 3, 4, 8) if width >= bits)
+    return min(width for width in (2, 3, 4, 5, 6, 8) if width >= bits)
 
 
 def gaussian_codebook(bits: int) -> Tensor:
@@ -182,9 +182,9 @@ class Weight:
             rotation,
         )
 
-    def widened(self) -> Weight:
-        """The same numbers at ``held_bits``, and still symmetric if they were."""
-        if (bits := held_bits(self.bits)) == self.bits or self.zeros is None:
+    def widened(self, bits: int) -> Weight:
+        """The same numbers in wider codes, and still symmetric if they were."""
+        if bits == self.bits or self.zeros is None:
             return self
         shift = (1 << (bits - 1)) - (1 << (self.bits - 1))
         return replace(self, bits=bits, codes=self.codes + shift, zeros=self.zeros + shift)

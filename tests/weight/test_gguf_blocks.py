@@ -96,7 +96,7 @@ def test_no_writer_drops_offsets_or_rounds_scales(kind):
     weight, _ = random_blocks(kind)
     weight = select_outputs(weight, torch.arange(256) % ROWS)
     for name, target in TARGETS.items():
-        for candidate in weight, weight.widened():
+        for candidate in weight, weight.widened(8):
             if not target.refusals(candidate):
                 tensors, scheme = write_layer(name, candidate), scheme_of(candidate)
                 read = read_layer(name, tensors, scheme=scheme)

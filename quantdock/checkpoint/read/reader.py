@@ -298,7 +298,7 @@ class Checkpoint:
         stored = replace(stored, load=held.__getitem__, variant=variant)
         with naming(f"{self.folder}: layer {name}"):
             weight = format.read_checked(stored, geometry, may_be_dead=is_expert(name))
-        weight = weight.widened() if format.held_bits(weight.bits) > weight.bits else weight
+        weight = weight.widened(format.held_bits(weight.bits))
         return replace(weight, rounds_inputs=True) if self.spec.rounds_inputs(name) else weight
 
     def _unaccounted(self) -> dict[str, Header]:

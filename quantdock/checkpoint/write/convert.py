@@ -80,7 +80,7 @@ def convert(
         if target == "dense":
             _write_dense(source, writer, dense(names), runs_in)
         else:
-            _write_packed(source, spec, writer, names, target, mixed_widths)
+            _write_packed(one_scheme.InUsualWidths(source), writer, names, target, mixed_widths)
         writer.finish()
         written = Checkpoint(writer.folder, zero_points="auto")
         _check_against_model(written)
@@ -216,14 +216,14 @@ def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
 
 def _write_packed(
     source: Checkpoint,
-    spec: Spec,
     writer: CheckpointWriter,
     names: Iterable[str],
     target: str,
     mixed_widths: bool,
 ) -> None:
     refused: dict[str, list[str]] = defaultdict(list)
-    mixed = _mixed_settings(source.layers, spec)
+    assert source.spec is not None
+    mixed = _mixed_settings(source.layers, source.spec)
     if not target.startswith(("gptq", COMPRESSED_TENSORS)) and mixed:
         refused["its width or group size differs from the other layers'"] = list(mixed)
     if target == COMPRESSED_TENSORS and (tables := list(filter(is_embedding, source.layers))):

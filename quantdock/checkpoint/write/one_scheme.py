@@ -19,6 +19,28 @@ from quantdock.weight.packing import pack_bits
 from quantdock.weight.sharding import COLUMN_BLOCK
 
 
+class InUsualWidths(Checkpoint):
+    """With its 5 and 6-bit layers in 8, because few of a format's readers know those widths."""
+
+    def __init__(self, stored: Checkpoint) -> None:
+        vars(self).update(vars(stored))
+        self._narrow = stored
+        self.layers = {n: each._replace(bits=_usual(each.bits)) for n, each in self.layers.items()}
+        if self.spec and self.spec.bits:
+            self.spec = replace(self.spec, bits=_usual(self.spec.bits))
+
+    def weights(self, name: str, *arguments: Any, **options: Any) -> list[Weight]:
+        weights = self._narrow.weights(name, *arguments, **options)
+        return [weight.widened(self.layers[name].bits) for weight in weights]
+
+    def tensor(self, name: str) -> Tensor:
+        return self._narrow.tensor(name)
+
+
+def _usual(bits: int) -> int:
+    return 8 if bits > 4 else bits
+
+
 def common_scheme(source: Checkpoint) -> Scheme | None:
     """The smallest that holds every layer. None unless all are integers in groups that nest."""
     layers = source.layers.values()
@@ -34,17 +56,15 @@ def common_scheme(source: Checkpoint) -> Scheme | None:
 
 def under(scheme: Scheme, weight: Weight) -> Weight:
     """Wider codes keep their distance from the zero point, and smaller groups repeat scales."""
+    weight = weight.widened(scheme.bits)
     assert weight.zeros is not None
-    shift = (1 << (scheme.bits - 1)) - (1 << (weight.bits - 1))
     size = weight.columns if scheme.group_size == WHOLE else scheme.group_size
     groups = torch.arange(0, weight.columns, size, device="cpu") // weight.group_size
     return replace(
         weight,
-        bits=scheme.bits,
         group_size=size,
-        codes=weight.codes + shift,
         scales=weight.scales[:, groups],
-        zeros=weight.zeros[:, groups] + shift,
+        zeros=weight.zeros[:, groups],
     )
 
 

@@ -4,13 +4,13 @@ Transformers and vLLM then find a config and a tokenizer where they look for any
 """
 
 import hashlib
+import inspect
 import json
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from quantdock import __version__
 from quantdock.checkpoint.store.gguf import HUB_NAME, LABEL, LINK
 from quantdock.checkpoint.store.gguf.architectures import architecture_of, model_config
 from quantdock.checkpoint.store.gguf.header import PART, Contents, read_contents
@@ -36,7 +36,8 @@ def folder_of(source: str | Path, revision: str | None = None, **hub: Any) -> Pa
         config = model_config(contents)
         vocabulary = Vocabulary(contents, architecture_of(contents))
         files = _small_files(contents, config, vocabulary)
-        key = hashlib.sha256(repr((__version__, path, contents.digest, files)).encode()).hexdigest()
+        maker = Path(inspect.getfile(Vocabulary)).read_bytes()  # of tokenizer.json, which is slow
+        key = hashlib.sha256(repr((maker, path, contents.digest, files)).encode()).hexdigest()
         root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         name_there = Path(PART.sub("", path.name)).stem.removesuffix(".gguf")
         folder = root / "quantdock" / "gguf" / key[:16] / name_there
