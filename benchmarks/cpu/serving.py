@@ -1,9 +1,10 @@
-"""Tokens a second from real servers on this CPU: 4-bit, the float32 original, and llama.cpp.
+"""Tokens a second from real servers on this CPU: ours, the float32 original, and llama.cpp.
 
 python -m benchmarks.cpu.serving --quantized DIR --dense MODEL --gguf FILE
 
-Each server runs alone, on the threads that it chooses. A stream is a streamed greedy completion of
-a new 32-token prompt, and its time includes that prompt.
+Any of the three will do, and both vLLM and llama.cpp serve the GGUF file. Each server runs alone,
+on the threads that it chooses. A stream is a streamed greedy completion of a new 32-token prompt,
+and its time includes that prompt.
 """
 
 import argparse
@@ -14,11 +15,12 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks.server import VLLM, Server, running
 
 STREAMS = (1, 8)
-PROMPT, LONG_PROMPT, COMPLETION = 32, 1024, 128
+PROMPT = 32
 CONTEXT = 2048
 
 draw = random.Random(0)
@@ -41,11 +43,11 @@ def seconds_for(server: Server, streams: int, prompt_length: int, length: int) -
     return time.perf_counter() - start
 
 
-def rates(server: Server, repeats: int) -> Iterator[float]:
+def rates(server: Server, repeats: int, completion: int, long_prompt: int) -> Iterator[float]:
     """Tokens a second for each number of streams, and for a long prompt."""
     complete(server, PROMPT, 8)
-    loads = [(streams * COMPLETION, streams, PROMPT, COMPLETION) for streams in STREAMS]
-    for tokens, *load in [*loads, (LONG_PROMPT, 1, LONG_PROMPT, 1)]:
+    loads = [(streams * completion, streams, PROMPT, completion) for streams in STREAMS]
+    for tokens, *load in [*loads, (long_prompt, 1, long_prompt, 1)]:
         yield tokens / statistics.median(seconds_for(server, *load) for _ in range(repeats))
 
 
@@ -53,34 +55,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantized", help="a folder from `quantdock quantize`")
     parser.add_argument("--dense", help="the model that it was made from")
-    parser.add_argument("--gguf", help="the same model for llama.cpp")
-    parser.add_argument("--llama-server", default="llama-server")
+    parser.add_argument("--gguf", help="a file for both vLLM and llama.cpp")
+    parser.add_argument("--llama-server", nargs="+", default=["llama-server"], help="its builds")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--completion", type=int, default=128, help="tokens of a stream")
+    parser.add_argument("--long-prompt", type=int, default=1024, help="tokens")
     arguments = parser.parse_args()
 
     vllm = [VLLM, "serve", "--max-model-len", CONTEXT]
-    llama = [arguments.llama_server, "--parallel", max(STREAMS)]
-    llama += ["--ctx-size", max(STREAMS) * CONTEXT, "--model"]
+    llama = ["--parallel", max(STREAMS), "--ctx-size", max(STREAMS) * CONTEXT, "--model"]
     servers = [
         ("vLLM, quantized", vllm, arguments.quantized, ["--quantization", "omniquant"]),
         ("vLLM, float32", vllm, arguments.dense, ["--dtype", "float32"]),
-        ("llama.cpp", llama, arguments.gguf, []),
+        ("vLLM, GGUF", vllm, arguments.gguf, []),
+        *((Path(each).name, [each, *llama], arguments.gguf, []) for each in arguments.llama_server),
     ]
+    sizes = arguments.repeats, arguments.completion, arguments.long_prompt
     titles = ["start, s", *(f"{streams} at once" for streams in STREAMS), "prompt"]
-    print(f"{'tokens/s':16}", *(f"{title:>10}" for title in titles))
+    print(f"{'tokens/s':20}", *(f"{title:>10}" for title in titles))
+    found = {}
     for name, command, model, flags in servers:
         if model is None:
             continue
         start = time.perf_counter()
         with running([*command, model, *flags], model) as server:
-            figures = [time.perf_counter() - start, *rates(server, arguments.repeats)]
+            figures = found[name] = [time.perf_counter() - start, *rates(server, *sizes)]
             threads = re.search(r"\d+ threads|n_threads = \d+", server.log)
-        print(
-            f"{name:16}",
-            *(f"{figure:10.1f}" for figure in figures),
-            threads and threads[0],
-            flush=True,
-        )
+        cells = (f"{figure:10.1f}" for figure in figures)
+        print(f"{name:20}", *cells, threads and threads[0], flush=True)
+    for name in (Path(each).name for each in arguments.llama_server if arguments.gguf):
+        pairs = zip(found["vLLM, GGUF"][1:], found[name][1:], strict=True)
+        print(f"{'vLLM, GGUF / ' + name:31}", *(f"{ours / theirs:10.2f}" for ours, theirs in pairs))
 
 
 if __name__ == "__main__":
