@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels import reference
+from quantdock.kernels import cpu, kernel_named, reference
 from quantdock.layers.linear import KernelWeight, QuantLinear
-from quantdock.weight import Weight
+from quantdock.weight import Layout, Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 
 ROW_KERNEL = reference.KERNEL.name  # the fast ones interleave their rows
@@ -20,16 +20,36 @@ def look_up_rows(table: KernelWeight, token_ids: Tensor) -> Tensor:
     return rows.to(table.dtype).view(*token_ids.shape, layout.in_features)
 
 
+@torch.library.custom_op("quantdock::look_up_on_cpu", mutates_args=())
+def _look_up_on_cpu(token_ids: Tensor, packed: list[Tensor], layout: list[int]) -> Tensor:
+    return cpu.EXACT.look_up(token_ids, packed, Layout(*layout))
+
+
+@_look_up_on_cpu.register_fake
+def _(token_ids: Tensor, packed: list[Tensor], layout: list[int]) -> Tensor:
+    return token_ids.new_empty(token_ids.shape[0], Layout(*layout).in_features, dtype=torch.float32)
+
+
 class RowEmbedding(nn.Module):
-    """``weight`` has a row for each token. A ``head`` that is tied to it is a second packing."""
+    """``weight`` has a row for each token.
+
+    A ``head`` that is tied to it is a second packing, unless its kernel can look rows up.
+    """
 
     def __init__(self, weight: Weight, head: QuantLinear | None = None, *, dtype: torch.dtype):
         super().__init__()
         self.dtype, self.num_embeddings, self.head = dtype, weight.out_features, head
-        self.rows = KernelWeight(weight, dtype, ROW_KERNEL)
+        kernel = None if head is None else kernel_named(head.parts[0].kernel)
+        is_shared = isinstance(kernel, cpu.CpuKernel) and kernel.looks_up(weight.layout)
+        self.rows = None if is_shared else KernelWeight(weight, dtype, ROW_KERNEL)
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return look_up_rows(self.rows, token_ids)
+        if self.rows is not None:
+            return look_up_rows(self.rows, token_ids)
+        assert self.head is not None
+        (table,) = self.head.parts
+        rows: Tensor = _look_up_on_cpu(token_ids.flatten(), table.packed, list(table.layout))
+        return rows.to(table.dtype).view(*token_ids.shape, table.layout.in_features)
 
 
 class QuantEmbedding(nn.Module):

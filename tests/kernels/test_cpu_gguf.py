@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from quantdock.errors import QuantdockError
 from quantdock.kernels import choose_kernel
 from quantdock.kernels.cpu import EXACT, FAST
+from quantdock.layers.embedding import RowEmbedding
+from quantdock.layers.linear import QuantLinear
 from quantdock.weight import GRIDS
 from quantdock.weight.floats import mxfp4_scales
 from quantdock.weight.sharding import cut_inputs
@@ -24,6 +26,8 @@ EACH_TYPE = pytest.mark.parametrize("kind", TYPES)
 def assert_exact(weight, dense):
     assert torch.equal(run(EXACT, weight, torch.eye(weight.in_features)).T, dense)
     packed = EXACT.pack(weight, torch.float32)
+    if weight.gather is None:
+        assert torch.equal(EXACT.look_up(torch.arange(len(dense)), packed, weight.layout), dense)
     codes, _, zeros = EXACT.unpack(packed, weight.layout)
     numbers = dict.fromkeys(["scales", "offsets", "super_scales", "super_offsets"])
     numbers |= EXACT.unpack_blocks(packed, weight.layout)
@@ -97,6 +101,19 @@ def test_the_least_and_the_greatest_power_of_two(isa):
     scales = mxfp4_scales(torch.tensor([[0, 1], [2, 252]], dtype=torch.uint8))
     weight = replace(weight, scales=scales)
     assert_exact(weight, weight.dequantize())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_embedding_reads_the_head_that_is_tied_to_it(dtype):
+    weight, dense = random_blocks("Q6_K", 50)
+    head = QuantLinear([weight], dtype=dtype, kernel="cpu")
+    table, ids = RowEmbedding(weight, head, dtype=dtype), torch.tensor([[49, 0], [17, 17]]).int()
+    assert sum(part.nbytes for part in table.buffers()) == head.parts[0].packed[0].nbytes
+    for look_up in table, torch.compile(table, backend="aot_eager", fullgraph=True):
+        assert torch.equal(look_up(ids), dense[ids].to(dtype))
+    for token in -1, 50:
+        with pytest.raises(QuantdockError, match="outside the vocabulary"):
+            table(torch.tensor([token]))
 
 
 def test_what_it_cannot_decode_is_refused():

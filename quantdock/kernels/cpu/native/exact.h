@@ -116,3 +116,25 @@ OUTLINE void exact_trellis_tile(const Matmul *matmul, int64_t tile, const void *
                                 Sums *sums) {
     add_tile(matmul, tile, x, tokens, sums, STREAM_START, BLOCK);
 }
+
+/* Row `rows[i]` of the weight, as row i of a float32 y. */
+TARGET static void look_up_rows(void *context, int64_t first, int64_t stop) {
+    const Matmul *matmul = context;
+    const Layer *layer = matmul->layer;
+    for (int64_t token = first; token < stop; token++) {
+        int64_t tile = matmul->rows[token] / TILE, lane = matmul->rows[token] % TILE, column = 0;
+        float *y = (float *)element(&matmul->y, token, 0);
+        for (int64_t group = 0; group < matmul->groups; group++) {
+            Terms terms = load_terms(matmul, tile, group, layer->bits, matmul->has_table);
+            int64_t end = MIN((group + 1) * layer->scale_span, layer->columns);
+            while (column < end) {
+                Sums weights[BLOCK];
+                expand_block(matmul, block_at(matmul, tile, column / BLOCK, layer->bits), 0, BLOCK,
+                             matmul->has_table, &terms, weights);
+                do
+                    y[column] = weights[column % BLOCK][lane / LANES][lane % LANES];
+                while (++column < end && column % BLOCK);
+            }
+        }
+    }
+}

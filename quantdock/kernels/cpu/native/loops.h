@@ -17,6 +17,7 @@ const Isa ISA = {
     .mix_outputs = mix_outputs,
     .search_streams = search_streams,
     .dense_rows = dense_rows,
+    .look_up_rows = look_up_rows,
     .write_tokens = write_tokens,
     .attend_items = attend_items,
     .write_low_bit = write_low_bit,

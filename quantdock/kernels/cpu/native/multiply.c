@@ -9,6 +9,14 @@ typedef struct {
     int64_t expert_rows, top_k;
 } Routed;
 
+typedef struct {
+    const Layer *layer;
+    int64_t layer_bytes;
+    const int64_t *rows;
+    int64_t count;
+    Rows y;
+} LookUp;
+
 static Error read_codebook(Matmul *matmul) {
     const Layer *layer = matmul->layer;
     const int8_t *levels = (const int8_t *)section(layer, layer->levels);
@@ -83,15 +91,8 @@ static Error read_levels(Matmul *matmul) {
     return NULL;
 }
 
-static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) {
-    TRY(check_layer(layer, call->linear.layer_bytes));
-    REQUIRE(is_float_type(call->x.type), "x must be float32, float16 or bfloat16");
-    REQUIRE(has_shape(&call->x, call->x.count, layer->inputs),
-            "x does not have the layer's number of inputs");
-    REQUIRE(has_shape(&call->y, call->x.count * matmul->fan_out, layer->outputs),
-            "y does not have the layer's number of outputs");
-    REQUIRE(!call->linear.bias.count || has_shape(&call->linear.bias, 1, layer->outputs),
-            "the bias must hold one float for each output");
+static Error read_layer(Matmul *matmul, const Layer *layer, int64_t bytes, bool exact) {
+    TRY(check_layer(layer, bytes));
     matmul->layer = layer;
     matmul->tiles = is_exl3(layer) ? layer->rows / (2 * TILE) : ceil_div(layer->outputs, TILE);
     matmul->segments = matmul->blocks = ceil_div(layer->columns, BLOCK);
@@ -102,11 +103,23 @@ static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) 
     if (layer->scale_span % BLOCK)
         for (int64_t group = 1; group < matmul->groups; group++)
             matmul->segments += stop_block(layer, group - 1) - first_block(layer, group);
-    matmul->exact = call->linear.exact || layer->decoding == FP8; /* no byte holds its levels */
+    matmul->exact = exact || layer->decoding == FP8; /* no byte holds its levels */
+    return read_levels(matmul);
+}
+
+static Error describe(Matmul *matmul, const Multiply *call, const Layer *layer) {
+    TRY(read_layer(matmul, layer, call->linear.layer_bytes, call->linear.exact));
+    REQUIRE(is_float_type(call->x.type), "x must be float32, float16 or bfloat16");
+    REQUIRE(has_shape(&call->x, call->x.count, layer->inputs),
+            "x does not have the layer's number of inputs");
+    REQUIRE(has_shape(&call->y, call->x.count * matmul->fan_out, layer->outputs),
+            "y does not have the layer's number of outputs");
+    REQUIRE(!call->linear.bias.count || has_shape(&call->linear.bias, 1, layer->outputs),
+            "the bias must hold one float for each output");
     matmul->x = call->x;
     matmul->y = call->y;
     matmul->bias = call->linear.bias;
-    return read_levels(matmul);
+    return NULL;
 }
 
 static Error run(Matmul *matmul, int64_t tokens) {
@@ -176,6 +189,21 @@ EXPORT Error qd_multiply_routed(const Routed *routed) {
         error = run_expert(routed, expert, rows);
     free(rows);
     return error;
+}
+
+EXPORT Error qd_look_up(const LookUp *call) {
+    const Layer *layer = call->layer;
+    Matmul matmul = {.rows = call->rows, .y = call->y};
+    TRY(read_layer(&matmul, layer, call->layer_bytes, true));
+    REQUIRE(!layer->has_gather && layer->rotation == NO_ROTATION && layer->decoding != TRELLIS,
+            "only the rows of a layer that reads its inputs as they are can be looked up");
+    REQUIRE(call->y.type == FLOAT32 && has_shape(&call->y, call->count, layer->inputs),
+            "y does not have a float32 row for each token");
+    for (int64_t i = 0; i < call->count; i++)
+        REQUIRE(call->rows[i] >= 0 && call->rows[i] < layer->outputs,
+                "a token is outside the vocabulary");
+    parallel_for(isa->look_up_rows, &matmul, call->count, matmul.segments * 100);
+    return NULL;
 }
 
 EXPORT Error qd_multiply_dense(Dense *call) {
