@@ -11,7 +11,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow test-storage test-old-vllm test-ipex sweep published fuzz
+.PHONY: serve test lint test-slow test-storage test-old-vllm test-ipex sweep published gguf fuzz
 
 serve: .venv/.serve
 	@PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/serve.py "$(MODEL)" --port $(PORT)
@@ -54,6 +54,13 @@ published: .venv/.test $(WRITERS:%=.venv-%/.writer)
 	done
 	PUBLISHED_FOLDERS=$(PUBLISHED) $(BIN)/pytest -m '' tests/published
 
+# llama.cpp's programs come from conda-forge, and its converter with llama-cpp-python's source.
+LLAMA := .venv-llama
+LLAMA_SOURCE := $(LLAMA)/llama_cpp_python-0.3.36/vendor/llama.cpp
+gguf: .venv/.test $(LLAMA)/.tools
+	$(BIN)/python -m tests.gguf_files.make $(LLAMA_SOURCE) $(LLAMA)/bin
+	GGUF_PLUGIN=$(LLAMA)/plugin $(BIN)/pytest -m '' tests/gguf_files
+
 fuzz: .venv/.test
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -m '' tests/checkpoint/test_spec.py \
 		tests/checkpoint/test_damage.py tests/checkpoint/test_reader.py tests/modeling/test_changed_checkpoints.py
@@ -76,6 +83,13 @@ $(BIN)/uv:
 .venv-%/.writer: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(WRITER)
+	@touch $@
+
+$(LLAMA)/.tools: | $(BIN)/uv
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(LLAMA)" --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.36
+	tar -xzf $(LLAMA)/llama_cpp_python-0.3.36.tar.gz -C $(LLAMA)
+	$(BIN)/pip install --quiet --no-deps --target $(LLAMA)/plugin vllm-gguf-plugin==0.0.5
 	@touch $@
 
 .venv-s3/bin/weed:

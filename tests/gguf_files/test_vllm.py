@@ -70,14 +70,14 @@ def test_beside_the_other_plugin(is_first, tmp_path):
 
         for plugin in (vllm_plugin, vllm_gguf_plugin)[:: -1 if is_first else 1]:
             plugin.register()
-        found = []
+        found, llm = [], engines.load(ours, dtype="float32")
         for path, options in (ours, {}), (ours, {"quantization": "gguf"}), (unknown, {}):
             args = EngineArgs(model=str(path), **options)
             with pytest.MonkeyPatch.context() as patch:  # it would look for a config.json
                 patch.setattr("vllm.engine.arg_utils.ModelConfig", dict)
                 config = args.create_model_config()
             found.append((config["quantization"], config["model_weights"]))
-        return found, engines.prompt_logprobs(engines.load(ours, dtype="float32"), TOKENS)
+        return found, engines.prompt_logprobs(llm, TOKENS)
 
     result = engines.run(routes, env=EXACT)
     assert result.value[0] == [("quantdock", ""), ("gguf", str(ours)), ("gguf", str(unknown))]
