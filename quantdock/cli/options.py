@@ -14,7 +14,10 @@ class Dtype(StrEnum):
 
 
 Model = Annotated[
-    str, typer.Argument(help="A local folder or a hub name.", metavar="MODEL", show_default=False)
+    str,
+    typer.Argument(
+        help="A local folder, a GGUF file or a hub name.", metavar="MODEL", show_default=False
+    ),
 ]
 Output = Annotated[
     Path,

@@ -87,6 +87,13 @@ def test_the_file_says_how_to_sample_and_when_to_stop(model):
     assert (settings["temperature"], settings["eos_token_id"]) == (0.6, [0, 2])
 
 
+def test_ends_that_the_file_calls_ordinary_tokens(tmp_path):
+    write(path := tmp_path / "model.gguf", {"tokenizer.ggml.token_type": [1] * len(TOKENS)})
+    tokenizer = load_tokenizer(locate(path))
+    assert (tokenizer("<|im_end|>").input_ids, tokenizer.eos_token_id) == ([1, 2], 0)
+    assert Checkpoint(path).config["eos_token_id"] == [0, 2]
+
+
 def test_a_file_of_any_name_and_one_that_changes_in_place(model, tmp_path):
     shutil.copy(model[0], blob := tmp_path / "sha256-0123")
     assert Checkpoint(blob).config["max_position_embeddings"] == 256

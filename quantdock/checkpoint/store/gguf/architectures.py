@@ -95,7 +95,8 @@ def _llama(keys: Metadata) -> Config:
 
 
 def _mistral3(keys: Metadata) -> Config:
-    config = _decoder(keys, "mistral", "Mistral") | {"sliding_window": None}
+    config = _decoder(keys, "mistral", "Mistral")
+    config["sliding_window"] = None
     if (rope := config["rope_parameters"])["rope_type"] != "yarn":
         return config
     if keys.real("rope.scaling.yarn_log_multiplier", 0.0):  # it cancels YaRN's own scale
@@ -141,6 +142,7 @@ def _qwen3_5(keys: Metadata, model_type: str = "qwen3_5_text", stem: str = "Qwen
     recurs = (f"blk.{i}.ssm_a" in keys.tensors for i in range(config["num_hidden_layers"]))
     return config | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurs],
+        "mamba_ssm_dtype": "float32",  # of the state, which llama.cpp holds so too
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
         "linear_key_head_dim": keys.count("ssm.state_size"),
         "linear_value_head_dim": keys.count("ssm.inner_size") // value_heads,

@@ -29,9 +29,9 @@ class Metadata:
             raise self.invalid(key)
         return value or default
 
-    def index(self, key: str, size: int) -> int | None:
+    def index(self, key: str, size: int, default: int = -1) -> int | None:
         """Converters write a number out of range for none."""
-        value = self._get(key, int, -1)
+        value = self._get(key, int, default)
         return value if 0 <= value < size else None
 
     def real(self, key: str, default: Any = REQUIRED) -> Any:

@@ -25,7 +25,8 @@ def rope_parameters(keys: Metadata, head_size: int) -> dict[str, Any]:
         rope["partial_rotary_factor"] = size / head_size
     if size > head_size or rope["rope_theta"] <= 0:
         raise keys.invalid("rope.dimension_count" if size > head_size else "rope.freq_base")
-    kind = keys.text("rope.scaling.type", "none")
+    factor = keys.real("rope.scaling.factor", 0.0)
+    kind = keys.text("rope.scaling.type", "none" if factor in (0, 1) else "linear")
     keys.ignore("rope.scaling.finetuned", "rope.scaling.original_context_length")
     frequencies, long, short = (_factors(keys, name, size // 2) for name in TENSORS)
     if frequencies is not None and kind == "none":
@@ -36,7 +37,7 @@ def rope_parameters(keys: Metadata, head_size: int) -> dict[str, Any]:
         return rope | {"rope_type": "longrope", **factors, LENGTH: original_length(keys)}
     if kind not in ("none", "linear", "yarn") or any(map(keys.has_tensor, TENSORS)):
         raise UnsupportedFormat(f"its kind of RoPE scaling ({kind!r:.40}) is not supported")
-    if kind == "none" or not (factor := keys.real("rope.scaling.factor", 0.0)):
+    if kind == "none" or not factor:
         return rope
     rope |= {"rope_type": kind, "factor": factor}
     if kind == "yarn":

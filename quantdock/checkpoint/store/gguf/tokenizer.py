@@ -77,6 +77,7 @@ _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "<|return|>", "<|call|>"),
 }
+_USUAL_PIECES = {"unknown": 0, "bos": 1, "eos": 2}  # SentencePiece's
 _TEMPLATE_NAME = re.compile(r"\w{1,64}", re.ASCII)
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
@@ -102,7 +103,8 @@ class Vocabulary:
         self._types = self._keys.numbers("token_type", len(self.tokens), normal)
 
     def id_of(self, role: str) -> int | None:
-        return self._keys.index(f"{role}_token_id", len(self.tokens))
+        usual = -1 if self._splitting else _USUAL_PIECES.get(role, -1)
+        return self._keys.index(f"{role}_token_id", len(self.tokens), usual)
 
     @property
     def ends(self) -> list[int]:
@@ -158,10 +160,12 @@ class Vocabulary:
 
     @cached_property
     def _added(self) -> dict[int, str]:
-        """Those that are matched whole, before the text is split."""
-        kinds = *_SPECIAL, TokenType.USER_DEFINED
-        pairs = zip(self.tokens, self._types, strict=True)
-        return {i: text for i, (text, kind) in enumerate(pairs) if kind in kinds and text}
+        """Those that are matched whole, before the text is split. Some files mislabel the ends."""
+        kinds, eos = (*_SPECIAL, TokenType.USER_DEFINED), self.id_of("eos")
+        texts = ((i, text) for i, text in enumerate(self.tokens) if text)
+        return {
+            i: text for i, text in texts if self._types[i] in kinds or text in _ENDS or i == eos
+        }
 
     def _added_token(self, i: int, text: str) -> AddedToken:
         strips = self._strips and text not in ("<unk>", "<s>", "<|endoftext|>")

@@ -29,7 +29,7 @@ def own_tensors(contents: Contents, config: Config) -> dict[str, Entry]:
         for name, tensor in contents.tensors.items()
         if name not in rope.TENSORS and block_of(name)[0] not in drafts
     }
-    found = {}
+    found: dict[str, Entry] = {}
     for stored, entry in _joined(entries, config):
         name = own_name(stored, config["model_type"])
         if "{}" in name:
@@ -48,6 +48,8 @@ def _joined(entries: dict[str, Entry], config: Config) -> Iterator[tuple[str, En
     is_oss = config["model_type"] == "gpt_oss"
     for name, entry in entries.items():
         if ".attn_k_b." in name:
+            if name.replace("_k_b", "_kv_b") in entries:  # for a while, it kept the whole too
+                continue
             values = _other(entries, name, "_k_b", "_v_b")
             yield name.replace("_k_b", "_kv_b"), _latent_projection(entry, values, config)
         elif is_oss and ".ffn_gate_exps." in name:
