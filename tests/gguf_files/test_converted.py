@@ -13,6 +13,8 @@ from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.store.gguf.entries import Entry
 from quantdock.checkpoint.store.gguf.header import read_contents
 from quantdock.checkpoint.store.gguf.tokenizer import SPLITTINGS, Vocabulary
+from quantdock.checkpoint.store.gguf.undoing import own_tensors
+from quantdock.errors import UnsupportedFormat
 from quantdock.modeling.loader import load_model
 from quantdock.weight import blocks, grids
 from tests.gguf_files.models import MIXES, MODELS, ROOT, file_of, needs_files
@@ -95,6 +97,14 @@ def test_any_part_of_a_split_file_gives_the_whole(number):
     assert len(split.files.paths) > 1
     assert split.files.headers.keys() == whole.files.headers.keys()
     assert all(split.files.load(n).equal(whole.files.load(n)) for n in whole.files.headers)
+
+
+def test_gpt_oss_with_the_gate_and_up_end_to_end_is_not_taken_for_interleaved():
+    contents = read_contents(path := file_of("gpt-oss"))
+    name = "blk.0.ffn_gate_exps.weight"
+    contents.tensors[name.replace("gate", "gate_up")] = contents.tensors.pop(name)
+    with pytest.raises(UnsupportedFormat, match="without fusing"):
+        own_tensors(contents, Checkpoint(path).config)
 
 
 def expected_tokens(path):

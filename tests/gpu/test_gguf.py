@@ -9,8 +9,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 
 
 @pytest.mark.parametrize("experts", [False, True], ids=["with_a_grid", "experts"])
-def test_a_file_of_mixed_types(experts, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_a_file_of_mixed_types(experts, tmp_path):
     kinds = {"attn_output": ("Q5_K", "Q8_0" if experts else "IQ3_S")}
     twin = write(path := tmp_path / "model.gguf", kinds=kinds, experts=experts)
     result = measure(path, env={}, dtype="float16", gpu_memory_utilization=0.1)

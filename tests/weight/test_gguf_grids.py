@@ -48,3 +48,16 @@ def test_any_order_and_shard_of_inputs_keeps_the_numbers(kind, heads, cut):
     assert moved.gather is None or kind in GRID_TYPES or len(heads) == 96
     layer = QuantLinear([cut_inputs(moved, start, stop)], dtype=torch.float32, kernel="reference")
     assert torch.equal(layer(torch.eye(stop - start)).T, dense[rows][:, order[start:stop]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q6_K", "Q4_K", "Q8_0", "IQ4_XS", "IQ1_M", "IQ2_XXS"])
+def test_an_embedding_compiles_for_any_number_of_tokens(kind):
+    """As vLLM compiles it: once, and then with no check of the sizes."""
+    weight, dense = random_blocks(kind, rows=40)
+    torch.compiler.reset()
+    table = torch.compile(RowEmbedding(weight, dtype=torch.float32), fullgraph=True)
+    torch._dynamo.mark_dynamic(first := torch.arange(7), 0)
+    torch.testing.assert_close(table(first), dense[first])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(table(torch.tensor([39, 0, 5])), dense[[39, 0, 5]])

@@ -25,6 +25,7 @@ class Entry:
     shape: tuple[int, ...]  # in weights
     load: Callable[[], Tensor]  # floats, or the bytes of blocks along the last axis
     inputs: Tensor | None = None  # of blocks: the stored column of each input
+    halves: tuple[Entry, ...] = ()  # whose rows take turns in it
 
     @classmethod
     def of(cls, stored: StoredTensor) -> Entry:
@@ -67,7 +68,10 @@ class Entry:
         return self.changed(lambda matrix: matrix[:, order])
 
     def experts(self) -> list[Entry]:
-        """Of a stack as it is stored. Each reads only its own bytes."""
+        """Of a stack as it is stored, or of two interleaved. Each reads only its own bytes."""
+        if self.halves:
+            pairs = zip(*(half.experts() for half in self.halves), strict=True)
+            return [first.interleaved(second, 0) for first, second in pairs]
         whole, size = self.stored, self.stored.nbytes // self.shape[0]
         places = range(whole.offset, whole.offset + whole.nbytes, size)
         return [Entry.of(whole._replace(shape=whole.shape[1:], offset=each)) for each in places]
@@ -83,7 +87,7 @@ class Entry:
             return torch.stack([self.load(), other.load()], axis + 1).flatten(axis, axis + 1)
 
         shape = tuple(size * (2 if i == axis else 1) for i, size in enumerate(self.shape))
-        return replace(self, shape=shape, load=load)
+        return replace(self, shape=shape, load=load, halves=(self, other))
 
 
 def _read(stored: StoredTensor) -> Tensor:

@@ -17,6 +17,7 @@ from quantdock.checkpoint.store.gguf.header import PART, Contents, read_contents
 from quantdock.checkpoint.store.gguf.hub import download
 from quantdock.checkpoint.store.gguf.metadata import Metadata
 from quantdock.checkpoint.store.gguf.tokenizer import Vocabulary
+from quantdock.checkpoint.store.gguf.undoing import own_tensors
 from quantdock.errors import QuantdockError, naming
 
 _SAMPLING = {
@@ -33,7 +34,7 @@ def folder_of(source: str | Path, revision: str | None = None, **hub: Any) -> Pa
         path = download(name[1], name[2], revision, **hub)
     contents = read_contents(path)
     with naming(path := contents.path):
-        config = model_config(contents)
+        own_tensors(contents, config := model_config(contents))  # to refuse it before a host starts
         vocabulary = Vocabulary(contents, architecture_of(contents))
         files = _small_files(contents, config, vocabulary)
         maker = Path(inspect.getfile(Vocabulary)).read_bytes()  # of tokenizer.json, which is slow

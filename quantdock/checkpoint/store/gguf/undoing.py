@@ -12,7 +12,7 @@ from quantdock.checkpoint.store.gguf.entries import Entry
 from quantdock.checkpoint.store.gguf.header import Contents
 from quantdock.checkpoint.store.gguf.metadata import Metadata
 from quantdock.checkpoint.store.gguf.names import block_of, own_name
-from quantdock.errors import DamagedFile
+from quantdock.errors import DamagedFile, UnsupportedFormat
 
 Config = Mapping[str, Any]
 
@@ -27,14 +27,14 @@ def own_tensors(contents: Contents, config: Config) -> dict[str, Entry]:
     entries = {
         name: Entry.of(tensor)
         for name, tensor in contents.tensors.items()
-        if name not in rope.TENSORS and block_of(name)[0] not in drafts
+        if name not in rope.TENSORS and (block_of(name)[0] or 0) not in drafts
     }
     found: dict[str, Entry] = {}
     for stored, entry in _joined(entries, config):
         name = own_name(stored, config["model_type"])
         if "{}" in name:
-            entry.expect(keys.count("expert_count"), *entry.shape[1:][-2:])
-            made = dict(_experts(name, entries, stored, config))
+            entry.expect(keys.count("expert_count"), *entry.shape[-2:])
+            made = _experts(name, entry.experts(), config)
         else:
             made = {name: _undone(block_of(stored)[1].partition(".")[0], entry, config)}
         if twice := made.keys() & found.keys():
@@ -52,6 +52,8 @@ def _joined(entries: dict[str, Entry], config: Config) -> Iterator[tuple[str, En
                 continue
             values = _other(entries, name, "_k_b", "_v_b")
             yield name.replace("_k_b", "_kv_b"), _latent_projection(entry, values, config)
+        elif is_oss and ".ffn_gate_up_exps." in name:
+            raise UnsupportedFormat(f"{name} is not read in gpt-oss: convert it without fusing")
         elif is_oss and ".ffn_gate_exps." in name:
             both = entry.interleaved(_other(entries, name, "_gate", "_up"), 1)
             yield name.replace("_gate", "_gate_up"), both
@@ -65,24 +67,16 @@ def _other(entries: dict[str, Entry], name: str, own: str, others: str) -> Entry
     return entries[name]
 
 
-def _experts(
-    name: str, entries: dict[str, Entry], stored: str, config: Config
-) -> Iterator[tuple[str, Entry]]:
-    if stored in entries:
-        experts = entries[stored].experts()
-    else:
-        gates, ups = (entries[stored.replace("_gate_up", n)].experts() for n in ("_gate", "_up"))
-        experts = [gate.interleaved(up, 0) for gate, up in zip(gates, ups, strict=True)]
-    if config["model_type"] == "gpt_oss" and not experts[0].is_packed:  # one stack, transposed
+def _experts(name: str, experts: list[Entry], config: Config) -> dict[str, Entry]:
+    """gpt-oss's dense ones are known to hosts only as one stack, transposed."""
+    if config["model_type"] != "gpt_oss" or experts[0].is_packed:
+        return {name.format(i): each for i, each in enumerate(experts)}
 
-        def stacked() -> Tensor:
-            return torch.stack([each.load().T for each in experts])
+    def stacked() -> Tensor:
+        return torch.stack([each.load().T for each in experts])
 
-        shape = len(experts), *experts[0].shape[::-1]
-        stack = replace(experts[0], shape=shape, load=stacked)
-        yield name.replace("{}.", "").removesuffix(".weight"), stack
-    else:
-        yield from ((name.format(i), each) for i, each in enumerate(experts))
+    stack = replace(experts[0], shape=(len(experts), *experts[0].shape[::-1]), load=stacked)
+    return {name.replace("{}.", "").removesuffix(".weight"): stack}
 
 
 def _latent_projection(keys: Entry, values: Entry, config: Config) -> Entry:
