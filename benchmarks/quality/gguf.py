@@ -26,12 +26,12 @@ from quantdock.modeling.loader import load_model
 _RANGE = 16
 
 
-def from_llama_cpp(args: argparse.Namespace, batch: int) -> tuple[Tensor, Tensor]:
+def from_llama_cpp(args: argparse.Namespace) -> tuple[Tensor, Tensor]:
     """The windows' tokens, and the log-probabilities."""
     with tempfile.NamedTemporaryFile() as saved:
         options = {"-m": args.file, "-f": args.text, "--kl-divergence-base": saved.name}
         options |= {"-c": args.length, "-b": args.length, "--chunks": args.windows}
-        options |= {"-ub": batch, "-t": torch.get_num_threads()}
+        options |= {"-ub": args.batch, "-t": torch.get_num_threads()}
         command = [args.perplexity, *(str(word) for pair in options.items() for word in pair)]
         subprocess.run(command, check=True, capture_output=True)
         data = Path(saved.name).read_bytes()
@@ -78,24 +78,18 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--perplexity", default="llama-perplexity")
+    parser.add_argument("--batch", type=int, default=512, help="llama.cpp's tokens at once")
     parser.add_argument("--dtype", default="auto")
     args = parser.parse_args()
-    runs = {batch: from_llama_cpp(args, batch) for batch in (16, args.length)}
-    windows = runs[args.length][0]
+    windows, theirs = from_llama_cpp(args)
     logits, size = from_vllm(args.file, args.dtype, windows)
     with torch.no_grad():
         dense = logits_of(load_model(args.dense, dtype=torch.float32))
         true = scored(map(dense, windows), args.length)
-
-    def divergences(values: Tensor) -> Tensor:
-        return (true.exp() * (true - values)).sum(1)
-
-    own = divergences(scored(logits, args.length))
-    print(f"Ours: KL {own.mean():.4f} on {len(own)} tokens")
-    for batch, (_, values) in runs.items():
-        peer = divergences(values)
-        error = (own - peer).std() / len(own) ** 0.5
-        print(f"llama.cpp, {batch} tokens at once: {peer.mean():.4f}, the gap within {error:.4f}")
+    peer, own = ((true.exp() * (true - q)).sum(1) for q in (theirs, scored(logits, args.length)))
+    error = (own - peer).std() / len(own) ** 0.5
+    print(f"KL on {len(own)} tokens: llama.cpp {peer.mean():.4f}, ours {own.mean():.4f}")
+    print(f"The standard error of the difference is {error:.4f}")
     print(f"Our weights take {size / Path(args.file).stat().st_size:.3f} of the file's size")
 
 
