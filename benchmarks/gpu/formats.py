@@ -5,7 +5,7 @@
 A time is in microseconds, summed over Llama-3-8B's four layer shapes, in bf16, with a small
 ordinary kernel between launches. The peer is vLLM's own layer, loaded from the compressed-tensors
 form of the same weight. Every result is checked against a float32 product. GGUF's types, for
-which vLLM has no kernel, are set against our own 4 bits, by time and by their files' bytes a second.
+which vLLM has no kernel, are set against our own 4 bits, by time and by file bytes a second.
 """
 
 import argparse

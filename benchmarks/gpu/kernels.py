@@ -31,7 +31,7 @@ from benchmarks.gpu.timing import (
 )
 from benchmarks.peers.vllm_kernels import MACHETE, MARLIN, Humming
 from quantdock.kernels.cuda import KERNEL
-from quantdock.weight import EXL3_HASHES, EXL3_MUL1, TRELLIS, Weight
+from quantdock.weight import EXL3_AND_A_HALF, EXL3_HASHES, EXL3_MUL1, TRELLIS, Weight
 from quantdock.weight.packing import pack_bits
 from quantdock.weight.rotation import RotationKind
 from quantdock.weight.synthetic import random_exl3_weight, random_weight, with_trellis
@@ -133,7 +133,8 @@ def prepare(contender: Contender, weight: Weight) -> tuple[Run, list[Tensor]]:
 
 def weight_for(contender: Contender, shape: tuple[int, int]) -> Weight:
     if contender.trellis in EXL3_HASHES:
-        return random_exl3_weight(*shape, contender.bits, contender.trellis, device="cuda")
+        width = contender.bits + (contender.trellis == EXL3_AND_A_HALF) / 2
+        return random_exl3_weight(*shape, width, contender.trellis, device="cuda")
     if contender.trellis == TRELLIS:
         plain = random_weight(*shape, contender.bits, rotation="butterfly", device="cuda")
         return with_trellis(plain)

@@ -135,6 +135,7 @@ class Weight:
     super_scales: Tensor | None = None
     super_offsets: Tensor | None = None
     rounds_inputs: bool = False  # its file asks for activations of 8 bits or fewer
+    implies_zeros: bool = False  # its format can hold no other zero point than the middle code
 
     def __post_init__(self) -> None:
         if sum(part is not None for part in (self.zeros, self.codebook, self.offsets)) > 1:
@@ -161,6 +162,11 @@ class Weight:
         if self.bits == 8:
             return FP8
         return MXFP4 if self.divisors is None else NVFP4
+
+    @property
+    def needs_no_zeros(self) -> bool:
+        """By its format and not by its values, or reloaded weights might be packed another way."""
+        return self.implies_zeros and self.is_symmetric
 
     @property
     def is_symmetric(self) -> bool:

@@ -128,6 +128,7 @@ def from_blocks(kind: str, data: Tensor) -> Weight:
     parts: dict[str, Any] = {n: part.reshape(len(data), -1) for n, part in read(blocks).items()}
     if decoding == AFFINE:
         parts["zeros"] = torch.full_like(parts["scales"], 1 << bits - 1, dtype=torch.int16)
+        parts["implies_zeros"] = True
     elif decoding == WIDE_LEVELS:
         parts["codebook"] = torch.tensor(_IQ4_LEVELS, dtype=torch.int16, device=data.device)
     elif decoding == MXFP4:

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quantdock.kernels.cpu import FAST
 from quantdock.kernels.cuda import KERNEL
 from quantdock.kernels.cuda.linear import tiles
 from quantdock.kernels.cuda.linear.launches import Tiled
@@ -29,7 +30,7 @@ from tests import gguf_blocks
 )
 def test_packing_loses_nothing(outputs, columns, bits, symmetric, group_size, scale_type):
     weight = random_weight(outputs, columns, bits, group_size, symmetric=symmetric)
-    weight = replace(weight, scales=weight.scales.to(scale_type))
+    weight = replace(weight, scales=weight.scales.to(scale_type), implies_zeros=symmetric)
     if not symmetric:
         weight.zeros[0, 0], weight.zeros[-1, -1] = 0, 1 << bits
     unpacked = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
@@ -163,3 +164,10 @@ def test_a_gguf_type_comes_back_whole_from_about_its_files_size(kind):
         back = replace(bare, **parts)
         assert torch.equal(back.dequantize(), dense[:21, start:stop])
         torch.testing.assert_close(KERNEL.pack(back, torch.float16), packed[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kernel", [KERNEL, FAST], ids=lambda kernel: kernel.name)
+def test_symmetric_values_can_be_reloaded_over_any_others(kernel):
+    both = (random_weight(32, 256, symmetric=symmetric) for symmetric in (False, True))
+    first, second = ([t.shape for t in kernel.pack(weight, torch.float16)] for weight in both)
+    assert first == second

@@ -113,7 +113,7 @@ def unpack_scales(buffer: Tensor, layout: Layout) -> dict[str, Tensor]:
 
 def _levels(weight: Weight) -> Tensor:
     """The zero points or the integer codebook, unless the layout implies them."""
-    if weight.zeros is not None and not weight.is_symmetric:
+    if weight.zeros is not None and not weight.needs_no_zeros:
         return _to_tiles(weight.zeros.to(_zero_type(weight.layout)))
     if weight.codebook is None or weight.layout.has_floats:
         return weight.codes.new_empty(0)

@@ -30,7 +30,7 @@ def pack(weight: Weight, rounds: bool) -> Tiled:
     )
     groups, factor_bits = codes.new_empty(*codes.shape[:2], 0), 0
     numbers = weight.scales, weight.scales if weight.offsets is None else weight.offsets
-    encoding = Encoding.of(weight.layout, torch.result_type(*numbers), int(weight.is_symmetric))
+    encoding = Encoding.of(weight.layout, torch.result_type(*numbers), int(weight.needs_no_zeros))
     if isinstance(weight, Exl3Weight):
         divisors, picks = exl3.pack_outputs(weight)
         # Until they are mixed, the products pass through 16 bits at about the size of the inputs.
