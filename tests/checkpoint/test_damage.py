@@ -76,7 +76,10 @@ def doors(cli, scratch):
 
     def streamed_to_vllm(folder):
         stream = Assembler(Checkpoint(folder))(load_file(folder / "model.safetensors").items())
-        return {n: t.weight().dequantize() if isinstance(t, PackedLayer) else t for n, t in stream}
+        return {
+            n: torch.cat([w.dequantize() for w in t.weights()]) if isinstance(t, PackedLayer) else t
+            for n, t in stream
+        }
 
     def read_by_tgi(folder):
         source = TensorSource(checkpoint := Checkpoint(folder))

@@ -48,7 +48,8 @@ def test_a_layer_at_every_size_of_batch(kind, dtype):
     for tokens in 1, 13, 40, 150:
         assert error(KERNEL, weight, dense, tokens, dtype) < BOUNDS[dtype], tokens
     if EIGHT_BIT.refusal(weight.layout, torch.device("cuda"), dtype) is None:
-        assert 5e-3 < error(EIGHT_BIT, weight, dense, 150, dtype) < 0.03
+        rounded, wide = (error(each, weight, dense, 150, dtype) for each in (EIGHT_BIT, KERNEL))
+        assert rounded != wide and rounded < 0.03
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q4_K", "Q6_K", "IQ4_XS"])

@@ -70,7 +70,7 @@ def weights(draw):
         weight.zeros[0, 0] = 1 << bits
         kind = draw(st.sampled_from(["zeros", "zeros", "symmetric", "offsets", "levels"]))
         if kind == "symmetric":
-            weight.zeros.fill_(1 << bits - 1)
+            weight = replace(weight, zeros=weight.zeros.fill_(1 << bits - 1), implies_zeros=True)
         elif kind == "offsets":
             weight = replace(weight, zeros=None, offsets=(0.3 - weight.zeros) * weight.scales)
         elif kind == "levels" and bits == 4:
