@@ -360,6 +360,7 @@ QUICK_STEPS = (
         verification.verify,
         (features.REPLAYED_VERIFICATION,),
         "vLLM launches each of its kernels from Python.",
+        ("logits", "input_batch"),
     ),
 )
 DRAFTS = (
