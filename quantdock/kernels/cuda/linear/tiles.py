@@ -10,7 +10,7 @@ the eight codes of its tensor-core A fragment, and keeps them in the eight nibbl
   the same byte of a later word, by step and then by nibble.
 
 Scales and zero points lie apart: for each group of each tile, 16 scales, then 16 zero points
-unless the weight is symmetric, or 16 offsets. byte_scales.py and factors.py describe two smaller
+unless its format has none, or 16 offsets. byte_scales.py and factors.py describe two smaller
 forms. A trellis has none, and its own order of codes: see trellis.cuh and exl3.cuh.
 """
 
