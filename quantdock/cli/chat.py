@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from quantdock.cli.checks import find_model
-from quantdock.cli.options import Model, Revision, RunDtype, TrustRemoteCode, ZeroPoints
+from quantdock.cli.parts.checks import find_model
+from quantdock.cli.parts.options import Model, Revision, RunDtype, TrustRemoteCode, ZeroPoints
 
 EXAMPLES = ["chat my-model", 'chat my-model --prompt "Hello"']
 
@@ -30,7 +30,7 @@ def chat(
     """Talk to a model, with no server. It answers greedily."""
     find_model(model, revision)
 
-    from quantdock.cli.generation import Conversation, Generator
+    from quantdock.cli.parts.generation import Conversation, Generator
 
     generator = Generator(
         model,

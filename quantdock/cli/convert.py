@@ -6,8 +6,16 @@ from typing import Annotated
 
 import typer
 
-from quantdock.cli.checks import check_output, find_model
-from quantdock.cli.options import Dtype, Model, Output, Overwrite, RepoId, Revision, ZeroPoints
+from quantdock.cli.parts.checks import check_output, find_model
+from quantdock.cli.parts.options import (
+    Dtype,
+    Model,
+    Output,
+    Overwrite,
+    RepoId,
+    Revision,
+    ZeroPoints,
+)
 from quantdock.errors import QuantdockError
 
 EXAMPLES = [
@@ -99,7 +107,7 @@ def convert(
     if names := left_out(checkpoint.folder, weights):
         print(f"Left out, as loading does not need them: {some_of(names)}")
     if generate:
-        from quantdock.cli.generation import Generator
+        from quantdock.cli.parts.generation import Generator
 
         generator = Generator(output, zero_points="auto")
         print(SAMPLE_PROMPT + generator.complete(SAMPLE_PROMPT, max_new_tokens=24))

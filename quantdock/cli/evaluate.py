@@ -11,8 +11,15 @@ import typer
 
 from quantdock.cache import CACHE_BITS
 from quantdock.checkpoint.store.files import locate
-from quantdock.cli.checks import find_model
-from quantdock.cli.options import AsJson, Model, Revision, RunDtype, TrustRemoteCode, ZeroPoints
+from quantdock.cli.parts.checks import find_model
+from quantdock.cli.parts.options import (
+    AsJson,
+    Model,
+    Revision,
+    RunDtype,
+    TrustRemoteCode,
+    ZeroPoints,
+)
 from quantdock.errors import QuantdockError
 
 CacheDtype = StrEnum("CacheDtype", list(CACHE_BITS))  # type: ignore[misc]
@@ -73,7 +80,7 @@ def evaluate(
     import torch
 
     from quantdock.checkpoint.read.skeleton import empty_model
-    from quantdock.cli.progress import progress_bars
+    from quantdock.cli.parts.progress import progress_bars
     from quantdock.modeling import evaluation as scoring
     from quantdock.modeling import load_model
     from quantdock.quantize.data.scored_text import scored_windows

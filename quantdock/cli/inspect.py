@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from quantdock.cli.checks import find_model
-from quantdock.cli.options import AsJson, Model, Revision, ZeroPoints
+from quantdock.cli.parts.checks import find_model
+from quantdock.cli.parts.options import AsJson, Model, Revision, ZeroPoints
 from quantdock.errors import QuantdockError
 
 EXAMPLES = ["inspect my-model", "inspect google/gemma-2-9b-it --capability 7.5"]
@@ -33,7 +33,7 @@ def inspect(
     import torch
 
     from quantdock.checkpoint.read.reader import Checkpoint
-    from quantdock.cli.summary import summarize
+    from quantdock.cli.parts.summary import summarize
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     summary = summarize(Checkpoint(source, revision, zero_points), source, device)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from quantdock.checkpoint.write.model_files import some_of
-from quantdock.cli.checks import check_output, find_model
-from quantdock.cli.options import (
+from quantdock.cli.parts.checks import check_output, find_model
+from quantdock.cli.parts.options import (
     Model,
     Overwrite,
     RepoId,
@@ -155,7 +155,7 @@ def quantize(
     for text in texts:
         text.check()
 
-    from quantdock.cli.progress import progress_bars
+    from quantdock.cli.parts.progress import progress_bars
     from quantdock.quantize import driver
 
     with progress_bars() as progress:

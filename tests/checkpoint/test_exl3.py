@@ -16,7 +16,7 @@ from quantdock.checkpoint.config.reading import parse_spec
 from quantdock.checkpoint.read.dummy import random_weight
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
-from quantdock.cli.summary import summarize
+from quantdock.cli.parts.summary import summarize
 from quantdock.errors import QuantdockError
 from tests import exl3_files
 from tests.exl3_files import CODEBOOKS, HALF_WIDTHS, PADDED, oracle, twin

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import quantdock
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.cli.generation import Generator
+from quantdock.cli.parts.generation import Generator
 from quantdock.weight.rotation import ROTATION_KINDS
 from tests.golden_layers import GOLDEN, golden_folder
 from tests.models import quantize_folder, save_dense, tiny_model

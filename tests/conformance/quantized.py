@@ -102,7 +102,7 @@ def in_transformers(architecture, folder, tokens):
 
 def decoded(folder, output):
     from quantdock.cli.convert import OutputFormat, convert
-    from quantdock.cli.options import Dtype
+    from quantdock.cli.parts.options import Dtype
 
     convert(str(folder), OutputFormat.dense, output, Dtype.float32, verify=True)
     return output
