@@ -23,5 +23,9 @@ def register() -> None:
             from vllm_plugin import attention
 
             attention.register()
+        with features.failing_safe(features.METRICS):
+            from vllm_plugin import monitoring
+
+            monitoring.register()
     except Exception:  # an exception here would stop the engine for every model
         logging.getLogger("quantdock").exception("quantdock could not register with this vLLM")

@@ -1,6 +1,7 @@
 """What the plugin adds to vLLM. Each part is turned off alone when its probe fails."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -13,11 +14,16 @@ require = FEATURES.require
 logger = logging.getLogger("vllm.quantdock")
 
 _costs: dict[str, str] = {}
+_devices: dict[str, str | None] = {}
 
 
-def _feature(name: str, cost: str) -> str:
-    _costs[name] = cost
+def _feature(name: str, cost: str, device: str | None = None) -> str:
+    _costs[name], _devices[name] = cost, device
     return name
+
+
+_gpu_feature = functools.partial(_feature, device="cuda")
+_cpu_feature = functools.partial(_feature, device="cpu")
 
 
 PACKED = _feature("serving packed weights", "models that need quantdock are refused")
@@ -34,36 +40,42 @@ ATTENTION = _feature(
     "the choice of attention that keeps a soft cap",
     "packed models with a soft cap are refused, and vLLM chooses for dense ones",
 )
-LARGE_HEADS = _feature("attention with large heads before Ampere", "heads over 256 fail there")
-OVERLAP = _feature("overlapping torch.compile's kernels with ours", "decoding is slower")
+LARGE_HEADS = _gpu_feature("attention with large heads before Ampere", "heads over 256 fail there")
+OVERLAP = _gpu_feature("overlapping torch.compile's kernels with ours", "decoding is slower")
 FUSION = _feature("fusing activations and norms into projections", "each layer is slower")
-QUICK_STEPS = _feature("decoding with fewer launches", "a small model decodes a sixth slower")
-REPLAYED_VERIFICATION = _feature(
+QUICK_STEPS = _gpu_feature("decoding with fewer launches", "a small model decodes a sixth slower")
+REPLAYED_VERIFICATION = _gpu_feature(
     "verifying drafts in one launch", "speculation is slower where the host sets the pace"
 )
-DRAFT_HEADS = _feature("drafting from a 4-bit copy of a dense head", "each draft is slower")
+DRAFT_HEADS = _gpu_feature("drafting from a 4-bit copy of a dense head", "each draft is slower")
 PACKED_DRAFTS = _feature(
     "serving a draft as its target is served", "a packed draft may be slower or accepted less often"
 )
+METRICS = _feature("reporting in /metrics", "some of quantdock's figures are missing there")
 OLDER_CALLS = _feature("GPTQModel's older generate call", "GPTQModel refuses max_length")
-CPU_RUNNER = _feature("serving on the CPU", "every model is refused there")
-CPU_FUSED_LAYERS = _feature(
+CPU_RUNNER = _cpu_feature("serving on the CPU", "every model is refused there")
+CPU_FUSED_LAYERS = _cpu_feature(
     "running a decoder layer in one call on the CPU", "a small model decodes a third slower"
 )
-CPU_LATENT_ATTENTION = _feature("latent attention on the CPU", "such models are refused")
-CPU_RECURRENT = _feature("running recurrent layers on the CPU", "such models are refused")
-CPU_CACHED_STATES = _feature(
+CPU_LATENT_ATTENTION = _cpu_feature("latent attention on the CPU", "such models are refused")
+CPU_RECURRENT = _cpu_feature("running recurrent layers on the CPU", "such models are refused")
+CPU_CACHED_STATES = _cpu_feature(
     "prefix caching for recurrent layers on the CPU", "such models need --no-enable-prefix-caching"
 )
-CPU_SPECULATION = _feature("speculative decoding on the CPU", "it is refused there")
-CPU_UNGATED_EXPERTS = _feature("running experts without a gate on the CPU", "vLLM refuses them")
-CPU_DENSE_EXPERTS = _feature("running unquantized experts on the CPU", "vLLM refuses them")
-CPU_SAMPLING = _feature(
+CPU_SPECULATION = _cpu_feature("speculative decoding on the CPU", "it is refused there")
+CPU_UNGATED_EXPERTS = _cpu_feature("running experts without a gate on the CPU", "vLLM refuses them")
+CPU_DENSE_EXPERTS = _cpu_feature("running unquantized experts on the CPU", "vLLM refuses them")
+CPU_SAMPLING = _cpu_feature(
     "fast sampling on the CPU", "top-k and top-p take a third of a small model's step"
 )
-CPU_QUICK_CACHE = _feature(
+CPU_QUICK_CACHE = _cpu_feature(
     "a KV cache on the CPU that takes memory only as it fills", "the start takes all of it"
 )
+
+
+def on_device(device_type: str) -> list[str]:
+    """The features that mean something there."""
+    return [name for name, device in _devices.items() if device in (None, device_type)]
 
 
 def has(feature: str) -> bool:

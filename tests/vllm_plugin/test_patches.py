@@ -21,10 +21,11 @@ REFUSAL = r"is off, because this vLLM .* supports vLLM 0\.35 and 0\.36"
 
 
 def every_patch():
+    from vllm_plugin import monitoring
     from vllm_plugin.cpu.patches import CPU_PATCHES
     from vllm_plugin.patches import PATCHES
 
-    return *PATCHES, *CPU_PATCHES
+    return *PATCHES, *CPU_PATCHES, *monitoring.PATCHES
 
 
 @contextlib.contextmanager

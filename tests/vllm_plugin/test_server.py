@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from benchmarks import load
+from quantdock import __version__
 from tests import engines
 from tests.models import dequantized_model, prompt_logprobs
 from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, TOKENS
@@ -51,7 +52,7 @@ def adapted(folder):
 def server(folder, adapted):
     flags = ["--dtype", "float32", "--max-num-batched-tokens", "64", "--enable-lora"]
     flags += ["--lora-modules", f"adapter={folder.parent / 'adapter'}"]
-    with engines.serve(folder, *flags, env=EXACT, fresh=True) as started:
+    with engines.serve(folder, *flags, env=EXACT | {"QUANTDOCK_PLAN": "0"}, fresh=True) as started:
         yield started
 
 
@@ -109,6 +110,21 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
         events = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == whole
     assert len(set(whole)) > 5
+
+
+def test_the_log_and_the_metrics_say_what_is_running(server):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    with server.open("/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    found = {family.name: family.samples for family in families}
+    assert server.log.count(f"quantdock {__version__}\n") == 1
+    assert found["quantdock:info"][0].labels["version"] == __version__
+    kernels = found["quantdock:kernel_layers"]
+    assert {sample.labels["kernel"] for sample in kernels} <= {"cpu-exact", "cuda"}
+    assert "3" in {sample.labels["bits"] for sample in kernels}
+    off = [sample.labels["feature"] for sample in found["quantdock:feature_on"] if not sample.value]
+    assert len(off) < 5 and "the safe choice of float16" in off
 
 
 def test_concurrent_and_cancelled_requests_leave_no_trace(server):

@@ -1,0 +1,166 @@
+"""What a running engine says of quantdock: its version in the log, and its state in /metrics."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from quantdock import __version__
+from quantdock.hosting import plan
+from quantdock.hosting.patching import Patch
+from vllm_plugin import features, metrics, patches
+from vllm_plugin.metrics import Reading
+from vllm_plugin.speed import draft_heads, steps
+
+Original = Callable[..., Any]
+
+PATIENCE = 2  # seconds. A scrape during a longer step shows the readings before it
+_SWITCHES = {
+    features.QUICK_STEPS: steps.SWITCH_VARIABLE,
+    features.REPLAYED_VERIFICATION: steps.SWITCH_VARIABLE,
+    features.DRAFT_HEADS: draft_heads.SWITCH_VARIABLE,
+    features.FLOAT16: plan.SWITCH_VARIABLE,
+    features.ATTENTION: plan.SWITCH_VARIABLE,
+    features.LARGE_HEADS: plan.SWITCH_VARIABLE,
+}
+
+
+def features_off() -> dict[str, str]:
+    """In this process, each with its reason."""
+    switched = {
+        f: f"{name} turns it off" for f, name in _SWITCHES.items() if not plan.enabled(name)
+    }
+    lost = {f: f"this vLLM {difference}" for f, difference in features.FEATURES.lost.items()}
+    return switched | lost
+
+
+def _own_readings(worker: Any, off_in_server: list[str]) -> Iterator[Reading]:
+    from quantdock.layers.embedding import RowEmbedding
+
+    yield Reading("info", "quantdock's version", 1, {"version": __version__})
+    off = {*off_in_server, *features_off()}
+    for name in features.on_device(worker.device_config.device_type):
+        meaning = "1 if a model that needs the feature gets it"
+        yield Reading("feature_on", meaning, name not in off, {"feature": name})
+    modules = list(worker.get_model().modules())
+    tables = {module.rows for module in modules if isinstance(module, RowEmbedding)}
+    packed = (m for m in modules if {"kernel", "layout"} <= vars(m).keys() and m not in tables)
+    for (kernel, bits), count in Counter((m.kernel, m.layout.bits) for m in packed).items():
+        meaning = "Matrices, or stacks of experts, that each of quantdock's kernels multiplies by"
+        yield Reading("kernel_layers", meaning, count, {"kernel": kernel, "bits": str(bits)})
+
+
+def _read_worker(worker: Any, off_in_server: list[str]) -> list[tuple[str, str, float, Any]]:
+    """It never raises: the replies of the other ranks would be taken for those of the next step."""
+    found = []
+    for source in lambda: _own_readings(worker, off_in_server), *metrics.SOURCES.values():
+        try:
+            found += [(r.name, r.meaning, float(r.value), dict(r.labels)) for r in source()]
+        except Exception as error:
+            features.lose(features.METRICS, f"made it fail with {type(error).__name__}: {error}")
+    return found
+
+
+class _Workers:
+    """A Prometheus collector of the workers' latest readings."""
+
+    def __init__(self) -> None:
+        self._readings: list[Reading] = []
+        self._asking: asyncio.Task[None] | None = None
+
+    async def refresh(self, engine_client: Any) -> None:
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask(engine_client))
+        await asyncio.wait([self._asking], timeout=PATIENCE)
+
+    async def _ask(self, engine_client: Any) -> None:
+        with features.failing_safe(features.METRICS):
+            core = engine_client.engine_core  # the client's own call answers for one engine only
+            call = "quantdock_readings", None, (list(features_off()),), None
+            engines = await core.call_utility_all_async("collective_rpc", *call)
+            self._readings = [
+                Reading(name, meaning, value, {"engine": str(engine), "rank": str(rank), **labels})
+                for engine, workers in zip(core.engine_ranks_managed, engines, strict=True)
+                for rank, readings in enumerate(workers)
+                for name, meaning, value, labels in readings
+            ]
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client import Metric
+
+        families: dict[str, Metric] = {}
+        for name, meaning, value, labels in self._readings:
+            stem = name.removesuffix("_total")
+            kind = "gauge" if stem == name else "counter"
+            family = families.setdefault(name, Metric(f"quantdock:{stem}", meaning, kind))
+            family.add_sample(f"quantdock:{name}", dict(labels), value)
+        return iter(families.values())
+
+
+_WORKERS = _Workers()
+
+
+def _refreshing(app: Any) -> Any:
+    async def handle(scope: dict[str, Any], *streams: Any) -> None:
+        if scope.get("path", "").rstrip("/").endswith("/metrics"):
+            client = getattr(scope["app"].state, "engine_client", None)
+            if client is not None and not client.errored:
+                await _WORKERS.refresh(client)
+        await app(scope, *streams)
+
+    return handle
+
+
+def _attach_router(original: Original, app: Any) -> None:
+    original(app)
+    app.add_middleware(_refreshing)
+
+
+def _registry(original: Original) -> Any:
+    registry = original()
+    registry.register(_WORKERS)
+    return registry
+
+
+def _announce(
+    original: Original, args: Any, usage_context: Any = None, *more: Any, **named: Any
+) -> Any:
+    features.logger.info("quantdock %s", __version__)
+    if getattr(usage_context, "name", "") == "OPENAI_API_SERVER":
+        patches.install(*_SERVER)
+    return original(args, usage_context, *more, **named)
+
+
+def register() -> None:
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    WorkerBase.quantdock_readings = _read_worker
+    patches.install(_ANNOUNCE)
+
+
+_ANNOUNCE = Patch(
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    _announce,
+    (features.METRICS,),
+    "A plugin is loaded in every process, and is not told which of them is the server.",
+    ("usage_context",),
+)
+_ROUTES = "vllm.entrypoints.serve.instrumentator.metrics"
+_SERVER = (
+    Patch(
+        f"{_ROUTES}:attach_router",
+        _attach_router,
+        (features.METRICS,),
+        "vLLM's own metrics come from its scheduler, and none from its workers.",
+        ("app",),
+    ),
+    Patch(
+        f"{_ROUTES}:get_prometheus_registry",
+        _registry,
+        (features.METRICS,),
+        "With several API servers, each has a registry that nothing else can reach.",
+    ),
+)
+PATCHES = (_ANNOUNCE, *_SERVER)
