@@ -105,6 +105,16 @@ class Kernel(ABC):
     ) -> Tensor:
         """Contiguous [M, in_features] to a new [M, N] of the same dtype. M may be zero."""
 
+    def looks_up(self, layout: Layout) -> bool:
+        """Whether such a layer can use ``look_up``, and so be an embedding as well as a head."""
+        return False
+
+    def look_up(
+        self, token_ids: Tensor, packed: Sequence[Tensor], layout: Layout, dtype: torch.dtype
+    ) -> Tensor:
+        """The dense weight's rows ``token_ids`` (contiguous int64 [M]): a new [M, in_features]."""
+        raise NotImplementedError
+
     def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
         """Whether such a layer can use ``multiply_gated``."""
         return False

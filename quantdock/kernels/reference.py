@@ -62,14 +62,13 @@ def to_input_basis(rows: Tensor, transform: Sequence[Tensor], layout: Layout) ->
     return rows
 
 
-def _factored(values: Tensor, above: Tensor | None) -> Tensor:
-    """Where there are super-blocks, rows of bytes: an int8 for each group, then their float16."""
-    if above is None:
-        return values
-    multiples = values.unflatten(1, (above.shape[1], -1)) / above[..., None]
-    integers = multiples.nan_to_num(0).round().flatten(1).to(torch.int8)
-    factored = torch.cat([integers, above.half().contiguous().view(torch.int8)], 1)
-    return factored if torch.equal(_multiplied(factored, values.shape[1]), values) else values
+def _factored(weight: Weight) -> list[Tensor]:
+    """The scales and any offsets. With super-blocks: an int8 for each group, then their float16."""
+    if not (factors := weight.factors()):
+        return [each for each in (weight.scales, weight.offsets) if each is not None]
+    terms = zip(*(each.unbind(2) for each in factors), strict=True)
+    copies = ((each, above.clone(memory_format=torch.contiguous_format)) for each, above in terms)
+    return [torch.cat([integers, above.view(torch.int8)], 1) for integers, above in copies]
 
 
 def _above(factored: Tensor, groups: int) -> Tensor:
@@ -98,21 +97,13 @@ class ReferenceKernel(Kernel):
         if isinstance(weight, grids.GridWeight):
             assert weight.codebook is not None
             return [weight.codes, weight.scales[:, :0], weight.codebook, *pack_transform(weight)]
+        numbers = _factored(weight)
         if weight.zeros is not None:
-            levels = weight.zeros.to(torch.uint8 if weight.bits < 8 else torch.int16)
-            if weight.super_scales is not None and weight.is_symmetric:
-                levels = levels[:, :1].clone()
-        elif weight.offsets is not None:
-            levels = _factored(weight.offsets, weight.super_offsets)
-        else:
-            assert weight.codebook is not None
-            levels = weight.codebook
-        return [
-            pack_bits(weight.codes, weight.bits),
-            _factored(weight.scales, weight.super_scales),
-            levels,
-            *pack_transform(weight),
-        ]
+            zeros = weight.zeros[:, :1].clone() if weight.needs_no_zeros else weight.zeros
+            numbers.append(zeros.to(torch.uint8 if weight.bits < 8 else torch.int16))
+        elif weight.codebook is not None:
+            numbers.append(weight.codebook)
+        return [pack_bits(weight.codes, weight.bits), *numbers, *pack_transform(weight)]
 
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
         return [matrix]
@@ -137,7 +128,7 @@ class ReferenceKernel(Kernel):
                 parts[f"super_{name}"] = _above(held, layout.groups)
         return parts
 
-    def decode_rows(self, packed: Sequence[Tensor], layout: Layout, rows: Tensor | slice) -> Tensor:
+    def _decode(self, packed: Sequence[Tensor], layout: Layout, rows: Tensor | slice) -> Tensor:
         """Float32 [rows, K], in the basis of the transformed input."""
         words, scales, levels = packed[:3]
         if layout.decoding in GRIDS:
@@ -151,6 +142,14 @@ class ReferenceKernel(Kernel):
             codebook=levels if layout.has_codebook else None,
             offsets=_multiplied(levels, layout.groups) if layout.decoding == OFFSETS else None,
         ).decode()
+
+    def looks_up(self, layout: Layout) -> bool:
+        return not layout.is_exl3
+
+    def look_up(
+        self, token_ids: Tensor, packed: Sequence[Tensor], layout: Layout, dtype: torch.dtype
+    ) -> Tensor:
+        return to_input_basis(self._decode(packed, layout, token_ids), packed[3:], layout).to(dtype)
 
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
@@ -167,7 +166,7 @@ class ReferenceKernel(Kernel):
         step = max(1, _DECODED_AT_ONCE // layout.columns)
         for start in range(0, layout.out_features, step):
             rows = slice(start, start + step)
-            result[:, rows] = inputs @ self.decode_rows(packed, layout, rows).T
+            result[:, rows] = inputs @ self._decode(packed, layout, rows).T
         return result
 
 

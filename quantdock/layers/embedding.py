@@ -4,52 +4,56 @@ import torch
 from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels import cpu, kernel_named, reference
+from quantdock.kernels import kernel_named, reference
 from quantdock.layers.linear import KernelWeight, QuantLinear
 from quantdock.weight import Layout, Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
 
-ROW_KERNEL = reference.KERNEL.name  # the fast ones interleave their rows
+ROW_KERNEL = reference.KERNEL.name  # it looks up the rows of any layout
+
+
+def serves_as_table(head: QuantLinear) -> bool:
+    """Whether the embedding that is tied to ``head`` can read its packing, or needs a second."""
+    (part,) = head.parts
+    return kernel_named(part.kernel).looks_up(part.layout)
 
 
 def look_up_rows(table: KernelWeight, token_ids: Tensor) -> Tensor:
-    """``table`` is packed for ROW_KERNEL."""
-    packed, layout = table.packed, table.layout
-    rows = reference.KERNEL.decode_rows(packed, layout, token_ids.flatten())
-    rows = reference.to_input_basis(rows, packed[3:], layout)
-    return rows.to(table.dtype).view(*token_ids.shape, layout.in_features)
+    ids, packed, layout = token_ids.flatten().long().contiguous(), table.packed, table.layout
+    if table.kernel == ROW_KERNEL:  # in the compiler's sight, so that it fuses the many steps
+        rows = reference.KERNEL.look_up(ids, packed, layout, table.dtype)
+    else:
+        rows = _look_up(ids, packed, table.kernel, list(layout), table.dtype)
+    return rows.view(*token_ids.shape, layout.in_features)
 
 
-@torch.library.custom_op("quantdock::look_up_on_cpu", mutates_args=())
-def _look_up_on_cpu(token_ids: Tensor, packed: list[Tensor], layout: list[int]) -> Tensor:
-    return cpu.EXACT.look_up(token_ids, packed, Layout(*layout))
+@torch.library.custom_op("quantdock::look_up", mutates_args=())
+def _look_up(
+    ids: Tensor, packed: list[Tensor], kernel: str, layout: list[int], dtype: torch.dtype
+) -> Tensor:
+    return kernel_named(kernel).look_up(ids, packed, Layout(*layout), dtype)
 
 
-@_look_up_on_cpu.register_fake
-def _(token_ids: Tensor, packed: list[Tensor], layout: list[int]) -> Tensor:
-    return token_ids.new_empty(token_ids.shape[0], Layout(*layout).in_features, dtype=torch.float32)
+@_look_up.register_fake
+def _(
+    ids: Tensor, packed: list[Tensor], kernel: str, layout: list[int], dtype: torch.dtype
+) -> Tensor:
+    return ids.new_empty(ids.shape[0], Layout(*layout).in_features, dtype=dtype)
 
 
 class RowEmbedding(nn.Module):
-    """``weight`` has a row for each token.
-
-    A ``head`` that is tied to it is a second packing, unless its kernel can look rows up.
-    """
+    """``weight`` has a row for each token. ``head`` is tied to it."""
 
     def __init__(self, weight: Weight, head: QuantLinear | None = None, *, dtype: torch.dtype):
         super().__init__()
         self.dtype, self.num_embeddings, self.head = dtype, weight.out_features, head
-        kernel = None if head is None else kernel_named(head.parts[0].kernel)
-        is_shared = isinstance(kernel, cpu.CpuKernel) and kernel.looks_up(weight.layout)
-        self.rows = None if is_shared else KernelWeight(weight, dtype, ROW_KERNEL)
+        if head is not None and serves_as_table(head):
+            self.rows = head.parts[0]
+        else:
+            self.rows = KernelWeight(weight, dtype, ROW_KERNEL)
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        if self.rows is not None:
-            return look_up_rows(self.rows, token_ids)
-        assert self.head is not None
-        (table,) = self.head.parts
-        rows: Tensor = _look_up_on_cpu(token_ids.flatten(), table.packed, list(table.layout))
-        return rows.to(table.dtype).view(*token_ids.shape, table.layout.in_features)
+        return look_up_rows(self.rows, token_ids)
 
 
 class QuantEmbedding(nn.Module):

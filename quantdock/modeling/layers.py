@@ -1,6 +1,7 @@
 """What stands in a Transformers model where it had dense matrices."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from quantdock.checkpoint.formats import TARGETS, layout_of, read_layer
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.errors import QuantdockError
 from quantdock.layers.dense_view import DenseView
-from quantdock.layers.embedding import ROW_KERNEL, look_up_rows
+from quantdock.layers.embedding import ROW_KERNEL, look_up_rows, serves_as_table
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import Weight
 
@@ -142,9 +143,19 @@ class _RowsSlot(LinearSlot):
     tied_heads: tuple[LinearSlot, ...] = ()
 
     def fill(self, weights: list[Weight], dtype: torch.dtype) -> None:
-        self.layer = QuantLinear(weights, dtype=dtype, kernel=ROW_KERNEL)
         for head in self.tied_heads:
             head.fill(weights, dtype)
+            if head.layer is not None and serves_as_table(head.layer):
+                self.layer = head.layer
+                return
+        self.layer = QuantLinear(weights, dtype=dtype, kernel=ROW_KERNEL)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if self.layer is not None and not serves_as_table(self.layer):  # on its new device
+            part = self.layer.parts[0]
+            self.layer = QuantLinear([part.unpack()], dtype=part.dtype, kernel=ROW_KERNEL)
+        return self
 
 
 class TableSlot(nn.Embedding):

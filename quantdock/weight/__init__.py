@@ -188,6 +188,21 @@ class Weight:
             rotation,
         )
 
+    def factors(self) -> tuple[Tensor, Tensor] | None:
+        """int8 [N, G, terms] and float16 [N, S, terms], if their products are exactly the terms.
+
+        The terms are the scale, and then any offset.
+        """
+        terms = [each for each in (self.scales, self.offsets) if each is not None]
+        supers = [each for each in (self.super_scales, self.super_offsets) if each is not None]
+        if len(supers) != len(terms):
+            return None
+        above = torch.stack(supers, 2).half()[:, :, None]
+        values = torch.stack(terms, 2).float().unflatten(1, (above.shape[1], -1))
+        integers = (values / above).nan_to_num_(0).round_().clamp_(-128, 127)
+        is_exact = torch.equal(integers * above, values)
+        return (integers.flatten(1, 2).to(torch.int8), above[:, :, 0]) if is_exact else None
+
     def widened(self, bits: int) -> Weight:
         """The same numbers in wider codes, and still symmetric if they were."""
         if bits == self.bits or self.zeros is None:

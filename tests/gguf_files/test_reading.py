@@ -62,6 +62,22 @@ def test_load_model_gives_the_twin(kinds, experts, tmp_path, monkeypatch):
     assert_same(load_model(path, dtype=torch.float32), twin)
 
 
+def test_a_tied_embedding_is_held_once_while_its_kernel_can_look_rows_up(model, monkeypatch):
+    def table_bytes():
+        ends = torch.nn.ModuleList([loaded.model.embed_tokens, loaded.lm_head])
+        return sum(tensor.nbytes for tensor in ends.buffers())
+
+    (path, twin), ids = model, torch.tensor([[0, len(TOKENS) - 1]])
+    loaded = load_model(path, dtype=torch.float32)
+    stored = read_contents(path).tensors["token_embd.weight"].nbytes
+    assert table_bytes() < 1.1 * stored
+    assert torch.equal(loaded.model.embed_tokens(ids), twin.model.embed_tokens(ids))
+    monkeypatch.setattr("quantdock.kernels.cpu.FAST.looks_up", lambda layout: False)
+    loaded.half()
+    assert table_bytes() > 2 * stored
+    assert torch.equal(loaded.model.embed_tokens(ids), twin.model.embed_tokens(ids).half())
+
+
 def test_the_commands(model, cli, tmp_path):
     path, twin = model
     code, output, _ = cli("inspect", path)

@@ -27,7 +27,8 @@ def assert_exact(weight, dense):
     assert torch.equal(run(EXACT, weight, torch.eye(weight.in_features)).T, dense)
     packed = EXACT.pack(weight, torch.float32)
     if weight.gather is None:
-        assert torch.equal(EXACT.look_up(torch.arange(len(dense)), packed, weight.layout), dense)
+        rows = EXACT.look_up(torch.arange(len(dense)), packed, weight.layout, torch.float32)
+        assert torch.equal(rows, dense)
     codes, _, zeros = EXACT.unpack(packed, weight.layout)
     numbers = dict.fromkeys(["scales", "offsets", "super_scales", "super_offsets"])
     numbers |= EXACT.unpack_blocks(packed, weight.layout)

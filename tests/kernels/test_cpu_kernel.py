@@ -99,10 +99,11 @@ def test_any_layer_matches_and_unpacks(isa, weight, tokens, dtype, bias_dtype):
     assert zeros is weight.zeros or torch.equal(zeros, weight.zeros)
     packed, ids = FAST.pack(weight, dtype), torch.arange(tokens) * 7 % weight.out_features
     if FAST.looks_up(weight.layout):
-        assert torch.equal(FAST.look_up(ids, packed, weight.layout), weight.dequantize()[ids])
+        rows = FAST.look_up(ids, packed, weight.layout, dtype)
+        assert torch.equal(rows, weight.dequantize(dtype)[ids])
     else:
         with pytest.raises(QuantdockError, match="can be looked up"):
-            FAST.look_up(ids, packed, weight.layout)
+            FAST.look_up(ids, packed, weight.layout, dtype)
 
 
 @pytest.mark.parametrize("bits", WIDTHS)

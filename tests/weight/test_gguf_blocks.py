@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from quantdock.checkpoint.formats import TARGETS, read_layer, write_layer
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
 from quantdock.errors import QuantdockError
-from quantdock.kernels import choose_kernel, cuda, reference
+from quantdock.kernels import choose_kernel, cuda
 from quantdock.kernels.cuda.linear.checks import layout_refusal
+from quantdock.layers.embedding import RowEmbedding
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, select_outputs
 from tests.gguf_blocks import TYPES, random_blocks
@@ -75,8 +76,7 @@ def test_super_scales_that_do_not_divide_the_scales_change_no_number():
 
 def test_looking_up_no_rows():
     weight, _ = random_blocks("Q4_K")
-    packed = reference.KERNEL.pack(weight, torch.float32)
-    assert reference.KERNEL.decode_rows(packed, weight.layout, slice(0)).shape == (0, COLUMNS)
+    assert RowEmbedding(weight, dtype=torch.float32)(torch.arange(0)).shape == (0, COLUMNS)
 
 
 @pytest.mark.parametrize("kind", TYPES)

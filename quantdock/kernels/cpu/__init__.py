@@ -83,17 +83,15 @@ class CpuKernel(Kernel):
         return y
 
     def looks_up(self, layout: Layout) -> bool:
-        """Whether such a layer can use ``look_up``."""
         return not (layout.has_gather or layout.rotation or layout.has_trellis)
 
-    def look_up(self, token_ids: Tensor, packed: Sequence[Tensor], layout: Layout) -> Tensor:
-        """Rows [M] of the weight, as float32 [M, in_features]."""
-        ids = token_ids.long().contiguous()
-        y = ids.new_empty(len(ids), layout.in_features, dtype=torch.float32)
-        library().call(
-            "look_up", *array(packed[0], torch.uint8), *array(ids, torch.int64), *rows(y)
-        )
-        return y
+    def look_up(
+        self, token_ids: Tensor, packed: Sequence[Tensor], layout: Layout, dtype: torch.dtype
+    ) -> Tensor:
+        y = token_ids.new_empty(len(token_ids), layout.in_features, dtype=torch.float32)
+        ids = array(token_ids, torch.int64)
+        library().call("look_up", *array(packed[0], torch.uint8), *ids, *rows(y))
+        return y.to(dtype)
 
     def multiply_routed(
         self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout

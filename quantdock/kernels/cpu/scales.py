@@ -30,16 +30,14 @@ class HeldScales(NamedTuple):
 
     @classmethod
     def of(cls, weight: Weight) -> "HeldScales":
+        if factors := weight.factors():
+            return _as_multiples(*factors)
         terms = [weight.scales] if weight.offsets is None else [weight.scales, weight.offsets]
-        smaller = plain = cls.of_floats(torch.stack(terms, 2))
-        supers = [each for each in (weight.super_scales, weight.super_offsets) if each is not None]
-        if weight.decoding == MXFP4:
-            smaller = plain._replace(type=POWERS_OF_TWO, numbers=mxfp4_scale_bytes(plain.numbers))
-        elif len(supers) == len(terms):
-            smaller = _as_multiples(plain.numbers, torch.stack(supers, 2).half())
-        return (
-            smaller if smaller is plain or torch.equal(smaller.values(), plain.numbers) else plain
-        )
+        plain = cls.of_floats(torch.stack(terms, 2))
+        if weight.decoding != MXFP4:
+            return plain
+        powers = plain._replace(type=POWERS_OF_TWO, numbers=mxfp4_scale_bytes(plain.numbers))
+        return powers if torch.equal(powers.values(), plain.numbers) else plain
 
     def values(self) -> Tensor:
         """Floats [N, G, terms]."""
@@ -67,22 +65,18 @@ class HeldScales(NamedTuple):
         return spread[:, self.super_start :][:, : self.numbers.shape[1]]
 
 
-def _as_multiples(numbers: Tensor, supers: Tensor) -> HeldScales:
+def _as_multiples(multiples: Tensor, supers: Tensor) -> HeldScales:
     """A shard that cuts a super-block has them in short pieces, which are joined again here."""
-    groups = numbers.shape[1]
+    groups = multiples.shape[1]
     piece = groups // supers.shape[1]
     changes = (supers[:, 1:] != supers[:, :-1]).any(0).any(1)
     starts = (changes.nonzero()[:, 0] + 1) * piece
     length = math.gcd(_LONGEST_SUPER_BLOCK, *starts.diff().tolist())
     start = -int(starts[0]) % length if len(starts) else 0
     firsts = torch.arange(-start, groups, length, device=supers.device).clamp_(min=0)
-    held = HeldScales(
-        MULTIPLES, numbers, supers[:, firsts // piece], start, length.bit_length() - 1
-    )
-    multiples = (numbers.float() / held.above()).nan_to_num_(0).round_().clamp_(-128, 127)
-    if numbers.shape[2] == 2 and 0 <= multiples.min() <= multiples.max() < 16:
-        nibbles = multiples.to(torch.uint8)
-        return held._replace(
-            type=NIBBLE_MULTIPLES, numbers=nibbles[..., :1] | nibbles[..., 1:] << 4
-        )
-    return held._replace(numbers=multiples.add_(128).to(torch.uint8))
+    joined, stored = supers[:, firsts // piece], multiples.view(torch.uint8)
+    if multiples.shape[2] == 2 and stored.max() < 16:
+        kind, numbers = NIBBLE_MULTIPLES, stored[..., :1] | stored[..., 1:] << 4
+    else:
+        kind, numbers = MULTIPLES, stored ^ 128
+    return HeldScales(kind, numbers, joined, start, length.bit_length() - 1)
