@@ -45,11 +45,26 @@ def error(kernel, weight, dense, tokens, dtype):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_layer_at_every_size_of_batch(kind, dtype):
     weight, dense = made(kind, 200, 1024)
-    for tokens in 1, 13, 40, 150:
+    for tokens in 1, 2, 5, 13, 40, 150:
         assert error(KERNEL, weight, dense, tokens, dtype) < BOUNDS[dtype], tokens
     if EIGHT_BIT.refusal(weight.layout, torch.device("cuda"), dtype) is None:
         rounded, wide = (error(each, weight, dense, 150, dtype) for each in (EIGHT_BIT, KERNEL))
         assert rounded != wide and rounded < 0.03
+
+
+@pytest.mark.parametrize("dtype", BOUNDS, ids=str)
+@pytest.mark.parametrize("kind", [*KINDS, "MXFP4"])
+def test_rows_are_looked_up_in_a_graph(kind, dtype):
+    weight, dense = made(kind, 200, 1024)
+    weight, ids = cut_inputs(weight, 0, 576), torch.tensor([0, 7, -1, 1 << 40], device="cuda")
+    arguments = KERNEL.pack(weight, dtype), weight.layout, dtype
+    assert KERNEL.look_up(ids[:0], *arguments).shape == (0, 576)
+    assert KERNEL.look_up(ids, *arguments).isfinite().all()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rows = KERNEL.look_up(ids, *arguments)
+    ids.copy_(torch.tensor([199, 8, 31, 8]))
+    graph.replay()
+    torch.testing.assert_close(rows, dense[ids, :576].to(dtype))
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q4_K", "Q6_K", "IQ4_XS"])

@@ -18,7 +18,7 @@ from quantdock.kernels.cuda.linear.checks import (
     gpu_refusal,
     layout_refusal,
 )
-from quantdock.kernels.cuda.linear.launches import PLAIN, Epilogue, Tiled, is_aligned
+from quantdock.kernels.cuda.linear.launches import PLAIN, Epilogue, Tiled, expand_into, is_aligned
 from quantdock.kernels.cuda.linear.product import matmul, prepared_inputs
 from quantdock.kernels.cuda.linear.schedule import HOPPER, rounded_tokens
 from quantdock.kernels.cuda.linear.tiles import TILE_ROWS
@@ -91,6 +91,23 @@ class CudaKernel(Kernel):
 
     def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
         return packing.unpack_groups(Tiled(*packed), layout)
+
+    def looks_up(self, layout: Layout) -> bool:
+        is_transformed = layout.has_gather or layout.rotation or layout.is_exl3
+        return not is_transformed and layout.in_features % 2 == 0
+
+    def look_up(
+        self, token_ids: Tensor, packed: Sequence[Tensor], layout: Layout, dtype: torch.dtype
+    ) -> Tensor:
+        if not self.looks_up(layout):
+            raise QuantdockError(f"the {self.name} kernel cannot look up this layer's rows")
+        layer, count = Tiled(*packed), token_ids.numel()
+        rows = token_ids.new_empty(count, layout.in_features, dtype=dtype)
+        gpu, encoding = check_layer(rows, layer, layout, (), rounds=False)
+        check_tensor("token ids", token_ids, (count,), torch.int64, gpu.ordinal)
+        if count:
+            expand_into(rows, gpu, layer, encoding, token_ids)
+        return rows
 
     def fuses_gate(self, layout: Layout, device: torch.device) -> bool:
         if layout.is_exl3 or layout.out_features % (2 * TILE_ROWS):

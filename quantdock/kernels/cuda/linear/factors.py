@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS, Encoding, tile_counts
-from quantdock.weight import OFFSETS, Layout, Weight
+from quantdock.weight import Layout, Weight
 
 _NAMES = "scales", "offsets"
 _WIDEST_GROUP = 32  # wider ones gain little, and would not fill a load
@@ -16,19 +16,15 @@ _WIDEST_GROUP = 32  # wider ones gain little, and would not fill a load
 
 def pack(weight: Weight) -> tuple[Tensor, int] | None:
     """uint8 [tile rows, tile columns, group_bytes] and the factors' width, if they factor so."""
-    (rows, units), names = tile_counts(weight.layout), _NAMES[: 1 + (weight.decoding == OFFSETS)]
-    supers = [getattr(weight, f"super_{name}") for name in names]
+    rows, units = tile_counts(weight.layout)
     is_tiled = weight.columns % TILE_COLUMNS == 0 and _WIDEST_GROUP % weight.group_size == 0
-    if not is_tiled or any(each is None or units % each.shape[1] for each in supers):
+    if not (is_tiled and (found := weight.factors())) or units % found[1].shape[1]:
         return None
-    above = torch.stack([each.repeat_interleave(units // each.shape[1], 1) for each in supers], 2)
-    above = above.half()[:, :, None]  # [N, tile columns, groups, fields], as the values
-    values = torch.stack([getattr(weight, name) for name in names], 2).unflatten(1, (units, -1))
-    factors = (values.float() / above).nan_to_num(0).round().clamp(-128, 127)
-    if not torch.equal(factors * above, values.float()):
-        return None
+    factors, above = found
+    factors = factors.short().unflatten(1, (units, -1))  # [N, tile columns, groups, fields]
+    above = above.repeat_interleave(units // above.shape[1], 1)
     # Only two-bit codes are so small that a byte for each factor would matter.
-    bits = 4 if weight.bits == 2 and len(names) == 2 and factors.equal(factors % 16) else 8
+    bits = 4 if weight.bits == 2 and above.shape[2] == 2 and factors.equal(factors % 16) else 8
 
     def by_pair_of_rows(parts: Tensor) -> Tensor:
         parts = pad(parts.flatten(2), (0, 0, 0, 0, 0, -len(parts) % TILE_ROWS))

@@ -191,15 +191,24 @@ def expand(
     gpu: Gpu, packed: Tiled, encoding: Encoding, tile_rows: slice, dtype: torch.dtype
 ) -> Tensor:
     """Some rows of tiles as a dense matrix, padding included."""
-    codes, groups, warps = packed.codes[tile_rows], packed.groups[tile_rows], 8
-    divisors = packed.divisors[tile_rows]
+    codes, groups = packed.codes[tile_rows], packed.groups[tile_rows]
+    part = packed._replace(codes=codes, groups=groups, divisors=packed.divisors[tile_rows])
     rows, units, _ = codes.shape
     dense = codes.new_empty(rows * TILE_ROWS, units * TILE_COLUMNS, dtype=dtype)
-    _expand(gpu, encoding, dtype).launch(
-        (-(-rows * units // warps), 1, 1),
+    expand_into(dense, gpu, part, encoding)
+    return dense
+
+
+def expand_into(
+    dense: Tensor, gpu: Gpu, packed: Tiled, encoding: Encoding, ids: Tensor | None = None
+) -> None:
+    """Every row, or those of ``ids``, which are clamped. ``dense`` has an even width."""
+    (rows, units, _), warps = packed.codes.shape, 8
+    tiles = units * (rows if ids is None else len(ids))
+    _expand(gpu, encoding, dense.dtype).launch(
+        (-(-tiles // warps), 1, 1),
         32 * warps,
-        (codes, groups, packed.constants, divisors, dense),
-        (rows * units, units),
+        (*packed.weights, ids, dense),
+        (tiles, units, dense.shape[1] // 2, rows * TILE_ROWS - 1),
         overlap=False,
     )
-    return dense

@@ -1,4 +1,4 @@
-// Decode tiles into a dense matrix, for cuBLAS. One warp takes one tile.
+// Decode tiles into a dense matrix, for cuBLAS or as an embedding. One warp takes one tile.
 #include "decoders/decoder.cuh"
 
 struct Arguments {
@@ -6,20 +6,21 @@ struct Arguments {
   const u8* groups;
   const Constants* constants;
   const float* divisors;  // ROW_FACTORS: one for each row of the tiles
-  u32* dense;  // [16 * tiles / units, 128 * units], in pairs
-  int tiles, units;
+  const long long* ids;   // if given, each has a row of tiles and keeps only its own row of them
+  u32* dense;             // [16 * tiles / units or the ids, 2 * pairs], in pairs
+  int tiles, units, pairs, last_id;
 };
 
 template <typename T, typename E>
 __global__ void quantdock_expand(const Arguments args) {
   using D = Decoder<T, E>;
-  const int lane = threadIdx.x % 32, tile = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  if (tile >= args.tiles) return;
+  const int lane = threadIdx.x % 32, task = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  if (task >= args.tiles) return;
+  const int line = task / args.units, unit = task % args.units;
+  const int id = args.ids ? min(max(args.ids[line], 0ll), args.last_id + 0ll) : line * TILE_ROWS;
+  const int tile = id / TILE_ROWS * args.units + unit;
   const Constants constants = *args.constants;
-  const u64 pitch = args.units * (TILE_COLUMNS / 2);
-  u32* const corner = args.dense + (tile / args.units * TILE_ROWS + lane / 4) * pitch +
-                      tile % args.units * (TILE_COLUMNS / 2) + lane % 4;
-  const float* divisors = args.divisors + tile / args.units * TILE_ROWS + lane / 4;
+  const float* divisors = args.divisors + id / TILE_ROWS * TILE_ROWS + lane / 4;
   const float gains[2] = {
       D::ROW_FACTORS ? D::row_gain(divisors[0], constants.gain) : constants.gain,
       D::ROW_FACTORS ? D::row_gain(divisors[8], constants.gain) : constants.gain};
@@ -36,8 +37,10 @@ __global__ void quantdock_expand(const Arguments args) {
         if constexpr (D::DECODING != OFFSETS) return widen<T>(level) * scale * gain;
         else return (widen<T>(level) * scale + group.offset[i % 2]) * gain;
       };
-      corner[i % 2 * 8 * pitch + step * 8 + i / 2 * 4] =
-          make_pair<T>(weight(a[i]), weight(a[i] >> 16));
+      const int row = i % 2 * 8 + lane / 4, pair = (unit * STEPS + step) * 8 + i / 2 * 4 + lane % 4;
+      if (pair < args.pairs && (!args.ids || row == id % TILE_ROWS))
+        args.dense[u64(args.ids ? line : id + row) * args.pairs + pair] =
+            make_pair<T>(weight(a[i]), weight(a[i] >> 16));
     }
   }
 }
