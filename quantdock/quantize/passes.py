@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
+from quantdock.memory import free_bytes
 from quantdock.modeling.evaluation import Quality, measure
 from quantdock.quantize.data.mixture import Texts
 from quantdock.quantize.journal import EMBEDDINGS, HEAD, Journal
 from quantdock.quantize.methods import Method
 from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
-from quantdock.quantize.model.memory import free_bytes
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import Call, Streams, main_part
 from quantdock.quantize.model.survey import Survey

@@ -6,8 +6,6 @@ import regex
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     PlainSerializer,
@@ -15,6 +13,7 @@ from pydantic import (
 )
 
 from quantdock.errors import QuantdockError
+from quantdock.memory import Size
 
 NATIVE_WIDTHS = (2, 3, 4, 8)
 _PATTERN_SECONDS = 1.0
@@ -30,16 +29,6 @@ def _check_bits(bits: float) -> float:
     if not NATIVE_WIDTHS[0] <= bits <= NATIVE_WIDTHS[-1]:
         raise ValueError("should be 2, 3, 4 or 8, or an average between those")
     return int(bits) if bits == int(bits) else bits
-
-
-def _plain_size(size: Any) -> Any:
-    """pydantic reads as much of a size as it understands, which makes 1 of 1,5GB."""
-    if not isinstance(size, str):
-        return size
-    size = regex.sub(r"(?<=\d)[,_](?=\d{3}(\D|$))", "", size.strip())
-    if not regex.fullmatch(r"(?i)\d*\.?\d+\s*([kmgt]i?b?|b)?", size):
-        raise ValueError("should be a size such as 75MB, 4.5GB or 8GiB")
-    return regex.sub(r"(?i)(?<=[kmgti])$", "b", size)
 
 
 Bits = Literal[2, 3, 4, 8]
@@ -79,7 +68,7 @@ class Override(_Strict):
 class Recipe(_Strict):
     method: Literal["omniquant", "rotorquant", "awq", "rtn"] = "omniquant"
     bits: Annotated[float, AfterValidator(_check_bits), PlainSerializer(_check_bits)] = 4
-    size: Annotated[ByteSize, BeforeValidator(_plain_size), Field(gt=0)] | None = None
+    size: Size | None = None
     head_bits: Bits | None = None
     embedding_bits: Bits | None = None
     group_size: GroupSize = 128

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
+from quantdock.memory import free_bytes
 from quantdock.modeling.evaluation import check_vocabulary, encode, leading_tokens, render_chat
-from quantdock.quantize.model.memory import free_bytes
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.rounding.hessian import allowing_tf32
 

@@ -18,9 +18,9 @@ from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.checkpoint.store.leftovers import is_recomputed
 from quantdock.errors import QuantdockError
+from quantdock.memory import release_freed_memory
 from quantdock.modeling.experts import Stacking
 from quantdock.quantize.model.dense_form import DenseForm
-from quantdock.quantize.model.memory import release_freed_memory
 from quantdock.quantize.model.sources import TensorSource, match_sources
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from quantdock.quantize.model import memory
+from quantdock import memory
 
 
 def test_the_kernels_own_files_are_understood():

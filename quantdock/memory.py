@@ -1,12 +1,17 @@
-"""How much more memory this process may take. psutil sees the host's, not a container's."""
+"""Amounts of memory: as people write them, and as much as this process may still take."""
 
 import ctypes
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated, Any
 
 import psutil
 import torch
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+
+from quantdock.errors import QuantdockError
 
 MOUNT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # By controller, for cgroup v2 and v1: the limit, the use, and the part of it that is only cache.
@@ -16,7 +21,28 @@ _NAMES = {
 }
 
 
+def _plain_size(size: Any) -> Any:
+    """pydantic reads as much of a size as it understands, which makes 1 of 1,5GB."""
+    if not isinstance(size, str):
+        return size
+    size = re.sub(r"(?<=\d)[,_](?=\d{3}(\D|$))", "", size.strip())
+    if not re.fullmatch(r"(?i)\d*\.?\d+\s*([kmgt]i?b?|b)?", size):
+        raise ValueError("should be a size such as 75MB, 4.5GB or 8GiB")
+    return re.sub(r"(?i)(?<=[kmgti])$", "b", size)
+
+
+Size = Annotated[ByteSize, BeforeValidator(_plain_size), Field(gt=0)]
+
+
+def parse_size(size: object, setting: str) -> int:
+    try:
+        return int(TypeAdapter(Size).validate_python(size))
+    except ValidationError:
+        raise QuantdockError(f"{setting} is {size!r}, not a size such as 4.5GB or 8GiB") from None
+
+
 def free_bytes(device: torch.device) -> int:
+    """psutil alone would give the host's, and not a container's."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return max(0, min([psutil.virtual_memory().available, *_room_under_each_limit()]))
