@@ -37,11 +37,16 @@ def check_codebook(weight: Weight) -> None:
 
 
 class StackedProjection(NamedTuple):
-    """One projection of several experts: ``pack``'s tensors and the bias, with an axis in front."""
+    """One projection of several experts: ``pack``'s tensors and the bias, with an axis in front.
+
+    With ``slots``, the kernel's ``cached_tensors`` lie in a cache: their first axis may have any
+    stride, and an expert's place on it is ``slots[expert]``.
+    """
 
     tensors: list[Tensor]
     layout: Layout
     bias: Tensor | None = None
+    slots: Tensor | None = None
 
 
 class Norm(NamedTuple):
@@ -58,6 +63,7 @@ class Kernel(ABC):
     name: str
     stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
     fuses_experts = False  # whether it has run_experts
+    cached_tensors = 0  # how many of pack's first tensors it can read from a cache of experts
     decodes_trellis = False
     unpacks_blocks = False  # whether it has unpack_blocks
     rounds = False  # whether it is only for those who ask for 8-bit activations
@@ -151,18 +157,24 @@ class Kernel(ABC):
         return self.multiply(x, packed, layout, bias), total.to(x.dtype)
 
     def multiply_routed(
-        self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
+        self,
+        x: Tensor,
+        experts: Tensor,
+        stacked: Sequence[Tensor],
+        layout: Layout,
+        slots: Tensor | None = None,
     ) -> Tensor:
         """Row m times each expert in ``experts[m]`` (int32 [M, top_k]), giving [M, top_k, N].
 
-        ``stacked`` is ``pack``'s tensors with a leading expert axis. A negative expert gives zeros.
+        ``stacked`` and ``slots`` are as in ``StackedProjection``. A negative expert gives zeros.
         This version reads the routing on the host, so a CUDA graph cannot capture it.
         """
         result = x.new_zeros(*experts.shape, layout.out_features)
         for expert in experts[experts >= 0].unique().tolist():
-            rows, slots = (experts == expert).nonzero(as_tuple=True)
-            packed = [tensor[expert] for tensor in stacked]
-            result[rows, slots] = self.multiply(x[rows], packed, layout, None)
+            rows, choices = (experts == expert).nonzero(as_tuple=True)
+            slot = expert if slots is None else int(slots[expert])
+            packed = [t[slot if i < self.cached_tensors else expert] for i, t in enumerate(stacked)]
+            result[rows, choices] = self.multiply(x[rows], packed, layout, None)
         return result
 
     def run_experts(

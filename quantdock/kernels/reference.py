@@ -85,6 +85,7 @@ def _multiplied(factored: Tensor, groups: int) -> Tensor:
 
 class ReferenceKernel(Kernel):
     name = "reference"
+    cached_tensors = 3
     decodes_trellis = True
     unpacks_blocks = True
 

@@ -167,7 +167,7 @@ class StackedWeight(nn.Module):
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         """[M, K] and [M, top_k] to [M, top_k, N]. A negative expert gives zeros."""
-        tensors, _, bias = self.stack
+        tensors, _, bias, _ = self.stack
         result: Tensor = operators.routed(x, experts, tensors, self.kernel, self._layout_values)
         if bias is None:
             return result
@@ -217,7 +217,7 @@ class _AlikeExperts(nn.Module):
         """The gate if there is one, ``up`` and ``down``, each with its bias."""
         found = []
         for product in self.products:
-            tensors, layout, biases = product.stack
+            tensors, layout, biases, _ = product.stack
             identity = torch.eye(layout.in_features, dtype=dtype, device=tensors[0].device)
             own = [tensor[expert].clone() for tensor in tensors]
             matrix = kernel_named(product.kernel).multiply(identity, own, layout, None).T

@@ -94,7 +94,12 @@ class CpuKernel(Kernel):
         return y.to(dtype)
 
     def multiply_routed(
-        self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
+        self,
+        x: Tensor,
+        experts: Tensor,
+        stacked: Sequence[Tensor],
+        layout: Layout,
+        slots: Tensor | None = None,
     ) -> Tensor:
         (tokens, top_k), (count, layer_bytes) = experts.shape, stacked[0].shape
         experts, y = experts.int().contiguous(), x.new_zeros(tokens * top_k, layout.out_features)

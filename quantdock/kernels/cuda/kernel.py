@@ -13,6 +13,7 @@ from quantdock.kernels.cuda.experts.launches import Projection, run
 from quantdock.kernels.cuda.large import rounding
 from quantdock.kernels.cuda.linear import exl3, packing
 from quantdock.kernels.cuda.linear.checks import (
+    CACHED_TENSORS,
     check_layer,
     check_tensor,
     gpu_refusal,
@@ -37,6 +38,7 @@ class CudaKernel(Kernel):
     """One that ``rounds`` runs large batches in int8. The other can run what it packs."""
 
     fuses_experts = True
+    cached_tensors = CACHED_TENSORS
     decodes_trellis = True
     unpacks_blocks = True
 
@@ -182,10 +184,15 @@ class CudaKernel(Kernel):
         return y if bias is None else y.add_(bias.detach())
 
     def multiply_routed(
-        self, x: Tensor, experts: Tensor, stacked: Sequence[Tensor], layout: Layout
+        self,
+        x: Tensor,
+        experts: Tensor,
+        stacked: Sequence[Tensor],
+        layout: Layout,
+        slots: Tensor | None = None,
     ) -> Tensor:
         """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
-        gpu, projection = self._projection(x, StackedProjection(list(stacked), layout))
+        gpu, projection = self._projection(x, StackedProjection(list(stacked), layout, None, slots))
         rows = _run_routed(gpu, x, experts, None, [projection])
         if layout.is_exl3:
             rows = exl3.mix(gpu, rows, projection.packed, experts=experts)
@@ -233,15 +240,15 @@ class CudaKernel(Kernel):
         after: Projection | None = None,
     ) -> tuple[Gpu, Projection]:
         layer, layout = Tiled(*stack.tensors), stack.layout
-        count = (after.packed if after else layer).codes.shape[0]
-        gpu, encoding = check_layer(x, layer, layout, (count,), self._rounds(layout))
+        count = (after.packed if after else layer).count_of_experts
+        gpu, encoding = check_layer(x, layer, layout, (count,), self._rounds(layout), stack.slots)
         if not 0 < count <= _MAX_EXPERTS:
             raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
         if stack.bias is not None:
             check_tensor("bias", stack.bias, (count, layout.out_features), x.dtype, gpu.ordinal)
         how = rounding.rounding_of(layout) if self.rounds else rounding.UNROUNDED
         padded = exl3.padded_layout(layer, layout)
-        return gpu, Projection(layer, padded, encoding, how, stack.bias, epilogue)
+        return gpu, Projection(layer, padded, encoding, how, stack.bias, epilogue, stack.slots)
 
 
 def _run_routed(

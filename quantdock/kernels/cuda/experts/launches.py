@@ -20,6 +20,7 @@ from quantdock.kernels.cuda.runtime.driver import Function, Gpu
 from quantdock.weight import Layout
 from quantdock.weight.packing import round_up
 
+BACKGROUND_BLOCKS = 4  # that copy the next layer from the host while this one runs
 _COMBINE_THREADS = 256
 _ROUTED_BY_A_BLOCK = 4 * MAX_THREADS  # pairs; see route.cu
 
@@ -31,6 +32,7 @@ class Projection(NamedTuple):
     rounding: int  # of large batches
     bias: Tensor | None = None
     epilogue: Epilogue = launches.PLAIN
+    slots: Tensor | None = None
 
 
 class _Routing(NamedTuple):
@@ -46,7 +48,7 @@ def run(
     gpu: Gpu, x: Tensor, experts: Tensor, weights: Tensor | None, projections: Sequence[Projection]
 ) -> Tensor:
     """Each token's weighted sum or, without ``weights``, a row for each of its choices."""
-    (tokens, top_k), count = experts.shape, projections[0].packed.codes.shape[0]
+    (tokens, top_k), count = experts.shape, projections[0].packed.count_of_experts
     shapes = tuple((projection.layout, projection.encoding) for projection in projections)
     roundings = tuple(projection.rounding for projection in projections)
     schedule = schedule_experts(gpu, shapes, count, tokens, top_k, roundings)
@@ -54,6 +56,11 @@ def run(
     for i in range(len(projections)):
         x = _multiply(gpu, x, projections[i], routing, schedule, i)
     return _combine(gpu, x, routing, weights, count)
+
+
+@cache
+def _beside_copies(gpu: Gpu) -> Gpu:
+    return gpu._replace(multiprocessors=max(2, gpu.multiprocessors - BACKGROUND_BLOCKS))
 
 
 @cache
@@ -106,16 +113,18 @@ def _multiply(
     position: int,
 ) -> Tensor:
     """The first projection reads a row for each token, and the second one for each pair."""
-    packed, layout, encoding, _, bias, epilogue = projection
+    packed, layout, encoding, _, bias, epilogue, slots = projection
     experts, order, places, batches = routing
     top_k, block = 0 if position else experts.shape[1], schedule.blocks[position]
+    if slots is not None:  # a block that waited for the copies to end would hold up the rest
+        gpu = _beside_copies(gpu)
     if layout.has_gather or layout.rotation or not is_aligned(x):
         x, top_k = launches.transform(gpu, x, packed, layout, experts, order, top_k), 0
     if isinstance(block, PersistentBlock):
         assert batches is not None
         rounded = round_inputs(gpu, x, layout, places=places if top_k else None)
         arguments = packed, layout, encoding, bias, epilogue
-        return persistent.multiply(gpu, rounded, *arguments, (block, batches))
+        return persistent.multiply(gpu, rounded, *arguments, (block, batches, slots))
     pairs, outputs, columns = experts.numel(), layout.out_features, x.shape[1]
     y = x.new_empty(pairs, outputs // 2 if epilogue.gated else outputs)
     settings = gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue
@@ -125,18 +134,19 @@ def _multiply(
         function.launch(
             (gpu.multiprocessors, 1, 1),
             block.threads,
-            (x, packed.constants, packed.divisors, bias, y, order, batches),
+            (x, packed.constants, packed.divisors, bias, y, order, batches, slots),
             (outputs, columns, top_k, batches.shape[0], position),
             shared_bytes=shared_bytes,
             maps=launches.weight_maps(packed, encoding, block.warps * block.tiles),
         )
         return y
     function, shared_bytes = launches.multiply_function(*settings)
+    units, strides = -(-columns // TILE_COLUMNS), (packed.codes.stride(0), packed.groups.stride(0))
     function.launch(
         (1, -(-outputs // block.rows), pairs if batches is None else batches.shape[0] - 1),
         block.threads,
-        (x, *packed.weights, bias, y, order, batches, experts),
-        (pairs, outputs, columns, -(-columns // TILE_COLUMNS), top_k, len(packed.codes), position),
+        (x, *packed.weights, bias, y, order, batches, experts, slots),
+        (pairs, outputs, columns, units, top_k, packed.count_of_experts, position, *strides),
         shared_bytes=shared_bytes,
     )
     return y

@@ -35,16 +35,17 @@ def multiply(
     encoding: Encoding,
     bias: Tensor | None,
     epilogue: Epilogue,
-    routed: tuple[PersistentBlock, Tensor] | None = None,
+    routed: tuple[PersistentBlock, Tensor, Tensor | None] | None = None,
 ) -> Tensor:
-    """A dense layer's EXL3 outputs come mixed. Experts bring their block and route.cu's batches."""
+    """A dense layer's EXL3 outputs come mixed. Experts bring their block, batches and slots."""
     x, steps = inputs if isinstance(inputs, Rounded) else (inputs, None)
     tokens, outputs, units = len(x), layout.out_features, tile_counts(layout)[1]
     if routed:
-        (block, batches), sharing = routed, Sharing(units)
+        (block, *routing), sharing = routed, Sharing(units)
     else:
         rounding = UNROUNDED if steps is None else rounding_of(layout)
-        (block, sharing), batches = choose(gpu, encoding, rounding, tokens, outputs, units), None
+        block, sharing = choose(gpu, encoding, rounding, tokens, outputs, units)
+        routing = [None, None]
     grid = gpu.multiprocessors // 2 * 2
     y, handed = x.new_empty(tokens, outputs // 2 if epilogue.gated else outputs), None
     if sharing.split_items:
@@ -54,7 +55,7 @@ def multiply(
     function(gpu, x.dtype, encoding, block, epilogue).launch(
         (grid, 1, 1),
         32 * (WARPS + 4),
-        (layer.constants, layer.divisors, layer.multipliers, steps, bias, y, batches, handed),
+        (layer.constants, layer.divisors, layer.multipliers, steps, bias, y, *routing, handed),
         (*_SIGNAL, tokens, outputs, *sharing),
         shared_bytes=block.shared_bytes(encoding),
         cluster=2,

@@ -31,6 +31,7 @@ from quantdock.weight.rotation import TAPS
 
 OLDEST_CAPABILITY = 75
 CONSTANT_BYTES = 32
+CACHED_TENSORS = 2  # the codes and the groups
 _WIDTHS = {
     AFFINE: (2, 3, 4, 5, 6, 8, DENSE_BITS),
     OFFSETS: (2, 3, 4, 5, 6),
@@ -98,7 +99,12 @@ def _expected(
 
 
 def check_layer(
-    x: Tensor, layer: Tiled, layout: Layout, stack: tuple[int, ...], rounds: bool
+    x: Tensor,
+    layer: Tiled,
+    layout: Layout,
+    stack: tuple[int, ...],
+    rounds: bool,
+    slots: Tensor | None = None,
 ) -> tuple[Gpu, Encoding]:
     """The kernels trust their arguments, so everything that they will read is checked here."""
     if not x.is_cuda:
@@ -110,11 +116,16 @@ def check_layer(
     if layer.picks.numel():
         check_tensor("picks", layer.picks, (*stack, layout.out_features), torch.int64, gpu.ordinal)
     if rounds:
-        rows = *layer.codes.shape[:-2], tiles.TILE_ROWS
+        rows = *stack, layer.codes.shape[-3], tiles.TILE_ROWS
         check_tensor("multipliers", layer.multipliers, rows, torch.float32, gpu.ordinal)
+    if slots is not None:
+        check_tensor("slots", slots, stack, torch.int32, gpu.ordinal)
     for place, shape, dtype in expected:
-        check_tensor(Tiled._fields[place], layer[place], shape, dtype, gpu.ordinal)
-        if layer[place].data_ptr() % 16 and layer[place] is not layer.constants:
+        tensor = layer[place]
+        if slots is not None and place < CACHED_TENSORS:  # the last shows a misaligned stride too
+            tensor, shape = tensor[-1], shape[1:]
+        check_tensor(Tiled._fields[place], tensor, shape, dtype, gpu.ordinal)
+        if tensor.data_ptr() % 16 and tensor is not layer.constants:
             raise QuantdockError(
                 f"the cuda kernel needs its {Tiled._fields[place]} aligned to 16 bytes"
             )

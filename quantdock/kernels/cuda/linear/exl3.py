@@ -78,6 +78,6 @@ def mix(
             (min(tokens, busy) if experts is None else tokens, parts, 1),
             _THREADS,
             (y, layer.divisors, layer.constants, bias, experts),
-            (tokens, chunks, len(layer.codes)),
+            (tokens, chunks, layer.count_of_experts),
         )
     return y

@@ -42,6 +42,11 @@ class Tiled(NamedTuple):
         return self.marker.dtype, self.marker.shape[-2], self.marker.shape[-1]
 
     @property
+    def count_of_experts(self) -> int:
+        """In a stack. A cache's codes and groups have one entry for each slot instead."""
+        return self.constants.shape[0]
+
+    @property
     def weights(self) -> tuple[Tensor, ...]:
         """In the order of a product's arguments."""
         return self[:4]
@@ -111,17 +116,16 @@ def weight_maps(packed: Tiled, encoding: Encoding, tiles: int, halves: bool = Fa
 
     With ``halves``, it takes as many from the upper half of the rows as from the lower.
     """
-    rows, units = packed.codes.shape[:-2].numel(), packed.codes.shape[-2]
-    maps = b""
-
-    def outer(count: int) -> tuple[int, ...]:
-        return (2, count // 2) if halves else (count,)
-
+    *outer, units, _ = packed.codes.shape
+    maps, is_stack, cut = b"", len(outer) == 2, [1, tiles][-len(outer) :]
+    if halves:
+        outer, cut = [2, outer[0] // 2], [2, tiles // 2]
     for tensor, size in (packed.codes, encoding.code_bytes), (packed.groups, encoding.group_bytes):
         if not size:
             return 2 * maps  # never used, but it holds the place
-        shape, box = (*outer(rows), units * size // 8), (*outer(tiles), size // 8)
-        maps += tensor_map(tensor.get_device(), tensor.data_ptr(), shape, box, swizzled=False)
+        shape, box = (*outer, units * size // 8), (*cut, size // 8)
+        stride = tensor.stride(0) if is_stack else None
+        maps += tensor_map(tensor.get_device(), tensor.data_ptr(), shape, box, False, stride)
     return maps
 
 
@@ -152,7 +156,7 @@ def multiply(
     function.launch(
         (split, -(-outputs // block.rows), -(-tokens // block.tokens)),
         block.threads,
-        (x, *packed.weights, bias, y, None, None, None),
+        (x, *packed.weights, bias, y, None, None, None, None),
         (tokens, outputs, columns, -(-columns // (TILE_COLUMNS * split))),
         shared_bytes=shared_bytes,
         cluster=split,
@@ -174,7 +178,7 @@ def transform(
     """Gathered, rotated and aligned inputs: a row for each token, or each entry of ``experts``."""
     rows, expert_count = x.shape[0], 0
     if experts is not None:
-        rows, expert_count = experts.numel(), packed.codes.shape[0]
+        rows, expert_count = experts.numel(), packed.count_of_experts
     launch = choose_transform(gpu, layout, rows, is_aligned(x), routed=experts is not None)
     result = x.new_empty(rows, padded_columns(layout))
     _transform(gpu, launch.transform, x.dtype).launch(

@@ -81,9 +81,19 @@ def target_of(gpu: Gpu) -> str:
 
 @lru_cache(maxsize=4096)
 def tensor_map(
-    index: int, address: int, shape: tuple[int, ...], box: tuple[int, ...], swizzled: bool
+    index: int,
+    address: int,
+    shape: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzled: bool,
+    outer_stride: int | None = None,
 ) -> bytes:
-    """Describe a contiguous tensor to the copy engine: 16-bit and swizzled, or else 64-bit."""
+    """Describe a tensor to the copy engine: 16-bit and swizzled, or else 64-bit.
+
+    It is contiguous, unless its first axis has an ``outer_stride`` in bytes.
+    """
+    strides = [size * (2 if swizzled else 8) for size in accumulate(shape[:0:-1], mul)]
+    strides[-1] = outer_stride or strides[-1]
     types, swizzles = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
     description = _call_on(
         index,
@@ -92,10 +102,7 @@ def tensor_map(
         len(shape),
         address,
         [cu.cuuint64_t(size) for size in reversed(shape)],
-        [
-            cu.cuuint64_t(stride * (2 if swizzled else 8))
-            for stride in accumulate(shape[:0:-1], mul)
-        ],
+        [cu.cuuint64_t(stride) for stride in strides],
         [cu.cuuint32_t(size) for size in reversed(box)],
         [cu.cuuint32_t(1)] * len(shape),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -30,6 +30,7 @@ struct Arguments {
   u16* y;
   const int* order;
   const Batch* batches;  // the last is always empty
+  const int* slots;      // see slot_of
   int outputs;           // of the weights, a multiple of 8, or of 16 with a gate
   int columns;           // of x, a multiple of 8
   int top_k, capacity;
@@ -89,18 +90,18 @@ struct Grouped {
   }
 
   static INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
-    constexpr auto start = start_box<BAND == 1>;
+    constexpr auto start = start_box<BAND == 1, true>;
     for_each_item(args, [&](Batch batch, int tile) {
-      const int row = batch.expert * row_tiles(args) + tile;
+      const int slot = slot_of(batch.expert, args.slots);
       UNROLL_BY(1) for (int unit = 0; unit < units(args); ++unit, cursor.advance()) {
         await_barrier(cursor.free(), cursor.lap ^ 1);
         if (!elect_one()) continue;
         const u32 target = shared + WEIGHTS_AT + cursor.slot * WEIGHT_BYTES;
         expect_bytes(cursor.full(), BLOCK_TILES * (D::CODE_BYTES + D::GROUP_BYTES));
-        start(target, &args.code_map, unit * (D::CODE_BYTES / 8), row, cursor.full());
+        start(target, &args.code_map, unit * (D::CODE_BYTES / 8), tile, cursor.full(), slot);
         if constexpr (!D::UNGROUPED)
-          start(target + GROUPS_AT, &args.group_map, unit * (D::GROUP_BYTES / 8), row,
-                cursor.full());
+          start(target + GROUPS_AT, &args.group_map, unit * (D::GROUP_BYTES / 8), tile,
+                cursor.full(), slot);
       }
     });
   }

@@ -31,6 +31,7 @@ struct Arguments {
   const u16* bias;
   u16* y;
   const Batch* batches;  // ROUTED: x has the sorted rows
+  const int* slots;      // ROUTED: see slot_of
   uint4* handed;         // see Handover
   u64 signal;
   int tokens, outputs;  // a multiple of 8, or with a gate of 16 (ROUTED) or 32
@@ -92,6 +93,7 @@ struct Persistent {
   template <typename Start>
   static INLINE void fetch(const Arguments& args, Cursor cursor, int bytes, Start start) {
     for_each_piece(args, [&](Piece piece, Batch batch, int tile) {
+      if constexpr (ROUTED) batch.expert = slot_of(batch.expert, args.slots);
       UNROLL_BY(1) for (int unit = piece.first; unit < piece.stop; ++unit, cursor.advance()) {
         await_barrier(cursor.free(), cursor.lap ^ 1);
         expect_bytes(cursor.full(), bytes);
@@ -102,12 +104,12 @@ struct Persistent {
 
   static INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
     fetch(args, cursor, WEIGHT_BYTES, [&](u32 slot, u32 full, int unit, Batch batch, int tile) {
-      constexpr auto start = start_box<false, GATE_APART>;
+      constexpr auto start = start_box<false, GATE_APART || ROUTED>;
       const u32 target = shared + WEIGHTS_AT + slot * WEIGHT_BYTES;
-      tile += batch.expert * row_tiles(args);
-      start(target, &args.code_map, unit * (E::CODE_BYTES / 8), tile, full);
+      start(target, &args.code_map, unit * (E::CODE_BYTES / 8), tile, full, batch.expert);
       if constexpr (!E::UNGROUPED)
-        start(target + GROUPS_AT, &args.group_map, unit * (E::GROUP_BYTES / 8), tile, full);
+        start(target + GROUPS_AT, &args.group_map, unit * (E::GROUP_BYTES / 8), tile, full,
+              batch.expert);
     });
   }
 

@@ -32,9 +32,11 @@ struct Arguments : Maps<TMA> {
   const int* order;      // ROUTED: see source_row
   const Batch* batches;  // ROUTED: one for each block along z
   const int* experts;    // ROUTED without batches: each pair is a batch, and has its expert here
+  const int* slots;      // ROUTED: see slot_of
   int tokens, outputs;
   int columns;  // of x, a multiple of 8
   int share;    // tiles along a row for each block of a cluster
   int top_k, expert_count;  // ROUTED
   int routing_is_old;       // ROUTED: it was complete before the previous kernel started
+  int code_stride, group_stride;  // ROUTED: bytes from one slot to the next
 };

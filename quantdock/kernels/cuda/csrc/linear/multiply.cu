@@ -144,12 +144,13 @@ quantdock_multiply(const __grid_constant__ Arguments<B::TMA> args) {
   const int count = max(0, min(units - begin, args.share));
   const int turns = (count + TEAMS - 1 - team) / TEAMS;
   const typename S::Work work = {
-      expert * row_tiles + int(blockIdx.y) * S::TILE_RUN,
-      S::GATE_APART ? row_tiles / 2 - 1 : (expert + 1) * row_tiles - 1,
+      int(blockIdx.y) * S::TILE_RUN,
+      (row_tiles >> S::GATE_APART) - 1,
       begin + int(team),
       units,
       batch.first,
-      batch.count};
+      batch.count,
+      F::ROUTED ? slot_of(expert, args.slots) : 0};
 
   Either<B::TMA, EngineRing<S>, ThreadRing<S>> ring(
       opaque_shared(shared), team, team_warp, lane, args, work);
@@ -160,7 +161,7 @@ quantdock_multiply(const __grid_constant__ Arguments<B::TMA> args) {
   Constants constants = {{}, 1.0f};
   if constexpr (CONSTANTS) constants = args.constants[expert];
   if (E::ROW_FACTORS && threadIdx.x < S::TEAM_TILES)
-    prefetch(args.divisors + u64(work.tile(threadIdx.x)) * TILE_ROWS);
+    prefetch(args.divisors + u64(expert * row_tiles + work.tile(threadIdx.x)) * TILE_ROWS);
   await_previous_kernel();
   admit_next_kernel();
   UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) {

@@ -37,6 +37,7 @@ struct Slots {
     int first_tile, last_tile;  // tiles past the last are not stored, whatever they hold
     int first_unit, units;      // it takes every TEAMS-th; `units` counts those of a whole row
     int first_token, tokens;
+    int slot;  // ROUTED: see slot_of
 
     // Where the team's tile of this number lies.
     INLINE int tile(u32 own) const {
@@ -98,11 +99,12 @@ struct EngineRing : S {
     const u32 target = shared_address(weights) + slot * S::WEIGHT_BYTES;
     const int unit = work.first_unit + turn * TEAMS;
     expect_bytes(full(slot), S::INPUT_BYTES + S::TEAM_TILES * (D::CODE_BYTES + D::GROUP_BYTES));
-    constexpr auto start = start_box<S::STREAMED, S::GATE_APART>;
-    const int row = work.first_tile;
-    start(target, &args.code_map, unit * (D::CODE_BYTES / 8), row, full(slot));
-    if constexpr (!D::UNGROUPED)
-      start(target + S::GROUPS_AT, &args.group_map, unit * (D::GROUP_BYTES / 8), row, full(slot));
+    const auto start = [&](u32 to, const TensorMap& map, int bytes) {
+      start_box<S::STREAMED, S::GATE_APART>(to, &map, unit * (bytes / 8), work.first_tile,
+                                            full(slot));
+    };
+    start(target, args.code_map, D::CODE_BYTES);
+    if constexpr (!D::UNGROUPED) start(target + S::GROUPS_AT, args.group_map, D::GROUP_BYTES);
   }
 
   INLINE void start_inputs(int slot, int turn) const {
@@ -152,12 +154,15 @@ struct ThreadRing : S {
     const auto place = [&](int t) {
       return u64(u32(work.tile(warp * TILES + t) * work.units + work.first_unit));
     };
+    const u64 slot = S::ROUTED ? u32(work.slot) : 0;
+    const u8* const own_codes = args.codes + slot * u32(args.code_stride);
+    const u8* const own_groups = args.groups + slot * u32(args.group_stride);
     UNROLL for (int t = 0; t < TILES; ++t)
-      codes[t] = opaque(args.codes + place(t) * D::CODE_BYTES + lane * 16);
+      codes[t] = opaque(own_codes + place(t) * D::CODE_BYTES + lane * 16);
     UNROLL for (int p = 0; p < GROUP_PASSES; ++p) {
       const u32 chunk = 32 * p + lane;
       constexpr u32 EACH = CHUNKS + D::UNGROUPED;
-      groups[p] = opaque(args.groups + place(chunk / EACH) * D::GROUP_BYTES + chunk % EACH * 16);
+      groups[p] = opaque(own_groups + place(chunk / EACH) * D::GROUP_BYTES + chunk % EACH * 16);
     }
     const int column = work.first_unit * TILE_COLUMNS + lane % 16 * 8;
     columns_left = args.columns - column;

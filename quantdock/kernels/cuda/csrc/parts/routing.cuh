@@ -18,6 +18,9 @@ INLINE Batch read_batch(const Batch* batch) {
   return b;
 }
 
+// Where an expert's codes and groups lie along their first axis. Only a cache has `slots`.
+INLINE int slot_of(int expert, const int* slots) { return slots ? __ldcg(slots + expert) : expert; }
+
 // The row of x that a sorted row reads. Without `order`, pairs were not sorted. Without `top_k`,
 // x has a row for each pair already.
 INLINE u32 source_row(u32 row, const int* order, u32 top_k) {

@@ -8,16 +8,18 @@ struct alignas(64) TensorMap {
 
 INLINE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-// Start copying a box of a matrix, or the same box of each in a stack. Whatever lies outside
+// Start copying a box of a matrix, or of a stack from its `level` on. Whatever lies outside
 // arrives as zeros. What is read once leaves L2 before activations and other kernels' code. The
 // rest gets no policy at all, since even the normal one slows the copy down.
 template <bool READ_ONCE = false, bool STACK = false>
-INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier) {
+INLINE void start_box(u32 target, const void* map, int column, int row, u32 barrier,
+                      int level = 0) {
 #define COPY(axes, place, hint, policy)                                                            \
   asm volatile("{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;"              \
                "cp.async.bulk.tensor." axes ".shared::cluster.global.mbarrier::complete_tx::bytes" \
                hint " [%0], [%1, {%2, %3" place "}], [%4]" policy ";}"                             \
-               :: "r"(target), "l"(map), "r"(column), "r"(row), "r"(barrier), "r"(0) : "memory")
+               :: "r"(target), "l"(map), "r"(column), "r"(row), "r"(barrier), "r"(level)              \
+               : "memory")
   if constexpr (READ_ONCE && STACK) COPY("3d", ", %5", ".L2::cache_hint", ", first");
   else if constexpr (READ_ONCE) COPY("2d", "", ".L2::cache_hint", ", first");
   else if constexpr (STACK) COPY("3d", ", %5", "", "");
