@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.server import VLLM, Server, running
+from quantdock.bench.server import VLLM, Server, running
 
 KINDS = ("completion", "chat", "stream", "cancelled", "shared prefix", "two samples")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

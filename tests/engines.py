@@ -19,8 +19,8 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-from benchmarks import server as client
-from benchmarks.server import ENVIRONMENT, TIMEOUT, free_port
+from quantdock.bench import server as client
+from quantdock.bench.server import ENVIRONMENT, TIMEOUT, free_port
 
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 

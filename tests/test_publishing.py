@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.server import TIMEOUT, VLLM, Server
+from quantdock.bench.server import TIMEOUT, VLLM, Server
 from tests.models import save_dense, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]

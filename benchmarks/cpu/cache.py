@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from benchmarks.server import ENVIRONMENT
+from quantdock.bench.server import ENVIRONMENT
 
 CACHES = "bfloat16", "rotorquant4", "rotorquant3", "rotorquant2"
 TOKENS, ROUNDS = 24, 5

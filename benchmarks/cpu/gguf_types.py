@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cpu.kernels import CHECKED_OUTPUTS, ROUNDS, Contender, ours, take_turn
+from benchmarks.cpu.kernels import ours
 from benchmarks.peers.ggml import Ggml
+from quantdock.bench.cpu_timing import CHECKED_OUTPUTS, ROUNDS, Contender, take_turn
 from quantdock.kernels.cpu.library import library
 from quantdock.weight.blocks import TYPES, from_blocks
 

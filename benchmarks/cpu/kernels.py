@@ -8,10 +8,8 @@ A time is the sum over a block's four layers of the median call; an error is the
 
 import argparse
 import statistics
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -22,6 +20,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers.ggml import Ggml
+from quantdock.bench.cpu_timing import CHECKED_OUTPUTS, ROUNDS, Contender, Layer, take_turn
 from quantdock.kernels.cpu.library import library
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import EXL3_3INST, EXL3_MCG, EXL3_MUL1, Weight
@@ -32,8 +31,6 @@ from quantdock.weight.synthetic import random_exl3_weight, random_weight, with_t
 
 SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 GROUP_SIZE = 128
-CHECKED_OUTPUTS = 256
-ROUNDS = 5
 ORT, INT4, DENSE = "ONNX Runtime level 4", "torch int4", "torch fp32"
 EXL3 = {
     "4-bit EXL3, mul1": (4, EXL3_MUL1),
@@ -41,16 +38,6 @@ EXL3 = {
     "4-bit EXL3, mcg": (4, EXL3_MCG),
     "4-bit EXL3, 3inst": (4, EXL3_3INST),
 }
-
-Layer = Callable[[Tensor], Tensor]
-
-
-@dataclass
-class Contender:
-    copies: Iterator[Layer]
-    nbytes: int
-    checked_rows: Tensor  # dense, for the first outputs
-    seconds: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
 def onnx_runtime(weight: Weight, threads: int) -> Layer:
@@ -136,20 +123,6 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
         trellis = random_exl3_weight(*shape, width, hashing)
         enter(name, trellis, partial(ours, trellis, "cpu"), width)
     return found
-
-
-def take_turn(contender: Contender, x: Tensor) -> float:
-    """Time calls for a moment and return the last one's relative error."""
-    time.sleep(0.01)  # lets the previous contender's threads stop spinning
-    deadline = time.perf_counter() + 0.02
-    for layer in contender.copies:
-        start = time.perf_counter()
-        y = layer(x)
-        contender.seconds[len(x)].append(time.perf_counter() - start)
-        if time.perf_counter() > deadline:
-            break
-    wanted = x @ contender.checked_rows.T
-    return float((y[:, :CHECKED_OUTPUTS] - wanted).norm() / wanted.norm())
 
 
 def main() -> None:

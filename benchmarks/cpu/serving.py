@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.server import VLLM, Server, running
+from quantdock.bench.server import VLLM, Server, running
 
 STREAMS = (1, 8)
 PROMPT = 32

@@ -12,7 +12,7 @@ import json
 import statistics
 import time
 
-from benchmarks.server import VLLM, Server, running
+from quantdock.bench.server import VLLM, Server, running
 
 TEXT = (
     "The harbour at Varn was dug in 1871, after a storm had closed the old one with sand. For "

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.timing import ROTATION_BYTES, relative_error, separated_microseconds
+from quantdock.bench.gpu_timing import ROTATION_BYTES, relative_error, separated_microseconds
 from quantdock.cache import reference
 from quantdock.cache.calibration import Observations
 from quantdock.cache.rows import RowLayout

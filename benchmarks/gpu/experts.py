@@ -21,8 +21,8 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from benchmarks.gpu.timing import relative_error, separated_microseconds
 from benchmarks.peers import vllm_fp8
+from quantdock.bench.gpu_timing import relative_error, separated_microseconds
 from quantdock.kernels.base import Kernel, StackedProjection
 from quantdock.kernels.cuda import EIGHT_BIT, KERNEL
 from quantdock.layers.experts import Expert, QuantExperts
@@ -158,7 +158,7 @@ def marlin(shape: Shape, weights: Weights) -> tuple[Run, list[Tensor]]:
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.scalar_type import scalar_types
 
-    from benchmarks.peers.vllm_kernels import MARLIN
+    from vllm_plugin.peers import MARLIN
 
     packed = [[MARLIN.pack(weight, torch.float16)[1:] for weight in each] for each in weights]
     locks = packed[0][0][3].repeat(4)

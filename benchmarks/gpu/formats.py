@@ -23,7 +23,7 @@ from torch import Tensor
 
 from benchmarks.gpu.decode import LLAMA3_8B
 from benchmarks.gpu.kernels import MODELS
-from benchmarks.gpu.timing import past_the_cache, relative_error, separated_microseconds
+from quantdock.bench.gpu_timing import past_the_cache, relative_error, separated_microseconds
 from quantdock.checkpoint.config.dialects import compressed_tensors
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, write_layer
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of

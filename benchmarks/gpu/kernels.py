@@ -23,18 +23,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.timing import (
+from quantdock.bench.gpu_timing import (
     graph_microseconds,
     past_the_cache,
     relative_error,
     separated_microseconds,
 )
-from benchmarks.peers.vllm_kernels import MACHETE, MARLIN, Humming
 from quantdock.kernels.cuda import KERNEL
 from quantdock.weight import EXL3_AND_A_HALF, EXL3_HASHES, EXL3_MUL1, TRELLIS, Weight
 from quantdock.weight.packing import pack_bits
 from quantdock.weight.rotation import RotationKind
 from quantdock.weight.synthetic import random_exl3_weight, random_weight, with_trellis
+from vllm_plugin.peers import MACHETE, MARLIN, Humming
 
 MODELS = {  # (outputs, inputs) of qkv, o, gate and up, down
     "8b": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],

@@ -16,8 +16,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.timing import past_the_cache, relative_error, separated_microseconds
 from benchmarks.peers import vllm_fp8
+from quantdock.bench.gpu_timing import past_the_cache, relative_error, separated_microseconds
 from quantdock.kernels.base import Kernel
 from quantdock.kernels.cuda import EIGHT_BIT, KERNEL
 from quantdock.weight import Weight

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.server import ENVIRONMENT
+from quantdock.bench.server import ENVIRONMENT
 
 LONGEST, ALONE = 768, 100
 ALLOWED = 4  # times the worst answer alone: without its copies, a query errs up to three times more

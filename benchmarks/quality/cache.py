@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.server import ENVIRONMENT
+from quantdock.bench.server import ENVIRONMENT
 
 WINDOW, CHUNK, PASSKEY_TOKENS = 1024, 64, 7000
 QUESTIONS = [

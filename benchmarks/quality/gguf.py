@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.server import ENVIRONMENT
+from quantdock.bench.server import ENVIRONMENT
 from quantdock.modeling.evaluation import logits_of
 from quantdock.modeling.loader import load_model
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.server import VLLM, running
+from quantdock.bench.server import VLLM, running
 from quantdock.checkpoint.store.files import read_text
 
 _SHORTEST_PARAGRAPH = 400  # characters

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.server import free_port
+from quantdock.bench.server import free_port
 from tests import engines
 from tests.conformance import images
 from tests.vllm_plugin.compare import tokens_and_logprobs

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.peers.vllm_kernels import HUMMING, MACHETE, MARLIN
 from quantdock.weight.synthetic import random_weight
+from vllm_plugin.peers import HUMMING, MACHETE, MARLIN
 
 pytestmark = pytest.mark.gpu
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from benchmarks.server import free_port
+from quantdock.bench.server import free_port
 from tests import engines, vendor_files
 from tests.models import dequantized_model, prompt_logprobs
 from tests.vllm_plugin.compare import EXACT, FLOAT32_ERROR, TOKENS, measure

@@ -1,4 +1,4 @@
-"""Timing by CUDA-graph replay, for the GPU benchmarks."""
+"""Timing by CUDA-graph replay."""
 
 import math
 import statistics

@@ -1,0 +1,1 @@
+"""Measuring this machine: what `quantdock bench` and the benchmarks share."""
