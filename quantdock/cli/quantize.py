@@ -98,7 +98,18 @@ def quantize(
     ] = None,
     samples: Annotated[
         int | None,
-        typer.Option(help="Calibration windows; by default 32, more for wide models.", metavar="N"),
+        typer.Option(
+            help="Calibration windows; by default 32, more on a GPU or for wide models.",
+            metavar="N",
+        ),
+    ] = None,
+    distill: Annotated[
+        str | None,
+        typer.Option(
+            help="After rounding, train on this many tokens to predict as the original does, such "
+            "as 4M. By default a GPU does, and a CPU does not; 0 turns it off.",
+            metavar="TOKENS",
+        ),
     ] = None,
     recipe: Annotated[
         Path | None,

@@ -6,6 +6,7 @@ import regex
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainSerializer,
@@ -29,6 +30,15 @@ def _check_bits(bits: float) -> float:
     if not NATIVE_WIDTHS[0] <= bits <= NATIVE_WIDTHS[-1]:
         raise ValueError("should be 2, 3, 4 or 8, or an average between those")
     return int(bits) if bits == int(bits) else bits
+
+
+def _plain_count(count: Any) -> Any:
+    if not isinstance(count, str):
+        return count
+    plain = regex.sub(r"(?<=\d)[,_](?=\d{3}(\D|$))", "", count.strip().lower())
+    if not (found := regex.fullmatch(r"(\d{1,12}(?:\.\d+)?(?=\s*[km])|\d{1,12})\s*([km]?)", plain)):
+        raise ValueError("should be a number of tokens, such as 500k or 4M, or 0 for none")
+    return round(float(found[1]) * {"": 1, "k": 1e3, "m": 1e6}[found[2]])
 
 
 Bits = Literal[2, 3, 4, 8]
@@ -77,6 +87,7 @@ class Recipe(_Strict):
 
     samples: Annotated[int, Field(ge=1)] | None = None  # by default, enough for the widest layer
     sequence_length: Annotated[int, Field(ge=8)] = 512
+    own_text: Amount = 0.5  # the model's own windows that are added, for each of those
     held_out: Count = 2  # of each text
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
 
@@ -91,6 +102,9 @@ class Recipe(_Strict):
     augmented_loss: bool = False
     error_feedback: bool = True
     tuning_epochs: Amount | None = None  # by default, more for fewer bits
+
+    # Tokens to train the rounded model on; by default some on a GPU, and none on a CPU.
+    distill: Annotated[Count, BeforeValidator(_plain_count)] | None = None
 
     @property
     def has_budget(self) -> bool:
