@@ -85,14 +85,14 @@ def locate_whole(source: str | Path, revision: str | None = None, *, weights: bo
     if Path(source).expanduser().is_dir() or is_gguf(source):
         return folder
 
-    from huggingface_hub import snapshot_download
+    from quantdock.checkpoint.store.downloads import snapshot  # slow to import
 
     patterns = [CARD, "*[Ll][Ii][Cc][Ee][Nn][SsCc][Ee]*", "[Nn][Oo][Tt][Ii][Cc][Ee]*", "COPYING*"]
     patterns += ["*USE_POLICY*", "tokenizer*.model*", "*.spm", "bpe.codes", "*.tokenizer"]
     patterns += ["additional_chat_templates/*", "custom_generate/*", "*_tokenizer/*"]
     patterns += [f"{glob.escape(path)}/*" for path, _ in _sentence_modules(folder) if path]
     try:
-        snapshot_download(str(source), revision=revision, allow_patterns=patterns)
+        snapshot(str(source), revision=revision, allow_patterns=patterns)
     except Exception as error:  # the hub client raises its HTTP library's errors too
         raise QuantdockError(
             f"{source}: the hub did not give all of its files: {first_line(error)}"
