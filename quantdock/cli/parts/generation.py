@@ -7,8 +7,8 @@ import torch
 
 from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.checkpoint.store.files import locate
+from quantdock.cli.parts.loading import load_to_run
 from quantdock.errors import QuantdockError
-from quantdock.modeling import load_model
 from quantdock.modeling.evaluation import encode, load_tokenizer, render_chat
 
 
@@ -28,11 +28,9 @@ class Generator:
         self.tokenizer = load_tokenizer(folder, trust_remote_code)
         if self.tokenizer is None:
             raise QuantdockError(f"{source} has no tokenizer files: copy them from the base model")
-        on_gpu = torch.cuda.is_available()
-        self.model = load_model(
+        self.model = load_to_run(
             locate(source, revision),
-            dtype=dtype or ("auto" if on_gpu else "float32"),
-            device_map="auto" if on_gpu else None,
+            dtype,
             zero_points=zero_points,
             trust_remote_code=trust_remote_code,
         )

@@ -1,0 +1,23 @@
+"""A model for a command to run: on the GPU if there is one, and else in float32."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from quantdock.modeling import load_model
+
+
+def load_to_run(folder: Path, dtype: str | None, *, to_score: bool = False, **options: Any) -> Any:
+    """``options`` are those of ``load_model``."""
+    on_gpu = torch.cuda.is_available()
+    transformers.logging.disable_progress_bar()
+    return load_model(
+        folder,
+        dtype=dtype or ("auto" if on_gpu else "float32"),
+        device_map="auto" if on_gpu else None,
+        # A CPU's fastest kernel rounds the activations, which is no fault of the checkpoint's.
+        dequantize=to_score and not on_gpu,
+        **options,
+    )
