@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from torch import Tensor
 from quantdock.errors import QuantdockError, first_line
 
 _ROWS = 128  # of logits at a time: a whole window's softmax can take gigabytes
+LOSS, BASELINE_LOSS, DIVERGENCE, AGREEMENT = range(4)
+
+Logits = Callable[[Tensor], Tensor]  # from one window of token ids [T] to [T, vocabulary]
 
 
 @dataclass(frozen=True)
@@ -103,42 +106,58 @@ def check_vocabulary(windows: Tensor, size: int, origin: object) -> None:
         )
 
 
-@torch.no_grad()
 def measure(
-    windows: Iterable[Tensor | Window],
-    model: Callable[[Tensor], Tensor],
-    baseline: Callable[[Tensor], Tensor] | None = None,
+    windows: Iterable[Tensor | Window], model: Logits, baseline: Logits | None = None
 ) -> Quality:
-    """Each callable maps one window of token ids [T] to its logits [T, vocabulary]."""
+    return quality_of([score(window, model, baseline) for window in windows])
+
+
+@torch.no_grad()
+def score(window: Tensor | Window, model: Logits, baseline: Logits | None = None) -> Tensor:
+    """[figures, scored tokens]: the row `LOSS`, and with a baseline the three after it."""
+    window = window if isinstance(window, Window) else Window(window)
+    logits = model(window.tokens)
+    expected = None if baseline is None else baseline(window.tokens).to(logits.device)
+    if expected is not None and expected.shape != logits.shape:
+        raise QuantdockError(
+            f"the baseline has {expected.shape[1]} tokens in its vocabulary and the model "
+            f"{logits.shape[1]}: compare a model with the one it was made from"
+        )
+    targets = window.tokens[1:].to(logits.device)
+    scored = torch.arange(len(targets))
+    scored = scored if window.counted is None else scored[window.counted[1:]]
     parts = []
-    for each in windows:
-        window = each if isinstance(each, Window) else Window(each)
-        logits = model(window.tokens)
-        expected = None if baseline is None else baseline(window.tokens).to(logits.device)
-        if expected is not None and expected.shape != logits.shape:
-            raise QuantdockError(
-                f"the baseline has {expected.shape[1]} tokens in its vocabulary and the model "
-                f"{logits.shape[1]}: compare a model with the one it was made from"
-            )
-        targets = window.tokens[1:].to(logits.device)
-        scored = torch.arange(len(targets))
-        scored = scored if window.counted is None else scored[window.counted[1:]]
-        for rows in scored.to(logits.device).split(_ROWS):
-            true = None if expected is None else expected[rows]
-            parts.append(_token_figures(logits[rows], true, targets[rows, None]))
+    for rows in scored.to(logits.device).split(_ROWS):
+        true = None if expected is None else expected[rows]
+        parts.append(_token_figures(logits[rows], true, targets[rows, None]))
     figures = torch.cat(parts, 1).double()
     if not figures.isfinite().all():
         raise QuantdockError("the model's output is NaN or infinite: try --dtype float32")
+    return figures
+
+
+def quality_of(scores: Sequence[Tensor]) -> Quality:
+    """From each window's `score`."""
+    figures = torch.cat(list(scores), 1)
     tokens, means = figures.shape[1], figures.mean(1).tolist()
     worst = figures.topk(math.ceil(tokens / 100)).values.mean(1).tolist()
-    perplexities = [math.exp(min(loss, 700)) for loss in means[:2]]
-    if baseline is None:
-        return Quality(tokens, perplexities[0], worst_percent_loss=worst[0])
-    return Quality(tokens, perplexities[0], perplexities[1], means[2], means[3], worst[2], worst[0])
+    own = Quality(tokens, perplexity(means[LOSS]), worst_percent_loss=worst[LOSS])
+    if len(figures) == 1:
+        return own
+    return replace(
+        own,
+        baseline_perplexity=perplexity(means[BASELINE_LOSS]),
+        kl_divergence=means[DIVERGENCE],
+        top1_agreement=means[AGREEMENT],
+        worst_percent_kl=worst[DIVERGENCE],
+    )
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
 
 
 def _token_figures(logits: Tensor, expected: Tensor | None, targets: Tensor) -> Tensor:
-    """Each token's loss; with a baseline, also its loss, the divergence and their agreement."""
     own = logits.float().log_softmax(-1)
     figures = [-own.gather(1, targets)[:, 0]]
     if expected is not None:
@@ -157,5 +176,5 @@ def text_windows(tokenizer: Any, text: str, length: int, count: int, origin: obj
     return cut_windows(ids, length, leading)[:count]
 
 
-def logits_of(model: Any) -> Callable[[Tensor], Tensor]:
+def logits_of(model: Any) -> Logits:
     return lambda window: model(window[None].to(model.device), use_cache=False).logits[0]

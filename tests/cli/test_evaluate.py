@@ -72,9 +72,9 @@ def test_a_chat_is_scored_on_the_assistants_turns(cli, folders, tmp_path):
 
 def test_windows_fit_the_model_and_the_text(cli, folders, tmp_path):
     dense, _, text = folders
-    assert "(3 windows of 256 tokens)" in cli("eval", dense, "--text", text)[1]
+    assert "(3 windows of up to 256 tokens)" in cli("eval", dense, "--text", text)[1]
     (tmp_path / "short.txt").write_text("Hello")
-    assert "(1 windows of 5 tokens)" in cli("eval", dense, "--text", tmp_path / "short.txt")[1]
+    assert "(1 window of up to 5 tokens)" in cli("eval", dense, "--text", tmp_path / "short.txt")[1]
 
 
 def test_every_window_opens_with_bos_if_the_tokenizer_adds_it(folders):
@@ -95,6 +95,10 @@ def test_refusals(cli, folders, tmp_path):
         (["--text", tmp_path / "empty.txt"], "holds no text"),
         (["--text", tmp_path / "absent.txt"], "absent.txt"),
         (["--text", text, "--baseline", other], "different tokenizers"),
+        ([other], "different tokenizers"),
+        (["--max-kl", 0.1], "needs --baseline"),
+        (["--max-kl", "nan", "--baseline", dense], "give a number"),
+        (["--column", "body"], "give that too"),
     ]:
         code, _, error = cli("eval", dense, *flags)
         assert code == 1 and message in error.splitlines()[-1]

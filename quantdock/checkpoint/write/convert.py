@@ -93,7 +93,7 @@ def convert(
                 for name in names:
                     _verify(name, _decoded(source, name), _decoded(written, name))
         title = TITLES.get(spec.label, FORMATS[spec.format].title)
-        origin = Origin(source.folder, hub_name, _meta(source) or {}, title)
+        origin = Origin(source.folder, hub_name, recorded_meta(source) or {}, title)
         writer.write_card(model_card(written, origin, repo_id))
 
 
@@ -126,7 +126,8 @@ def _fewest_bytes(source: Checkpoint, target: str, dtype: torch.dtype) -> int:
     return sizes.dense_bytes + sum(i.in_features * i.out_features * i.bits // 8 for i in layers)
 
 
-def _meta(source: Checkpoint) -> dict[str, Any] | None:
+def recorded_meta(source: Checkpoint) -> dict[str, Any] | None:
+    """How the model was made, if its config says."""
     found = [config.get("meta") for config in quantization_configs(source.folder).values()]
     return next((meta for meta in reversed(found) if isinstance(meta, dict)), None)
 
@@ -299,7 +300,7 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
             extra["model_id"] = spec.model_id
         if spec.has_trellis:
             extra["version"] = TRELLIS_VERSION
-    if (meta := _meta(source)) is not None:
+    if (meta := recorded_meta(source)) is not None:
         extra["meta"] = without_paths(meta)
     size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size
     symmetric = not any(scheme.has_zeros for scheme in schemes.values())

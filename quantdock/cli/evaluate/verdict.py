@@ -1,0 +1,117 @@
+"""What the figures mean, which model is better, and what to try next."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+from quantdock.cache import CACHE_BITS
+from quantdock.checkpoint.read.overview import size_text
+from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import recorded_meta
+from quantdock.cli.evaluate.results import Result, loss_at
+from quantdock.modeling.evaluation import DIVERGENCE, LOSS
+
+_MEANINGS = {
+    "negligible": "Tasks are unlikely to show it.",
+    "small": "That suits most uses; check the tasks that must be exact, such as code.",
+    "clear": "Expect more mistakes, first in code, arithmetic and long answers.",
+    "heavy": "Expect it to fail at much that the baseline can do.",
+    "ruinous": "This model is destroyed, or is no copy of the baseline.",
+}
+_STEP = 1.2  # of size: about from three bits a weight to four
+_UNEVEN = 1.5  # times the mean divergence, from which one text stands out
+
+
+def lines(
+    results: Sequence[Result],
+    files: Mapping[str, Checkpoint],
+    baseline: str | None,
+    cache: str | None,
+    limit: float | None,
+) -> Iterator[str]:
+    """The verdict and the advice are for the best of the models."""
+    yield from _comparisons(results)
+    if not (baseline or cache):
+        yield "For a verdict, add --baseline with the original: perplexity alone can hide a loss."
+        return
+    best = _ranked(results)[0]
+    yield from _meaning(best)
+    if limit is not None:
+        yield from _within(results, limit)
+    if steps := list(_next_steps(best, files[best.name], baseline, cache, limit)):
+        yield "\n  ".join(["Try next:", *steps])
+
+
+def _ranked(results: Sequence[Result]) -> list[Result]:
+    """The best first: by KL divergence, or else by perplexity."""
+    return sorted(results, key=lambda r: r.figures.get("kl_divergence", r.figures["perplexity"]))
+
+
+def _comparisons(results: Sequence[Result]) -> Iterator[str]:
+    for better, worse in pairwise(_ranked(results)):
+        has_baseline = "kl_divergence" in better.figures
+        excess, margin = worse.excess_over(better, DIVERGENCE if has_baseline else LOSS)
+        if margin is None or excess <= margin:
+            yield f"This text cannot tell {better.name} and {worse.name} apart."
+            continue
+        claim = "is closer to the baseline" if has_baseline else "predicts this text better"
+        yield (
+            f"{better.name} {claim} than {worse.name}, by {excess:.4f} +/- {margin:.4f} nats a "
+            f"token{', and no larger' * (better.nbytes <= worse.nbytes)}."
+        )
+
+
+def _meaning(result: Result) -> Iterator[str]:
+    divergence, word = max(0, result.divergence.mean), result.figures["verdict"]
+    yield f"Verdict: {result.name} has a {word} loss. {_MEANINGS[word]}"
+    yield (
+        f"Its KL divergence means {math.expm1(min(divergence, 20)):,.1%} more perplexity on tokens "
+        "that the baseline itself would write."
+    )
+
+
+def _within(results: Sequence[Result], limit: float) -> Iterator[str]:
+    for result in results:
+        bounds = result.divergence.positive_bounds()
+        if bounds and bounds[0] <= limit < bounds[1]:
+            yield f"{result.name} is too near --max-kl to be sure of on other text: score more."
+    passed = [result for result in results if result.divergence.mean <= limit]
+    if passed and len(results) > 1:
+        yield f"The smallest within --max-kl is {min(passed, key=lambda r: r.nbytes).name}."
+
+
+def _next_steps(
+    result: Result, model: Checkpoint, original: str | None, cache: str | None, limit: float | None
+) -> Iterator[str]:
+    """``original`` is the baseline's name, or None if the model is its own."""
+    divergence = result.divergence.mean
+    word, is_over = loss_at(divergence), limit is not None and divergence > limit
+    wants_better = is_over or word != "negligible"
+    if cache and wants_better:
+        wider = [name for name, bits in CACHE_BITS.items() if bits == CACHE_BITS[cache] + 1]
+        yield f"A better cache: {f'--kv-cache-dtype {wider[0]}' if wider else 'the usual one'}"
+    if not (original and model.layers):
+        return
+    recipe = (recorded_meta(model) or {}).get("recipe")
+    target = recipe.get("target") if isinstance(recipe, dict) else None
+
+    def quantize(size: float, *flags: str) -> str:
+        flags += ("--target", str(target)) if target else ()
+        stated = size_text(size).replace(" ", "").replace(",", "")
+        return shlex.join(
+            ["quantdock", "quantize", original, "--size", stated, *flags, "-o", "NEW"]
+        )
+
+    trellis = ("--method", "rotorquant", "--codebook", "trellis")
+    has_trellis = bool(model.spec and model.spec.has_trellis)
+    if not wants_better:
+        yield f"Smaller: {quantize(result.nbytes / _STEP, *trellis * has_trellis)}"
+        return
+    is_narrow = min(layer.bits for layer in model.layers.values()) <= 4
+    if is_narrow and not (has_trellis or target):
+        yield f"Better at this size, for quantdock only: {quantize(result.nbytes, *trellis)}"
+    yield f"Better and larger: {quantize(result.nbytes * _STEP, *trellis * has_trellis)}"
+    for part in result.by_text():
+        if part.divergence.mean > _UNEVEN * divergence:
+            yield f"It loses most on {part.name}: if that is your use, calibrate on such text"
