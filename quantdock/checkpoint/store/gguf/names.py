@@ -1,64 +1,35 @@
-"""From llama.cpp's name for a tensor to the one that the model's own files give it."""
+"""From llama.cpp's name for a tensor to the one that the model's own files give it.
+
+The ``gguf`` package lists what any model calls each tensor. It does not say which model does.
+"""
 
 import re
+from functools import cache
+
+import gguf
 
 from quantdock.errors import UnsupportedFormat
 
-_ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_MLP = "gate", "up", "down"
-# A module, or a whole name where the suffix changes too. {} stands for the number of an expert.
-_BLOCK = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-    **{f"attn_{n}": f"self_attn.{n}_proj" for n in ("q", "k", "v", "qkv", "q_a", "q_b", "kv_b")},
-    **{f"attn_{n}_norm": f"self_attn.{n}_norm" for n in "qk"},
-    **{f"attn_{n}_norm": f"self_attn.{n}_layernorm" for n in ("q_a", "kv_a")},
-    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
-    "attn_output": "self_attn.o_proj",
-    "attn_sinks.weight": "self_attn.sinks",
-    **{f"ffn_{n}": f"mlp.{n}_proj" for n in _MLP},
-    "ffn_gate_inp": "mlp.gate",
-    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-    **{f"ffn_{n}_exps": f"mlp.experts.{{}}.{n}_proj" for n in (*_MLP, "gate_up")},
-    **{f"ffn_{n}_shexp": f"mlp.shared_experts.{n}_proj" for n in _MLP},
-}
-_QWEN = {
-    **{f"ffn_{n}_shexp": f"mlp.shared_expert.{n}_proj" for n in _MLP},
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-}
-_QWEN_3_5 = _QWEN | {
-    "attn_qkv": "linear_attn.in_proj_qkv",
-    "attn_gate": "linear_attn.in_proj_z",
-    "ssm_alpha": "linear_attn.in_proj_a",
-    "ssm_beta": "linear_attn.in_proj_b",
-    "ssm_a": "linear_attn.A_log",
-    "ssm_dt.bias": "linear_attn.dt_bias",
-    "ssm_conv1d": "linear_attn.conv1d",
-    "ssm_norm": "linear_attn.norm",
-    "ssm_out": "linear_attn.out_proj",
-}
-_GEMMA = {"ffn_norm": "pre_feedforward_layernorm"}
+_BLOCK = "model.layers.{bid}."
+# Of the names in that list, a model has the first that fits these, or else the very first.
+_USUAL = r"self_attn\.(qkv_proj|[qk]_norm)$|mlp\.gate$|mlp\.shared_experts\."
+_QWEN, _GEMMA = r"mlp\.shared_expert\.|linear_attn\.", "pre_feedforward"
 _BY_MODEL_TYPE = {
-    "mixtral": {
-        "ffn_gate_inp": "block_sparse_moe.gate",
-        **{
-            f"ffn_{n}_exps": f"block_sparse_moe.experts.{{}}.w{number}"
-            for n, number in zip(_MLP, "132", strict=True)
-        },
-    },
-    "qwen2_moe": _QWEN,
-    "qwen3_5_text": _QWEN_3_5,
-    "qwen3_5_moe_text": _QWEN_3_5,
-    "gemma2": _GEMMA,
-    "gemma3_text": _GEMMA,
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "gpt_oss": {
-        "ffn_gate_inp": "mlp.router",
-        **{f"ffn_{n}_exps.bias": f"mlp.experts.{n}_proj_bias" for n in ("gate_up", "down")},
-    },
+    **dict.fromkeys(["qwen2_moe", "qwen3_5_text", "qwen3_5_moe_text"], _QWEN),
+    **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA),
+    "mixtral": r"block_sparse_moe\.(gate$|experts\.w)",
+    "phi3": r"mlp\.gate_up_proj",
+    "gpt_oss": r"mlp\.router",
 }
+# The converter renames these before it looks them up.
+_RENAMED = {
+    "sinks.weight": "sinks",
+    "e_score_correction.bias": "e_score_correction_bias",
+    "dt_proj.bias": "dt_bias",
+    r"experts\.\{\}\.(\w+)\.bias": r"experts.\1_bias",
+}
+# It can fuse these in any architecture, which the package's release does not know yet.
+_FUSED = gguf.MODEL_TENSOR.ATTN_QKV, gguf.MODEL_TENSOR.FFN_GATE_UP_EXP
 
 
 def block_of(stored: str) -> tuple[int | None, str]:
@@ -67,13 +38,31 @@ def block_of(stored: str) -> tuple[int | None, str]:
     return (int(found[1]), found[2]) if found else (None, stored)
 
 
-def own_name(stored: str, model_type: str) -> str:
+def own_name(stored: str, architecture: str, model_type: str) -> str:
+    """{} stands for the number of an expert."""
     block, name = block_of(stored)
-    names = _ENDS if block is None else _BLOCK | _BY_MODEL_TYPE.get(model_type, {})
-    prefix = "" if block is None else f"model.layers.{block}."
-    module, _, suffix = name.partition(".")
-    if name in names and (suffix or name == "ssm_a"):  # the only one that has no suffix
-        return prefix + names[name]
-    if module in names and suffix in ("weight", "bias"):
-        return f"{prefix}{names[module]}.{suffix}"
-    raise UnsupportedFormat(f"the tensor {stored} has no known place in a {model_type} model")
+    module, dot, suffix = name.partition(".")
+    own = _modules(architecture, model_type).get(module if block is None else "blk.{bid}." + module)
+    if own is None or suffix not in (("",) if module == "ssm_a" else ("weight", "bias")):
+        raise UnsupportedFormat(f"the tensor {stored} has no known place in a {model_type} model")
+    name = own.format(bid=block).replace(".experts.", ".experts.{}.") + dot + suffix
+    for theirs, ours in _RENAMED.items():
+        name = re.sub(theirs, ours, name)
+    return name
+
+
+@cache
+def _modules(architecture: str, model_type: str) -> dict[str, str]:
+    (number,) = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    listed = gguf.TensorNameMap.mappings_cfg | gguf.TensorNameMap.block_mappings_cfg
+    spellings: dict[str, list[str]] = {}
+    for kind in *gguf.MODEL_TENSORS[number], *_FUSED:
+        names = (name for name in listed.get(kind, ()) if name.startswith(("model.", "lm_head")))
+        spellings.setdefault(gguf.TENSOR_NAMES[kind], []).extend(names)
+
+    def preference(name: str) -> list[bool]:
+        patterns = _BY_MODEL_TYPE.get(model_type, _USUAL), _USUAL
+        fits = (bool(re.match(each, name.removeprefix(_BLOCK))) for each in patterns)
+        return [*fits, name.startswith(_BLOCK)]
+
+    return {module: max(names, key=preference) for module, names in spellings.items() if names}

@@ -22,7 +22,7 @@ _NORMS_FROM_ZERO = "gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
 
 def own_tensors(contents: Contents, config: Config) -> dict[str, Entry]:
     """Without the blocks for multi-token prediction, which follow the model's own."""
-    keys = Metadata(contents, contents.metadata["general.architecture"])
+    keys = Metadata(contents, architecture := contents.metadata["general.architecture"])
     drafts = range(config["num_hidden_layers"], keys.count("block_count"))
     entries = {
         name: Entry.of(tensor)
@@ -31,7 +31,7 @@ def own_tensors(contents: Contents, config: Config) -> dict[str, Entry]:
     }
     found: dict[str, Entry] = {}
     for stored, entry in _joined(entries, config):
-        name = own_name(stored, config["model_type"])
+        name = own_name(stored, architecture, config["model_type"])
         if "{}" in name:
             entry.expect(keys.count("expert_count"), *entry.shape[-2:])
             made = _experts(name, entry.experts(), config)
