@@ -113,6 +113,7 @@ DAMAGES = [
     ({}, {"config": {"text_config": {"model_type": "mistral4"}}}, "rescales the experts"),
     ({}, {"config": {"model_type": "mimo_v2"}}, "rescales the experts of mimo_v2"),
     ({}, {"config": {"model_type": "mimo_v2_flash"}}, "rescales the experts of mimo_v2_flash"),
+    ({}, {"config": {"dflash_config": {"attention_value_scale": 0.7}}}, "rescales o_proj"),
     ({"svh": torch.zeros(128).half()}, {}, "svh is all zeros"),
 ]
 

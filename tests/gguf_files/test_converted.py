@@ -6,10 +6,11 @@ import re
 import gguf
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma2Config
 
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import locate
+from quantdock.checkpoint.store.gguf.architectures import model_config
 from quantdock.checkpoint.store.gguf.entries import Entry
 from quantdock.checkpoint.store.gguf.header import read_contents
 from quantdock.checkpoint.store.gguf.tokenizer import SPLITTINGS, Vocabulary
@@ -105,6 +106,13 @@ def test_gpt_oss_with_the_gate_and_up_end_to_end_is_not_taken_for_interleaved():
     contents.tensors[name.replace("gate", "gate_up")] = contents.tensors.pop(name)
     with pytest.raises(UnsupportedFormat, match="without fusing"):
         own_tensors(contents, Checkpoint(path).config)
+
+
+def test_gemma_2_slides_even_if_its_converter_did_not_say_so():
+    contents = read_contents(file_of("gemma2"))
+    del contents.metadata["gemma2.attention.sliding_window"]
+    config, usual = model_config(contents), Gemma2Config(num_hidden_layers=2)
+    assert (config["sliding_window"], config["layer_types"]) == (4096, usual.layer_types)
 
 
 def expected_tokens(path):

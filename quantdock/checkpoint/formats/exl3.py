@@ -22,14 +22,19 @@ _SHORTS = (torch.int16, torch.uint16)
 _RESCALED_MODEL_TYPES = ("laguna", "mistral4", "mimo_v2")  # and those that begin so
 
 
-def refuse_rescaled_experts(config: Mapping[str, Any]) -> None:
-    for level in config, config.get("text_config"):
-        kind = str(level.get("model_type")) if isinstance(level, Mapping) else ""
-        if kind.startswith(_RESCALED_MODEL_TYPES):
-            raise QuantdockError(
-                f"ExLlamaV3 rescales the experts of {kind} models in a way that the files do not "
-                "record: run this one in ExLlamaV3"
-            )
+def refuse_rescaled_weights(config: Mapping[str, Any]) -> None:
+    levels = config, config.get("text_config"), config.get("dflash_config")
+    for level in (each for each in levels if isinstance(each, Mapping)):
+        if (kind := str(level.get("model_type"))).startswith(_RESCALED_MODEL_TYPES):
+            changed = f"the experts of {kind} models"
+        elif level.get("attention_value_scale") not in (None, 0, 1):  # a host would apply it again
+            changed = "o_proj by attention_value_scale"
+        else:
+            continue
+        raise QuantdockError(
+            f"ExLlamaV3 rescales {changed} in a way that the files do not record: run this one in "
+            "ExLlamaV3"
+        )
 
 
 def _is_embedding(headers: Mapping[str, Header]) -> bool:
@@ -137,7 +142,7 @@ FORMAT = Format(
     held_bits=lambda bits: bits,
     resembles=lambda held: "trellis" in held and ("suh" in held or "su" in held),
     needs_config=True,
-    check_model=refuse_rescaled_experts,
+    check_model=refuse_rescaled_weights,
     check=check,
     width=_width,
     has_token_rows=_is_embedding,

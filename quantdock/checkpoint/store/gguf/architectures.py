@@ -8,7 +8,7 @@ from gguf import ExpertGatingFuncType
 
 from quantdock.checkpoint.store.gguf import EMBEDDING
 from quantdock.checkpoint.store.gguf.header import Contents
-from quantdock.checkpoint.store.gguf.metadata import Metadata
+from quantdock.checkpoint.store.gguf.metadata import REQUIRED, Metadata
 from quantdock.checkpoint.store.gguf.rope import LENGTH, original_length, rope_parameters
 from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
 
@@ -155,9 +155,9 @@ def _qwen3_5_moe(keys: Metadata) -> Config:
     return _qwen3_5(keys, "qwen3_5_moe_text", "Qwen3_5Moe") | _qwen_experts(keys, is_shared=True)
 
 
-def _windows(keys: Metadata, config: Config, period: int) -> Config:
+def _windows(keys: Metadata, config: Config, period: int, usual: int | None) -> Config:
     """The last layer of each period sees everything."""
-    window = keys.count("attention.sliding_window", None)
+    window = keys.count("attention.sliding_window", usual)
     period = keys.count("attention.sliding_window_pattern", period) if window else 1
     slides = ((i + 1) % period for i in range(config["num_hidden_layers"]))
     kinds = ["sliding_attention" if each else "full_attention" for each in slides]
@@ -167,9 +167,8 @@ def _windows(keys: Metadata, config: Config, period: int) -> Config:
     }
 
 
-def _gemma(keys: Metadata, model_type: str, stem: str, period: int, blocks_of_27b: int) -> Config:
+def _gemma(keys: Metadata, config: Config, blocks_of_27b: int) -> Config:
     """No key holds the queries' scale, which only the largest model takes from its width."""
-    config = _windows(keys, _decoder(keys, model_type, stem), period)
     by_width = config["hidden_size"] // config["num_attention_heads"]
     is_27b = config["num_hidden_layers"] == blocks_of_27b
     return config | {
@@ -181,12 +180,12 @@ def _gemma(keys: Metadata, model_type: str, stem: str, period: int, blocks_of_27
 
 
 def _gemma2(keys: Metadata) -> Config:
-    keys.real("attn_logit_softcapping")  # the first converters dropped the caps
-    return _gemma(keys, "gemma2", "Gemma2", 2, 46)
+    keys.real("attn_logit_softcapping")  # the first converters dropped the caps, and the window
+    return _gemma(keys, _windows(keys, _decoder(keys, "gemma2", "Gemma2"), 2, 4096), 46)
 
 
 def _gemma3(keys: Metadata) -> Config:
-    config = _gemma(keys, "gemma3_text", "Gemma3", 6, 62)
+    config = _gemma(keys, _windows(keys, _decoder(keys, "gemma3_text", "Gemma3"), 6, None), 62)
     local = {"rope_type": "default", "rope_theta": keys.real("rope.freq_base_swa", 10_000.0)}
     rope = {"full_attention": config["rope_parameters"], "sliding_attention": local}
     return config | {"rope_parameters": rope}
@@ -198,7 +197,7 @@ def _phi3(keys: Metadata) -> Config:
 
 
 def _gpt_oss(keys: Metadata) -> Config:
-    config = _windows(keys, _decoder(keys, "gpt_oss", "GptOss"), 2)
+    config = _windows(keys, _decoder(keys, "gpt_oss", "GptOss"), 2, REQUIRED)
     if (rope := config["rope_parameters"])["rope_type"] == "yarn":  # OpenAI's, which no key holds
         config["rope_parameters"] = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False} | rope
     width = {"intermediate_size": keys.count("expert_feed_forward_length"), "swiglu_limit": 7.0}
