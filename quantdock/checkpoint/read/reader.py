@@ -242,6 +242,15 @@ class Checkpoint:
     def has_packed_head(self) -> bool:
         return any(map(is_head, self.layers))
 
+    @property
+    def group_sizes(self) -> list[int]:
+        """All that its layers have. -1 is a whole row that the usual size does not cover."""
+        usual = (self.spec and self.spec.group_size) or -1
+        sizes = {(i.group_size, i.in_features) for i in self.layers.values()}
+        return sorted(
+            {size if size < row else usual if usual >= row else -1 for size, row in sizes}
+        )
+
     def describe(self) -> str:
         if (spec := self.spec) is None:
             return "dense"
@@ -253,7 +262,7 @@ class Checkpoint:
             kinds = [", ".join(sorted({format.type_name(e.stored) for e in self._stored.values()}))]
         title = TITLES.get(spec.label, format.title)
         facts = [title if kinds == [title] else f"{title} {' and '.join(kinds)}"]
-        facts += [f"group {spec.group_size}"] * format.has_groups
+        facts += [f"group {'/'.join(map(str, self.group_sizes))}"] * format.has_groups
         facts += [f"{stored}-bit held as {held}-bit" for stored, held in widths if held > stored]
         facts += [f"{spec.rotation} rotation"] * bool(spec.rotation)
         facts += ["trellis codes"] * spec.has_trellis + ["act-order"] * self.has_act_order

@@ -42,11 +42,11 @@ def locate(
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise QuantdockError(f"{path}: no such folder")
 
-    from huggingface_hub import snapshot_download
+    from quantdock.checkpoint.store import downloads  # slow to import
 
     def download(patterns: list[str]) -> Path:
         try:
-            snapshot = snapshot_download(
+            snapshot = downloads.snapshot(
                 source,
                 revision=revision,
                 allow_patterns=[posixpath.join(subfolder, pattern) for pattern in patterns],

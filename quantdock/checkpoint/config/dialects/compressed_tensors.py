@@ -77,7 +77,9 @@ class _Transforms(Section):
 
 
 class _Config(Section):
-    harmless = frozenset({"version", "global_compression_ratio", "quantization_status"})
+    harmless = frozenset(
+        {"version", "global_compression_ratio", "quantization_status", "meta", "dequantize"}
+    )
 
     config_groups: dict[str, _Group | Names] = {}  # noqa: RUF012
     format: Word | None = None
