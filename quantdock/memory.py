@@ -1,17 +1,21 @@
 """Amounts of memory: as people write them, and as much as this process may still take."""
 
+from __future__ import annotations
+
 import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import psutil
-import torch
 from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 from quantdock.errors import QuantdockError
+
+if TYPE_CHECKING:
+    import torch
 
 MOUNT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # By controller, for cgroup v2 and v1: the limit, the use, and the part of it that is only cache.
@@ -42,9 +46,13 @@ def parse_size(size: object, setting: str) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    """psutil alone would give the host's, and not a container's."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+    import torch
+
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
+
+
+def free_host_bytes() -> int:
+    """psutil alone would give the machine's, and not a container's."""
     return max(0, min([psutil.virtual_memory().available, *_room_under_each_limit()]))
 
 

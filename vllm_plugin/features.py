@@ -44,6 +44,7 @@ LARGE_HEADS = _gpu_feature("attention with large heads before Ampere", "heads ov
 OVERLAP = _gpu_feature("overlapping torch.compile's kernels with ours", "decoding is slower")
 FUSION = _feature("fusing activations and norms into projections", "each layer is slower")
 QUICK_STEPS = _gpu_feature("decoding with fewer launches", "a small model decodes a sixth slower")
+QUICK_ATTENTION = _gpu_feature("attending for small batches in one launch", "decoding is slower")
 REPLAYED_VERIFICATION = _gpu_feature(
     "verifying drafts in one launch", "speculation is slower where the host sets the pace"
 )

@@ -38,6 +38,7 @@ def features_off() -> dict[str, str]:
 
 def _own_readings(worker: Any, off_in_server: list[str]) -> Iterator[Reading]:
     from quantdock.layers.embedding import RowEmbedding
+    from quantdock.layers.linear import QuantLinear
 
     yield Reading("info", "quantdock's version", 1, {"version": __version__})
     off = {*off_in_server, *features_off()}
@@ -45,7 +46,8 @@ def _own_readings(worker: Any, off_in_server: list[str]) -> Iterator[Reading]:
         meaning = "1 if a model that needs the feature gets it"
         yield Reading("feature_on", meaning, name not in off, {"feature": name})
     modules = list(worker.get_model().modules())
-    tables = {module.rows for module in modules if isinstance(module, RowEmbedding)}
+    tables = {m.rows for m in modules if isinstance(m, RowEmbedding)}
+    tables -= {part for m in modules if isinstance(m, QuantLinear) for part in m.parts}
     packed = (m for m in modules if {"kernel", "layout"} <= vars(m).keys() and m not in tables)
     for (kernel, bits), count in Counter((m.kernel, m.layout.bits) for m in packed).items():
         meaning = "Matrices, or stacks of experts, that each of quantdock's kernels multiplies by"

@@ -15,7 +15,7 @@ from torch import Tensor
 from quantdock.bench.gpu_timing import ROTATION_BYTES, relative_error, separated_microseconds
 from quantdock.cache import reference
 from quantdock.cache.calibration import Observations
-from quantdock.cache.rows import RowLayout
+from quantdock.cache.layout import RowLayout
 from quantdock.cache.state import CacheState
 from quantdock.kernels.cuda.attention.launches import Batch, CudaCache, NewRows
 from quantdock.kernels.cuda.runtime.driver import gpu_at

@@ -6,44 +6,17 @@ Codes are one little-endian stream of bits, and stand for ``(code - center) * |s
 float16, and a negative one adds the map's anchor. The ticket, 32 bits, names the row's 8-bit copy.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from quantdock.cache.layout import RowLayout
 from quantdock.cache.maps import CacheMaps, Map
-from quantdock.errors import QuantdockError
 from quantdock.weight.packing import unpack_bits
 
-WIDTHS = 64, 128, 256
 COPY_BITS = 8
 _LARGEST_SCALE = 4000
 _GAUSSIAN_STEPS = {2: 0.9957, 3: 0.586, 4: 0.3352}  # of the best uniform levels, in deviations
 _STEP_FACTORS = 0.85, 0.95, 1.05, 1.15
-
-
-class RowLayout(NamedTuple):
-    bits: int
-    width: int  # codes for a key, or for a value
-
-    @classmethod
-    def of(cls, bits: int, head_size: int) -> "RowLayout":
-        if head_size % 8 or head_size > WIDTHS[-1]:
-            raise QuantdockError(
-                f"a RotorQuant KV cache takes head sizes up to {WIDTHS[-1]} that 8 divides, and "
-                f"this model has {head_size}: "
-                "leave --kv-cache-dtype out, or name those layers in --kv-cache-dtype-skip-layers"
-            )
-        return cls(bits, min(width for width in WIDTHS if width >= head_size))
-
-    @property
-    def row_bytes(self) -> int:
-        return self.width * self.bits // 4 + 8
-
-    @property
-    def copy_bytes(self) -> int:
-        """A copy is a row of 8 bits, and then the last 8 bytes of the row that it copies."""
-        return 2 * self.width + 16
 
 
 def round_vectors(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:

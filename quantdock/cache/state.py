@@ -12,19 +12,9 @@ import torch
 from torch import Tensor
 
 from quantdock.cache import RECENT_TOKENS
+from quantdock.cache.layout import RowLayout
 from quantdock.cache.maps import CacheMaps
-from quantdock.cache.rows import RowLayout
 from quantdock.errors import QuantdockError
-
-_TOKENS_FOR_A_COPY = 40  # keeps rows and copies together under half a bit more than the codes
-
-
-def copies_for(
-    requests: int, step_tokens: int, memory: int, row_bytes: int, copy_bytes: int
-) -> int:
-    """Enough to outlast ``RECENT_TOKENS`` steps, in which prompts arrive too, if there is room."""
-    wanted = 2 * RECENT_TOKENS * (requests * step_tokens + RECENT_TOKENS)
-    return max(1, min(wanted, memory // (_TOKENS_FOR_A_COPY * row_bytes + copy_bytes)))
 
 
 class CacheState:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from quantdock import __version__
-from quantdock.cli import chat, convert, evaluate, inspect, quantize
+from quantdock.cli import chat, convert, evaluate, inspect, plan, quantize
 from quantdock.errors import CheckpointWarning, QuantdockError
 
 
@@ -22,8 +22,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Rich takes longer to import than all the rest
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog=_examples([quantize.EXAMPLES[0], evaluate.EXAMPLES[0], chat.EXAMPLES[0]]),
+    epilog=_examples([each.EXAMPLES[0] for each in (plan, quantize, evaluate, chat)]),
 )
+app.command(epilog=_examples(plan.EXAMPLES))(plan.plan)
 app.command(epilog=_examples(quantize.EXAMPLES))(quantize.quantize)
 app.command(epilog=_examples(convert.EXAMPLES))(convert.convert)
 app.command(epilog=_examples(inspect.EXAMPLES))(inspect.inspect)

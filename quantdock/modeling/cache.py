@@ -12,8 +12,9 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, eager_mask
 
 from quantdock.cache import reference
 from quantdock.cache.calibration import Observations, samples
+from quantdock.cache.layout import RowLayout
 from quantdock.cache.maps import CacheMaps
-from quantdock.cache.rows import COPY_BITS, RowLayout, round_trip
+from quantdock.cache.rows import COPY_BITS, round_trip
 from quantdock.errors import QuantdockError
 
 _NAME = "quantdock_low_bit_cache"

@@ -4,7 +4,8 @@ import torch
 
 from quantdock.cache import RECENT_TOKENS, reference
 from quantdock.cache.calibration import Observations
-from quantdock.cache.rows import RowLayout, decode_rows
+from quantdock.cache.layout import RowLayout
+from quantdock.cache.rows import decode_rows
 from quantdock.cache.state import CacheState
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from quantdock.cache.rows import WIDTHS, RowLayout
+from quantdock.cache.layout import WIDTHS, RowLayout
 from quantdock.cache.state import CacheState
 from quantdock.kernels.cuda.attention.launches import CudaCache
 from quantdock.kernels.cuda.attention.schedule import schedules_for

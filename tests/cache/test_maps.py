@@ -7,8 +7,8 @@ import torch
 
 from quantdock.cache import reference
 from quantdock.cache.calibration import Observations
-from quantdock.cache.rows import RowLayout, round_trip, round_vectors
-from quantdock.cache.state import copies_for
+from quantdock.cache.layout import RowLayout, copies_for
+from quantdock.cache.rows import round_trip, round_vectors
 from quantdock.errors import QuantdockError
 from tests.cache.server import Heads
 from tests.models import save_dense, tiny_model

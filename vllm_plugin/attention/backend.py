@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from quantdock.cache import CACHE_BITS
-from quantdock.cache.rows import RowLayout
+from quantdock.cache.layout import RowLayout
 from vllm_plugin.attention.metadata import MetadataBuilder
 from vllm_plugin.attention.support import refusal, tokens_together
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from quantdock.cache import CACHE_BITS
+from quantdock.cache.layout import RowLayout
 from quantdock.cache.reference import Scoring
-from quantdock.cache.rows import RowLayout
 from quantdock.cache.state import CacheState
 from vllm_plugin.attention.metadata import Metadata
 from vllm_plugin.attention.support import refusal

@@ -7,7 +7,7 @@ import vllm.envs as envs
 from vllm.platforms import current_platform as platform
 
 from quantdock.cache import CACHE_BITS
-from quantdock.cache.rows import RowLayout
+from quantdock.cache.layout import RowLayout
 from quantdock.errors import QuantdockError
 
 

@@ -9,7 +9,8 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from quantdock.cache import CACHE_BITS
-from quantdock.cache.state import CacheState, copies_for
+from quantdock.cache.layout import copies_for
+from quantdock.cache.state import CacheState
 from quantdock.hosting.patching import Patch
 from vllm_plugin import features, patches
 from vllm_plugin.attention import backend

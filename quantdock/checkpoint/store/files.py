@@ -4,6 +4,7 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ def locate(
     *,
     weights: bool = True,
     subfolder: str = "",
+    small_files: Sequence[str] = _SMALL_FILES,
     **hub: Any,
 ) -> Path:
     """A local folder as it is, a hub model's snapshot, or the folder that a GGUF file stands for.
@@ -60,7 +62,7 @@ def locate(
             ) from error
         return Path(snapshot, subfolder)
 
-    folder = download(_SMALL_FILES + ["*.safetensors"] * weights)
+    folder = download([*small_files, *["*.safetensors"] * weights])
     if weights and not any(folder.glob("*.safetensors")):
         download(["*.bin", "*.pt"])
     return folder

@@ -89,16 +89,16 @@ def _read_part(path: Path) -> Contents:
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))
-            file.seek(0)
             with naming(path):
-                return _Parser(file, path).contents()
+                return Parser(file, path).contents()
     except OSError as error:
         raise QuantdockError(f"{path}: {error.strerror}") from error
 
 
-class _Parser:
+class Parser:
     def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path, self._size = file, path, path.stat().st_size
+        self._file, self._path, self._size = file, path, file.seek(0, 2)
+        file.seek(0)
         self._position, self._digest, self._place = 0, hashlib.sha256(), "the header"
 
     def contents(self) -> Contents:

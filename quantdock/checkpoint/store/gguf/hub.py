@@ -3,13 +3,18 @@
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 
-from quantdock.checkpoint.store.gguf.header import PART
-from quantdock.errors import QuantdockError, first_line
+from quantdock.checkpoint.store.gguf.header import PART, Contents, Parser
+from quantdock.errors import QuantdockError, first_line, naming
 
 _NOT_MODELS = re.compile(r"mmproj|(^|/)(mtp-|imatrix)|imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(UD-)?((I|T)?Q\d|B?F\d\d|[MN][XV]FP4)\w*(?=\.gguf$)", re.IGNORECASE)
@@ -17,14 +22,35 @@ _QUANT = re.compile(r"(UD-)?((I|T)?Q\d|B?F\d\d|[MN][XV]FP4)\w*(?=\.gguf$)", re.I
 
 def download(repo: str, quant: str, revision: str | None, **hub: Any) -> Path:
     """The first part. ``hub`` is ``cache_dir`` and its kin."""
-    try:
+    with _asking(repo, quant):
         names = choose(_listing(repo, revision, hub), quant, repo)
         paths = [huggingface_hub.hf_hub_download(repo, n, revision=revision, **hub) for n in names]
+    return Path(paths[0])
+
+
+def read_headers(repo: str, quant: str, revision: str | None) -> Contents:
+    """Of all the parts, fetching little more than their headers."""
+
+    def read(name: str) -> Contents:
+        cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
+        options: dict[str, Any] = {"revision": revision, "block_size": 4 << 20}
+        remote = partial(huggingface_hub.HfFileSystem().open, f"{repo}/{name}", **options)
+        with open(cached, "rb") if isinstance(cached, str) else remote() as file, naming(name):
+            return Parser(file, Path(name)).contents()
+
+    with _asking(repo, quant), ThreadPoolExecutor(8) as pool:
+        parts = list(pool.map(read, choose(_listing(repo, revision, {}), quant, repo)))
+    return replace(parts[0], tensors={n: t for part in parts for n, t in part.tensors.items()})
+
+
+@contextmanager
+def _asking(repo: str, quant: str) -> Iterator[None]:
+    try:
+        yield
     except QuantdockError:
         raise
     except Exception as error:  # the hub client raises its HTTP library's errors too
         raise QuantdockError(f"the hub did not give {repo}:{quant}: {first_line(error)}") from error
-    return Path(paths[0])
 
 
 def choose(names: list[str], quant: str, repo: str) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from quantdock.cache.rows import RowLayout
+from quantdock.cache.layout import RowLayout
 from quantdock.kernels.cuda.runtime.driver import Gpu
 
 TILE_TOKENS = 16
