@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from quantdock import __version__
@@ -34,6 +35,28 @@ def features_off() -> dict[str, str]:
     }
     lost = {f: f"this vLLM {difference}" for f, difference in features.FEATURES.lost.items()}
     return switched | lost
+
+
+def diagnose() -> dict[str, str]:
+    """For `quantdock doctor`: every probe that needs no model."""
+    if not find_spec("vllm"):
+        return {"plugin": "off: vLLM is not installed"}
+    from vllm import envs
+    from vllm.platforms import current_platform as platform
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    found = {"platform": type(platform).__name__}
+    if envs.VLLM_PLUGINS is not None and "quantdock" not in envs.VLLM_PLUGINS:
+        return found | {"plugin": "off: VLLM_PLUGINS leaves out quantdock"}
+    names = features.on_device(platform.device_type)
+    patches.install(*(row for row in (*patches.PATCHES, *PATCHES) if {*row.features} & {*names}))
+    if type(platform).__module__.startswith("vllm_plugin."):
+        from vllm_plugin.cpu.worker import supply_layers
+
+        supply_layers()
+    off = {name: f"off: {reason}" for name, reason in features_off().items() if name in names}
+    return found | {"features": f"{len(names) - len(off)} of {len(names)} are on"} | off
 
 
 def _own_readings(worker: Any, off_in_server: list[str]) -> Iterator[Reading]:

@@ -1,12 +1,15 @@
 """vLLM's own GPU kernels on our weights, with their zero points and act-order."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from quantdock.bench.kernels import DECODE, PREFILL, Run, on_kernel
 from quantdock.weight import Layout, Weight, gather_inputs
 from quantdock.weight.packing import pack_bits
 
@@ -121,4 +124,28 @@ class Machete(VllmKernel):
         return y
 
 
+class _HummingForTimedBatches(Humming):
+    def tuning(self, config: Any) -> str:
+        """Humming's own choices, without compiling those for batch sizes that are not timed."""
+        from humming.tune import get_heuristics_config
+
+        ranges = get_heuristics_config(config)
+        return json.dumps([r for r in ranges if any(r[0] < m <= r[1] for m in DECODE + PREFILL)])
+
+
+def exllama(weight: Weight, dtype: torch.dtype) -> tuple[Run, list[Tensor]]:
+    from vllm import _custom_ops as ops
+
+    assert weight.zeros is not None
+    bits = weight.bits
+    codes = pack_bits(weight.codes, bits).T.contiguous()
+    ops.gptq_shuffle(codes, bits)
+    tensors = [codes, pack_bits(weight.zeros.T.contiguous(), bits), weight.scales.T.contiguous()]
+    return lambda x, tensors: ops.gptq_gemm(x, *tensors, True, True, bits), tensors
+
+
 HUMMING, MARLIN, MACHETE = Humming(), Marlin(), Machete()
+# With exllama, the quantdock.peers entry points.
+humming, marlin, machete = (
+    partial(on_kernel, kernel) for kernel in (_HummingForTimedBatches(), MARLIN, MACHETE)
+)

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers.ggml import Ggml
-from quantdock.bench.cpu_timing import CHECKED_OUTPUTS, ROUNDS, Contender, Layer, take_turn
+from quantdock.bench.cpu_timing import CHECKED_OUTPUTS, Contender, Layer, take_turns
+from quantdock.bench.kernels import TOLERANCE, Prepare, dense, torch_int4
 from quantdock.kernels.cpu.library import library
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight import EXL3_3INST, EXL3_MCG, EXL3_MUL1, Weight
@@ -65,15 +66,6 @@ def onnx_runtime(weight: Weight, threads: int) -> Layer:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def torch_int4(weight: Weight) -> Layer:
-    """It is fast only in bfloat16, and decodes to ``(code - 8) * scale + offset``."""
-    assert weight.zeros is not None
-    codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(weight.codes.int(), 1)
-    groups = torch.stack([weight.scales.T, ((8 - weight.zeros) * weight.scales).T], -1).bfloat16()
-    multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
-    return lambda x: multiply(x.bfloat16(), codes, GROUP_SIZE, groups)
-
-
 def ours(weight: Weight, kernel: str, isa: str | None = None) -> Layer:
     layer, usual = QuantLinear([weight], dtype=torch.float32, kernel=kernel), library().isa
 
@@ -86,8 +78,9 @@ def ours(weight: Weight, kernel: str, isa: str | None = None) -> Layer:
     return on_other_instructions if isa else layer
 
 
-def dense(matrix: Tensor) -> Layer:
-    return partial(torch.nn.functional.linear, weight=matrix.clone())
+def stock(prepare: Prepare, weight: Weight) -> Layer:
+    run, tensors = prepare(weight, torch.float32)
+    return lambda x: run(x, tensors)
 
 
 def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[str, Contender]:
@@ -111,10 +104,10 @@ def contenders(shape: tuple[int, int], arguments: argparse.Namespace) -> dict[st
         if bits == 4:
             enter("4-bit, exact", weight, partial(ours, weight, "cpu-exact"), stored)
             enter(ORT, weight, partial(onnx_runtime, weight, arguments.threads), stored)
-            enter(INT4, weight, partial(torch_int4, weight), stored)
+            enter(INT4, weight, partial(stock, torch_int4, weight), stored)
             for isa in filter(library().supports, {"avx2", "avx512"} - {library().isa}):
                 enter(f"4-bit, {isa}", weight, partial(ours, weight, "cpu", isa), stored)
-            enter(DENSE, weight, partial(dense, weight.dequantize()), 32)
+            enter(DENSE, weight, partial(stock, dense, weight), 32)
         rotated = random_weight(*shape, bits, GROUP_SIZE, rotation=arguments.rotation)
         enter(f"{bits}-bit RotorQuant", rotated, partial(ours, rotated, "cpu"), stored)
         streams = with_trellis(rotated)
@@ -142,17 +135,14 @@ def main() -> None:
     nbytes: dict[str, int] = defaultdict(int)
     for shape in map(SHAPES.__getitem__, arguments.layers):
         entered = contenders(shape, arguments)
-        for tokens in arguments.tokens:
-            x = torch.randn(tokens, shape[1])
-            for _ in range(ROUNDS if tokens <= 16 else 3):
-                for name, contender in entered.items():
-                    errors[name] = max(errors[name], take_turn(contender, x))
+        for name, error in take_turns(entered, shape[1], arguments.tokens).items():
+            errors[name] = max(errors[name], error)
         for name, contender in entered.items():
             nbytes[name] += contender.nbytes
             for tokens, samples in contender.seconds.items():
                 seconds[name][tokens] += statistics.median(samples)
     report(seconds, errors, nbytes)
-    if max(errors.values()) > 0.02:
+    if max(errors.values()) > TOLERANCE:
         raise SystemExit("a contender's results are wrong")
 
 

@@ -12,10 +12,9 @@ import argparse
 import json
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -23,18 +22,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantdock.bench.gpu_timing import (
-    graph_microseconds,
-    past_the_cache,
-    relative_error,
-    separated_microseconds,
+from quantdock.bench.kernels import (
+    DECODE,
+    OURS,
+    PREFILL,
+    Prepare,
+    Row,
+    Run,
+    compile_on_gpu,
+    gpu_contenders,
+    measure_on_gpu,
 )
-from quantdock.kernels.cuda import KERNEL
 from quantdock.weight import EXL3_AND_A_HALF, EXL3_HASHES, EXL3_MUL1, TRELLIS, Weight
-from quantdock.weight.packing import pack_bits
 from quantdock.weight.rotation import RotationKind
 from quantdock.weight.synthetic import random_exl3_weight, random_weight, with_trellis
-from vllm_plugin.peers import MACHETE, MARLIN, Humming
 
 MODELS = {  # (outputs, inputs) of qkv, o, gate and up, down
     "8b": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
@@ -43,12 +44,7 @@ MODELS = {  # (outputs, inputs) of qkv, o, gate and up, down
     "qwen2.5-7b": [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)],
     "gemma-2-2b": [(4096, 2304), (2304, 2048), (18432, 2304), (2304, 9216)],
 }
-DECODE, PREFILL = (1, 16, 64), (256, 2048)
 WIDTHS = (4, 3, 2)
-OURS = "quantdock"
-
-Run = Callable[[Tensor, Sequence[Tensor]], Tensor]
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -79,27 +75,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-class HummingForTheseBatches(Humming):
-    def tuning(self, config: Any) -> str:
-        """Humming's own choices, without compiling those for batch sizes that are not timed."""
-        from humming.tune import get_heuristics_config
-
-        ranges = get_heuristics_config(config)
-        return json.dumps([r for r in ranges if any(r[0] < m <= r[1] for m in DECODE + PREFILL)])
-
-
-def exllama(weight: Weight) -> tuple[Run, list[Tensor]]:
-    from vllm import _custom_ops as ops
-
-    assert weight.zeros is not None
-    bits = weight.bits
-    codes = pack_bits(weight.codes, bits).T.contiguous()
-    ops.gptq_shuffle(codes, bits)
-    tensors = [codes, pack_bits(weight.zeros.T.contiguous(), bits), weight.scales.T.contiguous()]
-    return lambda x, tensors: ops.gptq_gemm(x, *tensors, True, True, bits), tensors
-
-
-def exllama_v3(weight: Weight) -> tuple[Run, list[Tensor]]:
+def exllama_v3(weight: Weight, dtype: torch.dtype) -> tuple[Run, list[Tensor]]:
     from gptqmodel.exllamav3.ext import exllamav3_ext
 
     assert weight.rotation is not None and weight.decoding == EXL3_MUL1
@@ -113,22 +89,8 @@ def exllama_v3(weight: Weight) -> tuple[Run, list[Tensor]]:
     return run, [streams, weight.rotation.input_scales.half(), weight.scales]
 
 
-def prepare(contender: Contender, weight: Weight) -> tuple[Run, list[Tensor]]:
-    if contender.kernel == "cuBLAS":
-        return lambda x, tensors: x @ tensors[0].T, [weight.dequantize(contender.dtype)]
-    if contender.kernel == "Exllama":
-        return exllama(weight)
-    if contender.kernel == "ExLlamaV3":
-        return exllama_v3(weight)
-    kernels: dict[str, Any] = {
-        OURS: KERNEL,
-        "Marlin": MARLIN,
-        "Machete": MACHETE,
-        "Humming": HummingForTheseBatches(),
-    }
-    kernel, layout = kernels[contender.kernel], weight.layout
-    packed = kernel.pack(weight, contender.dtype)
-    return lambda x, tensors: kernel.multiply(x, tensors, layout, None), packed
+def preparer(contender: Contender) -> Prepare:
+    return (gpu_contenders() | {"ExLlamaV3": exllama_v3})[contender.kernel]
 
 
 def weight_for(contender: Contender, shape: tuple[int, int]) -> Weight:
@@ -150,14 +112,10 @@ def weight_for(contender: Contender, shape: tuple[int, int]) -> Weight:
 
 def fill_caches(contender: Contender, shapes: list[tuple[int, int]]) -> None:
     for shape in shapes:
-        run, tensors = prepare(contender, weight_for(contender, shape))
-        for tokens in DECODE + PREFILL:
-            run(torch.ones(tokens, shape[1], dtype=contender.dtype, device="cuda"), tensors)
-    torch.cuda.synchronize()
+        compile_on_gpu(preparer(contender), weight_for(contender, shape), contender.dtype)
 
 
 def compile_in_parallel(contenders: list[Contender], shapes: list[tuple[int, int]]) -> None:
-    """Humming, Marlin and we all compile on first use, and keep the result on disk."""
     jobs = [(c, [shape]) for c in contenders if c.kernel == "Humming" for shape in shapes]
     jobs = [(c, shapes[:1]) for c in contenders if c.kernel == "Marlin"] + jobs
     jobs += [(c, shapes) for c in contenders if c.kernel == OURS]
@@ -169,25 +127,9 @@ def compile_in_parallel(contenders: list[Contender], shapes: list[tuple[int, int
 
 def measure(contender: Contender, shape: tuple[int, int], batches: Sequence[int]) -> list[Row]:
     weight = weight_for(contender, shape)
-    run, tensors = prepare(contender, weight)
-    dense, copies = weight.dequantize(), past_the_cache(tensors)
-    rows = []
-    for tokens in batches:
-        x = torch.randn(tokens, shape[1], dtype=contender.dtype, device="cuda")
-        calls = [partial(run, x, copy) for copy in copies]
-        result = calls[0]()
-        row = {
-            "tokens": tokens,
-            "error": relative_error(result, x.float() @ dense.T),
-            "repeats": torch.equal(result, calls[-1]()),
-            "bytes": sum(tensor.nbytes for tensor in tensors),
-            "back to back": graph_microseconds(calls),
-        }
-        if tokens in DECODE:
-            row["separated"] = separated_microseconds(calls)
-        name = {"kernel": contender.kernel, "bits": contender.bits, "variant": contender.variant}
-        rows.append({**name, "shape": shape, **row})
-    return rows
+    rows = measure_on_gpu(preparer(contender), weight, contender.dtype, batches)
+    name = {"kernel": contender.kernel, "bits": contender.bits, "variant": contender.variant}
+    return [{**name, "shape": shape, **row} for row in rows]
 
 
 def totals(rows: list[Row], mode: str) -> dict[tuple[str, int, str], dict[int, float]]:

@@ -2,10 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
+
+from quantdock.bench.gpu_timing import relative_error
 
 CHECKED_OUTPUTS = 256
 ROUNDS = 5
@@ -32,4 +35,17 @@ def take_turn(contender: Contender, x: Tensor) -> float:
         if time.perf_counter() > deadline:
             break
     wanted = x @ contender.checked_rows.T
-    return float((y[:, :CHECKED_OUTPUTS] - wanted).norm() / wanted.norm())
+    return relative_error(y[:, :CHECKED_OUTPUTS], wanted)
+
+
+def take_turns(
+    contenders: Mapping[str, Contender], inputs: int, batches: Sequence[int]
+) -> dict[str, float]:
+    """Fills in their times, and gives each one's largest error."""
+    errors = dict.fromkeys(contenders, 0.0)
+    for tokens in batches:
+        x = torch.randn(tokens, inputs)
+        for _ in range(ROUNDS if tokens <= 16 else 3):
+            for name, contender in contenders.items():
+                errors[name] = max(errors[name], take_turn(contender, x))
+    return errors

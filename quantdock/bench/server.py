@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from quantdock.errors import QuantdockError
 
 VLLM = Path(sys.executable).with_name("vllm")
 ENVIRONMENT = {
@@ -60,18 +63,29 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def failure(what: str, log: str) -> QuantdockError:
+    """With the log's last error, but for vLLM's own report that its engine has failed."""
+    with tempfile.NamedTemporaryFile("w", prefix="quantdock-", suffix=".log", delete=False) as kept:
+        kept.write(log)
+    errors = re.findall(r"\b(?:\w*Error|error): (?!Engine ?[Cc]ore)\S.*", log)
+    return QuantdockError(f"{what}{f' ({errors[-1]:.400})' if errors else ''}: see {kept.name}")
+
+
 @contextlib.contextmanager
-def running(command: list[object], model: object) -> Iterator[Server]:
+def running(
+    command: list[object], model: object, variables: dict[str, str] | None = None
+) -> Iterator[Server]:
     """Run ``command`` with a host and a port added, and wait until it answers."""
     port = free_port()
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | ENVIRONMENT)
+        environment = os.environ | ENVIRONMENT | (variables or {})
+        process = subprocess.Popen(words, stdout=log, stderr=log, env=environment)
         server = Server(f"http://127.0.0.1:{port}", str(model), process.pid, Path(log.name))
         try:
             while not server.is_ready():
                 if process.poll() is not None:
-                    raise SystemExit(f"{command[0]} stopped:\n{server.log}")
+                    raise failure("the server stopped", server.log)
                 time.sleep(0.1)
             yield server
         finally:

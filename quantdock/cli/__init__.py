@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from quantdock import __version__
-from quantdock.cli import chat, convert, evaluate, inspect, plan, quantize
+from quantdock.cli import bench, chat, convert, doctor, evaluate, inspect, plan, quantize
 from quantdock.errors import CheckpointWarning, QuantdockError
 
 
@@ -30,6 +30,8 @@ app.command(epilog=_examples(convert.EXAMPLES))(convert.convert)
 app.command(epilog=_examples(inspect.EXAMPLES))(inspect.inspect)
 app.command("eval", epilog=_examples(evaluate.EXAMPLES))(evaluate.evaluate)
 app.command(epilog=_examples(chat.EXAMPLES))(chat.chat)
+app.command(epilog=_examples(bench.EXAMPLES))(bench.bench)
+app.command(epilog=_examples(doctor.EXAMPLES))(doctor.doctor)
 
 
 def _print_version(asked: bool) -> None:
@@ -47,7 +49,7 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Quantize, convert, inspect and try low-bit models."""
+    """Plan, quantize, judge and measure low-bit models."""
 
 
 def _report(kind: str, message: object) -> None:

@@ -1,0 +1,117 @@
+"""A real server on loopback, under the load of `vllm bench serve`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quantdock.bench.server import ENVIRONMENT, Server, failure, running
+from quantdock.checkpoint.formats import quantization_config
+from quantdock.checkpoint.store.files import locate
+from quantdock.errors import QuantdockError
+from quantdock.fit.commands import serving_flags
+from quantdock.fit.machine import Load, Machine
+from quantdock.fit.source import DENSE, Source
+from quantdock.fit.ways import Rounding, Way, fitting_ways
+
+_VLLM = sys.executable, "-Pm", "vllm.entrypoints.cli.main"
+# A router with random weights would send every token to the same few experts.
+_RANDOM_ROUTES = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
+
+
+class Traffic(NamedTuple):
+    users: Sequence[int]
+    prompt: int  # tokens
+    answer: int
+    rounds: int  # requests of each user
+
+    @property
+    def load(self) -> Load:
+        """Text that is decoded from random tokens comes back a few tokens longer."""
+        return Load(max(self.users), self.prompt * 9 // 8 + 16 + self.answer)
+
+
+def way_to_serve(source: Source, machine: Machine, load: Load, bits: int | None) -> Way:
+    """The best with that width, and with the usual cache if there is room for it."""
+    ways = [way for way in fitting_ways(source, machine, load) if way.rounding == Rounding(bits)]
+    if not ways:
+        raise QuantdockError(
+            f"{source.name} does not fit here for {load.users} users: `quantdock plan` says what "
+            "would, and --no-serving times the kernels alone"
+        )
+    return min(ways, key=lambda way: (way.parts.setup.cache_bits != DENSE, way.rank()))
+
+
+def server_flags(source: Source, way: Way, revision: str | None, is_stock: bool) -> list[str]:
+    """A width that the model does not have yet is served with random weights."""
+    flags = serving_flags(source, way) + (["--revision", revision] if revision else [])
+    if is_stock and flags[0] == "--quantization":
+        del flags[:2]
+    if (bits := way.rounding.bits) is None:
+        return flags
+    is_rotated = way.rounding.method == "rotorquant"
+    kind, more = ("rotorquant", {"rotation": "butterfly"}) if is_rotated else ("gptq", {})
+    config = quantization_config(kind, bits, 128, sym=is_stock, desc_act=False, **more)
+    overrides = json.dumps({"quantization_config": config})
+    return [*flags, "--load-format", "dummy", "--hf-overrides", overrides]
+
+
+def measure(
+    model: str, revision: str | None, flags: Sequence[str], traffic: Traffic
+) -> Iterator[dict[str, Any]]:
+    """For each number of users."""
+    tokenizer = locate(model, revision, weights=False)
+    routes = _RANDOM_ROUTES if "dummy" in flags else {}
+    with running([*_VLLM, "serve", model, *flags], model, routes) as server:
+        for users in traffic.users:
+            result = _send(server, tokenizer, users, traffic)
+            with server.open("/metrics") as response:
+                metrics = response.read().decode()
+            kernels = re.findall(r'^quantdock:kernel_layers\{.*kernel="([^"]+)"', metrics, re.M)
+            yield {
+                "kernels": "+".join(sorted(set(kernels))) or "vLLM's",
+                "users": users,
+                "tokens_per_second": result["output_throughput"],
+                "each_user_tokens_per_second": 1e3 / result["median_tpot_ms"],
+                "first_token_ms": result["median_ttft_ms"],
+            }
+
+
+def _send(server: Server, tokenizer: Path, users: int, traffic: Traffic) -> dict[str, Any]:
+    requests = users * traffic.rounds
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {
+            "base-url": server.url,
+            "model": server.model,
+            "tokenizer": tokenizer,
+            "dataset-name": "random",
+            "random-input-len": traffic.prompt,
+            "random-output-len": traffic.answer,
+            "num-prompts": requests,
+            "max-concurrency": users,
+            "temperature": 0,
+            "seed": users,  # or one load would find another's prompts in the prefix cache
+            "result-filename": (saved := Path(scratch, "result.json")),
+        }
+        words = [f"--{name}={value}" for name, value in settings.items()]
+        server.post("/v1/completions", prompt=[[1] * traffic.prompt] * users, max_tokens=2)
+        done = subprocess.run(
+            [*_VLLM, "bench", "serve", *words, "--ignore-eos", "--save-result", "--disable-tqdm"],
+            env=os.environ | ENVIRONMENT | {"no_proxy": "127.0.0.1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode:
+            raise failure("`vllm bench serve` failed", done.stdout)
+        result: dict[str, Any] = json.loads(saved.read_text())
+    if result["total_output_tokens"] != requests * traffic.answer:
+        raise failure(
+            f"{result['completed']} of {requests} requests were answered whole", server.log
+        )
+    return result
