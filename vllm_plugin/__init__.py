@@ -8,8 +8,10 @@ def register() -> None:
     """The ``vllm.general_plugins`` entry point, which runs in every process of every engine."""
     try:
         from vllm_plugin import features, gptqmodel, patches
+        from vllm_plugin.planning import refusals
         from vllm_plugin.routing import gguf
 
+        refusals.shorten()
         gguf.let_other_plugin_register()
         patches.install()
         if "gptqmodel" in sys.modules:  # it is what starts this engine

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from quantdock import __version__
-from quantdock.cli import bench, chat, convert, doctor, evaluate, inspect, plan, quantize
+from quantdock.cli import bench, chat, convert, doctor, evaluate, harness, inspect, plan, quantize
+from quantdock.cli.parts.quiet import hush_imports
 from quantdock.errors import CheckpointWarning, QuantdockError
 
 
@@ -29,6 +30,7 @@ app.command(epilog=_examples(quantize.EXAMPLES))(quantize.quantize)
 app.command(epilog=_examples(convert.EXAMPLES))(convert.convert)
 app.command(epilog=_examples(inspect.EXAMPLES))(inspect.inspect)
 app.command("eval", epilog=_examples(evaluate.EXAMPLES))(evaluate.evaluate)
+app.command(epilog=_examples(harness.EXAMPLES), context_settings=harness.SETTINGS)(harness.lm_eval)
 app.command(epilog=_examples(chat.EXAMPLES))(chat.chat)
 app.command(epilog=_examples(bench.EXAMPLES))(bench.bench)
 app.command(epilog=_examples(doctor.EXAMPLES))(doctor.doctor)
@@ -57,6 +59,7 @@ def _report(kind: str, message: object) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    hush_imports()
     show_warning = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *details: Any) -> None:
