@@ -48,6 +48,9 @@ QUICK_ATTENTION = _gpu_feature("attending for small batches in one launch", "dec
 REPLAYED_VERIFICATION = _gpu_feature(
     "verifying drafts in one launch", "speculation is slower where the host sets the pace"
 )
+MEASURED_EXPERT_MEMORY = _gpu_feature(
+    "sizing the cache of experts by vLLM's measurement", "expert_memory's auto is an estimate"
+)
 DRAFT_HEADS = _gpu_feature("drafting from a 4-bit copy of a dense head", "each draft is slower")
 PACKED_DRAFTS = _feature(
     "serving a draft as its target is served", "a packed draft may be slower or accepted less often"

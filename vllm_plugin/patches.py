@@ -19,6 +19,7 @@ from quantdock.hosting.plan.facts import AMPERE
 from vllm_plugin import features, gptqmodel
 from vllm_plugin.features import failing_safe
 from vllm_plugin.loading import sources
+from vllm_plugin.offload import settings as offloading
 from vllm_plugin.routing import decision, gguf
 from vllm_plugin.speed import draft_heads, steps, verification
 
@@ -89,6 +90,7 @@ def _is_packed_beside_ours(draft: Any) -> bool:
 
 def _create_engine_config(original: Original, args: Any, *more: Any, **named: Any) -> Any:
     config = _with_engine_args(original, args, *more, **named)  # a draft's config is made in here
+    offloading.check_served(config, by_us=config.model_config.quantization in decision.OUR_METHODS)
     if enabled():
         with failing_safe(features.ATTENTION):
             from vllm_plugin.planning import configure
@@ -178,7 +180,11 @@ def _create_model(
                 install(*QUICK_STEPS)
         if vllm_config.speculative_config is not None:
             install(*DRAFTS)
-    model = original(loader, vllm_config, model_config, *args, **kwargs)
+        if offloading.expert_memory(vllm_config.additional_config) == offloading.AUTO:
+            install(SHARE_MEMORY)
+    is_ours = model_config.quantization in decision.OUR_METHODS
+    with offloading.experts_first(is_ours and offloading.is_asked(vllm_config, model_config)):
+        model = original(loader, vllm_config, model_config, *args, **kwargs)
     if model_config.quantization in decision.OUR_METHODS:
         with failing_safe(features.PACKED):
             from vllm_plugin.loading.loader import ModelLoader
@@ -188,6 +194,13 @@ def _create_model(
         if loader.load_config.load_format == "dummy":
             ours.load_random_weights()
     return model
+
+
+def _share_memory(original: Original, worker: Any) -> int:
+    available: int = original(worker)
+    hook = getattr(worker.get_model(), "quantdock", None)
+    placement = hook and hook.loader.placement
+    return placement.grow(available) if placement else available
 
 
 def _load_draft(original: Original, speculator: Any, *args: Any, **kwargs: Any) -> None:
@@ -342,6 +355,12 @@ FUSE = Patch(
     "vLLM keeps Inductor's early hook for itself, and the later ones see an activation in pieces.",
     ("graph",),
 )
+SHARE_MEMORY = Patch(
+    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory",
+    _share_memory,
+    (features.MEASURED_EXPERT_MEMORY,),
+    "Only here is it known what the model leaves, and no graph holds the cache's address yet.",
+)
 QUICK_STEPS = (
     Patch(
         "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs",
@@ -389,4 +408,4 @@ GPTQMODEL = Patch(
     (features.OLDER_CALLS,),
     "GPTQModel refuses the call that its own examples for vLLM once made.",
 )
-PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE, *QUICK_STEPS, *DRAFTS)
+PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE, SHARE_MEMORY, *QUICK_STEPS, *DRAFTS)

@@ -141,16 +141,21 @@ def _packed_in_turn(
 
 
 class StackedWeight(nn.Module):
-    """Weights of one layout, one for each of several experts."""
+    """Weights of one layout, one for each of several experts.
+
+    If they are offloaded, kernels read the ``cached`` tensors and not the buffers of those names.
+    """
 
     bias: Tensor | None
 
     def __init__(self, members: Sequence[_PackedProjection]) -> None:
         super().__init__()
         self.kernel, self.layout = members[0].kernel, members[0].layout
+        self.cached: dict[str, Tensor] = {}
+        self.slots: Tensor | None = None
         self._layout_values = list(self.layout)
-        self._names = [f"packed_{i}" for i in range(len(members[0].tensors))]
-        for i, name in enumerate(self._names):
+        self.names = [f"packed_{i}" for i in range(len(members[0].tensors))]
+        for i, name in enumerate(self.names):
             stacked = torch.stack([member.tensors[i] for member in members])
             self.register_buffer(name, stacked, persistent=False)
             for member, part in zip(members, stacked, strict=True):
@@ -161,20 +166,19 @@ class StackedWeight(nn.Module):
 
     @property
     def stack(self) -> StackedProjection:
-        return StackedProjection(
-            [getattr(self, name) for name in self._names], self.layout, self.bias
-        )
+        tensors = [self.cached.get(name, getattr(self, name)) for name in self.names]
+        return StackedProjection(tensors, self.layout, self.bias, self.slots)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
         """[M, K] and [M, top_k] to [M, top_k, N]. A negative expert gives zeros."""
-        tensors, _, bias, _ = self.stack
-        result: Tensor = operators.routed(x, experts, tensors, self.kernel, self._layout_values)
+        (tensors, _, bias, slots), layout = self.stack, self._layout_values
+        result: Tensor = operators.routed(x, experts, tensors, self.kernel, layout, slots)
         if bias is None:
             return result
         return result + bias[experts.clamp(min=0)] * (experts >= 0)[..., None]
 
 
-class _AlikeExperts(nn.Module):
+class AlikeExperts(nn.Module):
     """The experts whose products have the same layouts, and so share their launches."""
 
     def __init__(
@@ -213,13 +217,15 @@ class _AlikeExperts(nn.Module):
         outputs: Tensor = self.products[-1].forward(hidden.flatten(0, 1), experts.reshape(-1, 1))
         return outputs.view(*experts.shape, outputs.shape[2])
 
-    def matrices(self, expert: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor | None]]:
+    def matrices(
+        self, expert: int, dtype: torch.dtype, device: torch.device
+    ) -> list[tuple[Tensor, Tensor | None]]:
         """The gate if there is one, ``up`` and ``down``, each with its bias."""
         found = []
         for product in self.products:
-            tensors, layout, biases, _ = product.stack
-            identity = torch.eye(layout.in_features, dtype=dtype, device=tensors[0].device)
-            own = [tensor[expert].clone() for tensor in tensors]
+            layout, biases = product.layout, product.bias
+            identity = torch.eye(layout.in_features, dtype=dtype, device=device)
+            own = [product.get_buffer(name)[expert].to(device, copy=True) for name in product.names]
             matrix = kernel_named(product.kernel).multiply(identity, own, layout, None).T
             found.append((matrix, None if biases is None else biases[expert]))
         if self.gated and len(found) == 2:
@@ -239,7 +245,7 @@ class QuantExperts(nn.Module):
     ``rounds`` asks for 8-bit activations, as a weight's own file may.
     """
 
-    slots: Tensor
+    places: Tensor
 
     def __init__(
         self,
@@ -262,6 +268,7 @@ class QuantExperts(nn.Module):
             )
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
         self.top_k, self.in_steps = top_k, in_steps
+        self.bring: Callable[[list[Tensor]], None] | None = None  # offloaded ones, by group
 
         def choose(matrix: Matrix, own: torch.device) -> Kernel:
             asks = rounds or (isinstance(matrix, Weight) and matrix.rounds_inputs)
@@ -273,14 +280,14 @@ class QuantExperts(nn.Module):
             alike.setdefault(kind, {})[number] = list(parts)
         # Each expert's place in each group. The extra column takes the negative ids.
         shape = len(alike), sum(map(len, alike.values())) + 1
-        slots = torch.full(shape, -1, dtype=torch.int32, device="cpu")
-        self.groups: list[_AlikeExperts] = []
+        places = torch.full(shape, -1, dtype=torch.int32, device="cpu")
+        self.groups: list[AlikeExperts] = []
         for i, ((fused, gated, _), members) in enumerate(alike.items()):
-            slots[i, list(members)] = torch.arange(len(members), dtype=torch.int32, device="cpu")
-            self.groups.append(_AlikeExperts(list(members.values()), fused, gated, activation))
+            places[i, list(members)] = torch.arange(len(members), dtype=torch.int32, device="cpu")
+            self.groups.append(AlikeExperts(list(members.values()), fused, gated, activation))
             self.add_module(f"group_{i}", self.groups[i])
             members.clear()
-        self.register_buffer("slots", slots.to(next(self.buffers()).device), persistent=False)
+        self.register_buffer("places", places.to(next(self.buffers()).device), persistent=False)
 
     @property
     def kernel(self) -> str:
@@ -303,29 +310,32 @@ class QuantExperts(nn.Module):
 
     def first_products(self, x: Tensor, expert_ids: Tensor) -> list[Tensor]:
         """The gate's outputs if there is one, and ``up``'s, each [M, top_k, inner]."""
-        parts = (group.first_products(x, ids) for group, ids in self._by_group(expert_ids))
+        parts = (group.first_products(x, ids) for group, ids in self._ready(expert_ids))
         return [reduce(torch.add, each) for each in zip(*parts, strict=True)]
 
     def second_product(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
-        """From the activated [M, top_k, inner] to [M, top_k, H]."""
-        groups = self._by_group(expert_ids)
+        """From the activated [M, top_k, inner] to [M, top_k, H], right after ``first_products``."""
+        groups = zip(self.groups, self._by_group(expert_ids), strict=True)
         return reduce(torch.add, (group.second_product(hidden, ids) for group, ids in groups))
 
-    def _by_group(self, experts: Tensor) -> list[tuple[_AlikeExperts, Tensor]]:
+    def _by_group(self, experts: Tensor) -> list[Tensor]:
         if len(self.groups) == 1:
-            return [(self.groups[0], experts.int().contiguous())]
-        return list(zip(self.groups, self.slots[:, experts.clamp(min=-1)], strict=True))
+            return [experts.int().contiguous()]
+        return list(self.places[:, experts.clamp(min=-1)])
+
+    def _ready(self, experts: Tensor) -> list[tuple[AlikeExperts, Tensor]]:
+        by_group = self._by_group(experts)
+        if self.bring:
+            self.bring(by_group)
+        return list(zip(self.groups, by_group, strict=True))
 
     def _weighted_sum(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        if len(self.groups) == 1:
-            return self.groups[0].forward(x, experts, weights)
-        slots = self.slots[:, experts.clamp(min=-1)]
-        results = [group.forward(x, slots[i], weights) for i, group in enumerate(self.groups)]
-        return torch.stack(results).sum(0)
+        results = [group.forward(x, own, weights) for group, own in self._ready(experts)]
+        return results[0] if len(results) == 1 else torch.stack(results).sum(0)
 
     def dequantize(self, expert: int) -> Expert:
         """One expert as dense matrices, read back through its kernel."""
-        slot, group = self.slots[:, expert].max(0)
-        *gate, up, down = self.groups[int(group)].matrices(int(slot), self.dtype)
+        place, group = self.places[:, expert].max(0)
+        *gate, up, down = self.groups[int(group)].matrices(int(place), self.dtype, place.device)
         gate_matrix, gate_bias = gate[0] if gate else (None, None)
         return Expert(gate_matrix, up[0], down[0], gate_bias, up[1], down[1])

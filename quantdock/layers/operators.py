@@ -99,16 +99,19 @@ def _gated_shape(x: Tensor, *others: Any) -> Tensor:
 
 
 def _routed(
-    x: Tensor, experts: Tensor, stacked: list[Tensor], kernel: str, layout: list[int]
+    x: Tensor,
+    experts: Tensor,
+    stacked: list[Tensor],
+    kernel: str,
+    layout: list[int],
+    slots: Tensor | None,
 ) -> Tensor:
-    routing = experts.int().contiguous()
-    return kernel_named(kernel).multiply_routed(x.contiguous(), routing, stacked, Layout(*layout))
+    arguments = x.contiguous(), experts.int().contiguous(), stacked, Layout(*layout), slots
+    return kernel_named(kernel).multiply_routed(*arguments)
 
 
-def _routed_shape(
-    x: Tensor, experts: Tensor, stacked: list[Tensor], kernel: str, layout: list[int]
-) -> Tensor:
-    return x.new_empty(*experts.shape, Layout(*layout).out_features)
+def _routed_shape(x: Tensor, experts: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(*experts.shape, Layout(*others[2]).out_features)
 
 
 def _experts(
@@ -153,7 +156,8 @@ _library.define(
     "Tensor? bias, str kernel, int[] layout, str? activation, int max_tokens) -> (Tensor, Tensor)"
 )
 _library.define(
-    "routed(Tensor x, Tensor experts, Tensor[] stacked, str kernel, int[] layout) -> Tensor"
+    "routed(Tensor x, Tensor experts, Tensor[] stacked, str kernel, int[] layout, Tensor? slots) "
+    "-> Tensor"
 )
 _library.define(
     "experts(Tensor x, Tensor experts, Tensor weights, Tensor[] up, int[] up_layout, "
@@ -187,6 +191,7 @@ def experts(
     activation: Activation,
 ) -> Tensor:
     """``Kernel.run_experts`` as one node of a graph."""
+    assert up.slots is None, "a cache runs outside compiled code"
     first, second = [(stack.tensors, list(stack.layout), stack.bias) for stack in (up, down)]
     result: Tensor = torch.ops.quantdock.experts(
         x, ids, weights, *first, *second, *activation, kernel

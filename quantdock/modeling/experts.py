@@ -167,7 +167,7 @@ class SplitExperts(nn.ModuleList):
 
     def _all_at_once(self, experts: QuantExperts, x: Tensor, ids: Tensor) -> Tensor:
         """In two steps, with the model's own activation between them."""
-        device = experts.slots.device
+        device = experts.places.device
         x, ids = x.to(device, experts.dtype), ids.to(device)
         biases = [bias.to(device) * (ids >= 0)[..., None] for bias in self._biases_of(ids)]
         inner = torch.cat(experts.first_products(x, ids), -1)

@@ -214,7 +214,7 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
         Variant("linear/expand.cu", "quantdock_expand", (HALF, Encoding(3, 0, 64, HALF))),
         Variant("linear/mix.cu", "quantdock_mix", (HALF,)),
         Variant("search.cu", "quantdock_search", (2,)),
-        Variant("experts/route.cu", "quantdock_route"),
+        *(Variant(f"experts/{n}.cu", f"quantdock_{n}") for n in ("route", "place", "fetch")),
         Variant("experts/combine.cu", "quantdock_combine", (HALF, 8)),
     ],
     ids=lambda variant: variant.name,

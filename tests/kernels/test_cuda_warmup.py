@@ -12,6 +12,7 @@ from quantdock.kernels.cuda.runtime import compiler, driver
 from quantdock.layers import experts, linear, operators
 from quantdock.layers.warmup import compile_kernels
 from quantdock.weight.synthetic import random_weight
+from tests.offload.caches import twins
 
 CARDS = {"hopper": (90, 132, 227 << 10), "ampere": (86, 84, 99 << 10)}
 
@@ -80,3 +81,14 @@ def test_both_sides_of_the_switch_to_8_bits_are_warmed_up(compiled, monkeypatch)
     assert compiled == ready
     for fewest in FEWEST_ROUNDED, FEWEST_PERSISTENT:  # or some other shape would pause
         assert rounded_tokens(fewest - 1) < fewest
+
+
+def test_offloaded_experts_compile_nothing_after_the_warm_up(compiled):
+    members = [experts.Expert(*[random_weight(128, 128, rotation="butterfly")] * 3)] * 20
+    _, hosted, _ = twins([members] * 3, dtype=torch.float16, top_k=2)
+    compile_kernels(torch.nn.ModuleList(hosted), 300)
+    ready = list(compiled)
+    x, ids = torch.zeros(300, 128).half(), torch.zeros(300, 2, dtype=torch.int32)
+    for tokens in range(1, 301, 7):
+        hosted[tokens % 3](x[:tokens], ids[:tokens], ids[:tokens].float())
+    assert "multiply" in names(ready) and compiled == ready

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from quantdock.errors import QuantdockError
 
+Mover = Callable[[Any], bool]  # whether it has taken charge of this layer
 
-def install(layer: Any, name: str, packed: nn.Module) -> None:
+
+def install(layer: Any, name: str, packed: nn.Module, move: Mover | None = None) -> None:
+    """``move`` may put a new module's weights elsewhere, in place of vLLM's way of offloading."""
     if (current := getattr(layer, "packed", None)) is not None:
         return _overwrite(current, packed, name)
     layer.packed = packed
     leave_out_of_reloading(layer)
+    if move and move(layer):
+        return None
     for module in packed.modules():
         if buffers := [tensor for tensor in module._buffers.values() if tensor is not None]:
             offload(max(buffers, key=lambda tensor: tensor.nbytes), name)  # the codes

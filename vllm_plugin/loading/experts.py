@@ -20,7 +20,7 @@ from quantdock.weight import Weight
 from quantdock.weight.sharding import cut_inputs, cut_outputs, join_outputs, select_outputs
 from vllm_plugin.layers.completeness import CompletenessCheck, misfit
 from vllm_plugin.layers.expert_layout import DOWN, FIRST, activation_of, gate_and_up
-from vllm_plugin.layers.install import install
+from vllm_plugin.layers.install import Mover, install
 
 Matrix = Weight | Tensor
 Piece = Part | Matrix  # some neighbouring rows of one projection of one expert
@@ -61,6 +61,7 @@ class ExpertsLoader:
         self._rounds = layer.quant_method.rounds
         self._device = layer.w2_weight.device
         self._quantize: Callable[[Tensor], Weight] | None = None
+        self.move: Mover | None = None
         self._uncut_down: Tensor | None = None
         self._pieces: dict[tuple[str, int], dict[int, Piece]] = {}  # by their first row
         self._rows_left = self._all_rows = sum(
@@ -214,7 +215,7 @@ class ExpertsLoader:
             in_steps=self._takes_adapters,
             rounds=self._rounds,
         )
-        install(layer, self.name, packed)
+        install(layer, self.name, packed, self.move)
 
     def _name_what_is_missing(self) -> None:
         experts = range(self.layer.local_num_experts)

@@ -37,6 +37,7 @@ from vllm_plugin.layers.linear import LinearLoader
 from vllm_plugin.layers.vocabulary import VocabularyLoader
 from vllm_plugin.loading import sources
 from vllm_plugin.loading.experts import ExpertsLoader
+from vllm_plugin.offload import placement, settings
 
 Stream = Iterable[tuple[str, Tensor]]
 
@@ -72,6 +73,7 @@ class ModelLoader:
         self._checkpoint: Checkpoint | None = None
         self._opened: tuple[Stream, Assembler] | None = None
         self._assembler: Assembler | None = None  # of a caller's own tensors, between its calls
+        self.placement: placement.Placement | None = None
         self._is_loaded = False
         self._load_weights = model.load_weights
         model.load_weights, model.quantdock = self.load_weights, _ReloadHook(self)
@@ -108,6 +110,8 @@ class ModelLoader:
             assembler.check_nothing_is_half_read()
         for layer in self._layers:
             layer.finish_reload()
+        if self.placement:
+            self.placement.after_reload()
         self._completeness.close(get_tp_group().world_size)
 
     def load_random_weights(self) -> None:
@@ -116,6 +120,7 @@ class ModelLoader:
         if spec is None and self._model_config.quantization == "rotorquant":
             spec = self._quantize_on_arrival()
         spec = spec or Spec("gptq")
+        self._place_experts(spec)
         fused = getattr(self._model, "packed_modules_mapping", {})
         for linear in filter(lambda linear: linear.can_pack, self._linears):
             parent, _, last = linear.name.rpartition(".")
@@ -145,9 +150,17 @@ class ModelLoader:
         for layer in self._layers:
             layer.mark_unloaded()
         if checkpoint.layers or self._model_config.quantization != "rotorquant":
+            self._place_experts(checkpoint)
             return checkpoint.describe()
-        spec = self._quantize_on_arrival()
+        self._place_experts(spec := self._quantize_on_arrival())
         return f"RotorQuant {spec.bits}-bit, group {spec.group_size}, quantized at load"
+
+    def _place_experts(self, source: Checkpoint | Spec) -> None:
+        if self._experts and settings.is_asked(self._config, self._model_config):
+            layers = [each.layer for each in self._experts]
+            self.placement = placement.Placement(self._model, layers, self._config, source)
+            for each in self._experts:
+                each.move = self.placement.take
 
     def _quantize_on_arrival(self) -> Spec:
         from quantdock.quantize.rounding.data_free import quantize_uncalibrated
@@ -227,6 +240,8 @@ class ModelLoader:
 
     def _conclude(self, description: str) -> None:
         self._is_loaded = True
+        if self.placement:
+            self.placement.finish()
         for layer in self._linears:
             if layer.can_pack and not layer.reloads_itself:
                 with layer.layer.weight.device:  # vLLM remembers the placeholder otherwise

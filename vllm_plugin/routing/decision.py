@@ -20,6 +20,7 @@ from quantdock.checkpoint.store.tensors import TensorFiles
 from quantdock.errors import DamagedFile, MisreadFormat, QuantdockError, UnsupportedFormat
 from vllm_plugin import features
 from vllm_plugin.loading import sources
+from vllm_plugin.offload import settings as offloading
 from vllm_plugin.routing import vllm_alone
 
 OUR_METHODS = ("quantdock", "quantdock-8bit", "omniquant", "rotorquant", "awq-ipex", "awq_ipex")
@@ -54,8 +55,10 @@ def route(model: Any, args: Any) -> None:
         return None
     if requested in OUR_METHODS and is_target:
         sources.check_options(args, requested)
+    is_cached = is_target and offloading.wants_cache(model, args.additional_config, args)
     try:
-        is_read = load.load_format in sources.FILES_OF_FORMAT and _needs_reading(model, settings)
+        is_read = load.load_format in sources.FILES_OF_FORMAT
+        is_read = is_read and (is_cached or _needs_reading(model, settings))
         checkpoint = sources.checkpoint(model, load) if is_read else None
         spec = checkpoint.spec if checkpoint else sources.spec(model, load)
     except Exception as error:
@@ -63,6 +66,8 @@ def route(model: Any, args: Any) -> None:
             raise
         logger.debug("quantdock: leaving the checkpoint to vLLM: %s", error)
         return None
+    if checkpoint and is_target:
+        offloading.check_fit(model, args, checkpoint)
     if requested in vllm_alone.NAMED_KERNELS:
         return _refuse_misreading(requested, checkpoint)
     if requested not in OUR_METHODS:
@@ -71,6 +76,7 @@ def route(model: Any, args: Any) -> None:
         reason = _platform_refusal(model, spec) or vllm_alone.refusal(
             settings, checkpoint, _sharded_input_sizes(model, load.tensor_parallel_size)
         )
+        reason = reason or ("vLLM has no cache of experts" if is_cached else None)
         if reason is None:
             return _leave_to_vllm(model, spec, checkpoint)
         model.quantization = spec.method if spec else "omniquant"

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cu
 
+from quantdock.errors import QuantdockError
 from quantdock.kernels.cuda.runtime.compiler import Module, Variant, build, known_capabilities
 
 _TENSOR_MAP_BYTES = 128
@@ -68,6 +70,17 @@ def _call_on(index: int, function: Callable[..., Any], *arguments: object) -> An
         return _call(function, *arguments)
     finally:
         cu.cuCtxPopCurrent()
+
+
+def pinned_bytes(index: int, count: int) -> torch.Tensor:
+    """Host memory that a GPU reads at the same address. torch's rounds up to a power of two."""
+    try:
+        address = _call_on(index, cu.cuMemHostAlloc, count, cu.CU_MEMHOSTALLOC_DEVICEMAP)
+    except RuntimeError as error:
+        raise QuantdockError(f"cannot pin {count:,} bytes of host memory: {error}") from None
+    memory = (ctypes.c_char * count).from_address(address)
+    weakref.finalize(memory, _call_on, index, cu.cuMemFreeHost, address).atexit = False
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def target_of(gpu: Gpu) -> str:

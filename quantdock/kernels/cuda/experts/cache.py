@@ -1,0 +1,68 @@
+"""The launches of a cache of experts. offload/ledger.py explains their arguments."""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.cuda.experts.launches import BACKGROUND_BLOCKS
+from quantdock.kernels.cuda.linear.schedule import HOPPER
+from quantdock.kernels.cuda.linear.transform import MAX_THREADS
+from quantdock.kernels.cuda.runtime import driver
+from quantdock.kernels.cuda.runtime.compiler import Variant
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+
+CHUNK_BYTES = 16
+_BLOCKS, _THREADS = 32, 256  # of a fetch that the step waits for
+
+
+@cache
+def _function(gpu: Gpu, name: str) -> Function:
+    return Function(
+        Variant(f"experts/{name}.cu", f"quantdock_{name}"), gpu, most_shared_memory=True
+    )
+
+
+@cache
+def _background(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index, priority=-1)  # type: ignore[no-untyped-call]
+
+
+def bring(
+    ledger: Sequence[Tensor],
+    pool: Tensor,
+    layer: range,
+    experts: Tensor | None,
+    kept: range,
+    decay: float,
+    counts_hits: bool,
+    report: Tensor | None,
+) -> None:
+    """Without ``experts``, the whole layer comes on another stream, and the next call waits."""
+    gpu, is_ahead = driver.gpu_at(pool.get_device()), experts is None
+    routing = (0, 0) if experts is None else (experts.numel(), len(experts))
+    places = layer.start, len(layer), kept.start, kept.stop, len(pool)
+    settings = (
+        BACKGROUND_BLOCKS * is_ahead,
+        counts_hits,
+        *struct.unpack("i", struct.pack("f", decay)),
+    )
+    _function(gpu, "place").launch(
+        (1, 1, 1),
+        MAX_THREADS,
+        (experts, *ledger, report),
+        (*routing, *places, *settings),
+        shared_bytes=12 * len(layer),
+    )
+    fetch, arguments = _function(gpu, "fetch"), (*ledger[-2:], pool)
+    sizes = pool.shape[1] // CHUNK_BYTES, is_ahead
+    if not is_ahead:
+        return fetch.launch((_BLOCKS, 1, 1), _THREADS, arguments, sizes)
+    stream = _background(gpu.ordinal)
+    stream.wait_stream(torch.cuda.current_stream(gpu.ordinal))
+    pair = 2 if gpu.capability == HOPPER else 1  # so that persistent.cu's pairs find the rest
+    with torch.cuda.stream(stream):
+        grid = BACKGROUND_BLOCKS, 1, 1
+        return fetch.launch(grid, MAX_THREADS, arguments, sizes, cluster=pair, overlap=False)

@@ -1,0 +1,118 @@
+"""The cache of experts on a GPU: kernels against the policy, and layers against resident ones."""
+
+import pytest
+import torch
+
+from quantdock.layers.experts import Expert
+from quantdock.offload.cache import FEWEST_STREAMED
+from quantdock.offload.ledger import Ledger
+from quantdock.weight import FP8, MXFP4, NVFP4
+from quantdock.weight.synthetic import random_exl3_weight, with_trellis
+from tests.gpu.test_kernel import gpu, inputs, weight_of  # noqa: F401
+from tests.gpu.test_kernel_experts import expert_of
+from tests.offload.caches import assert_consistent, assert_same_outputs, cache_of, routing, twins
+
+pytestmark = pytest.mark.gpu
+
+EACH_PLAN = (0, 1, 1, 5, 100, 700, FEWEST_STREAMED, 2)
+HALF = torch.float16
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("counts", "slots", "words"), [([5, 9, 3, 9], 14, 40_000), ([1500, 700, 1200] * 2, 3000, 32)]
+)
+def test_the_kernels_follow_the_policy(counts, slots, words):
+    """Slots of equal rank may differ, so each step starts from the GPU's own state."""
+    cache, generator = cache_of(counts, slots, "cuda", words), torch.Generator().manual_seed(0)
+    for tokens in 1, 3, 400, 1, FEWEST_STREAMED, 40, FEWEST_STREAMED, 1:
+        for layer, own in enumerate(cache.numbers):
+            experts = routing(tokens, len(own) + 1, 4, generator)[0]
+            twin = Ledger(*(tensor.cpu() for tensor in cache.ledger))
+            twin.place(own, experts, range(0), tokens < FEWEST_STREAMED)
+            cache.bring(layer, experts.cuda())
+            torch.cuda.synchronize()
+            assert_consistent(cache, layer, experts)
+            found = Ledger(*(tensor.cpu() for tensor in cache.ledger))
+            torch.testing.assert_close(found.scores, twin.scores)
+            twin.scores.copy_(found.scores)
+            if tokens < FEWEST_STREAMED:
+                assert torch.equal(found.status[:3], twin.status[:3])
+                differ = found.ranks().sort()[0] - twin.ranks().sort()[0]
+                assert differ.abs().max() <= 1  # a score may round the other way
+            elif layer + 1 < len(counts):
+                assert (found.slots[list(cache.numbers[layer + 1])] >= 0).all()
+        assert list(cache.counts) == found.status[:3].tolist()
+
+
+def check(expert, count=5, batches=EACH_PLAN, **options):
+    layers = [[expert(count * layer + i) for i in range(count)] for layer in range(4)]
+    resident, hosted, offloaded = twins(layers, **{"dtype": HALF, **options})
+    assert not any(group.products[0].packed_0.is_cuda for group in hosted[0].groups[:1])
+    assert_same_outputs(resident, hosted, batches)
+    assert offloaded.cache.counts.misses > len(offloaded.cache.pool)
+    return resident, hosted
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_ragged_shape_with_biases():
+    resident, hosted = check(lambda seed: expert_of(seed, bits=3, biased=True))
+    assert torch.equal(hosted[1].dequantize(2).down, resident[1].dequantize(2).down)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"act_order": True},
+        {"rotation": "butterfly", "bits": 2},
+        {"dense": True},
+        *({"decoding": decoding} for decoding in (FP8, NVFP4, MXFP4)),
+    ],
+    ids=str,
+)
+def test_every_kind_of_weight(kind):
+    check(lambda seed: expert_of(seed, 384, 256, **kind))
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        lambda seed: random_exl3_weight(256, 256, 3, seed=seed, device="cuda"),
+        lambda seed: with_trellis(weight_of(256, 256, 2, rotation="butterfly", seed=seed)),
+    ],
+    ids=["EXL3", "RotorQuant"],
+)
+def test_trellises(matrix):
+    check(lambda seed: Expert(*(matrix(3 * seed + i) for i in range(3))))
+
+
+def test_8_bit_activations():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    check(lambda seed: expert_of(seed, 384, 256), rounds=True)
+
+
+def test_layers_that_mix_widths_and_dense_experts():
+    kinds = [{}, {"bits": 2}, {}, {"bits": 2, "biased": True}, {}]
+    check(lambda seed: expert_of(seed, **{"dense": True} if seed == 7 else kinds[seed % 5]))
+
+
+def test_the_reference_kernel_reads_the_cache():
+    check(lambda seed: expert_of(seed, 256, 128), batches=(1, 9, 1), dtype=torch.float32)
+
+
+def test_a_graph_follows_its_routing_even_while_a_prompt_is_still_being_fetched():
+    layers = [[expert_of(8 * n + i, 2048, 768) for i in range(8)] for n in range(4)]
+    resident, hosted, _ = twins(layers, dtype=HALF)
+    generator, x, long = torch.Generator().manual_seed(0), inputs(2, 2048), inputs(2048, 2048)
+    ids, weights = routing(2, 8, 3, generator, "cuda")
+    prompt = long, *routing(FEWEST_STREAMED, 1, 1, generator, "cuda")
+    hosted[0](x, ids, weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = [layer(x, ids, weights) for layer in reversed(hosted)]
+    for turn in range(12):
+        ids.copy_(routing(2, 8, 3, generator)[0])
+        hosted[turn % 3](*prompt)  # which leaves the next layer on its way
+        graph.replay()
+        for layer, result in zip(reversed(resident), found, strict=True):
+            assert torch.equal(result, layer(x, ids, weights))

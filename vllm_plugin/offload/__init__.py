@@ -1,0 +1,1 @@
+"""Experts in host memory: the setting, each rank's share, and what the server reports."""
