@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,13 +62,17 @@ def server_flags(source: Source, way: Way, revision: str | None, is_stock: bool)
     return [*flags, "--load-format", "dummy", "--hf-overrides", overrides]
 
 
+def serving(model: str, flags: Sequence[str]) -> AbstractContextManager[Server]:
+    routes = _RANDOM_ROUTES if "dummy" in flags else {}
+    return running([*_VLLM, "serve", model, *flags], model, routes)
+
+
 def measure(
     model: str, revision: str | None, flags: Sequence[str], traffic: Traffic
 ) -> Iterator[dict[str, Any]]:
     """For each number of users."""
     tokenizer = locate(model, revision, weights=False)
-    routes = _RANDOM_ROUTES if "dummy" in flags else {}
-    with running([*_VLLM, "serve", model, *flags], model, routes) as server:
+    with serving(model, flags) as server:
         for users in traffic.users:
             result = _send(server, tokenizer, users, traffic)
             with server.open("/metrics") as response:

@@ -35,6 +35,7 @@ def serving_flags(source: Source, way: Way) -> list[str]:
     experts = way.expert_memory and {"expert_memory": f"{way.expert_memory // 10**6}MB"}
     flags = {
         "--quantization": (source.is_packed or way.rounding.bits) and "quantdock",
+        "--dtype": not (machine.is_gpu or source.is_16_bit) and "bfloat16",  # as a GPU would
         "--max-model-len": parts.load.context,
         "--max-num-seqs": parts.load.users,
         "--max-num-batched-tokens": parts.step_tokens,

@@ -35,6 +35,7 @@ class Source(NamedTuple):
     shape: Shape
     widths: Widths
     has_towers: bool  # for images or sound, which are left out
+    is_16_bit: bool  # its dtype
 
     @property
     def is_packed(self) -> bool:
@@ -61,7 +62,11 @@ def open_source(name: str, revision: str | None = None) -> Source:
         if _may_be_packed(config, folder):
             is_local = os.path.isdir(os.path.expanduser(name))
             widths = _packed_widths(folder, shape, is_local and any(folder.glob("*.safetensors")))
-    return Source(name, shape, widths, "text_config" in config)
+    return Source(name, shape, widths, "text_config" in config, _is_16_bit(config))
+
+
+def _is_16_bit(config: dict[str, Any]) -> bool:
+    return config.get("dtype", config.get("torch_dtype")) in ("float16", "bfloat16")
 
 
 def _may_be_packed(config: dict[str, Any], folder: Path) -> bool:
@@ -135,6 +140,6 @@ def _open_gguf(name: str, revision: str | None) -> Source:
     else:
         contents = header.read_contents(path)
     with naming(f"{name} cannot be sized"):
-        shape = read_shape(architectures.model_config(contents), None)
+        shape = read_shape(config := architectures.model_config(contents), None)
     sizes = ((each.name, each.nbytes) for each in contents.tensors.values())
-    return Source(name, shape, _stored_widths(shape, sizes), False)
+    return Source(name, shape, _stored_widths(shape, sizes), False, _is_16_bit(config))
