@@ -1,5 +1,6 @@
 """The errors and the one warning that quantdock raises on purpose."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,10 @@ class DamagedFile(QuantdockError):
 
 class CheckpointWarning(UserWarning):
     """A checkpoint loads rightly, but something in it deserves a look."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CheckpointWarning, stacklevel=3)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ side file or AutoGPTQ's file names, and it loads random weights for a method tha
 
 import functools
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from quantdock.checkpoint.config.reading import quantization_configs, read_spec
 from quantdock.checkpoint.read.ownership import holds_packed_layers
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import locate
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError, warn
 from quantdock.modeling.adapters import find_adapter
 from quantdock.modeling.loader import (
     HUB_OPTIONS,
@@ -90,11 +89,9 @@ def _from_pretrained(
     checkpoint = Checkpoint(locate(source, **hub))
     options = {k: v for k, v in options.items() if k not in (*HUB_OPTIONS, "adapter_kwargs")}
     if options.pop("quantization_config", None) is not None:
-        warnings.warn(
+        warn(
             f"{source} is already quantized ({checkpoint.describe()}): the quantization_config "
-            "argument is ignored",
-            CheckpointWarning,
-            stacklevel=2,
+            "argument is ignored"
         )
     config = options.pop("config", None)
     if not isinstance(config, PretrainedConfig):

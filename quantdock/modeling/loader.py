@@ -2,30 +2,22 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    GenerationConfig,
-    PretrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from quantdock.checkpoint.config.reading import without_quantization
 from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
-from quantdock.checkpoint.read.skeleton import config_error, config_of
+from quantdock.checkpoint.read.skeleton import model_config
 from quantdock.checkpoint.store.files import locate, read_json
 from quantdock.checkpoint.store.leftovers import is_recomputed, some
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError, warn
 from quantdock.modeling import float16, parallel
 from quantdock.modeling.adapters import find_adapter
 from quantdock.modeling.quantizer import Load, LoadConfig
@@ -137,30 +129,15 @@ def _generation_config(folder: Path, config: PretrainedConfig) -> GenerationConf
 def _class_and_config(
     checkpoint: Checkpoint, trust_remote_code: bool
 ) -> tuple[type[PreTrainedModel], PretrainedConfig]:
-    folder, values = checkpoint.folder, without_quantization(checkpoint.config)
-    remote = (values.get("auto_map") or {}).get("AutoModelForCausalLM")
+    folder, config = checkpoint.folder, model_config(checkpoint.folder, trust_remote_code)
+    remote = (checkpoint.config.get("auto_map") or {}).get("AutoModelForCausalLM")
     if remote and trust_remote_code:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
         return get_class_from_dynamic_module(remote, folder), config
-    kind = values.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        way_out = (
-            "it needs its own code: pass --trust-remote-code to run that"
-            if remote
-            else "check config.json, or upgrade Transformers"
-        )
-        raise QuantdockError(
-            f"{folder}: Transformers does not know the model_type {kind!r}; {way_out}"
-        )
-    try:
-        config = config_of(values)
-    except Exception as error:  # its validators raise many kinds
-        raise config_error(folder, error) from error
     named = getattr(transformers, (config.architectures or [""])[0], None)
     if named is not None and named.can_generate():
         return named, config
     if type(config) not in AutoModelForCausalLM._model_mapping:
-        raise QuantdockError(f"{folder}: a {kind} model is not a causal language model")
+        raise QuantdockError(f"{folder}: {config.model_type} is not a causal language model")
     return AutoModelForCausalLM._model_mapping[type(config)], config
 
 
@@ -208,9 +185,7 @@ def _account_for(unexpected: list[str], model: PreTrainedModel, checkpoint: Chec
         elif not is_recomputed(name):
             parts.append(name)
     if parts and type(model).__name__ in (checkpoint.config.get("architectures") or ()):
-        warnings.warn(
+        warn(
             f"{checkpoint.folder}: {type(model).__name__} has no place for {some(parts)}, and runs "
-            "without it",
-            CheckpointWarning,
-            stacklevel=2,
+            "without it"
         )

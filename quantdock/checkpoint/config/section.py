@@ -1,7 +1,6 @@
 """One object of a config as people write it: in any letter case, and spread over several files."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Annotated, Any, ClassVar, Self
@@ -17,7 +16,7 @@ from pydantic import (
 )
 
 from quantdock.checkpoint.config.rules import is_sorted
-from quantdock.errors import CheckpointWarning, MisreadFormat, QuantdockError
+from quantdock.errors import MisreadFormat, QuantdockError, warn
 
 Configs = Mapping[str, Any]  # each file's quantization config, by where it was found
 
@@ -175,9 +174,7 @@ def report_unknown(sections: Iterable[Section], origin: str) -> None:
                 "with the tool that made it, or remove the setting if the weights include it"
             )
     if keys := dict(unknown):
-        warnings.warn(
+        warn(
             f"{origin}: quantdock does not know {', '.join(map(repr, keys))}, and reads the "
-            "weights without it: check the model with `quantdock eval`",
-            CheckpointWarning,
-            stacklevel=2,
+            "weights without it: check the model with `quantdock eval`"
         )

@@ -13,6 +13,8 @@ from quantdock.errors import QuantdockError
 
 TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
+Block = tuple[int, int] | None  # as the config states it
+
 
 def scale_of(name: str, headers: Mapping[str, Header]) -> str:
     """Despite its name, ``weight_scale_inv`` multiplies, like the others."""
@@ -38,7 +40,7 @@ def refuse_interleaved(name: str, config: Mapping[str, Any]) -> None:
         )
 
 
-def blocks(codes: Header, scales: Header, stated: tuple[int, ...] | None) -> tuple[int, ...]:
+def blocks(codes: Header | Tensor, scales: Header | Tensor, stated: Block) -> list[int]:
     """How many codes share a scale along each axis: a tensor, a channel or a block."""
     if scales.dtype not in FLOATS:
         raise QuantdockError(f"it is {scales.dtype}; expected {FLOATS[0]}")
@@ -57,11 +59,11 @@ def blocks(codes: Header, scales: Header, stated: tuple[int, ...] | None) -> tup
                 raise misfit
             size = length // count
         sizes.append(size)
-    return tuple(sizes)
+    return sizes
 
 
-def dequantize(codes: Tensor, scales: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    scales = scales.float()
+def dequantize(codes: Tensor, scales: Tensor, stated: Block) -> Tensor:
+    sizes, scales = blocks(codes, scales, stated), scales.float()
     scales = scales.view((*scales.shape, *[1] * (codes.ndim - scales.ndim)))
     for axis, size in enumerate(sizes):
         if scales.shape[axis] > 1:

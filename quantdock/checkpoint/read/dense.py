@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from torch import Tensor
 
@@ -34,7 +33,7 @@ def is_quantized(name: str, header: Header) -> bool:
     return is_parameter and not header.dtype.is_floating_point
 
 
-def refuse_unlabelled_codes(folder: Path, headers: Mapping[str, Header]) -> None:
+def refuse_unlabelled_codes(headers: Mapping[str, Header]) -> None:
     """For a folder that no config calls quantized."""
     found = [name for name, header in headers.items() if is_quantized(name, header)]
     if not found:
@@ -43,26 +42,24 @@ def refuse_unlabelled_codes(folder: Path, headers: Mapping[str, Header]) -> None
     kind = str(headers[name].dtype).removeprefix("torch.")
     kind = "FP8" if headers[name].dtype in fp8.TYPES else kind
     raise QuantdockError(
-        f"{folder}: {name} ({kind}) is part of a quantized layer, but no config says how to decode "
+        f"{name} ({kind}) is part of a quantized layer, but no config says how to decode "
         "it: restore quantization_config in config.json, or use the model that it was made from"
     )
 
 
-def refuse_strays(
-    folder: Path, headers: Mapping[str, Header], layers: Collection[str], title: str
-) -> None:
+def refuse_strays(headers: Mapping[str, Header], layers: Collection[str], title: str) -> None:
     """``headers`` are of the tensors that stand beside ``layers``, which are packed."""
     for name, header in headers.items():
         layer, _, suffix = name.rpartition(".")
         if layer in layers and suffix == "weight":
             raise QuantdockError(
-                f"{folder}: {name} stands beside the same layer packed, and no index says which "
+                f"{name} stands beside the same layer packed, and no index says which "
                 "is right: remove one"
             )
         is_foreign = layer in layers and not leftovers.may_sit_on_a_packed_layer(suffix)
         if is_foreign or is_quantized(name, header):
             raise QuantdockError(
-                f"{folder}: the tensor {name} ({header.dtype}) is no part of a {title} layer or of "
+                f"the tensor {name} ({header.dtype}) is no part of a {title} layer or of "
                 "a dense one, and may change the weights: remove it if it is a leftover"
             )
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.read.reader import Checkpoint, LayerInfo
+from quantdock.checkpoint.read.inventory import LayerInfo
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
 

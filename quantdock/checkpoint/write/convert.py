@@ -16,8 +16,9 @@ from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.config.spec import TRELLIS_VERSION, Spec
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS, quantization_config
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
+from quantdock.checkpoint.read.inventory import LayerInfo
 from quantdock.checkpoint.read.overview import Sizes
-from quantdock.checkpoint.read.reader import Checkpoint, LayerInfo
+from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.leftovers import may_sit_on_a_packed_layer
 from quantdock.checkpoint.write import one_scheme
 from quantdock.checkpoint.write.card import Origin, model_card

@@ -1,7 +1,6 @@
 """GPTQ's config, which AWQ, Marlin, OmniQuant and RotorQuant share: one scheme, and ``dynamic``."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar
 
@@ -32,7 +31,7 @@ from quantdock.checkpoint.config.spec import (
     Spec,
     ZeroPointLabel,
 )
-from quantdock.errors import CheckpointWarning, MisreadFormat, QuantdockError, UnsupportedFormat
+from quantdock.errors import MisreadFormat, QuantdockError, UnsupportedFormat, warn
 
 MAX_RULES = 250_000  # the largest mixtures of experts have about 100,000 layers
 MAX_PATTERN_LENGTH = 10_000
@@ -140,11 +139,9 @@ def read(configs: Configs) -> Spec:
             raise UnsupportedFormat(f"{origin}: bits is {bits}, but {method} has only {widths}")
     report_unknown(sections, origin)
     if any(each.activation for each in sections):
-        warnings.warn(
+        warn(
             f"{origin}: activation asks for quantized inputs; quantdock runs the same weights on "
-            "inputs in the model's dtype",
-            CheckpointWarning,
-            stacklevel=2,
+            "inputs in the model's dtype"
         )
     format = _FORMATS[method][layout]
     is_marlin = format.endswith("marlin")

@@ -2,7 +2,6 @@
 
 import random
 import statistics
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from torch import Tensor
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats import gptq
 from quantdock.checkpoint.formats.layer import Geometry, StoredLayer
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError, warn
 from quantdock.weight.packing import unpack_bits
 
 CONVENTIONS = ("v1", "v1-borrow", "v2")
@@ -94,11 +93,9 @@ def _label_or_test(layers: list[Layer], spec: Spec) -> ZeroPoints:
     is_autogptqs = spec.label not in ("", "omniquant") or spec.sym is not None
     if len(possible) == 1:
         if possible == ["v2"] and spec.label == "gptq":
-            warnings.warn(
+            warn(
                 "the config says gptq with no checkpoint_format, which other readers take for v1, "
-                f"but the tensors clearly say v2 ({finding}). Reading them as v2",
-                CheckpointWarning,
-                stacklevel=2,
+                f"but the tensors clearly say v2 ({finding}). Reading them as v2"
             )
         return ZeroPoints(possible[0], f"detected: {finding}")
     if is_autogptqs:

@@ -1,7 +1,6 @@
 """What must move, so that a checkpoint's layers are those of Transformers' class."""
 
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from quantdock.checkpoint.read.layouts.fusions import Fusion, Fusions
 from quantdock.checkpoint.read.layouts.rearranged import Piece, Plan, Rearranged, weight_shape
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.leftovers import some
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError, warn
 
 _MISTRAL_ENDS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 _MISTRAL_BLOCK = {
@@ -79,11 +78,9 @@ def _from_mistral(checkpoint: Checkpoint, config: Any) -> Checkpoint:
             plan[f"model.{found[1]}.{_MISTRAL_BLOCK[found[2]]}"] = [Piece(module, rows)]
     names = *checkpoint.layers, *checkpoint.dense_names
     if vision := [name for name in names if name.startswith(_MISTRAL_VISION)]:
-        warnings.warn(
+        warn(
             f"{checkpoint.folder}: only vLLM reads a vision encoder in Mistral's own layout, so "
-            f"this leaves out {some(vision)}: for images, use the files with config.json",
-            CheckpointWarning,
-            stacklevel=2,
+            f"this leaves out {some(vision)}: for images, use the files with config.json"
         )
     return Rearranged(checkpoint, plan, vision)
 
