@@ -62,8 +62,6 @@ def choose_kernel(
         if device_types is None or device.type not in device_types:
             continue
         kernel = kernel_named(candidate)
-        if layout.has_trellis and not kernel.decodes_trellis:
-            continue
         if kernel.rounds and not rounds:
             continue
         if not kernel.is_default(layout, device) or (routed and not kernel.stacks):
@@ -71,8 +69,7 @@ def choose_kernel(
         if (reason := kernel.refusal(layout, device, dtype)) is None:
             return kernel
         refusals.append(f"{candidate}: {reason}")
-    task = "decodes trellis codes" if layout.has_trellis else "runs"
-    _warn_slow("; ".join(refusals) or f"no fast kernel {task} on {device.type}")
+    _warn_slow("; ".join(refusals) or f"no fast kernel runs on {device.type}")
     return kernel_named("reference")
 
 
@@ -92,8 +89,6 @@ def _forced(name: str, layout: Layout, device: torch.device, dtype: torch.dtype)
             f"kernel {name!r} runs on {' or '.join(device_types)}, not {device.type}"
         )
     kernel = kernel_named(name)
-    if layout.has_trellis and not kernel.decodes_trellis:
-        raise QuantdockError(f"kernel {name!r} cannot decode trellis codes: choose auto")
     if reason := kernel.refusal(layout, device, dtype):
         shape = f"{layout.bits}-bit {layout.out_features} x {layout.in_features}"
         raise QuantdockError(f"kernel {name!r} cannot run a {shape} layer: {reason}")

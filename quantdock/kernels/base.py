@@ -3,17 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
-from quantdock.weight import INTEGER_LEVELS, MAX_LEVEL, NO_ROTATION, Layout, Weight
+from quantdock.weight import INTEGER_LEVELS, NO_ROTATION, Layout, Weight, check_levels
 
 DENSE_BITS = 16
 GATE_ROWS = 8  # for run_experts, so many rows of the gate and of `up` take turns
+
+Unpacked = dict[str, Any]  # fields of a Weight
 
 
 def dense_layout(out_features: int, in_features: int) -> Layout:
@@ -24,16 +25,8 @@ def dense_layout(out_features: int, in_features: int) -> Layout:
 
 
 def check_codebook(weight: Weight) -> None:
-    """The fast kernels rely on what ``Weight`` says of its levels, which no layout shows."""
-    if weight.codebook is None or weight.decoding != INTEGER_LEVELS:
-        return
-    levels = weight.codebook.tolist()
-    is_narrow = all(level % 2 and abs(level) <= MAX_LEVEL for level in levels)
-    if not is_narrow or levels != sorted(-level for level in levels):
-        raise QuantdockError(
-            f"the fast kernels need a codebook that is ascending, symmetric, odd and within "
-            f"{MAX_LEVEL}, not {levels}: set QUANTDOCK_KERNEL=reference"
-        )
+    if weight.codebook is not None and weight.decoding == INTEGER_LEVELS:
+        check_levels(weight.codebook)
 
 
 class StackedProjection(NamedTuple):
@@ -64,8 +57,6 @@ class Kernel(ABC):
     stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
     fuses_experts = False  # whether it has run_experts
     cached_tensors = 0  # how many of pack's first tensors it can read from a cache of experts
-    decodes_trellis = False
-    unpacks_blocks = False  # whether it has unpack_blocks
     rounds = False  # whether it is only for those who ask for 8-bit activations
 
     @abstractmethod
@@ -93,17 +84,12 @@ class Kernel(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def unpack(
-        self, packed: Sequence[Tensor], layout: Layout
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The codes, scales and zeros given to ``pack``. Only float16 scales must be exact."""
+    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> Unpacked:
+        """The codes, and the scales, zeros, offsets and super-blocks that ``pack`` was given.
 
-    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
-        """The exact ``scales`` and ``offsets`` of a weight that has offsets or super-blocks.
-
-        Its ``super_scales`` and ``super_offsets`` may come back narrower, or not at all.
+        Scales wider than float16 must be exact only beside offsets or super-blocks. Those may come
+        back narrower, or not at all.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def multiply(

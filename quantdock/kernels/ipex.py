@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantdock.kernels.base import Kernel
+from quantdock.kernels.base import Kernel, Unpacked
 from quantdock.weight import AFFINE, Layout, Weight, gather_inputs
 from quantdock.weight.packing import pack_bits, round_up
 from quantdock.weight.synthetic import random_weight
@@ -137,9 +137,7 @@ class IpexKernel(Kernel):
         gather = absent if weight.gather is None else weight.gather
         return [carrier, weight.zeros.to(torch.uint8), excess, gather]
 
-    def unpack(
-        self, packed: Sequence[Tensor], layout: Layout
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> Unpacked:
         """IPEX has no public inverse, but a unit input reads a column, to well within a step."""
         scales, zeros = packed[0].detach(), packed[1]
         codes = zeros.new_empty(layout.out_features, layout.columns)
@@ -149,7 +147,7 @@ class IpexKernel(Kernel):
             steps = self._matmul(units, packed[0], layout).T.float() / scales[:, groups]
             steps = steps.nan_to_num(0).round()  # under a scale of zero any code is the same
             codes[:, columns] = (steps + zeros[:, groups].clamp(max=_HIGHEST_CODE)).to(torch.uint8)
-        return codes, scales, zeros.short()
+        return {"codes": codes, "scales": scales, "zeros": zeros.short()}
 
     def multiply(
         self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantdock.kernels.base import DENSE_BITS, Kernel
+from quantdock.kernels.base import DENSE_BITS, Kernel, Unpacked
 from quantdock.weight import (
     AFFINE,
     BUTTERFLY,
@@ -71,23 +71,18 @@ def _factored(weight: Weight) -> list[Tensor]:
     return [torch.cat([integers, above.view(torch.int8)], 1) for integers, above in copies]
 
 
-def _above(factored: Tensor, groups: int) -> Tensor:
-    above = factored[:, groups:].flatten().clone().view(torch.float16)
-    return above.view(len(factored), (factored.shape[1] - groups) // 2)
-
-
-def _multiplied(factored: Tensor, groups: int) -> Tensor:
+def _multiplied(name: str, factored: Tensor, groups: int) -> dict[str, Tensor]:
     if factored.is_floating_point():
-        return factored
-    above = _above(factored, groups).float()[..., None]
-    return (factored[:, :groups].unflatten(1, (above.shape[1], -1)) * above).flatten(1)
+        return {name: factored}
+    above = factored[:, groups:].flatten().clone().view(torch.float16)
+    above = above.view(len(factored), (factored.shape[1] - groups) // 2)
+    values = factored[:, :groups].unflatten(1, (above.shape[1], -1)) * above.float()[..., None]
+    return {name: values.flatten(1), f"super_{name}": above}
 
 
 class ReferenceKernel(Kernel):
     name = "reference"
     cached_tensors = 3
-    decodes_trellis = True
-    unpacks_blocks = True
 
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
@@ -109,40 +104,29 @@ class ReferenceKernel(Kernel):
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
         return [matrix]
 
-    def unpack(
-        self, packed: Sequence[Tensor], layout: Layout
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> Unpacked:
         words, scales, levels = packed[:3]
         if layout.is_exl3:
-            return words, scales, None
+            return {"codes": words, "scales": scales}
         if layout.decoding in GRIDS:
-            return words, grids.block_scales(words, layout.decoding), None
-        codes = unpack_bits(words, layout.bits)[:, : layout.columns]
-        zeros = levels.short().expand(-1, layout.groups) if layout.decoding == AFFINE else None
-        return codes, _multiplied(scales, layout.groups), zeros
-
-    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
-        parts, names = {}, ("scales", "offsets")[: 1 + (layout.decoding == OFFSETS)]
-        for name, held in zip(names, packed[1:], strict=False):
-            parts[name] = _multiplied(held, layout.groups)
-            if not held.is_floating_point():
-                parts[f"super_{name}"] = _above(held, layout.groups)
-        return parts
+            return {"codes": words, "scales": grids.block_scales(words, layout.decoding)}
+        found = {"codes": unpack_bits(words, layout.bits)[:, : layout.columns]}
+        found |= _multiplied("scales", scales, layout.groups)
+        if layout.decoding == OFFSETS:
+            found |= _multiplied("offsets", levels, layout.groups)
+        elif layout.decoding == AFFINE:
+            found["zeros"] = levels.short().expand(-1, layout.groups)
+        return found
 
     def _decode(self, packed: Sequence[Tensor], layout: Layout, rows: Tensor | slice) -> Tensor:
         """Float32 [rows, K], in the basis of the transformed input."""
         words, scales, levels = packed[:3]
         if layout.decoding in GRIDS:
             return grids.decode_blocks(words[rows], levels, layout.decoding)
-        levels = levels if layout.has_codebook else levels[rows]
-        return Weight(
-            layout.bits,
-            layout.group_size,
-            layout.columns,
-            *self.unpack((words[rows], scales[rows], levels), layout),
-            codebook=levels if layout.has_codebook else None,
-            offsets=_multiplied(levels, layout.groups) if layout.decoding == OFFSETS else None,
-        ).decode()
+        codebook, own = (levels, levels) if layout.has_codebook else (None, levels[rows])
+        found = self.unpack((words[rows], scales[rows], own), layout)
+        sizes = layout.bits, layout.group_size, layout.columns
+        return Weight(*sizes, **found, codebook=codebook).decode()
 
     def looks_up(self, layout: Layout) -> bool:
         return not layout.is_exl3

@@ -1,10 +1,8 @@
 """A quantized linear layer as a module, on the kernel that suits its device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -46,26 +44,20 @@ class KernelWeight(nn.Module):
         # What Kernel.unpack does not give back.
         nothing = torch.empty(0, device="cpu")
         has_blocks = weight.offsets is not None or weight.super_scales is not None
-        self._unpacks_blocks = has_blocks and kernel.unpacks_blocks
-        if self._unpacks_blocks:
-            weight = replace(weight, offsets=None, super_scales=None, super_offsets=None)
-        is_narrow = weight.scales.dtype == torch.float16
-        is_given_back = is_narrow or layout.has_floats or self._unpacks_blocks
+        is_given_back = weight.scales.dtype == torch.float16 or layout.has_floats or has_blocks
         wide_scales = nothing.to(weight.scales.dtype) if is_given_back else weight.scales
-        self._remainder = replace(weight, codes=nothing, scales=wide_scales, zeros=None).to("cpu")
+        bare = replace(weight, zeros=None, offsets=None, super_scales=None, super_offsets=None)
+        self._remainder = replace(bare, codes=nothing, scales=wide_scales).to("cpu")
 
     @property
     def packed(self) -> list[Tensor]:
         return [tensor for tensor in self._buffers.values() if tensor is not None]
 
     def unpack(self) -> Weight:
-        kernel, remainder = kernel_named(self.kernel), self._remainder.to(self.device)
-        codes, scales, zeros = kernel.unpack(self.packed, self.layout)
-        if self._unpacks_blocks:
-            blocks: dict[str, Any] = kernel.unpack_blocks(self.packed, self.layout)
-            remainder = replace(remainder, **blocks)
-        scales = remainder.scales if remainder.scales.numel() else scales.to(remainder.scales.dtype)
-        return replace(remainder, codes=codes, scales=scales, zeros=zeros)
+        remainder = self._remainder.to(self.device)
+        found, kept = kernel_named(self.kernel).unpack(self.packed, self.layout), remainder.scales
+        found["scales"] = kept if kept.numel() else found["scales"].to(kept.dtype)
+        return replace(remainder, **found)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """[M, in_features] to [M, N]."""
@@ -86,7 +78,7 @@ class KernelWeight(nn.Module):
         # The dispatcher costs as much as a small layer, and eager mode does not need it.
         return kernel_named(kernel).multiply(x.contiguous(), self.packed, self.layout, bias)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> KernelWeight:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         if (target.device, target.dtype) != (self.device, self.dtype):
             self._pack(self.unpack().to(target.device), target.dtype)

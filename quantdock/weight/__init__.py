@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantdock.errors import QuantdockError
 from quantdock.weight.rotation import Rotation
 from quantdock.weight.trellis import decode_streams
 
@@ -47,6 +48,16 @@ def gaussian_codebook(bits: int) -> Tensor:
     positive = _POSITIVE_LEVELS[bits]
     levels = [-level for level in reversed(positive)] + list(positive)
     return torch.tensor(levels, dtype=torch.int8, device="cpu")
+
+
+def check_levels(codebook: Tensor) -> None:
+    """The fast kernels rely on this of an int8 codebook, and no layout shows it."""
+    levels = codebook.tolist()
+    is_narrow = all(level % 2 and abs(level) <= MAX_LEVEL for level in levels)
+    if not is_narrow or levels != sorted({-level for level in levels}):
+        raise QuantdockError(
+            f"codebook {levels} is not ascending, symmetric, odd and within {MAX_LEVEL}"
+        )
 
 
 class Layout(NamedTuple):

@@ -29,10 +29,8 @@ def assert_exact(weight, dense):
     if weight.gather is None:
         rows = EXACT.look_up(torch.arange(len(dense)), packed, weight.layout, torch.float32)
         assert torch.equal(rows, dense)
-    codes, _, zeros = EXACT.unpack(packed, weight.layout)
-    numbers = dict.fromkeys(["scales", "offsets", "super_scales", "super_offsets"])
-    numbers |= EXACT.unpack_blocks(packed, weight.layout)
-    unpacked = replace(weight, codes=codes, zeros=zeros, **numbers)
+    numbers = dict.fromkeys(["zeros", "scales", "offsets", "super_scales", "super_offsets"])
+    unpacked = replace(weight, **numbers | EXACT.unpack(packed, weight.layout))
     assert torch.equal(unpacked.dequantize(), dense)
     assert EXACT.pack(unpacked, torch.float32)[0].nbytes == packed[0].nbytes
 

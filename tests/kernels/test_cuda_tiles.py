@@ -20,6 +20,10 @@ from quantdock.weight.synthetic import random_exl3_weight, random_float_weight, 
 from tests import gguf_blocks
 
 
+def assert_unpacked(unpacked, weight, *names):
+    torch.testing.assert_close(unpacked, {n: getattr(weight, n) for n in names}, rtol=0, atol=0)
+
+
 @given(
     outputs=st.integers(1, 70),
     columns=st.integers(1, 700),
@@ -34,18 +38,15 @@ def test_packing_loses_nothing(outputs, columns, bits, symmetric, group_size, sc
     if not symmetric:
         weight.zeros[0, 0], weight.zeros[-1, -1] = 0, 1 << bits
     unpacked = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
-    for found, given_ in zip(unpacked, (weight.codes, weight.scales, weight.zeros), strict=True):
-        assert found.dtype == given_.dtype
-        assert torch.equal(found, given_)
+    assert_unpacked(unpacked, weight, "codes", "scales", "zeros")
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_codebook_weights_come_back_when_packed_in_pieces(bits, monkeypatch):
     monkeypatch.setattr(tiles, "_CODES_AT_ONCE", 1)
     weight = random_weight(40, 192, bits, 64, rotation="butterfly")
-    codes, scales, zeros = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
-    assert torch.equal(codes, weight.codes) and torch.equal(scales, weight.scales)
-    assert zeros is None
+    unpacked = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
+    assert_unpacked(unpacked, weight, "codes", "scales")
 
 
 @given(
@@ -60,9 +61,8 @@ def test_floats_come_back_with_any_scales_that_a_file_can_hold(outputs, columns,
         weight = replace(weight, scales=floats.nvfp4_scales((draws * 127).byte(), weight.divisors))
     elif decoding == MXFP4:
         weight = replace(weight, scales=floats.mxfp4_scales((draws * 255).byte()))
-    codes, scales, zeros = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
-    assert torch.equal(codes, weight.codes) and zeros is None
-    assert scales.dtype == weight.scales.dtype and torch.equal(scales, weight.scales)
+    unpacked = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
+    assert_unpacked(unpacked, weight, "codes", "scales")
 
 
 def code_as_the_kernel_reads_it(words, bits, step, nibble):
@@ -145,8 +145,8 @@ def test_packing_together_gives_what_packing_alone_does(make):
 @pytest.mark.parametrize("bits", [*range(1, 9), 1.5, 2.5, 3.5])
 def test_exl3_comes_back_whole(bits):
     weight = select_outputs(random_exl3_weight(384, 256, bits), torch.tensor([300, 5, 7, 5]))
-    codes, scales, _ = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
-    assert torch.equal(codes, weight.codes) and torch.equal(scales.half(), weight.scales)
+    unpacked = KERNEL.unpack(KERNEL.pack(weight, torch.float16), weight.layout)
+    assert_unpacked(unpacked | {"scales": unpacked["scales"].half()}, weight, "codes", "scales")
 
 
 @pytest.mark.parametrize("kind", gguf_blocks.TYPES)
@@ -158,10 +158,8 @@ def test_a_gguf_type_comes_back_whole_from_about_its_files_size(kind):
     for start, stop in (0, 768), (128, 512), (64, 320), (0, 96):
         shard = cut_inputs(select_outputs(weight, torch.arange(21)), start, stop)
         packed = KERNEL.pack(shard, torch.float16), shard.layout
-        parts = dict(zip(("codes", "scales", "zeros"), KERNEL.unpack(*packed), strict=True))
-        parts |= {} if kind == "MXFP4" else KERNEL.unpack_blocks(*packed)
         bare = replace(shard, offsets=None, super_scales=None, super_offsets=None)
-        back = replace(bare, **parts)
+        back = replace(bare, **KERNEL.unpack(*packed))
         assert torch.equal(back.dequantize(), dense[:21, start:stop])
         torch.testing.assert_close(KERNEL.pack(back, torch.float16), packed[0], rtol=0, atol=0)
 

@@ -124,5 +124,5 @@ def test_a_damaged_header_is_refused(isa, rows, cause):
 def test_no_kernel_for_plain_codes_gets_one():
     layout, cpu = random_exl3_weight(128, 128).layout, torch.device("cpu")
     assert choose_kernel(layout, cpu, torch.float32) is FAST
-    with pytest.raises(QuantdockError, match="'ipex' cannot decode trellis codes"):
+    with pytest.raises(QuantdockError, match="IPEX takes only 4-bit weights with zero points"):
         choose_kernel(layout, cpu, torch.float32, "ipex")

@@ -99,8 +99,8 @@ def test_any_cut_keeps_its_numbers(bits, group_size, rotation, rows, start, widt
     shard = cut_inputs(select_outputs(whole, torch.tensor(rows)), start, start + width)
     assert_multiplies(shard, whole.dequantize()[rows, start : start + width], inputs(2, width))
     for kernel in FAST, CUDA, reference.KERNEL:
-        codes, scales, _ = kernel.unpack(kernel.pack(shard, torch.float16), shard.layout)
-        assert torch.equal(codes, shard.codes) and torch.equal(scales, shard.scales)
+        back = kernel.unpack(kernel.pack(shard, torch.float16), shard.layout)
+        assert torch.equal(back["codes"], shard.codes) and torch.equal(back["scales"], shard.scales)
 
 
 def test_only_alike_layers_join():

@@ -114,5 +114,5 @@ def test_a_codebook_that_the_fast_kernels_would_misread_is_refused():
         cuda.KERNEL,
         choose_kernel(weight.layout, torch.device("cpu"), torch.float16, "cpu"),
     ):
-        with pytest.raises(QuantdockError, match="QUANTDOCK_KERNEL=reference"):
+        with pytest.raises(QuantdockError, match="not ascending, symmetric, odd"):
             kernel.pack(weight, torch.float16)

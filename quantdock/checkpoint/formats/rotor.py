@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantdock.checkpoint.formats.layer import WORDS, Format, Geometry, StoredLayer, narrowed
 from quantdock.errors import QuantdockError
-from quantdock.weight import MAX_LEVEL, Weight
+from quantdock.weight import MAX_LEVEL, Weight, check_levels
 from quantdock.weight.packing import pack_bits, unpack_bits
 from quantdock.weight.rotation import Rotation, RotationKind, parameter_shape
 from quantdock.weight.trellis import CODEBOOK_SHAPE, STREAM
@@ -66,15 +66,6 @@ def measure(layer: StoredLayer) -> Geometry:
     return geometry
 
 
-def _check_codebook(codebook: Tensor) -> None:
-    levels = codebook.tolist()
-    odd = all(level % 2 and abs(level) <= MAX_LEVEL for level in levels)
-    if not odd or levels != sorted({-level for level in levels}):
-        raise QuantdockError(
-            f"codebook {levels} is not ascending, symmetric, odd and within {MAX_LEVEL}"
-        )
-
-
 def _check_tables(codebook: Tensor) -> None:
     odd, even = codebook.tolist()
     if (
@@ -108,7 +99,7 @@ def read(layer: StoredLayer, geometry: Geometry) -> Weight:
     bits, size, _, inputs = geometry
     kind, codebook = cast(RotationKind, layer.variant), layer.load("codebook")
     rotation = Rotation(kind, size, layer.load("input_scales"), layer.load("rotation"))
-    (_check_tables if codebook.ndim == 2 else _check_codebook)(codebook)
+    (_check_tables if codebook.ndim == 2 else check_levels)(codebook)
     _check_rotation(rotation)
     codes, scales = unpack_bits(layer.load("codes"), bits), narrowed(layer.load("scales"))
     return Weight(bits, size, inputs, codes, scales, codebook=codebook, rotation=rotation)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantdock.kernels.base import Kernel, check_codebook
+from quantdock.kernels.base import Kernel, Unpacked, check_codebook
 from quantdock.kernels.cpu.exl3 import pack_exl3, unpack_exl3
 from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields, array, rows
 from quantdock.kernels.cpu.library import library
-from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer, unpack_scales
+from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer
 from quantdock.weight import (
     AFFINE,
     BUTTERFLY,
@@ -36,9 +36,6 @@ _WIDTHS: dict[int, Sequence[int]] = {
 
 
 class CpuKernel(Kernel):
-    decodes_trellis = True
-    unpacks_blocks = True
-
     def __init__(self, name: str, exact: bool) -> None:
         self.name, self._exact = name, exact
 
@@ -62,13 +59,8 @@ class CpuKernel(Kernel):
         check_codebook(weight)
         return [pack_exl3(weight) if isinstance(weight, Exl3Weight) else pack_layer(weight)]
 
-    def unpack(
-        self, packed: Sequence[Tensor], layout: Layout
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> Unpacked:
         return (unpack_exl3 if layout.is_exl3 else unpack_layer)(packed[0], layout)
-
-    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
-        return unpack_scales(packed[0], layout)
 
     def linear_fields(self, layer: Tensor, bias: Tensor | None) -> Fields:
         bias_row = None if bias is None else bias[None]

@@ -19,10 +19,11 @@ def pack_exl3(weight: Exl3Weight) -> Tensor:
     return buffer
 
 
-def unpack_exl3(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, None]:
+def unpack_exl3(buffer: Tensor, layout: Layout) -> dict[str, Tensor]:
     scales = buffer[Sections.of(buffer).scales :].view(torch.float16)[: layout.out_features]
     words = _swapped(_streams(buffer, layout)).view(torch.int32)
-    return words.view(-1, layout.columns // TILE, int(8 * layout.width)), scales.clone(), None
+    streams = words.view(-1, layout.columns // TILE, int(8 * layout.width))
+    return {"codes": streams, "scales": scales.clone()}
 
 
 def _swapped(words: Tensor) -> Tensor:

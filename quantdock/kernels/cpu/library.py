@@ -4,7 +4,6 @@ import ctypes
 import logging
 import os
 import struct
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -13,8 +12,7 @@ import torch
 from quantdock.errors import QuantdockError
 
 ISA_VARIABLE = "QUANTDOCK_CPU_ISA"
-ISAS = ("portable", "avx2", "avx512", "neon", "amx")  # numbered as in isa.c
-_AUTOMATIC_ISAS = ("amx", "avx512", "avx2", "neon", "portable")
+ISAS = ("portable", "avx2", "avx512", "neon", "amx")  # as in isa.c, the fastest last
 
 logger = logging.getLogger("quantdock")
 
@@ -24,20 +22,14 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self._handle = ctypes.CDLL(str(path))
-        self._entries: dict[str, Callable[[bytes], bytes | None]] = {}
         self.isa = "portable"
 
     def call(self, name: str, *fields: int) -> None:
         torch.get_num_threads()  # makes torch hand its count to OpenMP on a new thread
-        entry = self._entries.get(name) or self._bind(name)
+        entry = getattr(self._handle, f"qd_{name}")  # which ctypes keeps
+        entry.restype = ctypes.c_char_p
         if error := entry(struct.pack(f"{len(fields)}q", *fields)):
             raise QuantdockError(f"CPU kernel ({name}): {error.decode()}")
-
-    def _bind(self, name: str) -> Callable[[bytes], bytes | None]:
-        entry = getattr(self._handle, f"qd_{name}")
-        entry.restype = ctypes.c_char_p
-        self._entries[name] = entry
-        return entry
 
     def supports(self, isa: str) -> bool:
         try:
@@ -61,7 +53,7 @@ def library() -> Library:
     if wanted not in ("auto", *usable):
         choices = ", ".join(usable)
         raise QuantdockError(f"{ISA_VARIABLE} is {wanted!r}: on this CPU choose auto, {choices}")
-    loaded.select(next(filter(loaded.supports, _AUTOMATIC_ISAS)) if wanted == "auto" else wanted)
+    loaded.select(usable[-1] if wanted == "auto" else wanted)
     _share_threads(loaded)
     return loaded
 

@@ -84,23 +84,22 @@ def pack_layer(weight: Weight) -> Tensor:
     return buffer
 
 
-def unpack_layer(buffer: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+def unpack_layer(buffer: Tensor, layout: Layout) -> dict[str, Tensor]:
     rows, columns = _padded_shape(layout)
     codes = buffer.new_empty(rows, columns)
     library().call("unpack", *fields.array(buffer, torch.uint8), codes.data_ptr(), rows, columns)
-    codes, sections = _in_nibbles(codes, layout), Sections.of(buffer)
-    scales, zeros = unpack_scales(buffer, layout)["scales"], None
+    sections = Sections.of(buffer)
+    found = _unpack_scales(buffer, sections, layout).as_fields()
     if sections.has_zeros:
         stored = buffer[sections.levels :].view(_zero_type(layout))
-        zeros = _from_tiles(stored, layout.out_features, layout.groups).short()
+        found["zeros"] = _from_tiles(stored, layout.out_features, layout.groups).short()
     elif layout.decoding == AFFINE:
-        zeros = torch.full_like(scales, 1 << layout.bits - 1, dtype=torch.int16)
-    return codes[: layout.out_features, : layout.columns], scales, zeros
+        found["zeros"] = torch.full_like(found["scales"], 1 << layout.bits - 1, dtype=torch.int16)
+    return found | {"codes": _in_nibbles(codes, layout)[: layout.out_features, : layout.columns]}
 
 
-def unpack_scales(buffer: Tensor, layout: Layout) -> dict[str, Tensor]:
-    """The scales, and any offsets and super-blocks, as fields of a ``Weight``."""
-    sections, rows = Sections.of(buffer), layout.out_features
+def _unpack_scales(buffer: Tensor, sections: Sections, layout: Layout) -> HeldScales:
+    rows = layout.out_features
     kind, start, shift = sections.scale_type, sections.super_start, sections.super_shift
     groups, terms = 1 if layout.has_trellis else layout.groups, 1 + (layout.decoding == OFFSETS)
     super_blocks = ((groups - 1 + start) >> shift) + 1 if kind >= MULTIPLES else 0
@@ -108,7 +107,7 @@ def unpack_scales(buffer: Tensor, layout: Layout) -> dict[str, Tensor]:
     stored = buffer[sections.scales :].view(dtype)
     numbers = _from_tiles(stored, rows, groups, 1 if kind == NIBBLE_MULTIPLES else terms)
     supers = _from_tiles(buffer[sections.supers :].view(torch.float16), rows, super_blocks, terms)
-    return HeldScales(kind, numbers, supers, start, shift).as_fields()
+    return HeldScales(kind, numbers, supers, start, shift)
 
 
 def _levels(weight: Weight) -> Tensor:

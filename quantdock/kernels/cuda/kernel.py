@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
-from quantdock.kernels.base import GATE_ROWS, Kernel, Norm, StackedProjection
+from quantdock.kernels.base import GATE_ROWS, Kernel, Norm, StackedProjection, Unpacked
 from quantdock.kernels.cuda.experts.launches import Projection, run
 from quantdock.kernels.cuda.large import rounding
 from quantdock.kernels.cuda.linear import exl3, packing
@@ -39,8 +39,6 @@ class CudaKernel(Kernel):
 
     fuses_experts = True
     cached_tensors = CACHED_TENSORS
-    decodes_trellis = True
-    unpacks_blocks = True
 
     def __init__(self, name: str, *, rounds: bool) -> None:
         self.name, self.rounds = name, rounds
@@ -86,13 +84,8 @@ class CudaKernel(Kernel):
     def pack_dense(self, matrix: Tensor) -> list[Tensor]:
         return list(packing.pack_dense(matrix))
 
-    def unpack(
-        self, packed: Sequence[Tensor], layout: Layout
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def unpack(self, packed: Sequence[Tensor], layout: Layout) -> Unpacked:
         return packing.unpack(Tiled(*packed), layout)
-
-    def unpack_blocks(self, packed: Sequence[Tensor], layout: Layout) -> dict[str, Tensor]:
-        return packing.unpack_groups(Tiled(*packed), layout)
 
     def looks_up(self, layout: Layout) -> bool:
         is_transformed = layout.has_gather or layout.rotation or layout.is_exl3

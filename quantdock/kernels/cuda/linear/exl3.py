@@ -37,7 +37,7 @@ def pack_outputs(weight: Exl3Weight) -> tuple[Tensor, Tensor]:
     return scales.view(-1, TILE), picks.new_empty(0) if is_whole else picks
 
 
-def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, None]:
+def unpack(layer: Tiled, layout: Layout) -> dict[str, Tensor]:
     bits, scales, count = layout.bits, layer.divisors.flatten(), int(8 * layout.width)
     if layout.decoding == EXL3_AND_A_HALF:
         words = layer.codes.view(torch.int32).view(-1, count, 4).transpose(1, 2)
@@ -45,7 +45,7 @@ def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, None]:
         in_order = from_loads(layer.codes, bits).view(-1, 32, 8, bits).transpose(1, 2).flip(3)
         words = in_order.reshape(-1, 4).flip(1).view(torch.int32)
     words = words.reshape(len(layer.codes), -1, count)
-    return words, scales[layer.picks] if layer.picks.numel() else scales, None
+    return {"codes": words, "scales": scales[layer.picks] if layer.picks.numel() else scales}
 
 
 def padded_layout(layer: Tiled, layout: Layout) -> Layout:

@@ -58,25 +58,21 @@ def pack_dense(matrix: Tensor) -> Tiled:
     return Tiled(codes, groups, constants, absent, absent.half().view(0, 0, 0), *[absent] * 5)
 
 
-def unpack(layer: Tiled, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+def unpack(layer: Tiled, layout: Layout) -> dict[str, Tensor]:
     if layout.is_exl3:
         return exl3.unpack(layer, layout)
-    codes, encoding = tiles.unpack_codes(layer.codes, layout), Encoding.of(layout, *layer.storage)
+    encoding = Encoding.of(layout, *layer.storage)
     if layout.decoding == TRELLIS:
         scales = layer.divisors.view(-1, 1)[: layout.out_features]
-        return codes, scales.to(encoding.scale_type), None
-    if encoding.is_fp4:
-        return codes, byte_scales.unpack(layer.groups, layer.divisors, layout), None
-    found = unpack_groups(layer, layout)
-    if encoding.symmetric:
-        found["zeros"] = torch.full_like(found["scales"], 1 << layout.bits - 1, dtype=torch.int16)
-    return codes, found["scales"], found.get("zeros")
-
-
-def unpack_groups(layer: Tiled, layout: Layout) -> dict[str, Tensor]:
-    encoding = Encoding.of(layout, *layer.storage)
-    read = factors.unpack if encoding.factor_bits else tiles.unpack_groups
-    return read(layer.groups, layout, encoding)
+        found = {"scales": scales.to(encoding.scale_type)}
+    elif encoding.is_fp4:
+        found = {"scales": byte_scales.unpack(layer.groups, layer.divisors, layout)}
+    else:
+        read = factors.unpack if encoding.factor_bits else tiles.unpack_groups
+        found = read(layer.groups, layout, encoding)
+        if encoding.symmetric:
+            found["zeros"] = torch.full_like(found["scales"], 1 << layout.bits - 1).short()
+    return found | {"codes": tiles.unpack_codes(layer.codes, layout)}
 
 
 def _levels(weight: Weight) -> Tensor:
