@@ -3,7 +3,6 @@
 ``quantdock_tgi.pth`` calls ``install`` when, and only when, a process imports TGI's server.
 """
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -11,6 +10,8 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from quantdock.hosting.plan import enabled
 
 SWITCH_VARIABLE = "QUANTDOCK_TGI"
 
@@ -38,11 +39,8 @@ class _PatchingFinder(MetaPathFinder):
         return spec
 
 
-def enabled() -> bool:
-    return os.environ.get(SWITCH_VARIABLE, "").strip().lower() not in ("0", "off", "false", "no")
-
-
 def install() -> None:
     # The import system is walking sys.meta_path right now, so it gets a new list.
-    if enabled() and not any(isinstance(finder, _PatchingFinder) for finder in sys.meta_path):
+    is_installed = any(isinstance(finder, _PatchingFinder) for finder in sys.meta_path)
+    if enabled(SWITCH_VARIABLE) and not is_installed:
         sys.meta_path = [_PatchingFinder(), *sys.meta_path]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.errors import QuantdockError
+from quantdock.hosting.plan import enabled
 from tgi_layers import defaults, hook
 from tgi_layers.methods import METHOD_VARIABLE, OUR_METHODS, TGI_METHODS, our_method
 
@@ -38,7 +39,7 @@ def translate(
     arguments, environment = list(arguments), dict(environment)
     value = _setting(arguments, environment, "QUANTIZE")
     if method := our_method(value):
-        if not hook.enabled():
+        if not enabled(hook.SWITCH_VARIABLE):
             raise QuantdockError(f"{method} needs our hook: unset {hook.SWITCH_VARIABLE}")
         while (found := _find(arguments, "--quantize")) and our_method(found[1]) == method:
             del arguments[found[0]]

@@ -1,8 +1,6 @@
 """What the maps are fitted to: a few short texts that come with the package, spread over all of
 the model's positions. Nothing in it depends on how the model is served."""
 
-from __future__ import annotations
-
 import random
 from importlib.resources import files
 from typing import Any, NamedTuple

@@ -6,11 +6,9 @@ cost least. It is a continuous function of S and R, so machines whose arithmetic
 can read each other's pages.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -37,8 +35,8 @@ class Map(NamedTuple):
     def undo(self, mapped: Tensor) -> Tensor:
         return mapped @ self.inverse.mT + self.mean[:, None]
 
-    def to(self, device: torch.device) -> Map:
-        return Map(*(part.to(device) for part in self))
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(part.to(device) for part in self))
 
 
 class CacheMaps(NamedTuple):
@@ -56,7 +54,7 @@ class Moments:
     sums: Tensor  # [heads, head size + 1, head size + 1]
 
     @classmethod
-    def empty(cls, heads: int, head_size: int) -> Moments:
+    def empty(cls, heads: int, head_size: int) -> Self:
         shape = heads, head_size + 1, head_size + 1
         return cls(torch.zeros(shape, dtype=torch.float64, device="cpu"))
 

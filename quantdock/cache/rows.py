@@ -9,9 +9,7 @@ float16, and a negative one adds the map's anchor. The ticket, 32 bits, names th
 import torch
 from torch import Tensor
 
-from quantdock.cache.layout import RowLayout
-from quantdock.cache.maps import CacheMaps, Map
-from quantdock.weight.packing import unpack_bits
+from quantdock.cache.maps import Map
 
 COPY_BITS = 8
 _LARGEST_SCALE = 4000
@@ -48,16 +46,3 @@ def round_trip(vectors: Tensor, mapping: Map, bits: int) -> Tensor:
     anchors = anchor * ((2 * mapped - anchor) * anchor).sum(-1, keepdim=True).gt(0)
     levels, scales = round_vectors(mapped - anchors, bits)
     return mapping.undo(levels * scales.clamp_max(_LARGEST_SCALE).half() + anchors)
-
-
-def decode_rows(rows: Tensor, layout: RowLayout, maps: CacheMaps) -> tuple[Tensor, Tensor]:
-    """The keys and values in rows or copies [heads, tokens, bytes]."""
-    end = layout.row_bytes - 8
-    codes = unpack_bits(rows[..., :end], layout.bits).unflatten(-1, (2, -1))
-    scales = rows[..., end : end + 4].contiguous().view(torch.float16).float()[..., None]
-    mapped = (codes - (2**layout.bits - 1) / 2) * scales.abs()
-    keys, values = (
-        mapping.undo(mapped[:, :, side] + scales[:, :, side].signbit() * mapping.anchor[:, None])
-        for side, mapping in enumerate(maps)
-    )
-    return keys, values

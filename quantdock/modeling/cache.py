@@ -1,7 +1,5 @@
 """A Transformers model that attends as it would over a low-bit KV cache, to see what that costs."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,12 +1,10 @@
 """Transformers 5 stacks a block's experts into two parameters. Here each matrix is a layer."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +26,7 @@ class Stacking:
     is_transposed: bool
 
     @classmethod
-    def of(cls, module: Any) -> Stacking | None:
+    def of(cls, module: Any) -> Self | None:
         """None for any other module, and for experts that compute more than we know of."""
         own = dict(module.named_parameters(recurse=False))
         first = _GATE_AND_UP if _GATE_AND_UP in own else _UP

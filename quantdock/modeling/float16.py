@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, naming
 from quantdock.hosting.plan.facts import GUARDED_FAMILIES, OVERFLOWING_FAMILIES, Model
+from quantdock.hosting.plan.float16 import check_cast_to_float16
 from quantdock.hosting.plan.overflow_guard import OverflowGuard, hold_stream_in_float32
-
-_WAY_OUT = "use bfloat16 or float32"
 
 
 def default_dtype(config: PretrainedConfig) -> torch.dtype | str:
@@ -21,10 +20,8 @@ def default_dtype(config: PretrainedConfig) -> torch.dtype | str:
 
 
 def protect(model: PreTrainedModel, folder: Path) -> None:
-    for name, parameter in model.named_parameters():
-        is_cast = parameter.dtype == torch.float16 and not parameter.is_meta and parameter.numel()
-        if is_cast and torch.stack(_local(parameter).aminmax()).isinf().any():
-            raise QuantdockError(f"{folder}: {name} overflows float16: {_WAY_OUT}")
+    with naming(folder):
+        check_cast_to_float16(model)
     family = Model.from_config(model.config.to_dict()).family
     if family not in OVERFLOWING_FAMILIES:
         return
@@ -39,14 +36,9 @@ def protect(model: PreTrainedModel, folder: Path) -> None:
         model.base_model.register_forward_pre_hook(_refuse_float16)
 
 
-def _local(parameter: Any) -> torch.Tensor:
-    """This rank's part, under tensor parallelism."""
-    tensor: torch.Tensor = getattr(parameter, "to_local", parameter.detach)()
-    return tensor
-
-
 def _refuse_float16(model: PreTrainedModel, _: Any) -> None:
     if model.dtype == torch.float16:
         raise QuantdockError(
-            f"{model.config.model_type} can overflow float16, and has no guard: {_WAY_OUT}"
+            f"{model.config.model_type} can overflow float16, and has no guard: use bfloat16 or "
+            "float32"
         )

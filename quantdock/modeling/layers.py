@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantdock.checkpoint.formats import TARGETS, layout_of, read_layer
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, naming
 from quantdock.layers.dense_view import DenseView
 from quantdock.layers.embedding import ROW_KERNEL, look_up_rows, serves_as_table
 from quantdock.layers.linear import QuantLinear
@@ -88,15 +88,10 @@ class LinearSlot(nn.Linear):
             layout = layout_of(target, held)
             suffixes = [suffix for suffix in layout.suffixes if suffix in held]
             tensors = {suffix: state_dict.pop(prefix + suffix).cpu() for suffix in suffixes}
-            missing = [prefix + suffix for suffix in layout.required if suffix not in tensors]
-            try:
-                if not missing:
+            if tensors:
+                with naming(f"layer {prefix[:-1]}"):
                     self._replace(target, tensors, local_metadata)
-                elif tensors:
-                    raise QuantdockError(f"the tensor {missing[0]} is missing")
-            except QuantdockError as error:
-                raise QuantdockError(f"layer {prefix[:-1]}: {error}") from error
-            missing_keys += missing
+            missing_keys += [prefix + suffix for suffix in layout.required if suffix not in tensors]
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, *reports
         )

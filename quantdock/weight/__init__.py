@@ -8,10 +8,8 @@ Shapes throughout the project: M tokens, N outputs, K columns of codes, G groups
 Codes take a byte each here, so a ``Weight`` lives only between a file and a kernel.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -214,7 +212,7 @@ class Weight:
         is_exact = torch.equal(integers * above, values)
         return (integers.flatten(1, 2).to(torch.int8), above[:, :, 0]) if is_exact else None
 
-    def widened(self, bits: int) -> Weight:
+    def widened(self, bits: int) -> Self:
         """The same numbers in wider codes, and still symmetric if they were."""
         if bits == self.bits or self.zeros is None:
             return self
@@ -255,6 +253,6 @@ class Weight:
             return torch.arange(self.in_features, device=self.codes.device)
         return self.gather.argsort()[self.columns - self.in_features :]
 
-    def to(self, device: torch.device | str) -> Weight:
+    def to(self, device: torch.device | str) -> Self:
         parts = {name: part for name, part in vars(self).items() if hasattr(part, "to")}
         return replace(self, **{name: part.to(device) for name, part in parts.items()})

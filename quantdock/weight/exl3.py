@@ -4,11 +4,10 @@ Each tile of 16 x 16 weights is one circular stream, so a weight has no code of 
 outputs are both mixed by Hadamard transforms of 128. docs/formats.md specifies the layout.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -85,9 +84,7 @@ class Exl3Weight(Weight):
     picks: Tensor  # int32 [N]
 
     @classmethod
-    def of(
-        cls, streams: Tensor, hashing: int, input_scales: Tensor, output_scales: Tensor
-    ) -> Exl3Weight:
+    def of(cls, streams: Tensor, hashing: int, input_scales: Tensor, output_scales: Tensor) -> Self:
         """A half-bit width has only EXL3_MUL1."""
         return cls(
             streams.shape[2] // 8,
@@ -116,13 +113,13 @@ class Exl3Weight(Weight):
         rows = torch.cat([decode_tiles(run, self.hashing) for run in runs_of_tiles(self.codes)])
         return to_outputs(rows.T, self.picks, self.scales).T
 
-    def with_outputs(self, outputs: Tensor) -> Exl3Weight:
+    def with_outputs(self, outputs: Tensor) -> Self:
         picks = self.picks[outputs]
         blocks, places = (picks // MIXED).unique(return_inverse=True)
         codes = self.codes.unflatten(0, (-1, MIXED // TILE))[blocks].flatten(0, 1)
         picks = (places * MIXED + picks % MIXED).int()
         return replace(self, codes=codes, scales=self.scales[outputs], picks=picks)
 
-    def with_groups(self, first: int, stop: int) -> Exl3Weight:
+    def with_groups(self, first: int, stop: int) -> Self:
         tiles = MIXED // TILE
         return replace(self, codes=self.codes[:, first * tiles : stop * tiles].clone())

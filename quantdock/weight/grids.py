@@ -4,11 +4,9 @@ Each reader takes uint8 [blocks, bytes] and the table. It gives every weight's l
 of each group: a weight is its level times its step times its block's float16.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -136,7 +134,7 @@ class GridWeight(Weight):
     grid: int = GRIDS.start
 
     @classmethod
-    def of(cls, kind: str, data: Tensor) -> GridWeight:
+    def of(cls, kind: str, data: Tensor) -> Self:
         import gguf  # slow to import
 
         (tables := getattr(gguf.quants, kind)).init_grid()
@@ -157,7 +155,7 @@ class GridWeight(Weight):
         assert self.codebook is not None
         return decode_blocks(self.codes, self.codebook, self.grid)
 
-    def with_inputs(self, columns: Tensor) -> GridWeight:
+    def with_inputs(self, columns: Tensor) -> Self:
         """Input i is column ``columns[i]``. Every block that holds one of them stays whole."""
         kept, block = (columns // SUPER_BLOCK).unique(return_inverse=True)
         inputs = torch.arange(len(columns), device=columns.device)

@@ -1,10 +1,8 @@
 """RotorQuant's input transform: channel scales, then one orthogonal matrix per group."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 import torch
 from torch import Tensor
@@ -60,7 +58,7 @@ class Rotation:
     @classmethod
     def random(
         cls, kind: RotationKind, group_size: int, input_scales: Tensor, generator: torch.Generator
-    ) -> Rotation:
+    ) -> Self:
         """Draw on the CPU, so that a seed gives the same rotation on every device."""
         shape = (len(input_scales) // group_size, *parameter_shape(kind, group_size))
         uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -134,7 +132,7 @@ class Rotation:
         starts = torch.arange(len(scaled), device=device)[:, None] * size
         return (starts + first).flatten().int(), coefficients.flatten(0, 1)
 
-    def cut(self, first_group: int, stop_group: int) -> Rotation:
+    def cut(self, first_group: int, stop_group: int) -> Self:
         size = self.group_size
         return replace(
             self,
@@ -142,12 +140,12 @@ class Rotation:
             parameters=self.parameters[first_group:stop_group].clone(),
         )
 
-    def to(self, device: torch.device | str) -> Rotation:
+    def to(self, device: torch.device | str) -> Self:
         return replace(
             self, input_scales=self.input_scales.to(device), parameters=self.parameters.to(device)
         )
 
-    def equals(self, other: Rotation) -> bool:
+    def equals(self, other: Self) -> bool:
         return (
             (self.kind, self.group_size) == (other.kind, other.group_size)
             and torch.equal(self.input_scales, other.input_scales)

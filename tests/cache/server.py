@@ -5,8 +5,21 @@ import torch
 from quantdock.cache import RECENT_TOKENS, reference
 from quantdock.cache.calibration import Observations
 from quantdock.cache.layout import RowLayout
-from quantdock.cache.rows import decode_rows
 from quantdock.cache.state import CacheState
+from quantdock.weight.packing import unpack_bits
+
+
+def decode_rows(rows, layout, maps):
+    """The keys and values in rows or copies [heads, tokens, bytes]."""
+    end = layout.row_bytes - 8
+    codes = unpack_bits(rows[..., :end], layout.bits).unflatten(-1, (2, -1))
+    scales = rows[..., end : end + 4].contiguous().view(torch.float16).float()[..., None]
+    mapped = (codes - (2**layout.bits - 1) / 2) * scales.abs()
+    keys, values = (
+        mapping.undo(mapped[:, :, side] + scales[:, :, side].signbit() * mapping.anchor[:, None])
+        for side, mapping in enumerate(maps)
+    )
+    return keys, values
 
 
 class Heads:

@@ -148,7 +148,7 @@ def test_a_state_dict_makes_one_model_another(target, folders, tmp_path):
     model.load_state_dict(dict(state))
     assert error(model, dequantized_model(other)) < 1e-3
     del state[next(name for name in state if name.endswith((".scales", ".s")))]
-    with pytest.raises(QuantdockError, match=r"q_proj\.s(cales)? is missing"):
+    with pytest.raises(QuantdockError, match=r"q_proj: the tensor s(cales)? is missing"):
         model.load_state_dict(state)
 
 

@@ -146,7 +146,10 @@ def drop_layer(tensors):
         (lambda all_: all_[f"{LAYER}.scales"][0].fill_(torch.nan), f"{LAYER}: .*(NaN|finite)"),
         (lambda all_: all_[f"{LAYER}.g_idx"].fill_(-1), f"{LAYER}: .*g_idx"),
         (lambda all_: all_.update({f"{LAYER}.bias": torch.ones(256)}), f"{LAYER}.bias is not zero"),
-        (lambda all_: all_["model.norm.weight"].fill_(1e5), "norm.weight is beyond float16"),
+        (
+            lambda all_: all_["model.norm.weight"].fill_(1e5),
+            "norm.weight holds inf, beyond",
+        ),
         ({"intermediate_size": 512}, r"_proj contradicts config.json: .* not \[.*512"),
         ({"num_hidden_layers": 1, "model_type": "mistral"}, "no place for model.layers.1"),
     ],

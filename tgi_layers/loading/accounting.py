@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
+from quantdock.checkpoint.config.names import is_of_a_draft
 from quantdock.checkpoint.read.reader import Checkpoint
 
-_BLOCK = re.compile(r"\.layers\.(\d+)\.")
 # TGI builds a vision tower only up to the block whose output the language model takes.
 _VISION_TOWER = re.compile(r"(^|\.)vision_model\.(encoder\.layers|post_layernorm|head)\.")
 
@@ -21,13 +21,5 @@ def check_unread(checkpoint: Checkpoint, read: Collection[str]) -> None:
     checkpoint.drop_unplaced(
         name
         for name in (*layers, *dense)
-        if not (_is_of_a_draft(checkpoint, name) or _VISION_TOWER.search(name))
+        if not (is_of_a_draft(name, checkpoint.config.get) or _VISION_TOWER.search(name))
     )
-
-
-def _is_of_a_draft(checkpoint: Checkpoint, name: str) -> bool:
-    """DeepSeek stores blocks for speculation after its last one."""
-    config, block = checkpoint.config, _BLOCK.search(name)
-    if block is None or not config.get("num_nextn_predict_layers"):
-        return False
-    return bool(int(block[1]) >= config["num_hidden_layers"])

@@ -12,7 +12,6 @@ from torch import nn
 from quantdock.errors import QuantdockError
 from quantdock.hosting import plan
 from quantdock.hosting.plan.facts import Backend, Choices, Device, Engine, Model
-from quantdock.hosting.plan.float16 import FLOAT16_MAX
 from quantdock.hosting.plan.overflow_guard import OverflowGuard, residual_scale
 from tgi_layers import defaults
 from tgi_layers.features import FEATURES
@@ -155,14 +154,3 @@ def apply_overflow_guard(model: nn.Module) -> None:
         decoder.layers[0].register_forward_pre_hook(
             lambda _, inputs, scale=scale: (inputs[0] * scale, *inputs[1:])
         )
-
-
-def check_fits_float16(model: nn.Module) -> None:
-    for name, tensor in model.named_parameters():
-        if tensor.dtype != torch.float16 or not tensor.numel():
-            continue
-        if torch.stack(torch.aminmax(tensor.detach())).isinf().any():
-            raise QuantdockError(
-                f"{name} is beyond float16's {FLOAT16_MAX:g}: use --dtype bfloat16, "
-                "on a CPU or a GPU of capability 8.0 or later"
-            )

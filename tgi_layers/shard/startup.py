@@ -13,6 +13,7 @@ from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.hosting.plan import Choices
+from quantdock.hosting.plan.float16 import check_cast_to_float16
 from quantdock.layers.experts import StackedWeight
 from quantdock.layers.linear import KernelWeight
 from tgi_layers import defaults, features
@@ -116,7 +117,7 @@ def load(get_model: GetModel, arguments: dict[str, Any], patched_for: PatchedFor
         else:
             model = _watch_tgi_load(get_model, arguments, checkpoint, patched_for)
         if decided and decided.dtype == "float16" and (reason or device.lacks_bfloat16):
-            planning.check_fits_float16(model.model)
+            check_cast_to_float16(model.model)
         if decided and decided.guard:
             planning.apply_overflow_guard(model.model)
     return model

@@ -1,7 +1,5 @@
 """A head for the models that vLLM builds with none, such as Gemma-2, where the files have one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import nn

@@ -1,7 +1,5 @@
 """What a model took from a checkpoint's packed layers, to notice what it silently left."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 

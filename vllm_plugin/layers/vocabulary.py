@@ -1,7 +1,5 @@
 """Embeddings and heads. vLLM builds them dense, and those that arrive packed are taken over."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

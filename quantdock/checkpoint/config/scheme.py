@@ -42,4 +42,5 @@ def fp8_by_block(rows: int, columns: int) -> Scheme:
     return Scheme(8, columns, is_float=True, rows=rows)
 
 
-USUAL_FP8 = fp8_by_block(*USUAL_FP8_BLOCK), FP8_BY_CHANNEL, FP8_BY_TENSOR
+def usual_fp8(block: tuple[int, int] | None = None) -> list[Scheme]:
+    return [fp8_by_block(*block or USUAL_FP8_BLOCK), FP8_BY_CHANNEL, FP8_BY_TENSOR]

@@ -1,23 +1,12 @@
 """What a checkpoint's configs say, in whichever dialect they said it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Self
 
 from quantdock.checkpoint.config.rules import DENSE_EMBEDDINGS, DENSE_HEAD, Rule, RuleIndex
-from quantdock.checkpoint.config.scheme import (
-    FP8_BY_CHANNEL,
-    FP8_BY_TENSOR,
-    UNSTATED,
-    USUAL_FP8_BLOCK,
-    Scheme,
-    fp8_by_block,
-)
-
-if TYPE_CHECKING:
-    from quantdock.weight.rotation import RotationKind
+from quantdock.checkpoint.config.scheme import UNSTATED, Scheme, usual_fp8
+from quantdock.weight.rotation import RotationKind
 
 ROTOR_VERSION, TRELLIS_VERSION = 1, 2  # only files with a trellis need the second
 
@@ -54,7 +43,7 @@ class Spec:
     kv_cache: str | None = None  # likewise
 
     @classmethod
-    def of_schemes(cls, format: str, label: str, rules: tuple[Rule, ...], **more: Any) -> Spec:
+    def of_schemes(cls, format: str, label: str, rules: tuple[Rule, ...], **more: Any) -> Self:
         schemes = tuple(dict.fromkeys(rule.scheme for rule in rules if rule.scheme))
         is_symmetric = not any(scheme.has_zeros for scheme in schemes)
         return cls(format, label, sym=is_symmetric, rules=rules, schemes=schemes, **more)
@@ -104,11 +93,7 @@ class Spec:
             possible += [self._completed(rule.scheme) for rule in self._index.matching(layer)]
             possible += self.schemes or [_OPEN]
         if not self.schemes:  # FP8 that a quantizer left as it found it in the base model
-            possible += [
-                fp8_by_block(*self.fp8_block or USUAL_FP8_BLOCK),
-                FP8_BY_CHANNEL,
-                FP8_BY_TENSOR,
-            ]
+            possible += usual_fp8(self.fp8_block)
         return [scheme for scheme in dict.fromkeys(possible) if scheme]
 
     @cached_property

@@ -97,14 +97,6 @@ def _read_gemv(layer: StoredLayer, geometry: Geometry) -> Weight:
     return _weight(geometry, codes, _check_padding(layer.load("scales"), geometry), zeros)
 
 
-def _offsets_name(layer: StoredLayer) -> str:
-    names = [name for name in _OFFSETS if name in layer.headers]
-    if len(names) != 1:
-        found = "has both qzeros and scaled_zeros" if names else "lacks qzeros or scaled_zeros"
-        raise QuantdockError(f"it {found}")
-    return names[0]
-
-
 def _measure_gemv_fast(layer: StoredLayer) -> Geometry:
     rows, inputs = layer.matrix("qweight")
     if layer.group_size is None:  # llm-awq saves no config, but its padding is all zeros
@@ -115,7 +107,7 @@ def _measure_gemv_fast(layer: StoredLayer) -> Geometry:
     geometry, padded = _padded_geometry(layer, 4 * rows, inputs)
     layer.expect("qweight", (rows, round_up(inputs, 64)), (torch.int16,))
     layer.expect("scales", (padded, 4 * rows), FLOATS)
-    layer.expect(_offsets_name(layer), (padded, 4 * rows), FLOATS)
+    layer.expect(layer.one_of(_OFFSETS), (padded, 4 * rows), FLOATS)
     return geometry
 
 
@@ -124,7 +116,7 @@ def _read_gemv_fast(layer: StoredLayer, geometry: Geometry) -> Weight:
     nibbles = unpack_bits(layer.load("qweight"), 4).unflatten(1, (-1, 4, 2, 4, 2, 4))
     codes = nibbles.permute(0, 2, 1, 3, 6, 4, 5).reshape(geometry.out_features, -1)
     scales = narrowed(_check_padding(layer.load("scales").T, geometry))
-    offsets = layer.load(name := _offsets_name(layer)).T.float()
+    offsets = layer.load(name := layer.one_of(_OFFSETS)).T.float()
     exact = torch.where((scales == 0) & (offsets == 0), 0, -offsets / scales.float())
     zeros = exact.round()
     # Rounding the product to bfloat16 moves it by up to 15 / 256 of a step.

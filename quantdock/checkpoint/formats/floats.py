@@ -34,29 +34,20 @@ def _check_no_zero_points(layer: StoredLayer) -> None:
         raise QuantdockError(f"{_ZEROS} is not zero, but floats have no zero points")
 
 
-def _fp8_scale(layer: StoredLayer) -> str:
-    names = [name for name in _FP8_SCALES if name in layer.headers]
-    if len(names) != 1:
-        found = (
-            f"two scales, {' and '.join(names)}" if names else "no weight_scale or weight_scale_inv"
-        )
-        raise QuantdockError(f"it has {found}")
-    return names[0]
-
-
 def _measure_fp8(layer: StoredLayer) -> Geometry:
     scheme = scales.expect_floats(layer, 8)
     dtypes = (*FLOATS, *(_EXPONENTS if scheme.has_exponents else _EXPONENTS[1:]))
     outputs, inputs = layer.matrix("weight")
-    return scales.measure(layer, _fp8_scale(layer), dtypes, outputs, inputs)
+    return scales.measure(layer, layer.one_of(_FP8_SCALES), dtypes, outputs, inputs)
 
 
 def _read_fp8(layer: StoredLayer, geometry: Geometry) -> Weight:
     _check_no_zero_points(layer)
     damage.check_finite("its weight", layer.load("weight"))
-    codes, stored = layer.load("weight").view(torch.uint8), layer.load(_fp8_scale(layer))
+    codes = layer.load("weight").view(torch.uint8)
+    stored = layer.load(suffix := layer.one_of(_FP8_SCALES))
     if stored.dtype in _EXPONENTS:
-        damage.check_finite(_fp8_scale(layer), stored := floats.mxfp4_scales(stored))
+        damage.check_finite(suffix, stored := floats.mxfp4_scales(stored))
     return Weight(
         8,
         geometry.group_size,

@@ -1,6 +1,6 @@
 """What every format says about one layer's tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -48,6 +48,13 @@ class StoredLayer:
             raise QuantdockError(
                 f"the config says {self.scheme.bits} bits, but the tensors' shapes say {bits}"
             )
+
+    def one_of(self, suffixes: Sequence[str]) -> str:
+        """Of the names that writers give one tensor, the usual ones first."""
+        if len(found := [suffix for suffix in suffixes if suffix in self.headers]) == 1:
+            return found[0]
+        held = f"both {' and '.join(found)}" if found else f"no {' or '.join(suffixes[:2])}"
+        raise QuantdockError(f"it has {held}")
 
     def matrix(self, suffix: str) -> tuple[int, ...]:
         shape = self.headers[suffix].shape

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from quantdock.checkpoint.config.names import is_embedding, is_head, usual_name
+from quantdock.checkpoint.config.names import is_embedding, is_head, is_of_a_draft, usual_name
 from quantdock.checkpoint.read.layouts.plans import fitted
 from quantdock.checkpoint.read.layouts.rearranged import Rearranged
 from quantdock.checkpoint.read.reader import Checkpoint
@@ -23,7 +23,6 @@ Shape = tuple[int, ...]
 
 _WAY_OUT = "use the config.json that came with these weights"
 _OF_AN_EAGLE_DRAFT = "fc.weight"  # its config names the class of the model that it drafts for
-_DRAFT_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 
 
 def check_against_model(checkpoint: Checkpoint, model: Any = None) -> Checkpoint:
@@ -93,13 +92,7 @@ def is_for_another_host(model: Any, stored: str) -> bool:
 
 
 def _is_of_a_draft(model: Any, stored: str) -> bool:
-    """Of a block for multi-token prediction: named so, or numbered after the model's own."""
-    if re.search(r"(^|\.)mtp(_\w+)?\.", stored):
-        return True
-    text, block = model.config.get_text_config(), re.search(r"(^|\.)layers\.(\d+)\.", stored)
-    if block is None or not any(getattr(text, key, None) for key in _DRAFT_COUNTS):
-        return False
-    return bool(int(block[2]) >= text.num_hidden_layers)
+    return is_of_a_draft(stored, lambda key: getattr(model.config.get_text_config(), key, None))
 
 
 def model_of(checkpoint: Checkpoint) -> Any:

@@ -1,10 +1,9 @@
 """What a checkpoint weighs, and which engines load it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from typing import Self
 
 from quantdock.checkpoint.read.reader import Checkpoint
 
@@ -16,7 +15,7 @@ class Sizes:
     packed_weights: int
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Sizes:
+    def of(cls, checkpoint: Checkpoint) -> Self:
         layers, headers = checkpoint.layers.values(), checkpoint.files.headers
         return cls(
             sum(layer.nbytes for layer in layers),

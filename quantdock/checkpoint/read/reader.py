@@ -135,7 +135,7 @@ class Checkpoint:
             fp8.refuse_interleaved(name, self.config)
             scales = self.files.load(scale)
             damage.check_scales("it", scales, may_be_dead=is_expert(name) and tensor.ndim == 2)
-            return fp8.dequantize(tensor, scales, self.spec and self.spec.fp8_block)
+            return fp8.dequantize(tensor, scales, self.spec.fp8_block if self.spec else None)
 
     def checked(self, name: str, tensor: Tensor) -> Tensor:
         """The same tensor, whoever has read it, unless its values show damage."""

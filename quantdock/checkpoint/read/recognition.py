@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantdock.checkpoint.config.reading import parse_spec
 from quantdock.checkpoint.config.rules import Rule
-from quantdock.checkpoint.config.scheme import USUAL_FP8
+from quantdock.checkpoint.config.scheme import usual_fp8
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats import FORMATS, floats, fp8, recognised
 from quantdock.checkpoint.formats.layer import Format, Geometry, StoredLayer
@@ -51,7 +51,7 @@ def _of_unlabelled_floats(headers: Mapping[str, Header]) -> Spec | None:
     """Those whose tensors say all: FP8 with its scale, and stacks of MXFP4."""
     for held in _by_module(headers).values():
         if _is_scaled_fp8(held):
-            rules = (Rule("", each, is_unordered=True) for each in USUAL_FP8)
+            rules = (Rule("", each, is_unordered=True) for each in usual_fp8())
             return Spec.of_schemes("fp8", "", tuple(rules))
         if "weight_packed" in held and held["weight_packed"].origin:
             return replace(parse_spec({"quant_method": "mxfp4"}), label="")

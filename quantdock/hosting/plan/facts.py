@@ -1,12 +1,10 @@
 """What a plan is made from: the model, the device, the engine's offer and the user's choices."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from quantdock.errors import QuantdockError
 
@@ -49,7 +47,7 @@ class Model:
     head_size: int | None = None
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Model:
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Read a config.json, or a Transformers config's ``to_dict()``."""
         parts = list(_text_configs(config))
         families = [str(part.get("model_type") or "") for part in parts]
@@ -70,7 +68,7 @@ class Device:
     capabilities: tuple[Capability, ...] = ()
 
     @classmethod
-    def nvidia(cls, *capabilities: str | float | Capability) -> Device:
+    def nvidia(cls, *capabilities: str | float | Capability) -> Self:
         """From ``"7.5"``, ``7.5``, ``"sm_75"`` or ``(7, 5)``."""
         return cls("cuda", tuple(map(_parse_capability, capabilities)))
 

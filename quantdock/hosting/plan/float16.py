@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantdock.errors import QuantdockError
 from quantdock.weight import Weight
@@ -21,10 +21,19 @@ def fitting_float16(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str
         yield name, tensor
 
 
+def check_cast_to_float16(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        own = getattr(parameter, "to_local", parameter.detach)()  # under tensor parallelism
+        if own.dtype == torch.float16 and own.numel() and not own.is_meta:
+            _check(name, own)
+
+
 def check_packed_fits_float16(name: str, weight: Weight) -> None:
     """Decodes the weight only if its scales leave room for doubt."""
-    levels = 1 << weight.bits if weight.codebook is None else float(weight.codebook.amax(-1).sum())
-    if _peak(weight.scales) * levels > FLOAT16_MAX:
+    codebook = weight.codebook
+    levels = 1 << weight.bits if codebook is None else _peak(codebook) * codebook.ndim
+    offset = 0 if weight.offsets is None else _peak(weight.offsets)
+    if _peak(weight.scales) * levels + offset > FLOAT16_MAX:
         _check(name, weight.decode())
 
 
@@ -37,5 +46,5 @@ def _check(name: str, tensor: Tensor) -> None:
     if (peak := _peak(tensor)) > FLOAT16_MAX:
         raise QuantdockError(
             f"{name} holds {peak:g}, beyond float16's {FLOAT16_MAX:g}: "
-            "pass --dtype float32, or bfloat16 on a GPU of capability 8.0 or later"
+            "use the dtype bfloat16, or float32 on a GPU below capability 8.0"
         )

@@ -1,7 +1,5 @@
 """Greedy drafts from a model of their own, EAGLE or MTP. vLLM loads it, and we step it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

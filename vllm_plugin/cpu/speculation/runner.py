@@ -6,8 +6,6 @@ with its own probability, and otherwise another token comes with the rest. A dra
 the request's seed and position, so a seeded answer is the same with and without speculation.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

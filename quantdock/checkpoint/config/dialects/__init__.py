@@ -9,7 +9,6 @@ from quantdock.checkpoint.config.dialects import (
     compressed_tensors,
     exl3,
     fp8,
-    gguf,
     gptq,
     modelopt,
     mxfp4,
@@ -26,7 +25,7 @@ READERS: dict[str, Callable[[Configs], Spec]] = {
     "exl3": exl3.read,
     "modelopt": modelopt.read,
     "mxfp4": mxfp4.read,
-    LABEL: gguf.read,
+    LABEL: lambda _: Spec("gguf", LABEL),  # each tensor names its own type
 }
 TITLES = {"compressed_tensors": "compressed-tensors", "auto_round": "AutoRound", "fp8": "FP8"}
 _OTHER_NAMES = {

@@ -82,14 +82,9 @@ def _listing(repo: str, revision: str | None, hub: dict[str, Any]) -> list[str]:
             return huggingface_hub.list_repo_files(repo, revision=revision, token=hub.get("token"))
         except Exception as error:
             failure = error
-    cached = huggingface_hub.scan_cache_dir(hub.get("cache_dir")).repos if _has_cache(hub) else ()
-    for each in (each for each in cached if (each.repo_type, each.repo_id) == ("model", repo)):
-        for snapshot in each.revisions:
-            if (revision or "main") in (*snapshot.refs, snapshot.commit_hash):
-                root = snapshot.snapshot_path
-                return [file.file_path.relative_to(root).as_posix() for file in snapshot.files]
-    raise failure or FileNotFoundError("it is not in the cache, and the hub is not to be asked")
-
-
-def _has_cache(hub: dict[str, Any]) -> bool:
-    return Path(hub.get("cache_dir") or huggingface_hub.constants.HF_HUB_CACHE).is_dir()
+    offline = hub | {"local_files_only": True, "force_download": False, "allow_patterns": []}
+    try:
+        root = Path(huggingface_hub.snapshot_download(repo, revision=revision, **offline))
+    except FileNotFoundError as error:
+        raise failure or error from None
+    return [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
