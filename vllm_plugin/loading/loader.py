@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.config import CUDAGraphMode
 from vllm.distributed import get_pp_group, get_tp_group, get_world_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase
@@ -28,6 +29,7 @@ from quantdock.checkpoint.store.leftovers import is_cache_scale
 from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView
 from quantdock.layers.embedding import RowEmbedding
+from quantdock.layers.experts import StackedWeight
 from quantdock.layers.warmup import compile_kernels
 from vllm_plugin.layers.added_head import add_head, has_head
 from vllm_plugin.layers.completeness import CompletenessCheck
@@ -253,8 +255,16 @@ class ModelLoader:
         names = {m.kernel for p in multipliers if p for m in p.modules() if "kernel" in vars(m)}
         if get_world_group().local_rank == 0:
             logger.info("quantdock: %s; kernel %s", description, ", ".join(sorted(names)) or "none")
+        _give_up_graphs_that_would_fail(self._model, self._config.compilation_config)
         compile_kernels(self._model, self._config.scheduler_config.max_num_batched_tokens)
         _key_compile_cache(self._config, (__version__, structure(self._model)))
+
+
+def _give_up_graphs_that_would_fail(model: nn.Module, compilation: Any) -> None:
+    kernels = {module.kernel for module in model.modules() if isinstance(module, StackedWeight)}
+    if "reference" in kernels and compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        logger.warning("quantdock: no CUDA graphs, as the reference kernel routes on the host")
 
 
 def _key_compile_cache(config: Any, constants: object) -> None:

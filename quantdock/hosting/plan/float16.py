@@ -46,5 +46,5 @@ def _check(name: str, tensor: Tensor) -> None:
     if (peak := _peak(tensor)) > FLOAT16_MAX:
         raise QuantdockError(
             f"{name} holds {peak:g}, beyond float16's {FLOAT16_MAX:g}: "
-            "use the dtype bfloat16, or float32 on a GPU below capability 8.0"
+            "pass --dtype bfloat16, or --dtype float32 on a GPU below capability 8.0"
         )

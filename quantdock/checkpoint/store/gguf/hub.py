@@ -85,6 +85,6 @@ def _listing(repo: str, revision: str | None, hub: dict[str, Any]) -> list[str]:
     offline = hub | {"local_files_only": True, "force_download": False, "allow_patterns": []}
     try:
         root = Path(huggingface_hub.snapshot_download(repo, revision=revision, **offline))
-    except FileNotFoundError as error:
-        raise failure or error from None
+    except FileNotFoundError:
+        raise failure or OSError("it is not in the cache, and the hub is not to be asked") from None
     return [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
