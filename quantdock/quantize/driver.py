@@ -1,8 +1,8 @@
 """One driver for every method and model: a block at a time on the device, the rest on disk."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,25 +17,29 @@ from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.write.card import Origin, hub_name_of, model_card
 from quantdock.checkpoint.write.model_files import left_out, locate_whole
 from quantdock.checkpoint.write.writer import CheckpointWriter
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, first_line
 from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize.damage import FEWEST_UNMEASURED_BITS, damage_in
-from quantdock.quantize.data.mixture import (
-    Texts,
-    given_texts,
-    kinds_to_write,
-)
-from quantdock.quantize.data.self_calibration import write_windows
+from quantdock.quantize.data.mixture import Texts, enough_samples, given_texts, mixed, own_windows
 from quantdock.quantize.data.text import TextSource
-from quantdock.quantize.journal import REJECTED, Journal, open_journal
+from quantdock.quantize.distillation import lessons, room
+from quantdock.quantize.distillation import run as distillation
+from quantdock.quantize.journal import REJECTED, Journal, checksum, open_journal
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
-from quantdock.quantize.model.streamed_model import StreamedModel
+from quantdock.quantize.model.streamed_model import StreamedModel, choose_device
 from quantdock.quantize.model.survey import survey
 from quantdock.quantize.output import metadata, method_settings, write_model
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
-from quantdock.quantize.report import Report, dense_parts, unscaled_layers
+from quantdock.quantize.report import (
+    Distilled,
+    Report,
+    dense_parts,
+    text_seen,
+    unscaled_layers,
+    with_distillation,
+)
 from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.quantize.sizing.budget import Budget
@@ -45,8 +49,7 @@ from quantdock.quantize.sizing.summary import allocation_lines
 logger = logging.getLogger("quantdock")
 
 _LAYOUTS = {"gptq": "GPTQ (v1 zero points)", "gptq_v2": "GPTQ (v2 zero points)", "awq": "AWQ GEMM"}
-_TOKENS_PER_INPUT = 10  # of the widest layer, so that its second moment is well estimated
-_FEWEST_SAMPLES = 32
+_GPU_TOKENS = 1 << 17  # to calibrate on, where that takes seconds
 _SHARD_BYTES = 1 << 30
 
 
@@ -70,19 +73,20 @@ class Run:
         self._sources, self._zero_points = calibration, zero_points
         self._progress = progress or Progress(disable=True)
         folder = locate_whole(source, revision, weights=False)
-        self.model = model = StreamedModel(folder, _choose_device(device), trust_remote_code)
+        self.model = model = StreamedModel(folder, choose_device(device), trust_remote_code)
         if replay is not None:
             _check_replay(recipe)
         self._trains = recipe.method != "rtn" and replay is None
         self._recipe = _with_defaults(recipe, model, self._trains)
         self._tokenizer = load_tokenizer(folder, trust_remote_code)
-        self._given = given_texts(self._sources, self._tokenizer, model, self._recipe)
+        spare = max(0, lessons.windows_wanted(self._recipe) - (self._recipe.samples or 0))
+        self._given = given_texts(self._sources, self._tokenizer, model, self._recipe, spare)
 
     @torch.no_grad()
     def dry_run(self) -> list[str]:
         """What `quantize` would do. It writes nothing."""
         self._open()
-        texts = self._texts() if self._recipe.has_budget else self._given
+        texts = self._texts(None) if self._recipe.has_budget else self._given
         return self._settle(texts, None)[1]
 
     @torch.no_grad()
@@ -102,32 +106,54 @@ class Run:
         method = self._open()
         source, precision = model.stored.checkpoint, model.stored.precision
         with open_journal(writer.output, self._settings()) as journal:
-            texts = self._resumed_texts(journal)
+            texts = self._texts(journal)
             allocation, lines = self._settle(texts, journal)
             if self._recipe.has_budget:
                 announce(lines)
             if not allow_damage:
                 _refuse_blind_rounding(allocation, texts)
             journal_bytes = 0 if journal.started else allocation.code_bytes()
-            writer.require_room(self._budget.file_bytes(allocation) + journal_bytes)
+            copies = 2 if self._recipe.distill else 1
+            writer.require_room(copies * self._budget.file_bytes(allocation) + journal_bytes)
             with Passes(model, self._survey, allocation, texts, journal) as passes:
                 passes.quantize(method, self._block_counter(journal))
                 by_text, errors = passes.held_out_quality(), passes.held_out_errors()
-            if (damage := damage_in(by_text, errors)) and not allow_damage:
-                journal.save(REJECTED, {})
-                raise QuantdockError(
-                    f"{damage} Nothing was written: give it more bits, or a calibrated method. "
-                    f"To have it all the same, add --allow-damage; its blocks are kept in "
-                    f"{journal.folder}"
-                )
+            seen = partial(text_seen, self._sources, len(texts.windows) > len(self._given.windows))
             hub_name, replayed = hub_name_of(self._source), self._replay is not None
+            damage = damage_in(by_text, errors)
             meta = metadata(self._recipe, precision, self._sources, replayed, by_text, damage)
+            meta |= {"calibration": seen(public=True)} if len(texts.windows) else {}
             stated = method_settings(self._recipe, replayed, hub_name) | {"meta": meta}
-            with writer:
-                target = write_model(writer, model, self._survey, allocation, journal, stated)
+
+            def describe(writer: CheckpointWriter, meta: dict[str, Any]) -> Checkpoint:
                 written = Checkpoint(writer.folder, zero_points="auto")
                 made = Origin(model.folder, hub_name, meta)
                 writer.write_card(model_card(written, made, repo_id))
+                return written
+
+            distilled = None
+            with ExitStack() as stack:
+                if not self._recipe.distill:
+                    _refuse_damage(damage, allow_damage, journal)
+                    stack.enter_context(writer)
+                    target = write_model(writer, model, self._survey, allocation, journal, stated)
+                else:
+                    folder = journal.folder / "rounded"
+                    with CheckpointWriter(folder, True, model.folder) as first:
+                        target = write_model(
+                            first, model, self._survey, allocation, journal, stated
+                        )
+                        describe(first, meta)
+                    job = self._distillation()
+                    rounded = model.open_another(folder, "auto")
+                    tensors, parts = _distil(job, rounded, journal)
+                    distilled = Distilled(self._recipe.distill, self._sources, parts, by_text)
+                    distillation.write_changed(stack.enter_context(writer), rounded, tensors)
+                    by_text = job.measure(model.open_another(writer.folder, "auto"), texts)
+                    meta = with_distillation(meta, distilled, by_text)
+                    _refuse_damage(damage := meta.get("damage"), allow_damage, journal)
+                    distillation.restate(writer, rounded.stored.checkpoint, meta)
+                written = describe(writer, meta)
                 sizes, refusals = Sizes.of(written), refusals_of_engines_alone(written)
         return Report(
             _LAYOUTS.get(target) or f"RotorQuant version {stated['version']}",
@@ -141,6 +167,8 @@ class Run:
             refusals,
             left_out(model.folder, source.files.paths),
             damage,
+            seen() if len(texts.windows) else None,
+            distilled,
         )
 
     def _open(self) -> Method:
@@ -163,31 +191,30 @@ class Run:
             "the device": self.model.device.type,
             "the source": self.model.stored.precision,  # with how its zero points are read
             "the model's checksum": self.model.checksum(),
-            "the calibration text's checksum": _checksum(self._given.windows.numpy().tobytes()),
-            "the replayed file's checksum": self._replay and _checksum(self._replay.read_bytes()),
+            "the calibration text's checksum": checksum(self._given.windows.numpy().tobytes()),
+            "the replayed file's checksum": self._replay and checksum(self._replay.read_bytes()),
         }
 
-    def _texts(self) -> Texts:
-        given, recipe = self._given, self._recipe
-        if not self._survey.reads_text:
-            return Texts(given.windows[:0], 0, [])
-        if not (kinds := kinds_to_write(given, self.model, self._tokenizer, recipe)):
-            return given
-        length = recipe.sequence_length
-        bar = self._progress.add_task(f"Writing {len(kinds) * length:,} tokens of text", total=1)
-        advance = partial(self._progress.advance, bar)
-        own = write_windows(self.model, self._tokenizer, kinds, length, recipe.seed, advance)
-        self._progress.update(bar, completed=1)
-        return given.with_own(own, kinds, recipe.samples or 0)
+    def _distillation(self) -> distillation.Distillation:
+        parts = self.model, self._tokenizer, self._given, self._recipe, self._progress
+        return distillation.Distillation(*parts)
 
-    def _resumed_texts(self, journal: Journal) -> Texts:
-        if not journal.started:
-            journal.save("state", vars(texts := self._texts()))
-            return texts
-        state, blocks = journal.load("state"), len(self._survey.blocks)
-        finished = sum(map(journal.has_block, range(blocks)))
-        logger.warning("Resuming after block %d of %d", finished, blocks)
-        return Texts(**state)
+    def _texts(self, journal: Journal | None) -> Texts:
+        given, others = self._given, (self.model, self._tokenizer, self._recipe)
+        if not self._survey.reads_text:
+            given = Texts(given.windows[:0], given.spare[:0])
+            if journal:
+                journal.save("state", {})
+            return given
+        if journal and journal.started:
+            blocks = len(self._survey.blocks)
+            finished = sum(map(journal.has_block, range(blocks)))
+            logger.warning("Resuming after block %d of %d", finished, blocks)
+            return mixed(given, journal.load("state")["own"], *others)
+        own = own_windows(given, *others, self._progress)
+        if journal:
+            journal.save("state", {"own": own})
+        return mixed(given, own, *others)
 
     def _settle(self, texts: Texts, journal: Journal | None) -> tuple[Allocation, list[str]]:
         allocation, estimate = self._allocation, None
@@ -208,7 +235,7 @@ class Run:
                 journal.save("costs", costs)
 
         if len(costs) < total:
-            windows = texts.windows[: texts.trained, : sensitivity.LONGEST_WINDOW]
+            windows = texts.windows[:, : sensitivity.LONGEST_WINDOW]
             windows = windows[: sensitivity.TOKENS // windows.shape[1]]
             meter = sensitivity.Sensitivity(self.model, self._survey, self._allocation, costs, save)
             meter.measure(windows, journal.folder if journal else None)
@@ -227,16 +254,25 @@ class Run:
         return advance
 
 
-def _choose_device(name: str | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    usable, name = ["cpu", *gpus], name or ("cuda" if gpus else "cpu")
-    if (chosen := "cuda:0" if name == "cuda" else name) not in usable:
-        raise QuantdockError(f"--device is {name!r}, but this machine has {', '.join(usable)}")
-    return torch.device(chosen)
+def _distil(
+    job: distillation.Distillation, rounded: StreamedModel, journal: Journal
+) -> tuple[dict[str, torch.Tensor], list[str]]:
+    try:
+        return job.train(rounded, journal, "auto")
+    except (RuntimeError, room.NoRoom) as error:  # out of memory, or a step with no gradient
+        raise QuantdockError(
+            f"could not distil: {first_line(error)}. Run the same command to try again, or take "
+            f"the rounded model from {rounded.folder}"
+        ) from error
 
 
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
+def _refuse_damage(damage: str | None, is_allowed: bool, journal: Journal) -> None:
+    if damage and not is_allowed:
+        journal.save(REJECTED, {})
+        raise QuantdockError(
+            f"{damage} Nothing was written: give it more bits, a calibrated method or --distill. "
+            f"To have it all the same, add --allow-damage; its blocks are kept in {journal.folder}"
+        )
 
 
 def _check_replay(recipe: Recipe) -> None:
@@ -269,7 +305,9 @@ def _replaying(replay: Replay, recipe: Recipe) -> Recipe:
 
 def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe:
     length = min(recipe.sequence_length, model.longest_window or recipe.sequence_length)
-    enough = max(_FEWEST_SAMPLES, -(-_TOKENS_PER_INPUT * model.widest_input // length))
+    has_gpu, enough = model.device.type == "cuda", enough_samples(model, length)
+    if has_gpu and model.writes_text and recipe.own_text:
+        enough = max(enough, _GPU_TOKENS // length)
     samples: int | None = recipe.samples or enough
     if not trains:
         to_measure = sensitivity.TOKENS // min(length, sensitivity.LONGEST_WINDOW)
@@ -279,4 +317,23 @@ def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe
         usual = 1.0 if recipe.bits < 3 else 0.5
         tuning = usual if trains and recipe.method == "omniquant" else 0.0
     settings = {"sequence_length": length, "samples": samples, "tuning_epochs": tuning}
-    return recipe.model_copy(update=settings)
+    recipe = recipe.model_copy(update=settings)
+    return recipe.model_copy(update={"distill": _distilled_tokens(recipe, model, trains)})
+
+
+def _distilled_tokens(recipe: Recipe, model: StreamedModel, trains: bool) -> int:
+    """By default, only where it is quick and has something to gain."""
+    tokens = recipe.distill
+    if tokens is None:
+        can = model.device.type == "cuda" and distillation.can_be_distilled(model)
+        tokens = distillation.DEFAULT_TOKENS if can and trains and recipe.bits < 8 else 0
+    if tokens:
+        distillation.check_distillable(model)
+        try:
+            room.fit(model, tokens, recipe.sequence_length, recipe.bits, recipe.group_size)
+        except room.NoRoom as error:
+            if recipe.distill:
+                raise
+            logger.warning("Only rounding, since %s", error)
+            return 0
+    return tokens

@@ -1,5 +1,6 @@
 """Finished blocks, kept in a hidden folder beside the output so that a stopped run can resume."""
 
+import hashlib
 import json
 import logging
 import os
@@ -22,7 +23,12 @@ from quantdock.weight.rotation import Rotation
 logger = logging.getLogger("quantdock")
 
 EMBEDDINGS, HEAD = "embeddings", "head"  # saved beside the blocks, which have numbers
+LESSONS = "lessons"  # with a number: the original's predictions on some windows
 REJECTED = "rejected"  # marks a destroyed model, which a run with other settings may replace
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def save_tensors(value: Any, path: Path, durably: bool = False) -> None:
@@ -49,16 +55,16 @@ class Journal:
         self.progress = "finished blocks"  # what a stopped run says that it has saved
 
     def save(self, name: str, value: dict[str, Any]) -> None:
-        partial = self.folder / "partial"
+        partial = self.folder / f"partial-{name}"
         try:
             save_tensors(value, partial, durably=True)
             partial.replace(self.folder / name)
         finally:
             partial.unlink(missing_ok=True)
 
-    def load(self, name: str) -> dict[str, Any]:
+    def load(self, name: str, mapped: bool = False) -> dict[str, Any]:
         try:
-            return torch.load(self.folder / name, "cpu", weights_only=True)
+            return torch.load(self.folder / name, "cpu", weights_only=True, mmap=mapped)
         except Exception as error:  # unpickling damaged bytes can raise anything
             raise QuantdockError(
                 f"{self.folder / name} is damaged: delete {self.folder} to start again"
@@ -73,7 +79,8 @@ class Journal:
     @property
     def started(self) -> bool:
         """Whether it holds any work worth keeping."""
-        return self.has("state") and (self.has("costs") or any(self.folder.glob("block-*")))
+        work = "costs", "block-*", f"{LESSONS}-*"
+        return self.has("state") and any(any(self.folder.glob(each)) for each in work)
 
     def save_block(
         self, index: int | str, weights: dict[str, Weight], dense: dict[str, Tensor]
@@ -97,10 +104,14 @@ def _restore(flat: dict[str, Any]) -> Weight:
     return Weight(**flat)
 
 
+def journal_of(output: Path) -> Journal:
+    return Journal(output.parent / f".{output.name[:100]}.quantdock-resume")
+
+
 @contextmanager
 def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
     """The folder goes when the run succeeds, or fails before it has finished a block."""
-    journal = Journal(output.parent / f".{output.name[:100]}.quantdock-resume")
+    journal = journal_of(output)
     journal.folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(journal.folder / "lock")
     try:
@@ -116,9 +127,10 @@ def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
             )
         if change or not journal.started:
             # The state goes first: without it, what is left counts for nothing.
-            blocks = [path.name for path in journal.folder.glob("block-*")]
-            for name in "state", "costs", REJECTED, *blocks:
-                (journal.folder / name).unlink(missing_ok=True)
+            (journal.folder / "state").unlink(missing_ok=True)
+            for path in journal.folder.iterdir():
+                if path.is_file() and path.name != "lock":
+                    path.unlink()
             journal.save("settings", settings)
         yield journal
         finished = True
@@ -130,7 +142,7 @@ def open_journal(output: Path, settings: dict[str, Any]) -> Iterator[Journal]:
                 journal.folder,
             )
         else:
-            logger.warning("Stopped before the first block was done, so nothing was saved.")
+            logger.warning("Stopped before any of the work was done, so nothing was saved.")
         raise
     finally:
         if finished or not journal.started:

@@ -1,6 +1,8 @@
 """The original model and the quantized one, run side by side over the windows, block by block."""
 
-from collections.abc import Callable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.memory import free_bytes
-from quantdock.modeling.evaluation import Quality, measure
+from quantdock.modeling.evaluation import Quality, Window, measure
 from quantdock.quantize.data.mixture import Texts
 from quantdock.quantize.journal import EMBEDDINGS, HEAD, Journal
 from quantdock.quantize.methods import Method
@@ -16,7 +18,7 @@ from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import Call, Streams, main_part
-from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.model.survey import Survey, head_of
 from quantdock.quantize.rounding.hessian import allowing_tf32, moment_of, tied_hessian
 from quantdock.quantize.rounding.vocabulary import fit_head, round_rows
 from quantdock.quantize.sizing.allocation import Allocation
@@ -24,6 +26,8 @@ from quantdock.weight import Weight
 
 _COPIES = 12  # of the hidden states, that a block's work may hold
 _TOKENS_PER_FEATURE = 10
+# A narrow model's window is too little work for a GPU, so several share a pass.
+_NUMBERS_IN_A_PASS, _FEWEST_PASSES = 1 << 22, 32
 
 
 class Passes(ExitStack):
@@ -45,6 +49,9 @@ class Passes(ExitStack):
         roomy = _COPIES * 4 * texts.windows.numel() * width < free_bytes(model.device) // 2
         self._store = model.device if roomy else torch.device("cpu")
         self._original, self._quantized = self._streams(), self._streams()
+        count, length = texts.windows.shape
+        together = max(1, min(count // _FEWEST_PASSES, _NUMBERS_IN_A_PASS // (length * width)))
+        self._batches = texts.windows.split(together) if count else ()
 
     def _streams(self) -> Streams:
         return self.enter_context(Streams(self._model, self._store, self._survey.head))
@@ -52,9 +59,10 @@ class Passes(ExitStack):
     def quantize(self, method: Method, advance: Callable[[int], None]) -> None:
         """``advance`` is told how many blocks are finished, after each."""
         self._quantize_embeddings()
-        self._original.start(self._texts.windows)
-        self._quantized.start(self._texts.windows, self._packed_tensors(EMBEDDINGS))
-        unvisited = iter(self._survey.blocks if not len(self._texts.windows) else ())
+        windows = [*self._batches, *_tokens_of(self._texts.held_out)]
+        self._original.start(windows)
+        self._quantized.start(windows, self._packed_tensors(EMBEDDINGS))
+        unvisited = iter(() if windows else self._survey.blocks)
         while name := self._original.block or next(unvisited, None):
             block = self._survey.blocks[name]
             with self._model.loaded(name):
@@ -66,7 +74,7 @@ class Passes(ExitStack):
 
     def _pass_through(self, block: Block, method: Method) -> None:
         original, quantized = self._original.calls, self._quantized.calls
-        is_new, trained = not self._journal.has_block(block.index), self._texts.trained
+        is_new, trained = not self._journal.has_block(block.index), len(self._batches)
         prefix = f"{block.name}."
         precisions = {
             n: self._precisions[prefix + n]
@@ -125,22 +133,19 @@ class Passes(ExitStack):
     def _tied_hessian(self) -> Tensor | None:
         """From a pass of the original model over some of the windows."""
         assert self._allocation.head is not None
-        windows = self._texts.windows[: self._texts.trained]
+        windows = self._texts.windows
         features = self._model.module.get_submodule(self._allocation.head).in_features
         if self._allocation.recipe.method == "rtn" or not len(windows):
             return None
         with self._streams() as streams:
             streams.start(windows[: -(-_TOKENS_PER_FEATURE * features // windows.shape[1])])
-            while name := streams.block:
-                with self._model.loaded(name):
-                    _answer(self._survey.blocks[name], streams.calls)
-                streams.advance()
+            _run_through(self._model, streams)
             inputs = (call.hidden for call in streams.calls)
             return tied_hessian(moment_of(inputs, features, self._model.device))
 
     def _quantize_head(self) -> None:
         """Last, so that it can make up for the blocks' errors."""
-        path, trained = self._allocation.head, self._texts.trained
+        path, trained = self._allocation.head, len(self._batches)
         if path in self._precisions and not self._journal.has_block(HEAD):
             original, quantized = (
                 [call.hidden for call in each.calls[:trained]]
@@ -167,42 +172,76 @@ class Passes(ExitStack):
 
     def held_out_quality(self) -> dict[str, Quality]:
         """On each text. It ends the passes."""
-        names, windows = self._texts.held_out, self._texts.windows[self._texts.trained :]
-        if not names or not self._model.writes_text:
+        if not self._texts.held_out or not self._model.writes_text:
             return {}
         with self._model.loaded(None):
             packed = self._packed_tensors(EMBEDDINGS) | self._packed_tensors(HEAD)
 
             def quantized(number: int) -> Tensor:
                 with self._model.holding(packed):
-                    return self._quantized.finish(number)[0]
+                    return self._quantized.finish(number)
 
-            def measured(numbers: list[int]) -> Quality:
-                own, true = iter(numbers), iter(numbers)
-                return measure(
-                    windows[numbers],
-                    lambda _: quantized(next(own)),
-                    lambda _: self._original.finish(next(true))[0],
-                )
-
-            return {name: measured(_places(name, names)) for name in dict.fromkeys(names)}
+            return _quality(self._texts.held_out, quantized, self._original.finish)
 
     def held_out_errors(self) -> dict[str, float]:
         """For a model that predicts no next token: its output's error, relative to its size."""
-        names = self._texts.held_out
-        if not names or self._model.writes_text:
+        if not self._texts.held_out or self._model.writes_text:
             return {}
-        sums = torch.zeros(len(names), 2)
+        errors, numbers = {}, itertools.count()
         with self._model.loaded(None):
-            for number, row in enumerate(sums):
-                true, own = (each.finish(number) for each in (self._original, self._quantized))
-                row += torch.stack([(own - true).square().sum(), true.square().sum()]).cpu()
-        totals = {name: sums[_places(name, names)].sum(0) for name in names}
-        return {name: float((error / size).sqrt()) for name, (error, size) in totals.items()}
+            for name, windows in self._texts.held_out.items():
+                error = size = 0.0
+                for number in itertools.islice(numbers, len(windows)):
+                    true, own = (each.finish(number) for each in (self._original, self._quantized))
+                    error += float((own - true).square().sum())
+                    size += float(true.square().sum())
+                errors[name] = math.sqrt(error / size)
+        return errors
 
 
-def _places(name: str, names: list[str]) -> list[int]:
-    return [place for place, each in enumerate(names) if each == name]
+def compare(
+    original: StreamedModel,
+    other: StreamedModel,
+    texts: Mapping[str, Sequence[Window]],
+    advance: Callable[[], None],
+) -> dict[str, Quality]:
+    """Two models as their files hold them. ``advance`` is told of each block of both."""
+    with ExitStack() as stack:
+        finishers = []
+        for model in (other, original) if texts else ():
+            streams = stack.enter_context(Streams(model, model.device, head_of(model)))
+            streams.start(_tokens_of(texts))
+            _run_through(model, streams, advance)
+            stack.enter_context(model.loaded(None))
+            finishers.append(streams.finish)
+        return _quality(texts, *finishers) if texts else {}
+
+
+def _tokens_of(texts: Mapping[str, Sequence[Window]]) -> Iterator[Tensor]:
+    return (window.tokens for windows in texts.values() for window in windows)
+
+
+def _quality(
+    texts: Mapping[str, Sequence[Window]], *models: Callable[[int], Tensor]
+) -> dict[str, Quality]:
+    """The quantized model and the original each give a window's logits by its number."""
+
+    def in_turn(finish: Callable[[int], Tensor]) -> Callable[[Tensor], Tensor]:
+        numbers = itertools.count()
+        return lambda _: finish(next(numbers))[0]
+
+    own, true = map(in_turn, models)
+    return {name: measure(windows, own, true) for name, windows in texts.items()}
+
+
+def _run_through(
+    model: StreamedModel, streams: Streams, advance: Callable[[], None] = lambda: None
+) -> None:
+    while name := streams.block:
+        with model.loaded(name):
+            _answer(Block(model, name), streams.calls)
+        streams.advance()
+        advance()
 
 
 def _answer(block: Block, calls: list[Call]) -> None:

@@ -1,16 +1,70 @@
-"""What a run says about its result on the terminal."""
+"""What a run says about its result, on the terminal and in the config."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from quantdock.checkpoint.read.overview import Sizes, size_text
 from quantdock.modeling.evaluation import Quality
+from quantdock.quantize.damage import damage_in
+from quantdock.quantize.data.mixture import OWN_TEXT, names_of
+from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.quantize.sizing.summary import without_numbers
 
 _KINDS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Distilled:
+    tokens: int
+    sources: Sequence[TextSource]
+    parts: list[str]  # that were trained; none if that made the model no better
+    before: dict[str, Quality]
+
+    def line(self) -> str:
+        extent = f"{self.tokens:,} tokens of {text_seen(self.sources)}"
+        if not self.parts:
+            return f"Distilling on {extent} made it no better, so the weights are as they were"
+        return f"Distilled: its {', '.join(self.parts)}, on {extent}"
+
+
+def text_seen(sources: Sequence[TextSource], has_own: bool = True, public: bool = False) -> str:
+    given = ", ".join(names_of(sources, public))
+    return ", and ".join(filter(None, [given, OWN_TEXT * has_own]))
+
+
+def quality_lines(by_text: Mapping[str, Quality], distilled: Distilled | None) -> list[str]:
+    before = distilled.before if distilled and distilled.parts else {}
+    return [
+        f"KL divergence from the original: {quality.kl_divergence:.4f} on {quality.tokens:,} "
+        f"held-out tokens of {text} (perplexity {quality.baseline_perplexity:.2f} before, "
+        f"{quality.perplexity:.2f} after)"
+        + (f"; {before[text].kl_divergence:.4f} without distilling" if before else "")
+        for text, quality in by_text.items()
+    ]
+
+
+def with_distillation(
+    meta: Mapping[str, Any], distilled: Distilled, by_text: Mapping[str, Quality]
+) -> dict[str, Any]:
+    """The metadata once a model has been distilled. It names no local file."""
+    sources, damage = distilled.sources, damage_in(by_text, {})
+    public = dict(zip(names_of(sources), names_of(sources, public=True), strict=True))
+    quality = {
+        public.get(text, text): {key: round(value, 5) for key, value in asdict(each).items()}
+        for text, each in by_text.items()
+    }
+    done = {"tokens": distilled.tokens, "text": text_seen(sources, public=True)}
+    return (
+        {key: value for key, value in meta.items() if key != "damage"}
+        | {"quality": quality}
+        | ({"distillation": done | {"trained": distilled.parts}} if distilled.parts else {})
+        | ({"damage": damage} if damage else {})
+    )
 
 
 @dataclass(frozen=True)
@@ -26,6 +80,8 @@ class Report:
     refusals_of_engines_alone: dict[str, str | None]
     left_out: list[str]
     damage: str | None  # why the model counts as destroyed
+    calibration: str | None  # the text that it saw
+    distilled: Distilled | None
 
     @property
     def kl_divergence(self) -> float | None:
@@ -41,12 +97,9 @@ class Report:
             f"Size: {size_text(self.source_bytes)} before, {size_text(self.sizes.total_bytes)} "
             f"after, {self.sizes.bits_per_weight:.2f} bits per weight in the quantized layers",
         ]
-        lines += [
-            f"KL divergence from the original: {quality.kl_divergence:.4f} on "
-            f"{quality.tokens:,} held-out tokens of {text} (perplexity "
-            f"{quality.baseline_perplexity:.2f} before, {quality.perplexity:.2f} after)"
-            for text, quality in self.by_text.items()
-        ]
+        lines += [f"Calibrated on: {self.calibration}"] if self.calibration else []
+        lines += [self.distilled.line()] if self.distilled else []
+        lines += quality_lines(self.by_text, self.distilled)
         lines += [
             f"Its output differs from the original's by {error:.1%} on held-out windows of {text}"
             for text, error in self.output_errors.items()

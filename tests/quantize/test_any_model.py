@@ -147,7 +147,8 @@ def test_the_file_is_the_model_that_was_measured(
     decoded = quantdock.load_model(output, dequantize=True, **options)
     tokens = torch.tensor(list(map(ord, "abcdefg " * 8)))[:-1]
     for each in packed, decoded, type(model).from_pretrained(tmp_path / "twin", **options):
-        assert divergence(model, each, tokens) == pytest.approx(report.kl_divergence, rel=0.02)
+        reported = report.by_text["text.txt"].kl_divergence
+        assert divergence(model, each, tokens) == pytest.approx(reported, rel=0.02)
 
 
 def test_a_tower_and_a_draft_are_copied_as_they_are(tmp_path):

@@ -1,15 +1,18 @@
 import json
 import re
+from collections import Counter
 
 import pytest
 import torch
+from rich.progress import Progress
 
 from quantdock import QuantdockError
 from quantdock.modeling.evaluation import load_tokenizer
 from quantdock.quantize.data import self_calibration
 from quantdock.quantize.data.calibration import read_windows
-from quantdock.quantize.data.mixture import given_texts
+from quantdock.quantize.data.mixture import given_texts, mixed, own_windows
 from quantdock.quantize.data.text import TextSource
+from quantdock.quantize.model import whole
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.recipe import Recipe
 from tests.quantize.tiny import quantize
@@ -88,27 +91,57 @@ def test_bad_text_is_refused_before_any_work(dense, tmp_path, content, message):
 def test_text_that_is_just_enough_is_all_trained_on(dense, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefg " * 16)
     report = quantize(dense(), tmp_path / "out", calibration=tmp_path / "text.txt", samples=2)
-    assert {text: each.tokens for text, each in report.by_text.items()} == {
-        f"{kind} that the model wrote": 2 * 63 for kind in ("prose", "code", "chat")
-    }
+    assert list(report.by_text) == ["standard prose", "standard code", "standard chat"]
+
+
+def test_the_models_own_text_joins_the_given_text_and_makes_up_for_a_short_one(dense, tmp_path):
+    (tmp_path / "text.txt").write_text("a" * 63 * 50)
+    model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
+    model.open_files()
+
+    def origins(**settings):
+        recipe = Recipe(sequence_length=64, **settings)
+        given = given_texts([TextSource(tmp_path / "text.txt")], tokenizer, model, recipe)
+        own = own_windows(given, model, tokenizer, recipe, Progress(disable=True))
+        texts = mixed(given, own, model, tokenizer, recipe)
+        assert len(texts.held_out["text.txt"]) == 2
+        return "".join("g" if len(window.unique()) == 1 else "o" for window in texts.windows)
+
+    assert origins(samples=4) == "goggog" and origins(samples=4, own_text=0) == "gggg"
+    assert Counter(origins(samples=80)) == {"g": 48, "o": 32}
+    with pytest.raises(QuantdockError, match="50 windows of 64 tokens where 80"):
+        origins(samples=80, own_text=0)
+
+
+def test_no_held_out_window_is_trained_on(dense, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(300))))
+    model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
+    recipe = Recipe(sequence_length=64, samples=4)
+    texts = given_texts([TextSource(tmp_path / "text.txt")], tokenizer, model, recipe, spare=100)
+    every = [*texts.windows, *texts.spare, *(each.tokens for each in texts.held_out["text.txt"])]
+    assert (len(texts.windows), len(texts.spare)) == (4, 11)
+    assert len(torch.stack(every).unique(dim=0)) == 17
 
 
 @torch.no_grad()
 def test_a_model_too_large_for_memory_writes_the_same_text(dense, monkeypatch):
     model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
     model.open_files()
-    shares, kinds = [], list(self_calibration.KINDS)
-    roomy = self_calibration.write_windows(model, tokenizer, kinds, 120, 0, shares.append)
-    assert sum(shares) == pytest.approx(1)
+    shares, kinds = [], self_calibration.own_kinds(3, tokenizer)
+
+    def written():
+        with whole.whole_model(model):
+            return self_calibration.write_windows(model, tokenizer, kinds, 120, 0, shares.append)
+
+    roomy = written()
+    assert sum(shares) == pytest.approx(3)
     assert roomy.shape == (3, 120) and len(roomy.unique()) > 50
 
     held = []
-    monkeypatch.setattr(self_calibration, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(whole, "free_bytes", lambda _: 0)
     first, second = model.blocks.values()
     second.mlp.register_forward_hook(lambda *_: held.append(not first.mlp.up_proj.weight.is_meta))
-    assert torch.equal(
-        self_calibration.write_windows(model, tokenizer, kinds, 120, 0, shares.append), roomy
-    )
+    assert torch.equal(written(), roomy)
     assert held and not any(held)
 
 
@@ -121,7 +154,8 @@ def test_several_texts_share_the_windows_and_each_is_reported(cli, dense, tmp_pa
     sources.append(TextSource(tmp_path / "rows.csv", "body"))
     model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
     texts = given_texts(sources, tokenizer, model, Recipe(samples=12, sequence_length=64))
-    letters = "".join(chr(window.mode().values) for window in texts.windows)
+    held_out = [window.tokens for windows in texts.held_out.values() for window in windows]
+    letters = "".join(chr(window.mode().values) for window in [*texts.windows, *held_out])
     assert letters == "abcabcacacac" + "aabbcc"
 
     (tmp_path / "recipe.yaml").write_text("sequence_length: 64\nsamples: 3")
@@ -131,4 +165,5 @@ def test_several_texts_share_the_windows_and_each_is_reported(cli, dense, tmp_pa
     assert "twice" in cli(*command[:-2], "--calibration", sources[1].location)[2]
     code, printed, error = cli(*command, "--column", "", "--column", "", "--column", "body")
     assert code == 0, error
-    assert re.findall(r"tokens of (.*) \(perp", printed) == ["text.txt", "text.txt (2)", "rows.csv"]
+    reported = re.findall(r"tokens of (.*) \(perp", printed)
+    assert reported[:4] == ["text.txt", "text.txt (2)", "rows.csv", "standard prose"]

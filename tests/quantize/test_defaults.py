@@ -107,11 +107,13 @@ def test_no_local_name_is_published(dense, text, tmp_path):
     (home / "notes" / "a-login").mkdir(parents=True)
     shutil.copy(text, home / "notes" / "a-login")
     texts = [home / "a-login.txt", home / "notes" / "a-login"]
-    report = quantize(source, home / "out", method="rotorquant", calibration=texts, samples=2)
-    assert list(report.by_text) == ["a-login.txt", "a-login"]
+    report = quantize(
+        source, home / "out", method="rotorquant", calibration=texts, samples=2, distill=128
+    )
+    assert list(report.by_text)[:2] == ["a-login.txt", "a-login"]
     assert [name for name, data in contents(home / "out").items() if b"a-login" in data] == []
     meta = json.loads((home / "out" / "config.json").read_text())["quantization_config"]["meta"]
-    assert list(meta["quality"]) == ["local text", "local text (2)"]
+    assert list(meta["quality"])[:2] == ["local text", "local text (2)"]
 
 
 def test_a_folder_of_the_users_beside_the_output_stays(dense, text, tmp_path):
@@ -169,10 +171,12 @@ def test_faint_channels_do_no_harm(text, tmp_path, method, faintness, every):
             norm *= torch.where(torch.arange(128) % every == 0, every**0.5, faintness)
     source = save_dense(model, tmp_path / "dense")
     own, plain = (
-        quantize(source, tmp_path / each, method=each, calibration=text, held_out=8).kl_divergence
+        quantize(source, tmp_path / each, method=each, calibration=text, held_out=8).by_text[
+            "text.txt"
+        ]
         for each in (method, "rtn")
     )
-    assert own < 0.4 * plain
+    assert own.kl_divergence < 0.4 * plain.kl_divergence
 
 
 @pytest.mark.parametrize("method", ["omniquant", "rotorquant", "awq"])
@@ -181,7 +185,7 @@ def test_text_that_wakes_faint_channels_is_still_served(text, tmp_path, method):
     model.model.embed_tokens.weight[:100] *= torch.where(torch.arange(128) % 4 == 0, 2, 1e-2)
     source, unseen = save_dense(model, tmp_path / "dense"), LETTERS[:256] + 100
     for each in method, "rtn":
-        quantize(source, tmp_path / each, method=each, calibration=text)
+        quantize(source, tmp_path / each, method=each, calibration=text, own_text=0)
     own, plain = (
         divergence(model, dequantized_model(tmp_path / each), unseen) for each in (method, "rtn")
     )

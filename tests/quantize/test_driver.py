@@ -34,7 +34,8 @@ def test_the_command_writes_a_standard_folder_and_reports_it(cli, dense, tmp_pat
     assert config == json.loads((output / "quantize_config.json").read_text())
     labels = [config[key] for key in ("quant_method", "checkpoint_format", "bits", "desc_act")]
     assert labels == ["gptq", "gptq", 3, False]
-    assert config["meta"]["method"] == "omniquant" and config["meta"]["calibration"] == "local text"
+    assert config["meta"]["method"] == "omniquant"
+    assert re.fullmatch("local text, and .* the model wrote", config["meta"]["calibration"])
     checkpoint = Checkpoint(output)
     assert checkpoint.zero_points.all_ones == 0 and (output / "tokenizer.json").exists()
     assert not list(tmp_path.glob(".*"))

@@ -113,7 +113,7 @@ def test_the_reported_divergence_is_that_of_the_file(dense, tmp_path):
         report = quantize(source, output, calibration=text, **settings)
         tokens = torch.tensor(list(map(ord, "abcdefg " * 8)))[:-1]
         found = divergence(dequantized_model(source), dequantized_model(output), tokens)
-        assert report.kl_divergence == pytest.approx(found, rel=0.02)
+        assert report.by_text["text.txt"].kl_divergence == pytest.approx(found, rel=0.02)
 
 
 @pytest.mark.parametrize("is_copy", [True, False])

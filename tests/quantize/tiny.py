@@ -9,7 +9,7 @@ from quantdock.quantize.recipe_file import load_recipe
 from tests.vllm_plugin.folders import edited
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "opt", "mixtral"]
-SMALL = {"group_size": 32, "samples": 16, "sequence_length": 64, "held_out": 2}
+SMALL = {"group_size": 32, "samples": 16, "sequence_length": 64, "held_out": 2, "distill": 0}
 TOKENS = torch.randint(3, 256, (64,), generator=torch.Generator().manual_seed(0))
 
 

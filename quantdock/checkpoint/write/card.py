@@ -124,6 +124,8 @@ def _summary(model: Checkpoint, origin: Origin) -> Iterator[str]:
     if damage := origin.meta.get("damage"):
         yield f"**Rounding damaged this model:** {_code(damage)}"
     made = f"Converted from {origin.converted_from}" if origin.converted_from else "Quantized"
+    if "distillation" in origin.meta and not (origin.converted_from or _method(origin)):
+        made = "Quantized by another tool, and distilled"
     yield f"{made} by quantdock {version('quantdock')}. The original model's licence applies."
     sizes = Sizes.of(model)
     size = size_text(sizes.total_bytes)
@@ -185,10 +187,23 @@ def _quality(origin: Origin) -> Iterator[str]:
     if rows:
         yield "## Quality"
         when = "before the conversion, " * bool(origin.converted_from)
-        yield f"Measured against the original model, {when}on text that calibration did not use."
+        yield " ".join(
+            [
+                f"Measured against the original model, {when}on text that calibration did not use.",
+                *_texts_seen(origin.meta),
+            ]
+        )
         header = ["Text", *(title for title, _ in _FIGURES.values())]
         table = [header, ["---"] * len(header), *rows]
         yield "\n".join(f"| {' | '.join(row)} |" for row in table)
+
+
+def _texts_seen(meta: Mapping[str, Any]) -> Iterator[str]:
+    if calibration := meta.get("calibration"):
+        yield f"Calibration saw {_code(calibration)}."
+    done = meta.get("distillation")
+    if isinstance(done, dict) and isinstance(tokens := done.get("tokens"), int):
+        yield f"It was distilled on {tokens:,} tokens of {_code(done.get('text'))}."
 
 
 def _recipe(origin: Origin) -> Iterator[str]:

@@ -1,37 +1,39 @@
 """The windows of one run: an even mix of its texts, and some of each that are held out."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import cycle, islice
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from rich.progress import Progress
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.modeling.evaluation import check_vocabulary
+from quantdock.modeling.evaluation import Window, check_vocabulary
 from quantdock.quantize.data.calibration import read_windows
-from quantdock.quantize.data.self_calibration import KINDS
+from quantdock.quantize.data.scored_text import scored_windows
+from quantdock.quantize.data.self_calibration import own_kinds, write_windows
+from quantdock.quantize.data.standard import standard_texts
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.model.streamed_model import StreamedModel
+from quantdock.quantize.model.whole import whole_model
 from quantdock.quantize.recipe import Recipe
 
-OWN_TEXT = "text that the model wrote"
+OWN_TEXT = "prose, code and chat that the model wrote"
+_TOKENS_PER_INPUT = 10  # of the widest layer, so that its second moment is well estimated
+_FEWEST_SAMPLES = 32
 
 
 @dataclass(frozen=True)
 class Texts:
-    windows: Tensor  # [count, length]: those to train on, then the held-out ones
-    trained: int
-    held_out: list[str]  # the text that each of those comes from
+    windows: Tensor  # [count, length], to calibrate on
+    spare: Tensor  # more of the given texts, which only distillation trains on
+    held_out: dict[str, list[Window]] = field(default_factory=dict)  # by the name of their text
 
-    def with_own(self, windows: Tensor, kinds: list[str], trained: int) -> Texts:
-        """``windows`` are of ``kinds`` that the model wrote, and follow the given ones."""
-        held_out = [OWN_TEXT.replace("text", kind) for kind in kinds[trained - self.trained :]]
-        return Texts(torch.cat([self.windows, windows]), trained, held_out)
+
+def enough_samples(model: StreamedModel, length: int) -> int:
+    return max(_FEWEST_SAMPLES, -(-_TOKENS_PER_INPUT * model.widest_input // length))
 
 
 def names_of(sources: Sequence[TextSource], public: bool = False) -> list[str]:
@@ -48,6 +50,7 @@ def given_texts(
     tokenizer: Any,
     model: StreamedModel,
     recipe: Recipe,
+    spare: int = 0,
 ) -> Texts:
     """The sources take turns, and the longer ones make up for one that runs out."""
     samples, length = recipe.samples or 0, recipe.sequence_length
@@ -57,20 +60,23 @@ def given_texts(
             raise QuantdockError(
                 f"{type(model.module).__name__} cannot write its own text: give --calibration"
             )
-        return Texts(torch.zeros(0, length, dtype=torch.int64), 0, [])
+        return Texts(*torch.zeros(2, 0, length, dtype=torch.int64))
     names, listed = names_of(sources), " and ".join(map(str, sources))
     if tokenizer is None:
         raise QuantdockError(f"{model.folder} has no tokenizer, so it cannot read {listed}")
-    count = max(1, samples + recipe.held_out)
+    count = max(1, samples + recipe.held_out + spare)
     drawn = [read_windows(source, tokenizer, count, length, recipe.seed) for source in sources]
     for source, windows in zip(sources, drawn, strict=True):
+        check_vocabulary(windows, model.config.vocab_size, model.folder)
         if not len(windows) and len(sources) > 1:
             raise QuantdockError(f"{source} is shorter than one window of {length} tokens")
-    if (found := sum(map(len, drawn))) < max(1, samples):
+    is_topped_up = model.writes_text and recipe.own_text
+    needed = min(samples, enough_samples(model, length)) if is_topped_up else samples
+    if (found := sum(map(len, drawn))) < max(1, needed):
         fewer = f"pass --samples {found}, " if found else ""
         raise QuantdockError(
             f"{listed} {'have' if sources[1:] else 'has'} too little text: {found} windows of "
-            f"{length} tokens where {max(1, samples)} are needed; add text, {fewer}or leave out "
+            f"{length} tokens where {max(1, needed)} are needed; add text, {fewer}or leave out "
             "--calibration"
         )
     # A text's last windows are trained on only if the others do not suffice.
@@ -79,22 +85,50 @@ def given_texts(
         for text, windows in enumerate(drawn)
         for place in range(len(windows))
     )
-    trained = [(text, place) for _, place, text in turns[:samples]]
-    used = Counter(text for text, _ in trained)
-    held_out = [
-        (text, place)
+    trained = turns[: max(needed, min(samples, sum(not is_last for is_last, *_ in turns)))]
+    used = Counter(text for *_, text in trained)
+    rest = [turn for turn in turns if turn[1] >= used[turn[2]] + recipe.held_out][:spare]
+    every = torch.stack([drawn[text][place] for _, place, text in (*trained, *rest, turns[0])])
+    held_out = {
+        names[text]: list(map(Window, unused))
         for text, windows in enumerate(drawn)
-        for place in range(used[text], len(windows))[: recipe.held_out]
-    ]
-    windows = torch.stack([drawn[text][place] for text, place in trained + held_out] or [*drawn[0]])
-    check_vocabulary(windows, model.config.vocab_size, model.folder)
-    return Texts(windows, samples, [names[text] for text, _ in held_out])
+        if len(unused := windows[used[text] :][: recipe.held_out])
+    }
+    return Texts(every[: len(trained)], every[len(trained) : -1], held_out)
 
 
-def kinds_to_write(given: Texts, model: StreamedModel, tokenizer: Any, recipe: Recipe) -> list[str]:
-    """For each window that the sources do not supply."""
-    if not model.writes_text:
-        return []
-    kinds = list(KINDS) if tokenizer else ["text"]
-    trained = islice(cycle(kinds), (recipe.samples or 0) - given.trained)
-    return [*trained, *(kinds * recipe.held_out if not given.held_out else ())]
+def own_windows(
+    given: Texts, model: StreamedModel, tokenizer: Any, recipe: Recipe, progress: Progress
+) -> Tensor:
+    """What the sources leave to the model. Without a tokenizer, held-out windows too."""
+    samples, length = recipe.samples or 0, recipe.sequence_length
+    count = max(samples - len(given.windows), round(recipe.own_text * len(given.windows)))
+    count += recipe.held_out * (tokenizer is None)
+    if not (count and model.writes_text):
+        return given.windows[:0]
+    bar = progress.add_task(f"Writing {count * length:,} tokens of text", total=count)
+    with whole_model(model):
+        kinds = own_kinds(count, tokenizer)
+        own = write_windows(
+            model, tokenizer, kinds, length, recipe.seed, lambda done: progress.advance(bar, done)
+        )
+    progress.update(bar, completed=count)
+    return own
+
+
+def mixed(given: Texts, own: Tensor, model: StreamedModel, tokenizer: Any, recipe: Recipe) -> Texts:
+    """With the model's own windows spread among the given ones, and the standard texts held out."""
+    held_out, length = dict(given.held_out), recipe.sequence_length
+    if recipe.held_out and model.writes_text and tokenizer is None:
+        held_out["text that the model wrote"] = list(map(Window, own[: recipe.held_out]))
+        own = own[recipe.held_out :]
+    elif recipe.held_out and model.writes_text:
+        for kind, source in standard_texts().items():
+            windows = scored_windows(source, tokenizer, recipe.held_out, length)
+            tokens = torch.cat([window.tokens for window in windows])
+            check_vocabulary(tokens, model.config.vocab_size, model.folder)
+            held_out[f"standard {kind}"] = windows
+    # Some steps take only the first windows, or the last.
+    places = torch.cat([torch.arange(len(each)) / len(each) for each in (given.windows, own)])
+    windows = torch.cat([given.windows, own])[places.argsort(stable=True)]
+    return replace(given, windows=windows, held_out=held_out)

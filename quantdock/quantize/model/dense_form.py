@@ -23,7 +23,7 @@ class DenseForm:
         source.check_scales()
         self._dtype, self._stacks = own_dtype(source), dense_stacks(model, source)
         # Of each tensor: the layer or tensor that it is decoded from, or a stack's first.
-        self._origins = {stack.name: next(iter(stack.views)) for stack in self._stacks}
+        self.origins = {stack.name: next(iter(stack.views)) for stack in self._stacks}
         self.tensors = {stack.name: _empty(stack.shape, self._dtype) for stack in self._stacks}
         stacked = {layer for stack in self._stacks for layer in stack.views}
         for stored in (*source.layers, *source.dense_names):
@@ -31,10 +31,10 @@ class DenseForm:
                 name, shape = _name_and_shape(source, stored)
                 is_decoded = stored in source.layers or stored in source.scaled
                 dtype = self._dtype if is_decoded else source.files.headers[stored].dtype
-                self._origins[name], self.tensors[name] = stored, _empty(shape, dtype)
+                self.origins[name], self.tensors[name] = stored, _empty(shape, dtype)
 
     def read(self, name: str) -> Tensor:
-        origin, stacks = self._origins[name], [s for s in self._stacks if s.name == name]
+        origin, stacks = self.origins[name], [s for s in self._stacks if s.name == name]
         ((_, tensor),) = dense_tensors(self.checkpoint, [origin], self._dtype, stacks, False)
         return tensor
 

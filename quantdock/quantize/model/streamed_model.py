@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from quantdock.checkpoint.config.names import is_embedding
 from quantdock.checkpoint.config.reading import quantization_configs, read_spec
 from quantdock.checkpoint.read.architecture import is_for_another_host
 from quantdock.checkpoint.read.renaming import Naming
@@ -50,11 +51,19 @@ def _blocks_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
             yield prefix + name, child
 
 
+def choose_device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    usable, name = ["cpu", *gpus], name or ("cuda" if gpus else "cpu")
+    if (chosen := "cuda:0" if name == "cuda" else name) not in usable:
+        raise QuantdockError(f"--device is {name!r}, but this machine has {', '.join(usable)}")
+    return torch.device(chosen)
+
+
 class StreamedModel:
     """Until `open_files`, only the config is read."""
 
     def __init__(self, folder: Path, device: torch.device, trust_remote_code: bool = False):
-        self.folder, self.device = folder, device
+        self.folder, self.device, self._trusts = folder, device, trust_remote_code
         self.module = _skeleton(folder, trust_remote_code)
         self.config = self.module.config.get_text_config()
         self.blocks = dict(_blocks_in(self.module))  # a tower's too
@@ -127,6 +136,11 @@ class StreamedModel:
         for name, tensor in self.read([n for n in outer if n not in self._names[None]]).items():
             self._place(name, tensor)
 
+    def open_another(self, folder: Path, zero_points: str | None = None) -> "StreamedModel":
+        other = StreamedModel(folder, self.device, self._trusts)
+        other.open_files(zero_points)
+        return other
+
     def _check_unplaced(self, stored: str, name: str) -> None:
         """Dropping a real tensor would change the model. Stored rotary tables are harmless."""
         if is_recomputed(stored):
@@ -151,6 +165,16 @@ class StreamedModel:
                 "cannot follow"
             )
         raise QuantdockError(f"{self.folder}: tensor {name} is missing; give a whole model")
+
+    def packed_layer(self, name: str) -> str | None:
+        """The checkpoint's layer that decodes to exactly this matrix, if it has one."""
+        source = self.sources[name]
+        layer = source.expert or self.stored.origins[source.stored]
+        info = self.stored.checkpoint.layers.get(layer)
+        if info is None or is_embedding(layer):  # such a table is packed on its side
+            return None
+        shape = self.module.get_parameter(name).shape
+        return layer if shape == (info.out_features, info.in_features) else None
 
     def block_of(self, name: str) -> str | None:
         parts = name.split(".")
@@ -182,8 +206,8 @@ class StreamedModel:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:12]
 
-    def read(self, names: list[str]) -> dict[str, Tensor]:
-        """On the device, in float32. Tied names get one tensor."""
+    def read(self, names: list[str], dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+        """On the device: matrices in ``dtype``, the rest in float32. Tied names get one tensor."""
         readers: dict[str, list[str]] = defaultdict(list)
         for name in names:
             readers[self.source_of(name).stored].append(name)
@@ -193,13 +217,15 @@ class StreamedModel:
             release_freed_memory()
             for name in sharing:
                 if (source := self.sources[name]) not in made:
-                    made[source] = self.on_device(source.view(whole))
+                    is_matrix = name.endswith(".weight") and whole.ndim > 1
+                    own = dtype if is_matrix else torch.float32
+                    made[source] = self.on_device(source.view(whole), own)
                 tensors[name] = made[source]
             del whole  # before the next is decoded
         return tensors
 
-    def on_device(self, tensor: Tensor) -> Tensor:
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    def on_device(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        dtype = dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _place(self, name: str, tensor: Tensor) -> Tensor:
@@ -220,6 +246,6 @@ class StreamedModel:
             stack.callback(self._place, name, self._place(name, tensor))
         return stack
 
-    def loaded(self, block: str | None) -> ExitStack:
+    def loaded(self, block: str | None, dtype: torch.dtype = torch.float32) -> ExitStack:
         """Hold one block, or the embeddings and head, on the device."""
-        return self.holding(self.read(self._names[block]))
+        return self.holding(self.read(self._names[block], dtype))

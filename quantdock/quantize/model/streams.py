@@ -113,10 +113,13 @@ class Streams:
         name = self.calls[0].name if self.calls else None
         return name if name in self._model.blocks else None
 
-    def start(self, windows: Tensor, embeddings: Mapping[str, Tensor] | None = None) -> None:
-        """``embeddings`` take the place of those in the files."""
-        self._passes = [greenlet(partial(run_on, self._model, each[None])) for each in windows]
-        self._go_on([()] * len(windows), embeddings or {})
+    def start(
+        self, windows: Iterable[Tensor], embeddings: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """A pass takes a window, or a batch of them. ``embeddings`` replace those in the files."""
+        batches = map(torch.atleast_2d, windows)
+        self._passes = [greenlet(partial(run_on, self._model, each)) for each in batches]
+        self._go_on([()] * len(self._passes), embeddings or {})
 
     def advance(self) -> None:
         """Once every call has its output."""

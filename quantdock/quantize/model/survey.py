@@ -78,7 +78,7 @@ def _probe(model: StreamedModel, recipe: Recipe, advance: Callable[[], None]) ->
         if args and args[0].shape == tokens.shape and (args[0].cpu() == tokens).sum() > 8:
             embeddings[name] = None
 
-    head = _head_of(model)
+    head = head_of(model)
     with ExitStack() as stack, Streams(model, model.device, head) as streams:
         for name, module in model.module.named_modules():
             if isinstance(module, nn.Embedding) and model.block_of(name) is None:
@@ -97,7 +97,7 @@ def _probe(model: StreamedModel, recipe: Recipe, advance: Callable[[], None]) ->
     return Survey(blocks, tuple(embeddings), head)
 
 
-def _head_of(model: StreamedModel) -> str | None:
+def head_of(model: StreamedModel) -> str | None:
     head: Any = model.module.get_output_embeddings()
     names = (name for name, module in model.module.named_modules() if module is head)
     return next(names) if isinstance(head, nn.Linear) else None

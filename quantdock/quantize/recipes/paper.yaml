@@ -10,3 +10,4 @@ let_lr: 0.005
 augmented_loss: true
 error_feedback: false
 tuning_epochs: 0
+distill: 0

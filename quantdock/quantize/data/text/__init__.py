@@ -1,14 +1,16 @@
 """The one reader of text, for calibration and for scoring. It needs neither torch nor a model."""
 
 import os
+from collections.abc import Sequence
 from contextlib import closing
+from itertools import cycle
 from pathlib import Path
 
 from quantdock.errors import QuantdockError
 from quantdock.quantize.data.text.layouts import Chat, Document, columns_of, documents_in, length_of
 from quantdock.quantize.data.text.records import HUB_PREFIX, PlainText, records_of
 
-__all__ = ["Chat", "Document", "TextSource", "characters_for", "cut"]
+__all__ = ["Chat", "Document", "TextSource", "characters_for", "cut", "sources_of"]
 
 _FEWEST_CHARACTERS = 4_000_000
 _CHARACTERS_PER_TOKEN = 64  # four make a token, and windows are drawn from sixteen times the need
@@ -78,6 +80,18 @@ class TextSource:
             hint = f"; its columns are {columns}: name one with --column" if columns else ""
             raise QuantdockError(f"{self} holds no text where it was looked for{hint}")
         return found
+
+
+def sources_of(locations: Sequence[str], columns: Sequence[str]) -> list[TextSource]:
+    """From the flags --calibration and --column."""
+    if columns and not locations:
+        raise QuantdockError("--column names a column of --calibration: give that too")
+    if len(columns) not in (0, 1, len(locations)):
+        raise QuantdockError(
+            f"--column is given {len(columns)} times and --calibration {len(locations)}: give one "
+            "for all sources, or one for each, with '' where a source needs none"
+        )
+    return [TextSource(each, name or None) for each, name in zip(locations, cycle(columns or [""]))]
 
 
 def cut(document: Document, room: int) -> Document:

@@ -1,0 +1,135 @@
+"""The training loop. It ends with the best state on held-out text, which may be the first."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from rich.progress import Progress
+from torch import Tensor
+
+from quantdock.quantize.distillation import ranks
+from quantdock.quantize.distillation.lessons import Lessons
+from quantdock.quantize.distillation.predictions import Predictions
+from quantdock.quantize.distillation.storage import INPUT_SCALES, SCALES
+from quantdock.quantize.distillation.student import NORMS, TABLES, Student
+from quantdock.quantize.journal import Journal
+from quantdock.quantize.recipe import Recipe
+
+logger = logging.getLogger("quantdock")
+
+# Over the square root of the steps, so that noise alone moves things as far in a run of any length.
+_CODE_RATE = 0.2  # of a level
+_RATES = {SCALES: 0.02, INPUT_SCALES: 0.02, NORMS: 0.02, TABLES: 0.02}  # of their size, at 4 bits
+_COARSER = 1.5  # for each bit less
+_FEWEST_STEPS = 100  # for that rule
+_WARM_UP = 0.03
+_CHECKS = 4
+_SAVE_SECONDS = 60.0  # between saves at least, and ten times what one takes
+_STATE = "training"
+
+
+@dataclass
+class Best:
+    """Divergences are on the held-out lessons, by kind."""
+
+    first: dict[str, float]
+    score: float = 1.0  # their mean share of the first
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # none, while the start is best
+
+
+class Training:
+    def __init__(self, student: Student, lessons: Lessons, recipe: Recipe, batch: int) -> None:
+        self._student, self._lessons, self._batch = student, lessons, batch
+        windows = batch * ranks.count()
+        self.steps = -(-(recipe.distill or 0) // (windows * recipe.sequence_length))
+        generator, count = torch.Generator().manual_seed(recipe.seed), len(lessons.trained)
+        epochs = -(-self.steps * windows // count)
+        order = torch.cat([torch.randperm(count, generator=generator) for _ in range(epochs)])
+        self._order = order[: self.steps * windows].view(self.steps, -1, batch)[:, ranks.rank()]
+        coarseness = _COARSER ** (4 - student.bits)
+        groups = [
+            {"params": own, "peak": _RATES[part] * coarseness}
+            for part, own in student.parameters().items()
+        ]
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+
+    def run(self, journal: Journal, progress: Progress) -> dict[str, Tensor]:
+        """Gives the tensors to replace in the files. Only the first rank knows them."""
+        done, best = self._resume(journal)
+        bar = progress.add_task("Distilling", total=self.steps, completed=done)
+        checks = {math.ceil(self.steps * (n + 1) / _CHECKS) for n in range(_CHECKS)}
+        due = time.monotonic() + _SAVE_SECONDS
+        while done < self.steps:
+            self.step(done)
+            done += 1
+            progress.advance(bar)
+            if ranks.rank() == 0 and done in checks:
+                self._keep_if_better(best)
+            if ranks.rank() == 0 and ((now := time.monotonic()) >= due or done == self.steps):
+                self._save(journal, done, best)
+                due = time.monotonic() + max(_SAVE_SECONDS, 10 * (time.monotonic() - now))
+        return best.tensors
+
+    def step(self, number: int) -> None:
+        student, share = self._student, number / self.steps
+        pace = min((number + 1) / (_WARM_UP * self.steps), 1 - share)
+        pace /= math.sqrt(max(_FEWEST_STEPS, self.steps))
+        for layer in student.moving:
+            layer.rate = _CODE_RATE * pace
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["peak"] * pace
+        windows = (self._lessons.trained[place] for place in self._order[number].tolist())
+        batch = Predictions.stacked(windows, student.device)
+        with torch.enable_grad():
+            logits = student(batch.tokens)
+            logits.backward(batch.gradient(logits.detach()))
+        if ranks.count() > 1:
+            self._share_gradients()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _share_gradients(self) -> None:
+        every = [each for group in self._optimizer.param_groups for each in group["params"]]
+        own = [torch.zeros_like(each) if each.grad is None else each.grad for each in every]
+        sums = ranks.summed(torch.cat([each.flatten() for each in own]))
+        for each, total in zip(every, sums.split([each.numel() for each in every]), strict=True):
+            each.grad = total.view_as(each)
+
+    def divergences(self) -> dict[str, float]:
+        found = {}
+        for kind, windows in self._lessons.held_out.items():
+            total = 0.0
+            for start in range(0, len(windows), self._batch):
+                batch = Predictions.stacked(windows[start:][: self._batch], self._student.device)
+                total += float(batch.divergence(self._student(batch.tokens)))
+            found[kind] = total / (len(windows) * len(windows[0].tokens))
+        return found
+
+    def _keep_if_better(self, best: Best) -> None:
+        """A gain on one kind of text does not excuse a loss on another."""
+        now = self.divergences()
+        if all(now[kind] < first and first > 0 for kind, first in best.first.items()):
+            score = sum(now[kind] / first for kind, first in best.first.items()) / len(now)
+            if score < best.score:
+                best.score, best.tensors = score, self._student.tensors()
+
+    def _save(self, journal: Journal, done: int, best: Best) -> None:
+        state: dict[str, Any] = {"done": done, "best": vars(best)}
+        if done < self.steps:
+            state |= {"student": self._student.state(), "adam": self._optimizer.state_dict()}
+        journal.save(_STATE, state)
+        journal.progress = f"{done} of {self.steps} steps of distillation"
+
+    def _resume(self, journal: Journal) -> tuple[int, Best]:
+        if not journal.has(_STATE):
+            return 0, Best(self.divergences())
+        state = journal.load(_STATE, mapped=True)
+        if (done := state["done"]) < self.steps:
+            logger.warning("Resuming after step %d of %d", done, self.steps)
+            for own, saved in zip(self._student.state(), state["student"], strict=True):
+                own.copy_(saved)
+            self._optimizer.load_state_dict(state["adam"])
+        return done, Best(**state["best"])
