@@ -7,6 +7,7 @@ import typer
 
 from quantdock.cli.parts.checks import find_model
 from quantdock.cli.parts.options import AsJson, Model, Revision, ZeroPoints
+from quantdock.cli.parts.serving import serve_command
 from quantdock.errors import QuantdockError
 
 EXAMPLES = ["inspect my-model", "inspect google/gemma-2-9b-it --capability 7.5"]
@@ -17,7 +18,7 @@ def inspect(
     capability: Annotated[
         str | None,
         typer.Option(
-            help="Print the dtype and attention plan for such a GPU (7.5 is a T4) instead.",
+            help="Print the dtype, attention and kernel for such a GPU (7.5 is a T4) instead.",
             metavar="X.Y",
         ),
     ] = None,
@@ -36,11 +37,12 @@ def inspect(
     from quantdock.cli.parts.summary import summarize
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    summary = summarize(Checkpoint(source, revision, zero_points), source, device)
-    if revision:
-        summary["serve"] += f" --revision {revision}"
-    if zero_points:
-        summary["serve"] = f"QUANTDOCK_ZERO_POINTS={zero_points} {summary['serve']}"
+    summary = summarize(Checkpoint(source, revision, zero_points), device)
+    flags = ["--revision", revision] if revision else []
+    summary["serve"] = serve_command(source, *flags)
+    if zero_points:  # which only we would heed
+        command = serve_command(source, *flags, "--quantization", "quantdock")
+        summary["serve"] = f"QUANTDOCK_ZERO_POINTS={zero_points} {command}"
     print(json.dumps(summary, indent=2) if as_json else _as_text(summary))
     return None
 
@@ -57,6 +59,8 @@ def _as_text(summary: dict[str, Any]) -> str:
         )
         rows["bits per weight"] = f"{summary['bits_per_weight']:.2f} in the packed layers"
         rows["kernel"] = f"{summary['kernel']} (on {summary['device']})"
+        if summary["loads_without_quantdock"].get("vLLM"):
+            rows["kernel"] += " with --quantization quantdock; on a GPU vLLM otherwise uses its own"
     rows["serve"] = summary["serve"]
     return "\n".join(f"{label + ':':<17}{value}" for label, value in rows.items())
 
@@ -65,9 +69,15 @@ def _show_plan(source: str, revision: str | None, capability: str, as_json: bool
     from importlib.metadata import entry_points
 
     from quantdock.checkpoint.store.files import locate, read_config
+    from quantdock.cli.parts.summary import kernel_on
 
-    if not (config := read_config(locate(source, revision, weights=False))):
+    folder = locate(source, revision, weights=False)
+    if not (config := read_config(folder)):
         raise QuantdockError(f"{source} has no config.json to plan from")
     # The engine's adapter knows what the engine offers; the core does not.
     plan = entry_points(group="quantdock.planners")["vllm"].load()(config, capability)
-    print(json.dumps(vars(plan), indent=2) if as_json else plan)
+    kernel, reason = kernel_on(folder, capability, plan.dtype)
+    if as_json:
+        print(json.dumps(vars(plan) | {"kernel": kernel, "kernel_reason": reason}, indent=2))
+    else:
+        print(plan, f"kernel {kernel or 'none'}: {reason}", sep="\n")

@@ -35,7 +35,7 @@ def test_inspect_an_unlabelled_folder(cli):
     weights = 8 * report["packed_bytes"] / report["bits_per_weight"]
     assert report["saving"] == pytest.approx(1 - report["total_bytes"] / (kept + 2 * weights), 1e-3)
     assert report["kernel"] == ("cuda" if torch.cuda.is_available() else "cpu")
-    assert report["serve"].endswith("--quantization omniquant")
+    assert report["serve"] == f"vllm serve {folder} --host 127.0.0.1"
     assert report["serve"] in cli("inspect", folder)[1]
 
 
@@ -56,6 +56,21 @@ def test_inspect_plans_from_a_config_alone(cli, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     plan = json.loads(cli("inspect", tmp_path, "--capability", "7.5", "--json")[1])
     assert (plan["dtype"], plan["attention"]) == ("float16", "TRITON_ATTN")
+    assert plan["kernel"] is None
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 3, "group_size": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "\nkernel cuda: " in cli("inspect", tmp_path, "--capability", "7.5")[1]
+    assert "capability 7.5 or later" in cli("inspect", tmp_path, "--capability", "7.0")[1]
+
+
+def test_inspect_is_true_of_mixed_groups(cli, tmp_path):
+    per_layer = {"down_proj": {"bits": 8, "group_size": -1}, "o_proj": {"group_size": 8}}
+    dense = save_dense(tiny_model(num_hidden_layers=1), tmp_path / "dense")
+    mixed = quantize_folder(dense, tmp_path / "mixed", group_size=128, per_layer=per_layer)
+    report = json.loads(cli("inspect", mixed, "--json")[1])
+    assert (report["widths"], report["group_sizes"]) == ([4, 8], [-1, 8, 128])
+    assert "4/8-bit, group -1/8/128," in report["description"]
+    assert "kernel cuda+reference: " in cli("inspect", mixed, "--capability", "9.0")[1]
 
 
 def test_a_warning_is_one_line(cli, tmp_path):
@@ -104,7 +119,7 @@ def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, arguments, message):
     assert message in result.stdout + result.stderr and " torch\n" not in result.stderr
 
 
-@pytest.mark.parametrize("command", ["quantize", "convert", "inspect", "eval", "chat"])
+@pytest.mark.parametrize("command", ["quantize", "convert", "inspect", "eval", "lm-eval", "chat"])
 def test_help_has_examples_and_plain_switches(cli, command):
     code, out, _ = cli(command, "-h")
     assert code == 0 and f"\n    quantdock {command} " in out and "bool" not in out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from quantdock.checkpoint.config.reading import parse_spec, quantization_configs
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats.compressed_tensors import word_count
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.errors import QuantdockError
+from quantdock.errors import CheckpointWarning, QuantdockError
 from vllm_plugin.loading.row_order import as_vllm_expects
 
 # Methods that a user can name for a GPTQ file, and how each reads its zero points.
@@ -35,7 +36,7 @@ _FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
 
 
 def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
-    """`refusal`, for `quantdock inspect`."""
+    """`refusal`, for the commands."""
     if not checkpoint.layers:
         return None
     text = checkpoint.config.get("text_config") or {}
@@ -43,7 +44,8 @@ def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
     settings = settings or quantization_configs(checkpoint.folder).get(
         str(checkpoint.folder / modelopt.SIDE_FILE)
     )
-    return refusal(settings or {}, checkpoint)
+    with warnings.catch_warnings(action="ignore", category=CheckpointWarning):  # already given
+        return refusal(settings or {}, checkpoint)
 
 
 def refusal(
