@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.write.model_files import some_of
 from quantdock.cli.parts.checks import check_output, find_model
 from quantdock.cli.parts.options import (
@@ -17,13 +18,20 @@ from quantdock.cli.parts.options import (
     TrustRemoteCode,
     ZeroPoints,
 )
+from quantdock.cli.parts.serving import serve_command
 from quantdock.errors import QuantdockError
 
 EXAMPLES = [
     "quantize my-run --calibration train.jsonl -o my-model",
     "quantize my-run --size 4.5GB --dry-run",
     "quantize HuggingFaceTB/SmolLM2-135M-Instruct --recipe quick -o smol",
+    "quantize my-run --target vllm --size 6GB -o for-stock-vllm",
 ]
+_NAMES = "method", "target", "rotation", "codebook"
+_WITHOUT_TARGET = (
+    "This model is for an engine that has quantdock. For one that has not, add "
+    "--target vllm, transformers or tgi."
+)
 
 
 def quantize(
@@ -35,6 +43,13 @@ def quantize(
     method: Annotated[
         str | None,
         typer.Option(help="omniquant (the default), rotorquant, awq or rtn.", metavar="NAME"),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            help="vllm, transformers or tgi: write what that engine loads without quantdock.",
+            metavar="ENGINE",
+        ),
     ] = None,
     bits: Annotated[
         float | None,
@@ -159,38 +174,59 @@ def quantize(
 
     from quantdock.quantize.recipe import Recipe
     from quantdock.quantize.recipe_file import load_recipe
+    from quantdock.quantize.sizing.stock import check_settings, stock_of
 
     flags = {key: value for key, value in context.params.items() if key in Recipe.model_fields}
-    flags |= {key: flags[key].lower() for key in ("method", "rotation", "codebook") if flags[key]}
+    flags |= {key: flags[key].lower() for key in _NAMES if flags[key]}
     settings = load_recipe(recipe, **flags | {"symmetric": symmetric or None})
+    check_settings(settings, replay is not None)
     for text in texts:
         text.check()
 
     from quantdock.cli.parts.progress import progress_bars
     from quantdock.quantize import driver
 
-    with progress_bars() as progress:
-        run = driver.Run(
-            model,
-            settings,
-            calibration=texts,
-            replay=replay and replay.expanduser(),
-            revision=revision,
-            zero_points=zero_points,
-            device=device,
-            trust_remote_code=trust_remote_code,
-            progress=progress,
-        )
+    progress, stock = progress_bars(), stock_of(settings)
+    run = driver.Run(
+        model,
+        settings,
+        calibration=texts,
+        replay=replay and replay.expanduser(),
+        revision=revision,
+        zero_points=zero_points,
+        device=device,
+        trust_remote_code=trust_remote_code,
+        progress=progress,
+    )
+    if not stock:
+        _print_lines([_WITHOUT_TARGET])
+    locate(model, revision)  # under our own bars, the hub's would be drawn again and again
+    with progress:
         if dry_run or output is None:
             return _print_lines(run.dry_run())
         report = run.quantize(output, overwrite, repo_id, _print_lines, allow_damage)
     print(f"Wrote {output}", *report.lines(), sep="\n")
     if report.left_out:
         print(f"Left out, as loading does not need them: {some_of(report.left_out)}")
-    folder = str(output if not str(output).startswith("-") else output.absolute())
+    refusals = report.refusals_of_engines_alone
+    if stock and (reason := refusals.get(stock.title)):
+        raise QuantdockError(f"{output} was written, but it needs quantdock after all: {reason}")
+    if not stock and (needing := [engine for engine, reason in refusals.items() if reason]):
+        flags_for = " or ".join(f"--target {engine.lower()}" for engine in needing)
+        print(f"For a model that loads without quantdock, add {flags_for}")
     if not report.damage:
-        print(f"Serve it with: {shlex.join(['vllm', 'serve', folder, '--host', '127.0.0.1'])}")
+        print(_how_to_use(output, settings.target))
     return None
+
+
+def _how_to_use(output: Path, target: str | None) -> str:
+    if target == "transformers":
+        call = f"AutoModelForCausalLM.from_pretrained({str(output)!r})"
+        return f"With compressed-tensors installed, load it by: {call}"
+    if target == "tgi":
+        command = ["text-generation-launcher", f"--model-id={output}", "--hostname", "127.0.0.1"]
+        return f"Serve it with: {shlex.join(command)}"
+    return f"Serve it with: {serve_command(output)}"
 
 
 def _print_lines(lines: list[str]) -> None:

@@ -43,13 +43,18 @@ from quantdock.quantize.report import (
 from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.quantize.sizing.budget import Budget
-from quantdock.quantize.sizing.choices import allocate
 from quantdock.quantize.sizing.summary import allocation_lines
+from quantdock.quantize.sizing.targets import allocate_for_target, check_model
 
 logger = logging.getLogger("quantdock")
 
-_LAYOUTS = {"gptq": "GPTQ (v1 zero points)", "gptq_v2": "GPTQ (v2 zero points)", "awq": "AWQ GEMM"}
 _GPU_TOKENS = 1 << 17  # to calibrate on, where that takes seconds
+_LAYOUTS = {
+    "gptq": "GPTQ (v1 zero points)",
+    "gptq_v2": "GPTQ (v2 zero points)",
+    "awq": "AWQ GEMM",
+    "compressed-tensors": "compressed-tensors",
+}
 _SHARD_BYTES = 1 << 30
 
 
@@ -76,6 +81,7 @@ class Run:
         self.model = model = StreamedModel(folder, choose_device(device), trust_remote_code)
         if replay is not None:
             _check_replay(recipe)
+        check_model(recipe, model)
         self._trains = recipe.method != "rtn" and replay is None
         self._recipe = _with_defaults(recipe, model, self._trains)
         self._tokenizer = load_tokenizer(folder, trust_remote_code)
@@ -98,7 +104,7 @@ class Run:
         announce: Callable[[list[str]], None] = lambda _: None,
         allow_damage: bool = False,
     ) -> Report:
-        """``announce`` is given the widths, if there is a budget."""
+        """``announce`` is given the widths, if there is a budget or a target."""
         model = self.model
         # A shard waits in memory until it is full, so it should not outweigh the block at work.
         shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
@@ -108,7 +114,7 @@ class Run:
         with open_journal(writer.output, self._settings()) as journal:
             texts = self._texts(journal)
             allocation, lines = self._settle(texts, journal)
-            if self._recipe.has_budget:
+            if self._recipe.has_budget or self._recipe.target:
                 announce(lines)
             if not allow_damage:
                 _refuse_blind_rounding(allocation, texts)
@@ -181,7 +187,7 @@ class Run:
         if self._replay is not None:
             replay = Replay(self._replay, self._survey)
             method, self._recipe = replay.quantize_block, _replaying(replay, self._recipe)
-        self._allocation = allocate(model, self._survey, self._recipe)
+        self._allocation = allocate_for_target(model, self._survey, self._recipe)
         self._budget, self._recipe = Budget(model, self._allocation), self._allocation.recipe
         return method
 

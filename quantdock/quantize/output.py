@@ -5,7 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from quantdock import __version__
+from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
+from quantdock.checkpoint.formats import COMPRESSED_TENSORS
+from quantdock.checkpoint.write import one_scheme
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.data.mixture import OWN_TEXT, names_of
@@ -36,10 +39,17 @@ def write_model(
     for name, stored in model.stored_tensors().items():
         if name not in replaced:
             writer.add(name, model.stored.read(stored))
+    has_zeros = not allocation.recipe.symmetric
+    schemes = {
+        m.name: Scheme(*each, has_zeros=has_zeros) for m, each in allocation.packed().items()
+    }
     for part in parts:
         weights, dense = journal.load_block(part)
         for name, weight in weights.items():
-            writer.add_layer(name, target, weight)
+            if target == COMPRESSED_TENSORS:
+                one_scheme.add_layer(writer, name, weight, schemes[name])
+            else:
+                writer.add_layer(name, target, weight)
         for name, tensor in dense.items():
             writer.add(name, tensor)
     source = model.stored.checkpoint
@@ -48,14 +58,22 @@ def write_model(
         journal.has_block(EMBEDDINGS) and allocation.head and not allocation.tied
     ):
         config = _untied(config)
-    writer.write_config(config, allocation.config(target, **stated))
+    if target == COMPRESSED_TENSORS:
+        settings = one_scheme.stock_config(schemes, writer.dense_matrices) | {
+            "meta": stated["meta"]
+        }
+        if allocation.recipe.target == "transformers":
+            settings["dequantize"] = True  # its only way to read zero points
+    else:
+        settings = allocation.config(target, **stated)
+    writer.write_config(config, settings)
     writer.finish()
     return target
 
 
 def _target(allocation: Allocation, journal: Journal, parts: list[Any]) -> str:
-    if allocation.recipe.method in ("awq", "rotorquant"):
-        return allocation.recipe.method
+    if allocation.recipe.layout != "gptq":
+        return allocation.recipe.layout
     # Only a replay can give a zero point of 0, which the first version cannot store.
     weights = (weight for part in parts for weight in journal.load_block(part)[0].values())
     has_zero = allocation.recipe.samples is None and allocation.recipe.method == "omniquant"

@@ -79,6 +79,7 @@ class Recipe(_Strict):
     method: Literal["omniquant", "rotorquant", "awq", "rtn"] = "omniquant"
     bits: Annotated[float, AfterValidator(_check_bits), PlainSerializer(_check_bits)] = 4
     size: Size | None = None
+    target: Literal["vllm", "transformers", "tgi"] | None = None  # loads it without quantdock
     head_bits: Bits | None = None
     embedding_bits: Bits | None = None
     group_size: GroupSize = 128
@@ -116,6 +117,13 @@ class Recipe(_Strict):
         """Whether the group sizes are too. Rotated groups gain little by being small."""
         is_open = "group_size" not in self.model_fields_set and self.method != "rotorquant"
         return self.size is not None and is_open
+
+    @property
+    def layout(self) -> str:
+        """The format that is written."""
+        if self.target:
+            return "gptq" if self.target == "tgi" else "compressed-tensors"
+        return self.method if self.method in ("awq", "rotorquant") else "gptq"
 
     @property
     def folds_scales(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.config.dialects import TITLES, compressed_tensors
+from quantdock.checkpoint.config.dialects import TITLES
 from quantdock.checkpoint.config.names import has_token_rows, is_embedding, usual_name
 from quantdock.checkpoint.config.reading import quantization_configs
 from quantdock.checkpoint.config.scheme import Scheme
@@ -248,9 +248,10 @@ def _write_packed(
             schemes[name] = common or scheme_of(weight)
             if is_uniform and schemes[name] != next(iter(schemes.values())):
                 refused[_MIXED].append(name)
-            writer.add_layer(name, target, weight)
-            if common and common.has_zeros and weight.is_symmetric:
-                writer.add(f"{name}.weight_zero_point", one_scheme.packed_zero_points(weight))
+            if common:
+                one_scheme.add_layer(writer, name, weight, common)
+            else:
+                writer.add_layer(name, target, weight)
     if refused:
         reasons = "; ".join(f"{_some(layers)}: {reason}" for reason, layers in refused.items())
         raise QuantdockError(
@@ -284,8 +285,7 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
     matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
     skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]
     if target == COMPRESSED_TENSORS:
-        ignored = (name for name in skipped if not is_embedding(name))
-        return one_scheme.widest_first(compressed_tensors.write(schemes, ignored))
+        return one_scheme.stock_config(schemes, skipped)
     skipped = [name for name in skipped if re.search(r"\.\d+\.", name)]  # inside the blocks
     dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
     dynamic |= {

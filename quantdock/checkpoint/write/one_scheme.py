@@ -5,15 +5,20 @@ first group. So only an export with a single group is right wherever it loads.
 """
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from quantdock.checkpoint.config.dialects import compressed_tensors
+from quantdock.checkpoint.config.names import is_embedding, is_head
 from quantdock.checkpoint.config.scheme import WHOLE, Scheme
+from quantdock.checkpoint.formats import COMPRESSED_TENSORS
 from quantdock.checkpoint.formats.compressed_tensors import word_count
 from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.weight import AFFINE, Weight
 from quantdock.weight.packing import pack_bits
 from quantdock.weight.sharding import COLUMN_BLOCK
@@ -68,14 +73,22 @@ def under(scheme: Scheme, weight: Weight) -> Weight:
     )
 
 
-def packed_zero_points(weight: Weight) -> Tensor:
-    """For a symmetric layer, which would store none, under a scheme that promises them."""
-    assert weight.zeros is not None
-    words = word_count(weight.out_features, weight.bits, straddles=True)
-    return pack_bits(weight.zeros.T.contiguous(), weight.bits)[:, :words].T
+def add_layer(writer: CheckpointWriter, name: str, weight: Weight, scheme: Scheme) -> None:
+    writer.add_layer(name, COMPRESSED_TENSORS, weight)
+    if scheme.has_zeros and weight.is_symmetric:  # it stores none, but the scheme promises them
+        assert weight.zeros is not None
+        words = word_count(weight.out_features, weight.bits, straddles=True)
+        zeros = pack_bits(weight.zeros.T.contiguous(), weight.bits)[:, :words].T
+        writer.add(f"{name}.weight_zero_point", zeros)
 
 
-def widest_first(config: dict[str, Any]) -> dict[str, Any]:
-    """Then Transformers fails on a narrower layer's shape, where it would misread a wider one."""
-    groups = sorted(config["config_groups"].values(), key=lambda each: -each["weights"]["num_bits"])
+def stock_config(schemes: Mapping[str, Scheme], dense: Iterable[str]) -> dict[str, Any]:
+    """``dense`` names the matrices that are not packed."""
+    config = compressed_tensors.write(schemes, (name for name in dense if not is_embedding(name)))
+    groups = list(config["config_groups"].values())
+    # For vLLM a head is no "Linear", which is all that the first group targets.
+    named = {name for group in groups for name in group["targets"]}
+    groups[0]["targets"] += [name for name in schemes if is_head(name) and name not in named]
+    # Then Transformers fails on a narrower layer's shape, where it would misread a wider one.
+    groups.sort(key=lambda each: -each["weights"]["num_bits"])
     return config | {"config_groups": {f"group_{i}": each for i, each in enumerate(groups)}}

@@ -49,6 +49,7 @@ class CheckpointWriter:
         self._used = self._total_bytes = 0
         self._shards: list[list[str]] = []
         self._names: set[str] = set()
+        self.dense_matrices: list[str] = []  # by their layers' names
         self._finished = False
         self._destination.check()
         # Read now, so that a damaged one is found before any work.
@@ -86,6 +87,8 @@ class CheckpointWriter:
         if name in self._names:
             raise QuantdockError(f"{self._source or self.output}: two tensors would be {name}")
         self._names.add(name)
+        if tensor.ndim == 2 and name.endswith(".weight"):
+            self.dense_matrices.append(name.removesuffix(".weight"))
         if self._used + tensor.nbytes > len(self._buffer):
             self._flush()
             if tensor.nbytes > len(self._buffer):

@@ -22,6 +22,7 @@ class Matrix:
     shape: tuple[int, int]
     unit: str  # those of one unit run as one product, so they get one width
     choices: tuple[Precision | None, ...]  # None leaves it dense
+    bundle: str | None = None  # a larger unit, where the target engine has one
 
 
 @dataclass(frozen=True)

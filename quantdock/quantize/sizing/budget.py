@@ -33,7 +33,7 @@ class Budget:
         self._units: dict[object, list[Matrix]] = defaultdict(list)
         for matrix in allocation.matrices:
             widths = tuple(stated and stated.bits for stated in matrix.choices)
-            self._units[matrix.unit, widths].append(matrix)
+            self._units[matrix.bundle or matrix.unit, widths].append(matrix)
         stored = model.stored_tensors()
         self._dense_bytes = sum(
             model.stored.tensors[source].nbytes + len(name) + _HEADER_BYTES
@@ -107,12 +107,12 @@ class Budget:
 @functools.cache
 def _packed_size(shape: tuple[int, int], precision: Precision, recipe: Recipe) -> tuple[int, int]:
     """Bytes and tensors, as the format itself writes them. They grow in step with the rows."""
-    kind = {"rotation": recipe.rotation} if recipe.method == "rotorquant" else {}
-    write = TARGETS.get(recipe.method, TARGETS["gptq"]).write
+    rotation = recipe.rotation if recipe.method == "rotorquant" else None
+    write = TARGETS[recipe.layout].write
     has_trellis = gets_trellis(precision, recipe)
     with torch.random.fork_rng(devices=[]):
         weights = [
-            random_weight(rows, shape[1], *precision, **kind)  # type: ignore[arg-type]
+            random_weight(rows, shape[1], *precision, symmetric=recipe.symmetric, rotation=rotation)
             for rows in (32, 64)
         ]
     one, two = (write(with_trellis(each) if has_trellis else each).values() for each in weights)

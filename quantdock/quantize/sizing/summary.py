@@ -19,6 +19,7 @@ def allocation_lines(allocation: Allocation, file_bytes: int, estimate: float | 
     units: dict[object, list[Matrix]] = defaultdict(list)
     for matrix in allocation.matrices:
         units[matrix.unit, matrix.choices].append(matrix)
+    shows_groups = allocation.recipe.chooses_groups or allocation.recipe.target
     kinds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for unit in units.values():
         first, setting = unit[0], unit[0].choices[0]
@@ -26,7 +27,7 @@ def allocation_lines(allocation: Allocation, file_bytes: int, estimate: float | 
         kind = ", ".join([name.removesuffix(TOKEN_ROWS), *(n.rpartition(".")[2] for n in rest)])
         kind += " and the head" * (first.path == allocation.tied)
         width = f"{setting.bits} bits" if setting else "dense"
-        width += f"/{setting.group_size}" if setting and allocation.recipe.chooses_groups else ""
+        width += f"/{setting.group_size}" if setting and shows_groups else ""
         kinds[kind][width] += map(int, re.findall(r"\.(\d+)\.", first.name)[:1])
     lines = [title + ("" if estimate is None else f", and a measured cost of {estimate:.4f} in KL")]
     for kind, widths in kinds.items():
