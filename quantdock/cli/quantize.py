@@ -1,7 +1,6 @@
 """``quantdock quantize``."""
 
 import shlex
-from itertools import cycle
 from pathlib import Path
 from typing import Annotated
 
@@ -153,21 +152,13 @@ def quantize(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Quantize a model, one block at a time. Run it again to resume a stopped run."""
-    from quantdock.quantize.data.text import TextSource
+    from quantdock.quantize.data.text import sources_of
 
-    sources, columns = calibration or [], column or [""]
-    if column and not sources:
-        raise QuantdockError("--column names a column of --calibration: give that too")
-    if len(columns) not in (1, len(sources)):
-        raise QuantdockError(
-            f"--column is given {len(columns)} times and --calibration {len(sources)}: give one "
-            "for all sources, or one for each, with '' where a source needs none"
-        )
     if output is None and not dry_run:
         raise typer.BadParameter("name the folder to write.", param_hint="'--output' / '-o'")
     if replay is not None and not replay.expanduser().is_file():
         raise QuantdockError(f"{replay}: no such file")
-    texts = [TextSource(each, name or None) for each, name in zip(sources, cycle(columns))]
+    texts = sources_of(calibration or [], column or [])
     found = find_model(model, revision)
     if output is not None and not dry_run:
         check_output(output, overwrite, found, repo_id)

@@ -80,7 +80,7 @@ def test_the_advice_can_be_run(cli, models):
     dense, _, narrow = models
     printed = cli("eval", narrow, "--baseline", dense, *FEW)[1]
     commands = re.findall(r": quantdock (quantize .*) -o NEW", printed)
-    assert len(commands) == 2
+    assert len(commands) == 2 and f"quantdock distill {narrow} --original {dense}" in printed
     for command in commands:
         flags = "--dry-run", "--calibration", __file__, "--samples", 2
         code, _, error = cli(*shlex.split(command), *flags)

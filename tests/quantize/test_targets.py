@@ -35,6 +35,8 @@ def weight_bytes(folder):
         *slow(
             ("gemma2", {"method": "omniquant", "bits": 2}),
             ("opt", {"method": "awq"}),
+            ("mixtral", {"method": "omniquant", "bits": 3, "distill": 1024}),
+            ("llama", {"method": "omniquant", "bits": 3, "distill": 1024}),
             ("qwen3", {"group_size": -1, "layers": [{"match": "o_proj", "skip": True}]}),
         ),
     ],

@@ -94,7 +94,7 @@ def evaluate(
     for source in texts.values():
         source.check()
 
-    from quantdock.checkpoint.read.overview import Sizes
+    from quantdock.checkpoint.read.overview import Sizes, size_text
     from quantdock.checkpoint.read.reader import Checkpoint
     from quantdock.cli.evaluate import verdict
     from quantdock.cli.evaluate.results import table
@@ -114,9 +114,11 @@ def evaluate(
         print(json.dumps((each[0] if len(each) == 1 else {}) | extent, indent=2))
     else:
         print(_extent(exam, text, results[0].figures["tokens"], cache))
-        first_row = (baseline, Sizes.of(original).total_bytes) if baseline and original else None
+        if original:
+            size, own = size_text(Sizes.of(original).total_bytes), results[0].figures
+            print(f"Baseline: {baseline}, {size}, perplexity {own['baseline_perplexity']:,.2f}")
         lines = verdict.lines(results, files, baseline, cache, max_kl)
-        print("", *table(results, first_row), "", *lines, sep="\n", flush=True)
+        print("", *table(results), "", *lines, sep="\n", flush=True)
     if max_kl is not None and (over := [r for r in results if r.divergence.mean > max_kl]):
         figures = ", ".join(f"{result.name} has {result.divergence.mean:.4g}" for result in over)
         raise QuantdockError(f"KL divergence is over --max-kl {max_kl:g}: {figures}")

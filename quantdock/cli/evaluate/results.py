@@ -84,18 +84,14 @@ def _mapped(function: Callable[[float], float], found: Estimate) -> list[float] 
     return list(map(function, bounds)) if bounds else None
 
 
-def table(results: Sequence[Result], baseline: tuple[str, int] | None) -> list[str]:
-    """``baseline`` is its name and its bytes."""
+def table(results: Sequence[Result]) -> list[str]:
     rows = []
-    if baseline:
-        stated = f"{results[0].figures['baseline_perplexity']:,.2f}"
-        rows.append({"Model": baseline[0], "Size": size_text(baseline[1]), "Perplexity": stated})
-        rows[0]["Loss"] = "(baseline)"
     for result in results:
         rows.append({"Model": result.name, "Size": size_text(result.nbytes)} | _cells(result))
-        rows += [{"Model": f"  {part.name}"} | _cells(part) for part in result.by_text()]
-    titles = list(rows[bool(baseline)])
-    lines = [titles, *([row.get(title, "") for title in titles] for row in rows)]
+        rows += [
+            {"Model": f"  {part.name}", "Size": ""} | _cells(part) for part in result.by_text()
+        ]
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
@@ -105,16 +101,22 @@ def _cells(result: Result) -> dict[str, str]:
 
     def ranged(key: str, style: str) -> str:
         bounds = [format(each, style) for each in figures.get(f"{key}_interval", ())]
-        return format(figures[key], style) + f" ({' to '.join(bounds)})" * bool(bounds)
+        return format(figures[key], style) + f" ({'-'.join(bounds)})" * bool(bounds)
+
+    def with_margin(key: str, style: str) -> str:
+        margins = [abs(each - figures[key]) for each in figures.get(f"{key}_interval", ())]
+        return format(figures[key], style) + (f" ±{max(margins):,.1%}" if margins else "")
 
     if "kl_divergence" not in figures:
         worst = f"{figures['worst_percent_loss']:.2f} nats"
         return {"Perplexity": ranged("perplexity", ",.2f"), "Loss on the worst 1%": worst}
-    words = map(loss_at, figures.get("kl_divergence_interval", [figures["kl_divergence"]]))
+    divergence = figures["kl_divergence"]
+    words = map(loss_at, figures.get("kl_divergence_interval", [divergence]))
     return {
-        "Perplexity": f"{figures['perplexity']:,.2f}, {ranged('perplexity_change', '+z,.1%')}",
-        "KL divergence": ranged("kl_divergence", "z.4f"),
+        "Perplexity": f"{figures['perplexity']:,.2f}",
+        "Change": with_margin("perplexity_change", "+z,.1%"),
+        "KL divergence": ranged("kl_divergence", ".3f" if divergence > 0.01 else "z.4f"),
         "Worst 1%": f"{figures['worst_percent_kl']:z.2f}",
-        "Same token": ranged("top1_agreement", ".0%"),
+        "Same token": with_margin("top1_agreement", ".1%"),
         "Loss": " to ".join(dict.fromkeys(words)),
     }

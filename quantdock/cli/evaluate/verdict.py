@@ -57,7 +57,7 @@ def _comparisons(results: Sequence[Result]) -> Iterator[str]:
             continue
         claim = "is closer to the baseline" if has_baseline else "predicts this text better"
         yield (
-            f"{better.name} {claim} than {worse.name}, by {excess:.4f} +/- {margin:.4f} nats a "
+            f"{better.name} {claim} than {worse.name}, by {excess:.4f} ± {margin:.4f} nats a "
             f"token{', and no larger' * (better.nbytes <= worse.nbytes)}."
         )
 
@@ -93,8 +93,8 @@ def _next_steps(
         yield f"A better cache: {f'--kv-cache-dtype {wider[0]}' if wider else 'the usual one'}"
     if not (original and model.layers):
         return
-    recipe = (recorded_meta(model) or {}).get("recipe")
-    target = recipe.get("target") if isinstance(recipe, dict) else None
+    meta = recorded_meta(model) or {}
+    target = meta["recipe"].get("target") if isinstance(meta.get("recipe"), dict) else None
 
     def quantize(size: float, *flags: str) -> str:
         flags += ("--target", str(target)) if target else ()
@@ -108,6 +108,9 @@ def _next_steps(
     if not wants_better:
         yield f"Smaller: {quantize(result.nbytes / _STEP, *trellis * has_trellis)}"
         return
+    if not (meta.get("distillation") or model.files.is_translated):
+        command = ["quantdock", "distill", result.name, "--original", original, "-o", "NEW"]
+        yield f"Better in the same format, on a GPU: {shlex.join(command)}"
     is_narrow = min(layer.bits for layer in model.layers.values()) <= 4
     if is_narrow and not (has_trellis or target):
         yield f"Better at this size, for quantdock only: {quantize(result.nbytes, *trellis)}"
