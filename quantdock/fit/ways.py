@@ -66,11 +66,13 @@ class Way:
 
     @property
     def host_memory(self) -> float:
-        """For the experts of all ranks."""
+        """For all ranks. Beside what a card lacks, the host holds the experts that it caches."""
         if self.expert_memory is None:
             return 0
         experts = self.parts.experts
-        return self.ranks * (min(experts, 4 * (experts - self.expert_memory)) + _HOST_PROCESS)
+        lacking = experts - self.expert_memory
+        hosted = max(3 * lacking, 2 * experts / self.parts.expert_blocks) + lacking
+        return self.ranks * (min(experts, hosted) + _HOST_PROCESS)
 
     @cached_property
     def rate(self) -> float:
