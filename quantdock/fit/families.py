@@ -57,9 +57,12 @@ def read_shape(config: dict[str, Any], folder: Path | None) -> Shape:
 
 
 def counted_shape(folder: Path) -> Shape:
+    import torch
+
     from quantdock.checkpoint.read.skeleton import empty_model
 
-    model = empty_model(folder)
+    with torch.device("meta"):  # or each tensor is allocated for a moment
+        model = empty_model(folder)
     if not model.can_generate():
         raise QuantdockError(f"{type(model).__name__} writes no text")
     model.tie_weights()

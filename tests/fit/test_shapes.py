@@ -19,7 +19,7 @@ BASIC = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "vocab_size": 2048,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 131072,
     "pad_token_id": None,
 }
 SIZES = "expert", "linear_", "lora_rank", "_head_dim", "moe_intermediate"
@@ -75,7 +75,7 @@ def test_what_cannot_be_sized_is_refused(change, message, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_packed_folder_weighs_the_same_by_headers_and_by_config(family, tmp_path):
-    dense = save_dense(tiny_model(family).half(), tmp_path / "dense")
+    dense = save_dense(tiny_model(family, hidden_size=256).half(), tmp_path / "dense")
     packed = quantize_folder(dense, tmp_path / "packed", bits=3, group_size=128, lm_head=True)
     on_disk = Sizes.of(Checkpoint(packed))
     by_headers = open_source(str(packed)).widths
