@@ -8,7 +8,18 @@ from typing import Annotated, Any
 import typer
 
 from quantdock import __version__
-from quantdock.cli import bench, chat, convert, doctor, evaluate, harness, inspect, plan, quantize
+from quantdock.cli import (
+    bench,
+    chat,
+    convert,
+    distill,
+    doctor,
+    evaluate,
+    harness,
+    inspect,
+    plan,
+    quantize,
+)
 from quantdock.cli.parts.quiet import hush_imports
 from quantdock.errors import CheckpointWarning, QuantdockError
 
@@ -27,6 +38,7 @@ app = typer.Typer(
 )
 app.command(epilog=_examples(plan.EXAMPLES))(plan.plan)
 app.command(epilog=_examples(quantize.EXAMPLES))(quantize.quantize)
+app.command(epilog=_examples(distill.EXAMPLES))(distill.distill)
 app.command(epilog=_examples(convert.EXAMPLES))(convert.convert)
 app.command(epilog=_examples(inspect.EXAMPLES))(inspect.inspect)
 app.command("eval", epilog=_examples(evaluate.EXAMPLES))(evaluate.evaluate)

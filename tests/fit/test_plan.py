@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
-from quantdock.fit.machine import describe, tokens_in
+from quantdock.fit.footprint import Footprint, Setup
+from quantdock.fit.machine import Load, describe, tokens_in
+from quantdock.fit.source import open_source
 from tests.fit.configs import CONFIGS, saved
 
 
@@ -43,10 +45,6 @@ def test_a_dense_config_needs_neither_torch_nor_transformers(tmp_path):
     ],
 )
 def test_the_cache_grows_only_in_layers_that_keep_every_token(name, per_token, tmp_path):
-    from quantdock.fit.footprint import Footprint, Setup
-    from quantdock.fit.machine import Load
-    from quantdock.fit.source import open_source
-
     source, machine = (
         open_source(str(saved(CONFIGS[name], tmp_path))),
         describe("80GB", False, None, None),

@@ -1,15 +1,21 @@
 """Sizes from a config, against the models that Transformers builds and the files that we write."""
 
+import io
+
+import huggingface_hub
 import pytest
 import transformers
 
 from quantdock.checkpoint.read.overview import Sizes
 from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.store.gguf.header import read_contents
 from quantdock.errors import QuantdockError
 from quantdock.fit.families import FAMILIES, counted_shape
 from quantdock.fit.file_size import estimate
+from quantdock.fit.footprint import Footprint, Setup
 from quantdock.fit.source import open_source
 from tests.fit.configs import BILLIONS, CONFIGS, saved
+from tests.gguf_files.written import write
 from tests.models import quantize_folder, save_dense, tiny_model
 
 BASIC = {
@@ -85,3 +91,27 @@ def test_a_packed_folder_weighs_the_same_by_headers_and_by_config(family, tmp_pa
     assert open_source(str(packed)).widths == pytest.approx(by_headers, rel=0.1)
     line, _ = estimate(open_source(str(dense)), 3, None, 128, False, (3, None))
     assert float(line.split()[2]) * 1e3 == pytest.approx(on_disk.total_bytes, rel=0.06)
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_a_gguf_file_is_sized_from_its_header_here_or_on_the_hub(experts, tmp_path, monkeypatch):
+    twin = write(path := tmp_path / "m-Q4_K_M.gguf", experts=experts)
+    source, stored = open_source(str(path)), read_contents(path).tensors.values()
+    assert source.shape.weights == pytest.approx(twin.num_parameters(), rel=0.01)
+    parts = Footprint(source.shape, Setup(source.widths), None, None)
+    held = parts.layers + parts.experts + parts.tables
+    assert held == pytest.approx(sum(tensor.nbytes for tensor in stored), rel=0.04)
+
+    read = []
+
+    class Remote(io.BytesIO):
+        def close(self):
+            read.append(self.tell())
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [path.name])
+    monkeypatch.setattr(
+        huggingface_hub.HfFileSystem, "open", lambda *_, **__: Remote(path.read_bytes())
+    )
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    assert open_source("org/repo:Q4_K_M")[1:] == source[1:]
+    assert read[0] <= min(tensor.offset for tensor in stored)
