@@ -15,7 +15,7 @@ from quantdock.bench.server import ENVIRONMENT, Server, failure, running
 from quantdock.checkpoint.formats import quantization_config
 from quantdock.checkpoint.store.files import locate
 from quantdock.errors import QuantdockError
-from quantdock.fit.commands import serving_flags
+from quantdock.fit.flags import serving_flags
 from quantdock.fit.machine import Load, Machine
 from quantdock.fit.source import DENSE, Source
 from quantdock.fit.ways import Rounding, Way, fitting_ways

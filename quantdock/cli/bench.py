@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shlex
 import sys
 from collections import Counter
 from importlib.util import find_spec
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quantdock.cli.parts.options import AsJson, Model, Revision
+from quantdock.cli.parts.serving import serve_command
 from quantdock.errors import QuantdockError
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def bench(
     for is_stock in (False, True)[: serving * (1 + stock)]:
         words = [*served.server_flags(source, way, revision, is_stock), *(flags or ())]
         say(
-            f"\n$ {shlex.join(['vllm', 'serve', model, *words])}",
+            f"\n$ {serve_command(model, *words)}",
             f"Each user sends {traffic.rounds} prompts of {traffic.prompt} tokens in turn, for "
             f"answers of {traffic.answer}.",
             f"{'kernels':<14}{'users':>6}{'tokens/s':>11}{'for each':>11}{'first token':>15}",

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import shlex
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from quantdock.cli.parts.options import AsJson, Model, Revision
+from quantdock.cli.parts.serving import serve_command
 
 if TYPE_CHECKING:
     from quantdock.fit.machine import Load, Machine
@@ -50,7 +52,6 @@ def plan(
     revision: Revision = None,
 ) -> None:
     """Find the best ways to fit a model in memory, without downloading its weights."""
-    from quantdock.fit.commands import commands
     from quantdock.fit.machine import describe, load_for, tokens_in
     from quantdock.fit.source import open_source
     from quantdock.fit.ways import GOOD_BITS, best_ways, fitting_ways, what_would_fit
@@ -60,7 +61,7 @@ def plan(
     source = open_source(model, revision)
     load = load_for(source.shape, users, tokens)
     ways = [
-        _figures(source, way) | {"commands": list(map(shlex.join, commands(source, way, revision)))}
+        _figures(source, way) | {"commands": _commands(source, way, revision)}
         for way in best_ways(source, machine, load)
     ]
     would_fit = {
@@ -96,6 +97,21 @@ def _figures(source: Source, way: Way) -> dict[str, Any]:
         "host_memory": round(way.host_memory),
         "estimated_tokens_per_second": {"each_user": way.rate, "alone": way.rate_alone},
     }
+
+
+def _commands(source: Source, way: Way, revision: str | None) -> list[str]:
+    from quantdock.fit.flags import serving_flags
+
+    at, serving = ["--revision", revision] if revision else [], serving_flags(source, way)
+    if (bits := way.rounding.bits) is None:
+        return [serve_command(source.name, *at, *serving)]
+    name = re.sub(r"(?i)\.gguf$|[^\w.-].*", "", source.name.rstrip("/").rpartition("/")[2])
+    output = f"{name.strip('.-') or 'model'}-{bits}bit"
+    flags = [*at, "--method", way.rounding.method, "--bits", str(bits)]
+    if tables := way.rounding.table_bits:
+        flags += ["--head-bits", str(tables), "--embedding-bits", str(tables)]
+    quantize = ["quantdock", "quantize", source.name, *flags, "--output", output]
+    return [shlex.join(quantize), serve_command(output, *serving)]
 
 
 def _gigabytes(size: float) -> str:

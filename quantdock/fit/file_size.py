@@ -14,7 +14,7 @@ _AVERAGES = [hundredths / 100 for hundredths in range(200, 801)]
 
 def has_weights(name: str, revision: str | None) -> bool:
     """All of them, on this machine."""
-    if gguf.is_gguf(name):
+    if gguf.is_gguf(name := os.path.expanduser(name)):
         try:
             return os.path.exists(name) or bool(locate(name, revision, local_files_only=True))
         except QuantdockError:

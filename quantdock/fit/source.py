@@ -50,9 +50,10 @@ class Source(NamedTuple):
 
 def open_source(name: str, revision: str | None = None) -> Source:
     """A folder, its config.json, a GGUF file or a hub name. Only configs and headers are read."""
+    name = os.path.expanduser(name)
     if gguf.is_gguf(name):
         return _open_gguf(name, revision)
-    if os.path.basename(name) == "config.json" and os.path.isfile(os.path.expanduser(name)):
+    if os.path.basename(name) == "config.json" and os.path.isfile(name):
         name = os.path.dirname(name) or "."
     folder = locate(name, revision, weights=False, small_files=["*config.json", params.FILE])
     if not (config := read_config(folder)):
@@ -60,8 +61,8 @@ def open_source(name: str, revision: str | None = None) -> Source:
     with naming(f"{name} cannot be sized"):
         shape, widths = read_shape(config, folder), Widths()
         if _may_be_packed(config, folder):
-            is_local = os.path.isdir(os.path.expanduser(name))
-            widths = _packed_widths(folder, shape, is_local and any(folder.glob("*.safetensors")))
+            has_weights = os.path.isdir(name) and any(folder.glob("*.safetensors"))
+            widths = _packed_widths(folder, shape, has_weights)
     return Source(name, shape, widths, "text_config" in config, _is_16_bit(config))
 
 
@@ -134,7 +135,7 @@ def _stored_widths(shape: Shape, tensors: Iterable[tuple[str, int]]) -> Widths:
 def _open_gguf(name: str, revision: str | None) -> Source:
     from quantdock.checkpoint.store.gguf import architectures, header, hub
 
-    path = Path(os.path.expanduser(name))
+    path = Path(name)
     if not path.exists() and (found := gguf.HUB_NAME.fullmatch(name)):
         contents = hub.read_headers(found[1], found[2], revision)
     else:

@@ -87,7 +87,7 @@ def test_every_way_fits_and_every_remedy_works(plan):
 
 def test_experts_go_to_the_host_only_if_it_has_room(plan):
     (way, *_) = plan("gpt-oss-120b", "--memory", "24GB")["ways"]
-    ((*_, flag, value, _, _),) = map(shlex.split, way["commands"])
+    ((*_, flag, value),) = map(shlex.split, way["commands"])
     assert not way["needs_quantizing"] and 45e9 < way["host_memory"] < 70e9
     assert flag == "--additional-config"
     assert json.loads(value) == {"expert_memory": f"{way['memory']['experts'] // 10**6}MB"}

@@ -1,31 +1,13 @@
-"""What to run to serve a model in one way."""
+"""What `vllm serve` must be told, to serve a model in one way."""
 
 import json
 import math
-import re
 
 from quantdock.cache import CACHE_BITS
 from quantdock.fit.source import Source
 from quantdock.fit.ways import Way
 
 _USUAL_SHARE = 0.92  # of a card, which vLLM wants to find free whatever it goes on to take
-
-
-def commands(source: Source, way: Way, revision: str | None) -> list[list[str]]:
-    model = f"./{source.name}" if source.name.startswith("-") else source.name
-    origin = [model, *(["--revision", revision] if revision else [])]
-    local = ["--host", "127.0.0.1"]
-    if (bits := way.rounding.bits) is None:
-        return [["vllm", "serve", *origin, *serving_flags(source, way), *local]]
-    name = re.sub(r"(?i)\.gguf$|[^\w.-].*", "", source.name.rstrip("/").rpartition("/")[2])
-    output = f"{name.strip('.-') or 'model'}-{bits}bit"
-    flags = ["--method", way.rounding.method, "--bits", str(bits)]
-    if tables := way.rounding.table_bits:
-        flags += ["--head-bits", str(tables), "--embedding-bits", str(tables)]
-    return [
-        ["quantdock", "quantize", *origin, *flags, "--output", output],
-        ["vllm", "serve", output, *serving_flags(source, way), *local],
-    ]
 
 
 def serving_flags(source: Source, way: Way) -> list[str]:
