@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,6 +19,9 @@ from quantdock.cli.parts.options import (
 )
 from quantdock.cli.parts.serving import serve_command
 from quantdock.errors import QuantdockError
+
+if TYPE_CHECKING:
+    from quantdock.quantize.recipe import Recipe
 
 EXAMPLES = [
     "quantize my-run --calibration train.jsonl -o my-model",
@@ -159,9 +162,8 @@ def quantize(
     if replay is not None and not replay.expanduser().is_file():
         raise QuantdockError(f"{replay}: no such file")
     texts = sources_of(calibration or [], column or [])
-    found = find_model(model, revision)
     if output is not None and not dry_run:
-        check_output(output, overwrite, found, repo_id)
+        check_output(output, overwrite, find_model(model, revision), repo_id)
 
     from quantdock.quantize.recipe import Recipe
     from quantdock.quantize.recipe_file import load_recipe
@@ -173,6 +175,10 @@ def quantize(
     check_settings(settings, replay is not None)
     for text in texts:
         text.check()
+    if dry_run:
+        if estimate := _estimate(model, revision, settings, trust_remote_code):
+            return _print_lines(estimate)
+        find_model(model, revision)
 
     from quantdock.cli.parts.progress import progress_bars
     from quantdock.quantize import driver
@@ -208,6 +214,27 @@ def quantize(
     if not report.damage:
         print(_how_to_use(output, settings.target))
     return None
+
+
+def _estimate(model: str, revision: str | None, recipe: "Recipe", trusted: bool) -> list[str]:
+    """From the config, so that a dry run downloads nothing. Empty if the weights are here."""
+    from quantdock.fit import file_size, source
+
+    if file_size.has_weights(model, revision):
+        return []
+    tables: tuple[int | None, int | None] = recipe.head_bits, recipe.embedding_bits
+    if recipe.target:
+        import torch
+
+        from quantdock.quantize.model.streamed_model import StreamedModel
+        from quantdock.quantize.sizing.targets import check_model
+
+        check_model(
+            recipe, StreamedModel(find_model(model, revision), torch.device("cpu"), trusted)
+        )
+        tables = recipe.head_bits or source.DENSE, source.DENSE
+    asked = recipe.bits, recipe.size, recipe.group_size, recipe.method == "rotorquant"
+    return file_size.estimate(source.open_source(model, revision), *asked, tables)
 
 
 def _how_to_use(output: Path, target: str | None) -> str:

@@ -43,6 +43,7 @@ from quantdock.quantize.report import (
 from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.quantize.sizing.budget import Budget
+from quantdock.quantize.sizing.stock import measures_widths
 from quantdock.quantize.sizing.summary import allocation_lines
 from quantdock.quantize.sizing.targets import allocate_for_target, check_model
 
@@ -317,7 +318,7 @@ def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe
     samples: int | None = recipe.samples or enough
     if not trains:
         to_measure = sensitivity.TOKENS // min(length, sensitivity.LONGEST_WINDOW)
-        samples = to_measure if recipe.has_budget else None
+        samples = to_measure if measures_widths(recipe) else None
     tuning = recipe.tuning_epochs
     if tuning is None:
         usual = 1.0 if recipe.bits < 3 else 0.5

@@ -115,3 +115,18 @@ def test_a_gguf_file_is_sized_from_its_header_here_or_on_the_hub(experts, tmp_pa
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert open_source("org/repo:Q4_K_M")[1:] == source[1:]
     assert read[0] <= min(tensor.offset for tensor in stored)
+
+
+def test_a_dry_run_downloads_no_weights(cli, tmp_path, monkeypatch):
+    asked = []
+
+    def snapshot(_, allow_patterns, **__):
+        asked.extend(allow_patterns)
+        return saved(CONFIGS["Qwen3-32B"], tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    # Qwen3-32B-AWQ, which is packed alike, takes 19.3 GB.
+    assert "about 19.3" in cli("quantize", "Qwen/Qwen3-32B", "--dry-run")[1]
+    assert "with 3.5" in cli("quantize", "Qwen/Qwen3-32B", "--size", "15GB", "--dry-run")[1]
+    assert "is about 8.7" in cli("quantize", "Qwen/Qwen3-32B", "--size", "5GB", "--dry-run")[2]
+    assert not [pattern for pattern in asked if pattern.endswith((".safetensors", ".bin"))]

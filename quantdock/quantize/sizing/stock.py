@@ -38,6 +38,12 @@ def stock_of(recipe: Recipe) -> Stock | None:
     return _ENGINES[recipe.target] if recipe.target else None
 
 
+def measures_widths(recipe: Recipe) -> bool:
+    """One width for all layers follows from the size alone."""
+    stock = stock_of(recipe)
+    return recipe.has_budget and (stock is None or stock.mixes)
+
+
 def check_settings(recipe: Recipe, replays: bool) -> None:
     if not (stock := stock_of(recipe)):
         return
