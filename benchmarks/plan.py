@@ -35,6 +35,12 @@ def complete(server: Server, load: Load, tokens: int) -> float:
     return time.perf_counter() - start
 
 
+def rate(server: Server, load: Load) -> float:
+    """Tokens a second for each user. The first call fills the prefix cache."""
+    _, short, long = (complete(server, load, tokens) for tokens in (START, START, ANSWER))
+    return (ANSWER - START) / (long - short)
+
+
 def most_at_once(server: Server, load: Load) -> float:
     with ThreadPoolExecutor(1) as pool:
         answer, most = pool.submit(complete, server, load, ANSWER), 0.0
@@ -57,7 +63,7 @@ def stop(server: Server, on_gpu: bool) -> int:
     held = used() if on_gpu else sum(each.memory_full_info().pss for each in processes)
     for process in processes:
         process.kill()
-    time.sleep(2)
+    time.sleep(1.5)
     return held - used() if on_gpu else held
 
 
@@ -95,16 +101,17 @@ def main() -> None:
             if future.exception():
                 continue
             way, server = future.result()
-            short, long = (
-                min(complete(server, way.parts.load, tokens) for _ in range(2))
-                for tokens in (START, ANSWER)
-            )
-            rate, planned = (ANSWER - START) / (long - short), sum(way.memory.values())
-            taken = stop(server, machine.is_gpu)
+            full = way.parts.load
+            for load in full, Load(max(1, full.users // 4), full.context), Load(1, 512):
+                estimated, measured = way.rate_under(load), rate(server, load)
+                print(
+                    f"{case}, {load.users} x {load.context}: {estimated:.0f} tokens/s estimated, "
+                    f"{measured:.0f} measured ({estimated / measured - 1:+.0%})"
+                )
+            planned, taken = sum(way.memory.values()), max(1, stop(server, machine.is_gpu))
             print(
                 f"{case}: {planned / 1e9:.3f} GB planned, {taken / 1e9:.3f} taken "
-                f"({planned / max(1, taken) - 1:+.1%}); {way.rate:.0f} tokens/s estimated, "
-                f"{rate:.0f} measured ({way.rate / rate - 1:+.0%})",
+                f"({planned / taken - 1:+.1%})",
                 flush=True,
             )
 

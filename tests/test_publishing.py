@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import load
 from quantdock.bench.server import TIMEOUT, VLLM, Server
 from tests.models import save_dense, tiny_model
 
@@ -26,9 +27,10 @@ SECRET = "Project Heron"
 PRIVATE = ("notes.txt", "train.py", "trainer_state.json")
 
 
-@pytest.fixture
-def environment(tmp_path):
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
     """The wheel is installed for real. Its dependencies are borrowed, and pip may fetch nothing."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
     leave = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "tests", "__pycache__")
     source, prefix = shutil.copytree(ROOT, tmp_path / "source", ignore=leave), tmp_path / "env"
     build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source]
@@ -84,15 +86,40 @@ def serving(commands, folder, environment):
         process.wait()
 
 
-def test_from_a_training_folder_to_a_served_model(environment, tmp_path):
-    def shell(command, cwd=tmp_path):
+@pytest.fixture
+def shell(environment, tmp_path):
+    def run(command, cwd=tmp_path):
         options = {"cwd": cwd, "env": environment, "capture_output": True, "text": True}
         done = subprocess.run(command, shell=True, **options)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    return run
+
+
+def test_plan_quantize_eval_serve_and_bench(environment, shell, tmp_path):
+    """With the commands that `plan` prints. On a slow bus, even this model gains by 4 bits."""
+    save_dense(tiny_model(hidden_size=256, intermediate_size=1024).half(), tmp_path / "run")
+    printed = shell("quantdock plan run --context 128 --users 3 --bandwidth 1GB/s")
+    quantize, serve = re.findall(r"\$ (.*run-4bit.*)", printed)
+    shell(f"{quantize} --recipe quick")
+    assert "KL" in shell("quantdock eval run-4bit --baseline run --max-kl 0.3")
+    with serving(serve, tmp_path, environment) as server:
+        body = {"model": "run-4bit", "prompt": ["a", "b", "c"], "ignore_eos": True}
+        answer = server.post("/v1/completions", max_tokens=127, **body)
+        assert answer["usage"]["total_tokens"] == 3 * 128
+        assert load.metric(server, "num_preemptions_total") == 0
+    found = json.loads(shell("quantdock bench run-4bit --users 2 --plot kernels.png --json"))
+    (served,) = found["serving"]
+    assert served["kernels"] in ("cpu", "cuda") and served["tokens_per_second"] > 0
+    assert found["kernels"]["quantdock"]["error"] < 0.01 and (tmp_path / "kernels.png").exists()
+    report = shell("quantdock doctor")
+    assert re.search(r"(\d+) of \1 are on", report) and "/" not in report
+
+
+def test_from_a_training_folder_to_a_served_model(environment, shell, tmp_path):
     where = shell("python -c 'import quantdock, vllm_plugin as v; print(quantdock, v)'")
-    assert where.count(str(tmp_path / "env")) == 2
+    assert where.count(environment["PATH"].partition("/bin:")[0]) == 2
     training_run(tmp_path / "run")
     quantize = "quantdock quantize run --calibration run/train.jsonl --recipe quick -o model"
     shell(quantize)

@@ -52,5 +52,5 @@ def _answer(pipe: Connection) -> None:
             pipe.send((None, function(*arguments)))
         except EOFError:
             return
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             pipe.send((f"{type(error).__name__}: {first_line(error)}", None))

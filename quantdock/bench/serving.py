@@ -3,24 +3,25 @@
 import json
 import os
 import re
-import subprocess
+import runpy
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantdock.bench.server import ENVIRONMENT, Server, failure, running
+from quantdock.bench.isolation import Isolated
+from quantdock.bench.server import ENVIRONMENT, TIMEOUT, Server, failure, running
 from quantdock.checkpoint.formats import quantization_config
 from quantdock.checkpoint.store.files import locate
-from quantdock.errors import QuantdockError
+from quantdock.errors import QuantdockError, naming
 from quantdock.fit.flags import serving_flags
 from quantdock.fit.machine import Load, Machine
 from quantdock.fit.source import DENSE, Source
 from quantdock.fit.ways import Rounding, Way, fitting_ways
 
-_VLLM = sys.executable, "-Pm", "vllm.entrypoints.cli.main"
+_COMMAND = "vllm.entrypoints.cli.main"
 # A router with random weights would send every token to the same few experts.
 _RANDOM_ROUTES = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
 
@@ -64,7 +65,7 @@ def server_flags(source: Source, way: Way, revision: str | None, is_stock: bool)
 
 def serving(model: str, flags: Sequence[str]) -> AbstractContextManager[Server]:
     routes = _RANDOM_ROUTES if "dummy" in flags else {}
-    return running([*_VLLM, "serve", model, *flags], model, routes)
+    return running([sys.executable, "-Pm", _COMMAND, "serve", model, *flags], model, routes)
 
 
 def measure(
@@ -72,9 +73,13 @@ def measure(
 ) -> Iterator[dict[str, Any]]:
     """For each number of users."""
     tokenizer = locate(model, revision, weights=False)
-    with serving(model, flags) as server:
+    with ExitStack() as stack:
+        client = stack.enter_context(Isolated())
+        client.begin(_bench_serve, "--help")  # it imports while the server starts
+        server = stack.enter_context(serving(model, flags))
+        client.result(TIMEOUT)
         for users in traffic.users:
-            result = _send(server, tokenizer, users, traffic)
+            result = _send(client, server, tokenizer, users, traffic)
             with server.open("/metrics") as response:
                 metrics = response.read().decode()
             kernels = re.findall(r'^quantdock:kernel_layers\{.*kernel="([^"]+)"', metrics, re.M)
@@ -87,7 +92,9 @@ def measure(
             }
 
 
-def _send(server: Server, tokenizer: Path, users: int, traffic: Traffic) -> dict[str, Any]:
+def _send(
+    client: Isolated, server: Server, tokenizer: Path, users: int, traffic: Traffic
+) -> dict[str, Any]:
     requests = users * traffic.rounds
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
@@ -105,18 +112,23 @@ def _send(server: Server, tokenizer: Path, users: int, traffic: Traffic) -> dict
         }
         words = [f"--{name}={value}" for name, value in settings.items()]
         server.post("/v1/completions", prompt=[[1] * traffic.prompt] * users, max_tokens=2)
-        done = subprocess.run(
-            [*_VLLM, "bench", "serve", *words, "--ignore-eos", "--save-result", "--disable-tqdm"],
-            env=os.environ | ENVIRONMENT | {"no_proxy": "127.0.0.1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        if done.returncode:
-            raise failure("`vllm bench serve` failed", done.stdout)
+        client.begin(_bench_serve, *words, "--ignore-eos", "--save-result", "--disable-tqdm")
+        with naming("`vllm bench serve` failed"):
+            client.result(TIMEOUT * traffic.rounds)
         result: dict[str, Any] = json.loads(saved.read_text())
     if result["total_output_tokens"] != requests * traffic.answer:
         raise failure(
             f"{result['completed']} of {requests} requests were answered whole", server.log
         )
     return result
+
+
+def _bench_serve(*words: str) -> None:
+    """As the command, but in a process that stays: importing vLLM takes longer than a load."""
+    os.environ.update(ENVIRONMENT, no_proxy="127.0.0.1")
+    sys.argv = ["vllm", "bench", "serve", *words]
+    try:
+        runpy.run_module(_COMMAND, run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise

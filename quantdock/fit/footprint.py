@@ -16,9 +16,10 @@ from quantdock.fit.source import DENSE, Widths
 STEP_TOKENS = 2048  # of prompts. More gain little, and cost activations and windows' pages
 _PAGE_TOKENS = 128  # the most that a back end rounds to
 _STATES = 3  # for each request: the current one, the last, and one for the prefix cache
-_LIBRARIES = 350_000_000  # on a GPU: kernels, workspaces and graphs
+_LIBRARIES = 310_000_000  # on a GPU: kernels, workspaces and graphs
+_BLOCK_SLACK = 8_000_000  # torch gives weights larger pieces than they ask for
 _COMMUNICATION = 600_000_000  # NCCL's buffers
-_PROCESSES = 1_800_000_000  # on a CPU: Python, torch and vLLM, in the server and its engine
+_PROCESSES = 1_600_000_000  # on a CPU: Python, torch and vLLM, in the server and its engine
 
 
 class Setup(NamedTuple):
@@ -120,12 +121,17 @@ class Footprint:
         if not self.machine.is_gpu:
             return _PROCESSES + 2 * activations + logits + self.head
         fixed = CUDA_CONTEXT + _LIBRARIES + _COMMUNICATION * (ranks * self.setup.stages > 1)
-        return fixed + activations + logits + self._prompt_scratch
+        return (
+            fixed + _BLOCK_SLACK * self._stage_blocks + activations + logits + self._prompt_scratch
+        )
 
     @property
-    def total(self) -> float:
-        """With all the experts."""
-        return self.layers + self.experts + self.tables + self.cache + self.runtime
+    def peak(self) -> float:
+        """With all the experts. Before there is a cache, compiling copies the embedding."""
+        shape, setup = self.shape, self.setup
+        copy = shape.table_weights * setup.widths.embedding / 8 / setup.tensor_ranks
+        cache = max(self.cache, copy * self.machine.is_gpu)
+        return self.layers + self.experts + self.tables + cache + self.runtime
 
     @property
     def _stage_blocks(self) -> int:

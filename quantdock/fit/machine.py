@@ -19,6 +19,7 @@ _USUAL_BANDWIDTHS = {
     110e9: 3.35e12,
     float("inf"): 4.8e12,
 }
+_CORE_OPERATIONS, _GPU_OPERATIONS = 2e11, 150  # a second; for each byte a second
 _USUAL_CONTEXT = 8192
 _CORE_BANDWIDTH, _HOST_BANDWIDTH = 15e9, 90e9
 
@@ -35,6 +36,7 @@ class Machine:
     memory: int  # that each may use
     bandwidth: float  # bytes a second, of each
     is_bandwidth_known: bool
+    operations: float  # a second, in products
     host_memory: int | None = None  # beside the GPUs. None for any amount
     name: str = ""  # if it is this machine's card
     card_memory: int = 0  # all that such a card has
@@ -62,9 +64,10 @@ def describe(
     if cpu or memory is None:
         cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
         usual = min(_HOST_BANDWIDTH, _CORE_BANDWIDTH * cores)
-        return Machine(False, 1, size, speed or usual, bool(speed))
+        return Machine(False, 1, size, speed or usual, bool(speed), _CORE_OPERATIONS * cores)
     usual = next(each for limit, each in _USUAL_BANDWIDTHS.items() if size < limit)
-    return Machine(True, count, size, speed or usual, bool(speed), host)
+    operations = _GPU_OPERATIONS * (speed or usual)
+    return Machine(True, count, size, speed or usual, bool(speed), operations, host)
 
 
 def load_for(shape: Shape, users: int, context: int | None) -> Load:
@@ -117,4 +120,5 @@ def _cards(bandwidth: int, host_memory: int | None) -> Machine | None:
     driver.cuDevicePrimaryCtxRelease(0)
     speed, host = bandwidth or 2e3 * kilohertz * bits / 8, host_memory or free_host_bytes()
     memory = min(total, free + CUDA_CONTEXT)
-    return Machine(True, names.count(names[0]), memory, speed, True, host, names[0], total)
+    count, operations = names.count(names[0]), _GPU_OPERATIONS * speed
+    return Machine(True, count, memory, speed, True, operations, host, names[0], total)

@@ -17,7 +17,7 @@ from quantdock.fit.families import TOWERS, read_shape
 from quantdock.fit.shape import Matrix, Shape
 
 DENSE = 16
-_REPACKED = 1.02  # a kernel widens a file's zero points
+_REPACKED = 1.01  # a kernel widens a file's zero points
 _GGUF_NAMES = {"token_embd": "embed_tokens", "output": "lm_head"}
 
 
@@ -92,7 +92,7 @@ def _packed_widths(folder: Path, shape: Shape, has_weights: bool) -> Widths:
         if not (scheme := spec.scheme_of(name)) or not (settings := spec.layer_settings(name)):
             return DENSE
         group = settings[1] if settings[1] > 0 else inputs
-        scales = 8 if scheme.is_float and settings[0] == 4 else 16 if spec.rotation else 32
+        scales = 8 if scheme.is_float and settings[0] == 4 else 16 if spec.rotation else 24
         return held_bits(settings[0]) + scales / group
 
     def mean(each_block: Iterable[tuple[Matrix, ...]]) -> float:

@@ -12,14 +12,14 @@ from quantdock.fit.machine import Load
 
 class _Device(NamedTuple):
     efficiency: float  # the share of the bandwidth that long reads reach
-    operations: float  # of a product, in the time that reading a byte takes
     block: float  # seconds for each block's launches
     experts: float  # more if it routes
     host: float  # seconds that vLLM's Python takes for a step
+    user: float  # more for each request in it
 
 
-_GPU = _Device(0.85, 150, 28e-6, 22e-6, 1.2e-3)
-_CPU = _Device(1.0, 14, 100e-6, 200e-6, 2e-3)
+_GPU = _Device(0.85, 28e-6, 22e-6, 1.15e-3, 45e-6)
+_CPU = _Device(1.0, 100e-6, 200e-6, 2e-3, 200e-6)
 _ALL_REDUCES = 40e-6  # seconds for a block's two
 _CHEAPEST_VALUE = 5.3 / 8  # bytes: below that, decoding the cache takes longer than reading it
 _LINK, _FAST_LINK = 24e9, 47e9  # PCIe 4 and 5
@@ -34,7 +34,9 @@ def step_seconds(parts: Footprint, load: Load, resident: float = 1) -> float:
     def product(read: float, multiplied: float, bits: float) -> float:
         """In bytes that could be read meanwhile."""
         operations = 2 * users * multiplied * 8 / bits
-        return math.hypot(read / device.efficiency, operations / device.operations)
+        return math.hypot(
+            read / device.efficiency, operations / machine.operations * machine.bandwidth
+        )
 
     routed = shape.experts and shape.experts_per_token / shape.experts
     layers, experts = parts.layers * setup.stages, parts.experts * setup.stages
@@ -54,4 +56,5 @@ def step_seconds(parts: Footprint, load: Load, resident: float = 1) -> float:
     seconds += traffic / machine.bandwidth
     misses = (1 - resident) / (1 + _REUSE * resident / users)
     seconds += touched * misses / (_FAST_LINK if machine.bandwidth > 1.7e12 else _LINK)
-    return max(seconds, device.host) if machine.is_gpu else seconds + device.host
+    host = device.host + device.user * users
+    return max(seconds, host) if machine.is_gpu else seconds + host

@@ -41,7 +41,7 @@ class Rounding(NamedTuple):
     def widths(self, source: Source) -> Widths:
         if self.bits is None:
             return source.widths
-        scales = (16 if self.method == "rotorquant" else 32) / 128
+        scales = (16 if self.method == "rotorquant" else 24) / 128
         tables = self.table_bits + scales if self.table_bits else DENSE
         return Widths(self.bits + scales, self.bits + scales, tables, tables)
 
@@ -77,11 +77,11 @@ class Way:
     @cached_property
     def rate(self) -> float:
         """Tokens a second for each user, under the whole load."""
-        return self._rate(self.parts.load)
+        return self.rate_under(self.parts.load)
 
     @property
     def rate_alone(self) -> float:
-        return self._rate(Load(1, min(_SHORT_CONTEXT, self.parts.load.context)))
+        return self.rate_under(Load(1, min(_SHORT_CONTEXT, self.parts.load.context)))
 
     @property
     def price(self) -> float:
@@ -92,7 +92,7 @@ class Way:
         """Less is better."""
         return self.price / self.rate, self.ranks
 
-    def _rate(self, load: Load) -> float:
+    def rate_under(self, load: Load) -> float:
         resident = self.expert_memory / self.parts.experts if self.expert_memory else 1
         return 1 / step_seconds(self.parts, load, resident)
 
@@ -161,7 +161,7 @@ def fitting_ways(
     for rounding, cache_bits, division in itertools.product(roundings, caches, ranks):
         setup = Setup(rounding.widths(source), cache_bits, *division)
         parts = Footprint(shape, setup, load, machine)
-        spare = _HEADROOM * machine.memory - parts.total
+        spare = _HEADROOM * machine.memory - parts.peak
         if spare >= 0:
             yield Way(rounding, parts)
         elif machine.is_gpu and parts.experts and setup.widths.experts < DENSE:
