@@ -1,14 +1,17 @@
 """From a finished journal to the tensors and the config of the new folder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
+
+import torch
 
 from quantdock import __version__
 from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS
 from quantdock.checkpoint.write import one_scheme
+from quantdock.checkpoint.write.convert import own_dtype
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.data.mixture import OWN_TEXT, names_of
@@ -18,6 +21,7 @@ from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.sizing.allocation import Allocation
+from quantdock.weight import Weight
 
 _REPLAYED = ("method", "bits", "group_size", "symmetric", "layers", "head_bits", "embedding_bits")
 
@@ -39,15 +43,12 @@ def write_model(
     for name, stored in model.stored_tensors().items():
         if name not in replaced:
             writer.add(name, model.stored.read(stored))
-    has_zeros = not allocation.recipe.symmetric
-    schemes = {
-        m.name: Scheme(*each, has_zeros=has_zeros) for m, each in allocation.packed().items()
-    }
+    stock = _CompressedTensors(writer, model, allocation) if target == COMPRESSED_TENSORS else None
     for part in parts:
         weights, dense = journal.load_block(part)
         for name, weight in weights.items():
-            if target == COMPRESSED_TENSORS:
-                one_scheme.add_layer(writer, name, weight, schemes[name])
+            if stock:
+                stock.add_layer(name, weight)
             else:
                 writer.add_layer(name, target, weight)
         for name, tensor in dense.items():
@@ -58,17 +59,31 @@ def write_model(
         journal.has_block(EMBEDDINGS) and allocation.head and not allocation.tied
     ):
         config = _untied(config)
-    if target == COMPRESSED_TENSORS:
-        settings = one_scheme.stock_config(schemes, writer.dense_matrices) | {
-            "meta": stated["meta"]
-        }
-        if allocation.recipe.target == "transformers":
-            settings["dequantize"] = True  # its only way to read zero points
-    else:
-        settings = allocation.config(target, **stated)
+    settings = stock.config(stated["meta"]) if stock else allocation.config(target, **stated)
     writer.write_config(config, settings)
     writer.finish()
     return target
+
+
+class _CompressedTensors:
+    def __init__(self, writer: CheckpointWriter, model: StreamedModel, allocation: Allocation):
+        self._writer, self._recipe = writer, allocation.recipe
+        self._schemes = {
+            matrix.name: Scheme(*precision, has_zeros=not self._recipe.symmetric)
+            for matrix, precision in allocation.packed().items()
+        }
+        self._is_bfloat16 = own_dtype(model.stored.checkpoint) == torch.bfloat16
+
+    def add_layer(self, name: str, weight: Weight) -> None:
+        if self._is_bfloat16:  # engines would round them so, and vLLM would warn of each layer
+            weight = replace(weight, scales=weight.scales.bfloat16())
+        one_scheme.add_layer(self._writer, name, weight, self._schemes[name])
+
+    def config(self, meta: dict[str, Any]) -> dict[str, Any]:
+        config = one_scheme.stock_config(self._schemes, self._writer.dense_matrices)
+        if self._recipe.target == "transformers":
+            config["dequantize"] = True  # it cannot keep zero points packed
+        return config | {"meta": meta}
 
 
 def _target(allocation: Allocation, journal: Journal, parts: list[Any]) -> str:

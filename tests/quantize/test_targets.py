@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from quantdock import QuantdockError, load_model
 from quantdock.checkpoint.read.reader import Checkpoint
@@ -12,7 +13,7 @@ from quantdock.quantize.recipe_file import load_recipe
 from tests import engines
 from tests.checkpoint.test_convert import in_stock_transformers
 from tests.conformance.tiny import tiny
-from tests.models import dequantized_model, prompt_logprobs, save_tokenizer
+from tests.models import dequantized_model, prompt_logprobs, save_dense, save_tokenizer, tiny_model
 from tests.quantize.tiny import TOKENS, quantize, slow
 
 ODD = {"intermediate_size": 192, "num_hidden_layers": 1}  # no multiple of the usual group
@@ -121,9 +122,18 @@ def test_vllms_own_loader_gives_our_numbers(dense, tmp_path, family):
 
 
 def test_for_vllm_a_blocks_experts_share_one_scheme(dense, tmp_path):
-    made(dense("mixtral", **ODD), tmp_path, target="vllm", size=350_000)
+    made(dense("mixtral", **ODD), tmp_path, target="vllm", size=700_000)
     layers = Checkpoint(tmp_path).layers
-    assert len({layer[:2] for name, layer in layers.items() if "experts" in name}) == 1
+    # There is room for 8 bits, which vLLM's experts take only without zero points.
+    assert {layer[:2] for name, layer in layers.items() if "experts" in name} == {(4, 32)}
+
+
+def test_scales_are_stored_as_the_engine_will_hold_them(tmp_path):
+    source = save_dense(tiny_model("mixtral", **ODD).bfloat16(), tmp_path / "dense")
+    made(source, tmp_path / "out", target="vllm", bits=8, held_out=0)
+    tensors = load_file(tmp_path / "out/model.safetensors")
+    assert {t.dtype for name, t in tensors.items() if name.endswith("_scale")} == {torch.bfloat16}
+    assert not [name for name in tensors if name.endswith("zero_point")]
 
 
 @pytest.mark.parametrize(
@@ -180,6 +190,7 @@ def test_refused_before_the_weights_are_needed(cli, tmp_path, kind, flags, messa
         ({"target": "vllm", "layers": [{"match": "w.$", "group_size": 128}]}, "give it 64"),
         ({"target": "tgi", "layers": [{"match": "o_proj", "skip": True}]}, "o_proj dense"),
         ({"target": "transformers", "layers": [{"match": "w.$", "skip": True}]}, "w1 dense"),
+        ({"target": "vllm", "layers": [{"match": "w.$", "bits": 8}]}, "add --symmetric"),
         ({"target": "tgi", "size": 300_000}, r"the smallest is .*--size \d+"),
     ],
 )

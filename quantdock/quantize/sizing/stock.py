@@ -13,10 +13,14 @@ class Stock:
     title: str
     widths: tuple[int, ...] = NATIVE_WIDTHS
     symmetric_widths: tuple[int, ...] = ()  # that it takes only without zero points
+    symmetric_expert_widths: tuple[int, ...] = NATIVE_WIDTHS  # likewise, in experts
     mixes: bool = False  # whether layers may differ in width and group
     dense_experts: bool = False  # whether a block's experts may stay dense,
     dense_layers: bool = True  # and its other layers
     packs_heads_of: tuple[str, ...] = ()  # each model's class decides that for itself
+
+    def needs_symmetry(self, bits: float, has_experts: bool) -> bool:
+        return bits in (self.symmetric_expert_widths if has_experts else self.symmetric_widths)
 
     def refusal(self, reason: str, cure: str = "leave out --target") -> QuantdockError:
         return QuantdockError(f"{self.title} without quantdock {reason}: {cure}")
@@ -25,6 +29,7 @@ class Stock:
 _ENGINES = {
     "vllm": Stock(
         "vLLM",
+        symmetric_expert_widths=(8,),
         mixes=True,
         dense_experts=True,
         packs_heads_of=("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),

@@ -90,7 +90,9 @@ def allocate_for_target(model: StreamedModel, survey: Survey, recipe: Recipe) ->
         return _in_one_scheme(stock, model, allocation, has_experts)
     if not recipe.chooses_groups:
         recipe = recipe.model_copy(update={"group_size": _group_size(stock, recipe, matrices)})
-    narrowed = (each for unit in units.values() for each in _in_whole_groups(stock, recipe, unit))
+    if not recipe.has_budget and stock.needs_symmetry(recipe.bits, has_experts):
+        recipe = recipe.model_copy(update={"symmetric": True})
+    narrowed = (each for unit in units.values() for each in _loadable(stock, recipe, unit))
     return replace(allocation, recipe=recipe, matrices=tuple(narrowed))
 
 
@@ -133,7 +135,7 @@ def _group_size(stock: Stock, recipe: Recipe, matrices: Sequence[Matrix]) -> int
     return size
 
 
-def _in_whole_groups(stock: Stock, recipe: Recipe, unit: list[Matrix]) -> list[Matrix]:
+def _loadable(stock: Stock, recipe: Recipe, unit: list[Matrix]) -> list[Matrix]:
     stated = recipe.override_for(unit[0].name).group_size
     if stated and _common_size(stated, unit) != stated:
         raise stock.refusal(
@@ -145,12 +147,16 @@ def _in_whole_groups(stock: Stock, recipe: Recipe, unit: list[Matrix]) -> list[M
         size = stated or (choice.group_size if recipe.chooses_groups else recipe.group_size)
         return Precision(choice.bits, _common_size(size, unit))
 
-    return [
-        replace(
-            matrix, choices=tuple(dict.fromkeys(each and fitted(each) for each in matrix.choices))
-        )
-        for matrix in unit
-    ]
+    def loads(choice: Precision | None) -> bool:
+        in_experts = unit[0].bundle is not None
+        return not choice or recipe.symmetric or not stock.needs_symmetry(choice.bits, in_experts)
+
+    def choices(matrix: Matrix) -> tuple[Precision | None, ...]:
+        if not (kept := list(filter(loads, matrix.choices))):
+            raise stock.refusal(f"has no zero points for {matrix.name}'s width", "add --symmetric")
+        return tuple(dict.fromkeys(each and fitted(each) for each in kept))
+
+    return [replace(matrix, choices=choices(matrix)) for matrix in unit]
 
 
 def _in_one_scheme(
@@ -161,7 +167,7 @@ def _in_one_scheme(
 
     def in_scheme(bits: int, size: int) -> Allocation:
         settings = {"bits": bits, "group_size": size, "size": None}
-        if has_experts or bits in stock.symmetric_widths:
+        if stock.needs_symmetry(bits, has_experts):
             if recipe.method == "awq":
                 raise stock.refusal("needs this model symmetric", "use --method omniquant")
             settings["symmetric"] = True

@@ -174,3 +174,24 @@ def attention_shared_bytes(head_size, queries, window, cap, image_prefix):
         )
     assert all("sm_75" in kernel.asm["ptx"] for kernel in compiled)
     return max(kernel.metadata.shared for kernel in compiled)
+
+
+def stock_kernels(card, schemes):
+    """vLLM's own kernel for each (bits, group size, symmetric) of compressed-tensors, or None."""
+    import torch
+    from vllm.model_executor.kernels.linear import MPLinearLayerConfig, choose_mp_linear_kernel
+    from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+        CompressedTensorsWNA16,
+    )
+
+    def kernel(bits, size, symmetric):
+        scheme = CompressedTensorsWNA16("channel" if size < 0 else "group", bits, size, symmetric)
+        shape = 640, 576
+        layer = MPLinearLayerConfig(
+            shape, shape, scheme.quant_type, torch.half, size, not symmetric
+        )
+        with contextlib.suppress(ValueError):
+            return choose_mp_linear_kernel(layer).__name__
+
+    with _machine([card], {}):
+        return {scheme: kernel(*scheme) for scheme in schemes}

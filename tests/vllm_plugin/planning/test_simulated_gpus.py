@@ -12,6 +12,8 @@ import yaml
 
 from quantdock.hosting.plan import Device, Model
 from quantdock.hosting.plan.facts import OVERFLOWING_FAMILIES
+from quantdock.quantize.recipe import Recipe
+from quantdock.quantize.sizing.stock import GROUP_SIZES, stock_of
 from tests.models import quantize_folder, save_dense, tiny_model
 from tests.plan.gemmas import GEMMA2_9B
 from tests.vllm_plugin.planning import fake_gpu, simulated
@@ -192,6 +194,14 @@ def test_each_serve_file_loads(serve, path):
     config = serve(family, [card, card], "--config", path)
     assert (config.dtype, config.max_model_len) == (dtype, settings["max-model-len"])
     assert config.tensor_parallel_size == settings.get("tensor-parallel-size", 1)
+
+
+@pytest.mark.parametrize("card", [T4, A100, H100])
+def test_vllm_has_a_kernel_for_all_that_a_target_may_choose(call, card):
+    widths = stock_of(Recipe(target="vllm")).widths
+    schemes = list(itertools.product(widths, (*GROUP_SIZES, -1), (False, True)))
+    kernels = call(simulated.stock_kernels, card, schemes)
+    assert all(kernels.values()), kernels
 
 
 def test_our_tables_agree_with_vllm(call):
