@@ -95,7 +95,7 @@ def test_text_that_is_just_enough_is_all_trained_on(dense, tmp_path):
 
 
 def test_the_models_own_text_joins_the_given_text_and_makes_up_for_a_short_one(dense, tmp_path):
-    (tmp_path / "text.txt").write_text("a" * 63 * 50)
+    (tmp_path / "text.txt").write_text("a" * 64 * 50)
     model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())
     model.open_files()
 

@@ -19,7 +19,7 @@ from quantdock.quantize.model.whole import whole_model
 from quantdock.quantize.recipe import Recipe
 
 GIVEN = "given"
-_EPOCHS = 4  # writing a token costs more than training on it
+EPOCHS = 4  # writing a token costs more than training on it
 _MOST_REPEATS = 2  # of a short given text in each epoch, to bring it towards half of the whole
 _HELD_OUT = 8  # windows of each kind, if that is at most an eighth of them
 _PART_TOKENS = 1 << 19  # are saved together
@@ -36,7 +36,7 @@ class Lessons:
 
 def windows_wanted(recipe: Recipe) -> int:
     """Of the model's own text, and at most as many of the given ones."""
-    return -(-(recipe.distill or 0) // (_EPOCHS * recipe.sequence_length))
+    return -(-(recipe.distill or 0) // (EPOCHS * recipe.sequence_length))
 
 
 def prepare(
