@@ -104,6 +104,7 @@ def main(before_timing: Callable[[], None] = lambda: None) -> None:
         report("Writing text and predicting it", WINDOWS * LENGTH, start)
 
         student = Student(original.open_another(folder), fit.is_roomy)
+        recipe = Recipe(distill=DEFAULT_TOKENS, sequence_length=LENGTH)
         training = Training(student, material, recipe, fit.batch)
         training.step(0)
         student.tensors()
