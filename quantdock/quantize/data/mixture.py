@@ -130,5 +130,5 @@ def mixed(given: Texts, own: Tensor, model: StreamedModel, tokenizer: Any, recip
             held_out[f"standard {kind}"] = windows
     # Some steps take only the first windows, or the last.
     places = torch.cat([torch.arange(len(each)) / len(each) for each in (given.windows, own)])
-    windows = torch.cat([given.windows, own])[places.argsort(stable=True)]
-    return replace(given, windows=windows, held_out=held_out)
+    every = torch.cat([given.windows, own])[places.argsort(stable=True)]
+    return replace(given, windows=every, held_out=held_out)

@@ -58,7 +58,7 @@ class TrainedWeight(nn.Module):
         self._columns, self._shift = weight.columns, _POSITION_BITS - weight.bits
         self._size = weight.columns if weight.layout.has_trellis else weight.group_size
         self._order = None if weight.gather is None else weight.column_of_input()
-        self._turns = weight.rotation and weight.rotation.matrices().to(dtype)
+        self._turns = None if weight.rotation is None else weight.rotation.matrices().to(dtype)
         self._is_affine, self._decoded = weight.decoding == AFFINE, None
         self._is_bytes = weight.codes.dtype == torch.uint8  # EXL3's are packed already
         self.register_buffer("positions", self._positions_of(weight) if moves else None)
