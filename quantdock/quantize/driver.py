@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from quantdock.checkpoint.write.card import Origin, hub_name_of, model_card
 from quantdock.checkpoint.write.model_files import left_out, locate_whole
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.errors import QuantdockError, first_line
-from quantdock.modeling.evaluation import load_tokenizer
+from quantdock.modeling.evaluation import Quality, load_tokenizer
 from quantdock.quantize.damage import FEWEST_UNMEASURED_BITS, damage_in
 from quantdock.quantize.data.mixture import Texts, enough_samples, given_texts, mixed, own_windows
 from quantdock.quantize.data.text import TextSource
@@ -38,7 +38,6 @@ from quantdock.quantize.report import (
     dense_parts,
     text_seen,
     unscaled_layers,
-    with_distillation,
 )
 from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.allocation import Allocation
@@ -109,7 +108,8 @@ class Run:
         model = self.model
         # A shard waits in memory until it is full, so it should not outweigh the block at work.
         shard_bytes = min(_SHARD_BYTES, max(128 << 20, model.block_bytes))
-        writer = CheckpointWriter(output, overwrite, model.folder, shard_bytes=shard_bytes)
+        writer_to = partial(CheckpointWriter, source=model.folder, shard_bytes=shard_bytes)
+        writer = writer_to(output, overwrite)
         method = self._open()
         source, precision = model.stored.checkpoint, model.stored.precision
         with open_journal(writer.output, self._settings()) as journal:
@@ -126,52 +126,34 @@ class Run:
                 passes.quantize(method, self._block_counter(journal))
                 by_text, errors = passes.held_out_quality(), passes.held_out_errors()
             seen = partial(text_seen, self._sources, len(texts.windows) > len(self._given.windows))
-            hub_name, replayed = hub_name_of(self._source), self._replay is not None
-            damage = damage_in(by_text, errors)
+            damage, replayed = damage_in(by_text, errors), self._replay is not None
             meta = metadata(self._recipe, precision, self._sources, replayed, by_text, damage)
             meta |= {"calibration": seen(public=True)} if len(texts.windows) else {}
-            stated = method_settings(self._recipe, replayed, hub_name) | {"meta": meta}
-
-            def describe(writer: CheckpointWriter, meta: dict[str, Any]) -> Checkpoint:
-                written = Checkpoint(writer.folder, zero_points="auto")
-                made = Origin(model.folder, hub_name, meta)
-                writer.write_card(model_card(written, made, repo_id))
-                return written
-
-            distilled = None
-            with ExitStack() as stack:
-                if not self._recipe.distill:
+            made, distilled = Origin(model.folder, hub_name_of(self._source), meta), None
+            stated = method_settings(self._recipe, replayed, made.hub_name) | {"meta": meta}
+            if not self._recipe.distill:
+                _refuse_damage(damage, allow_damage, journal)
+            first = writer_to(journal.folder / "rounded", True) if self._recipe.distill else writer
+            with first:
+                target = write_model(first, model, self._survey, allocation, journal, stated)
+                _write_card(first, made, repo_id)
+            if self._recipe.distill:
+                with writer:
+                    distilled, meta = self._distil(writer, first.output, journal, texts, by_text)
+                    by_text, damage = distilled.after, meta.get("damage")
                     _refuse_damage(damage, allow_damage, journal)
-                    stack.enter_context(writer)
-                    target = write_model(writer, model, self._survey, allocation, journal, stated)
-                else:
-                    folder = journal.folder / "rounded"
-                    with CheckpointWriter(folder, True, model.folder) as first:
-                        target = write_model(
-                            first, model, self._survey, allocation, journal, stated
-                        )
-                        describe(first, meta)
-                    job = self._distillation()
-                    rounded = model.open_another(folder, "auto")
-                    tensors, parts = _distil(job, rounded, journal)
-                    distilled = Distilled(self._recipe.distill, self._sources, parts, by_text)
-                    distillation.write_changed(stack.enter_context(writer), rounded, tensors)
-                    by_text = job.measure(model.open_another(writer.folder, "auto"), texts)
-                    meta = with_distillation(meta, distilled, by_text)
-                    _refuse_damage(damage := meta.get("damage"), allow_damage, journal)
-                    distillation.restate(writer, rounded.stored.checkpoint, meta)
-                written = describe(writer, meta)
-                sizes, refusals = Sizes.of(written), refusals_of_engines_alone(written)
+                    _write_card(writer, replace(made, meta=meta), repo_id)
+        written = Checkpoint(writer.output, zero_points="auto")
         return Report(
             _LAYOUTS.get(target) or f"RotorQuant version {stated['version']}",
             precision,
             Sizes.of(source).total_bytes,
-            sizes,
+            Sizes.of(written),
             by_text,
             errors,
             dense_parts(model, self._survey, allocation),
             unscaled_layers(self._survey, allocation) if self._trains else [],
-            refusals,
+            refusals_of_engines_alone(written),
             left_out(model.folder, source.files.paths),
             damage,
             seen() if len(texts.windows) else None,
@@ -202,26 +184,41 @@ class Run:
             "the replayed file's checksum": self._replay and checksum(self._replay.read_bytes()),
         }
 
-    def _distillation(self) -> distillation.Distillation:
-        parts = self.model, self._tokenizer, self._given, self._recipe, self._progress
-        return distillation.Distillation(*parts)
+    def _distil(
+        self,
+        writer: CheckpointWriter,
+        folder: Path,
+        journal: Journal,
+        texts: Texts,
+        before: dict[str, Quality],
+    ) -> tuple[Distilled, dict[str, Any]]:
+        rounded, teacher = self.model.open_another(folder, "auto"), (self.model, self._tokenizer)
+        text = self._sources, self._given
+        job = distillation.Distillation(
+            rounded, "auto", *teacher, *text, self._recipe, self._progress
+        )
+        try:
+            return job.write(writer, journal, texts, before)
+        except (RuntimeError, room.NoRoom) as error:  # out of memory, or a step with no gradient
+            raise QuantdockError(
+                f"could not distil: {first_line(error)}. Run the same command to try again, or "
+                f"take the rounded model from {folder}"
+            ) from error
 
     def _texts(self, journal: Journal | None) -> Texts:
         given, others = self._given, (self.model, self._tokenizer, self._recipe)
-        if not self._survey.reads_text:
+        if not (reads_text := self._survey.reads_text):
             given = Texts(given.windows[:0], given.spare[:0])
-            if journal:
-                journal.save("state", {})
-            return given
         if journal and journal.started:
             blocks = len(self._survey.blocks)
             finished = sum(map(journal.has_block, range(blocks)))
             logger.warning("Resuming after block %d of %d", finished, blocks)
-            return mixed(given, journal.load("state")["own"], *others)
-        own = own_windows(given, *others, self._progress)
-        if journal:
-            journal.save("state", {"own": own})
-        return mixed(given, own, *others)
+            own = journal.load("state")["own"]
+        else:
+            own = own_windows(given, *others, self._progress) if reads_text else given.windows
+            if journal:
+                journal.save("state", {"own": own})
+        return mixed(given, own, *others) if reads_text else given
 
     def _settle(self, texts: Texts, journal: Journal | None) -> tuple[Allocation, list[str]]:
         allocation, estimate = self._allocation, None
@@ -261,16 +258,8 @@ class Run:
         return advance
 
 
-def _distil(
-    job: distillation.Distillation, rounded: StreamedModel, journal: Journal
-) -> tuple[dict[str, torch.Tensor], list[str]]:
-    try:
-        return job.train(rounded, journal, "auto")
-    except (RuntimeError, room.NoRoom) as error:  # out of memory, or a step with no gradient
-        raise QuantdockError(
-            f"could not distil: {first_line(error)}. Run the same command to try again, or take "
-            f"the rounded model from {rounded.folder}"
-        ) from error
+def _write_card(writer: CheckpointWriter, made: Origin, repo_id: str | None) -> None:
+    writer.write_card(model_card(Checkpoint(writer.folder, zero_points="auto"), made, repo_id))
 
 
 def _refuse_damage(damage: str | None, is_allowed: bool, journal: Journal) -> None:

@@ -24,6 +24,7 @@ class Distilled:
     sources: Sequence[TextSource]
     parts: list[str]  # that were trained; none if that made the model no better
     before: dict[str, Quality]
+    after: dict[str, Quality]
 
     def line(self) -> str:
         extent = f"{self.tokens:,} tokens of {text_seen(self.sources)}"
@@ -48,15 +49,13 @@ def quality_lines(by_text: Mapping[str, Quality], distilled: Distilled | None) -
     ]
 
 
-def with_distillation(
-    meta: Mapping[str, Any], distilled: Distilled, by_text: Mapping[str, Quality]
-) -> dict[str, Any]:
+def with_distillation(meta: Mapping[str, Any], distilled: Distilled) -> dict[str, Any]:
     """The metadata once a model has been distilled. It names no local file."""
-    sources, damage = distilled.sources, damage_in(by_text, {})
+    sources, damage = distilled.sources, damage_in(distilled.after, {})
     public = dict(zip(names_of(sources), names_of(sources, public=True), strict=True))
     quality = {
         public.get(text, text): {key: round(value, 5) for key, value in asdict(each).items()}
-        for text, each in by_text.items()
+        for text, each in distilled.after.items()
     }
     done = {"tokens": distilled.tokens, "text": text_seen(sources, public=True)}
     return (

@@ -49,42 +49,64 @@ def check_distillable(model: StreamedModel) -> None:
 
 @dataclass(frozen=True)
 class Distillation:
-    teacher: StreamedModel
+    packed: StreamedModel
+    zero_points: str | None  # how its files are read
+    original: StreamedModel
     tokenizer: Any
+    sources: Sequence[TextSource]
     given: Texts
     recipe: Recipe
     progress: Progress
 
-    def train(
-        self, model: StreamedModel, journal: Journal, zero_points: str | None = None
-    ) -> tuple[dict[str, Tensor], list[str]]:
+    def write(
+        self, writer: CheckpointWriter, journal: Journal, texts: Texts, before: dict[str, Quality]
+    ) -> tuple[Distilled, dict[str, Any]]:
+        """All but the card, for which it gives the metadata. What it measures is the new files."""
+        tensors, parts = self.train(journal)
+        write_changed(writer, self.packed, tensors)
+        after = self.measure(self.packed.open_another(writer.folder, self.zero_points), texts)
+        distilled = Distilled(self.recipe.distill or 0, self.sources, parts, before, after)
+        config = self.packed.stored.checkpoint.config
+        stated = config.get("quantization_config") or {}
+        meta = stated.get("meta")
+        if not (isinstance(meta, dict) and "quantdock:" in str(meta.get("quantizer"))):
+            return distilled, with_distillation({}, distilled)  # another tool's config stays
+        meta = with_distillation(meta, distilled)
+        writer.write_config(config, stated | {"meta": meta})
+        return distilled, meta
+
+    def train(self, journal: Journal) -> tuple[dict[str, Tensor], list[str]]:
         """The tensors that changed, and what they are."""
-        spec, layers = model.stored.checkpoint.spec, model.stored.checkpoint.layers.values()
-        assert spec is not None
-        if journal.has("fit"):
-            fit = room.Fit(**journal.load("fit"))
-        else:
-            bits = max(layer.bits for layer in layers)
-            amount = self.recipe.distill or 0, self.recipe.sequence_length
-            fit = room.fit(model, *amount, bits, spec.group_size or -1)
-            if ranks.rank() == 0:
-                journal.save("fit", fit._asdict())
+        model, fit = self.packed, self._fit(journal)
         given = torch.cat([self.given.windows, self.given.spare])
         material = lessons.prepare(
-            self.teacher, self.tokenizer, given, self.recipe, journal, self.progress
+            self.original, self.tokenizer, given, self.recipe, journal, self.progress
         )
         bar = self.progress.add_task("Loading the packed model", total=len(model.blocks))
         advance = partial(self.progress.advance, bar)
-        student = Student(model.open_another(model.folder, zero_points), fit.is_roomy, advance)
+        student = Student(model.open_another(model.folder, self.zero_points), fit.is_roomy, advance)
         tensors = Training(student, material, self.recipe, fit.batch).run(journal, self.progress)
         parts = student.trained_parts if tensors else []
         del student
         gc.collect()  # its modules refer to each other
         return tensors, parts
 
+    def _fit(self, journal: Journal) -> room.Fit:
+        """Once training has begun, it must go on in the same way."""
+        if Training.has_begun(journal):
+            return room.Fit(**journal.load("fit"))
+        source = self.packed.stored.checkpoint
+        assert source.spec is not None
+        amount = self.recipe.distill or 0, self.recipe.sequence_length
+        bits = max(layer.bits for layer in source.layers.values())
+        fit = room.fit(self.packed, *amount, bits, source.spec.group_size or -1)
+        if ranks.rank() == 0:
+            journal.save("fit", fit._asdict())
+        return fit
+
     def measure(self, model: StreamedModel, texts: Texts) -> dict[str, Quality]:
         bar = self.progress.add_task("Measuring", total=2 * len(model.blocks))
-        found = compare(self.teacher, model, texts.held_out, lambda: self.progress.advance(bar))
+        found = compare(self.original, model, texts.held_out, lambda: self.progress.advance(bar))
         self.progress.update(bar, completed=2 * len(model.blocks))
         return found
 
@@ -99,17 +121,6 @@ def write_changed(
     for path in map(Path, quantization_configs(model.folder)):
         (writer.folder / path.name).write_bytes(publishable_bytes(path) or path.read_bytes())
     writer.finish()
-
-
-def own_meta(source: Checkpoint) -> dict[str, Any]:
-    """How quantdock made it, if it did. Another tool's config is left as that tool wrote it."""
-    meta = (source.config.get("quantization_config") or {}).get("meta")
-    return meta if isinstance(meta, dict) and "quantdock:" in str(meta.get("quantizer")) else {}
-
-
-def restate(writer: CheckpointWriter, source: Checkpoint, meta: Mapping[str, Any]) -> None:
-    if own_meta(source):
-        writer.write_config(source.config, source.config["quantization_config"] | {"meta": meta})
 
 
 @torch.no_grad()
@@ -142,7 +153,7 @@ def distil_folder(
     length = min(recipe.sequence_length, teacher.longest_window or recipe.sequence_length)
     recipe = recipe.model_copy(update={"sequence_length": length})
     given = given_texts(calibration, tokenizer, teacher, recipe, lessons.windows_wanted(recipe))
-    job = Distillation(teacher, tokenizer, given, recipe, progress)
+    job = Distillation(model, zero_points, teacher, tokenizer, calibration, given, recipe, progress)
     locate(source, revision)
     model.open_files(zero_points)
     size = sum(header.nbytes for header in stored_files(model).headers.values())
@@ -152,27 +163,22 @@ def distil_folder(
     with ranks.joined(chosen), ExitStack() as stack:
         if ranks.rank():
             ranks.wait()
-            job.train(model, journal_of(Path(output).expanduser().resolve()), zero_points)
+            job.train(journal_of(Path(output).expanduser().resolve()))
             return []
         writer = CheckpointWriter(output, overwrite, model.folder)
         writer.require_room(size)
-        journal = stack.enter_context(open_journal(writer.output, _settings(job, model)))
+        journal = stack.enter_context(open_journal(writer.output, _settings(job)))
         if not journal.started:
             journal.save("state", {"own": own_windows(given, teacher, tokenizer, recipe, progress)})
         texts = mixed(given, journal.load("state")["own"], teacher, tokenizer, recipe)
         before = job.measure(model, texts)
         ranks.wait()
-        tensors, parts = job.train(model, journal, zero_points)
-        distilled = Distilled(recipe.distill or 0, calibration, parts, before)
         with writer:
-            write_changed(writer, model, tensors)
-            written = model.open_another(writer.folder, zero_points)
-            after = job.measure(written, texts)
-            meta = with_distillation(own_meta(model.stored.checkpoint), distilled, after)
-            restate(writer, model.stored.checkpoint, meta)
+            distilled, meta = job.write(writer, journal, texts, before)
+            written = Checkpoint(writer.folder, zero_points=zero_points)
             made = Origin(teacher.folder, hub_name_of(original), meta)
-            writer.write_card(model_card(written.stored.checkpoint, made, repo_id))
-    return [distilled.line(), *quality_lines(after, distilled)]
+            writer.write_card(model_card(written, made, repo_id))
+    return [distilled.line(), *quality_lines(distilled.after, distilled)]
 
 
 def _amount(recipe: Recipe, device: torch.device) -> int:
@@ -201,15 +207,15 @@ def _check_pair(model: StreamedModel, teacher: StreamedModel, *tokenizers: Any) 
         )
 
 
-def _settings(job: Distillation, model: StreamedModel) -> dict[str, Any]:
+def _settings(job: Distillation) -> dict[str, Any]:
+    model = job.packed
     return {
         "quantdock": __version__,
         "the number of tokens": job.recipe.distill,
-        "the seed": job.recipe.seed,
         "the device": model.device.type,
         "the number of processes": ranks.count(),
         "the model": model.stored.precision,
         "the model's checksum": model.checksum(),
-        "the original's checksum": job.teacher.checksum(),
+        "the original's checksum": job.original.checksum(),
         "the text's checksum": checksum(job.given.spare.numpy().tobytes()),
     }

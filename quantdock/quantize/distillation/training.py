@@ -56,6 +56,10 @@ class Training:
         ]
         self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
 
+    @staticmethod
+    def has_begun(journal: Journal) -> bool:
+        return journal.has(_STATE)
+
     def run(self, journal: Journal, progress: Progress) -> dict[str, Tensor]:
         """Gives the tensors to replace in the files. Only the first rank knows them."""
         done, best = self._resume(journal)
@@ -124,7 +128,7 @@ class Training:
         journal.progress = f"{done} of {self.steps} steps of distillation"
 
     def _resume(self, journal: Journal) -> tuple[int, Best]:
-        if not journal.has(_STATE):
+        if not self.has_begun(journal):
             return 0, Best(self.divergences())
         state = journal.load(_STATE, mapped=True)
         if (done := state["done"]) < self.steps:
