@@ -44,7 +44,7 @@ def _dry_run(layer: KernelWeight | QuantExperts, sizes: list[int]) -> None:
         x = torch.empty(sizes[-1], layer.in_features, **like)
         weights = x.new_zeros(len(x), layer.top_k, dtype=torch.float32)
         inputs = [x, weights.int(), weights]
-    for tokens in sizes:
+    for tokens in reversed(sizes):  # so that each result fits where the last one lay
         arguments = [tensor[:tokens] for tensor in inputs]
         if isinstance(layer, QuantExperts) and layer.in_steps:
             hidden = layer.first_products(*arguments[:2])[0].contiguous()

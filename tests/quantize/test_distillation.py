@@ -72,7 +72,10 @@ def check_that_the_file_is_the_student(folder, output, is_roomy=True):
     """Before and after all that it may train is shaken. Gives what changed in the file."""
     model = StreamedModel(folder, torch.device("cpu"))
     model.open_files()
-    student, tokens = Student(model.open_another(folder), is_roomy), TOKENS[None, :16] % model.config.vocab_size
+    student, tokens = (
+        Student(model.open_another(folder), is_roomy),
+        TOKENS[None, :16] % model.config.vocab_size,
+    )
 
     def check(path):
         options = {"dequantize": True, "dtype": torch.float32}
