@@ -82,7 +82,7 @@ def _listing(repo: str, revision: str | None, hub: dict[str, Any]) -> list[str]:
             return huggingface_hub.list_repo_files(repo, revision=revision, token=hub.get("token"))
         except Exception as error:
             failure = error
-    offline = hub | {"local_files_only": True, "force_download": False, "allow_patterns": []}
+    offline: Any = hub | {"local_files_only": True, "force_download": False, "allow_patterns": []}
     try:
         root = Path(huggingface_hub.snapshot_download(repo, revision=revision, **offline))
     except FileNotFoundError:
