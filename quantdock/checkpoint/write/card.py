@@ -59,7 +59,7 @@ def model_card(model: Checkpoint, origin: Origin, repo_id: str | None = None) ->
     sections = [
         f"# {_code(name) if name else 'A model'}, {_title(model, origin)}",
         *_summary(model, origin),
-        *_use(model, repo_id),
+        *_use(model, origin, repo_id),
         *_engines(model),
         *_quality(origin),
         *_recipe(origin),
@@ -137,13 +137,18 @@ def _summary(model: Checkpoint, origin: Origin) -> Iterator[str]:
     yield "\n".join(f"- {fact}" for fact in facts)
 
 
-def _use(model: Checkpoint, repo_id: str | None) -> Iterator[str]:
+def _use(model: Checkpoint, origin: Origin, repo_id: str | None) -> Iterator[str]:
     name = repo_id or "."
     yield "## Use"
-    yield (
+    recipe = origin.meta.get("recipe")
+    is_stock = isinstance(recipe, dict) and recipe.get("target") == "vllm"
+    is_stock = is_stock and not origin.converted_from
+    install = (
         "Install quantdock from a clone of its source, as its README says: a package of that name "
-        "on PyPI is not ours. Then serve the model" + (":" if repo_id else " from this folder:")
+        "on PyPI is not ours. Then serve the model"
     )
+    first = "vLLM needs no plugin for it. Serve the model" if is_stock else install
+    yield first + (":" if repo_id else " from this folder:")
     yield _fenced("sh", f"vllm serve {shlex.quote(name)} {_ADDRESS}")
     classes = str(model.config.get("architectures", "CausalLM"))
     if not re.search("CausalLM|LMHead|Generation", classes):
@@ -156,8 +161,9 @@ def _use(model: Checkpoint, repo_id: str | None) -> Iterator[str]:
     url, header = f"http://127.0.0.1:8000/v1/{route}", "Content-Type: application/json"
     yield "Then ask it something:"
     yield _fenced("sh", shlex.join(["curl", url, "-H", header, "-d", body]))
-    yield "Or try it with no server:"
-    yield _fenced("sh", shlex.join(["quantdock", "chat", name, "--prompt", "Hello"]))
+    if not is_stock:
+        yield "Or try it with no server:"
+        yield _fenced("sh", shlex.join(["quantdock", "chat", name, "--prompt", "Hello"]))
 
 
 def _has_chat_template(folder: Path) -> bool:

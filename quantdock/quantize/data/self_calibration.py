@@ -40,14 +40,18 @@ _REQUESTS = (
 )
 _OPENINGS = {
     "prose": (
-        "{}",
-        "{} was",
-        "{} is a",
         "{} (born",
-        "News: {}\n\n",
-        "A history of {}\n\nIn",
-        "Review: {}\n\nThe",
-        '"{}," she said',
+        "{} is a",
+        "The {} was",
+        "The history of {} begins in",
+        "After the war, {}",
+        "On Tuesday, officials in {}",
+        "According to a report by {},",
+        "Critics have described {} as",
+        "In this study of {}, we",
+        "Last season, {}",
+        "It was late when {}",
+        "I have been thinking about {}, and",
     ),
     "code": (
         '"""Tools for {}."""\n\nimport',
@@ -67,15 +71,17 @@ def own_kinds(count: int, tokenizer: Any) -> list[str]:
 
 
 def _topic(tokenizer: Any, chance: random.Random) -> str:
-    ids = [chance.randrange(tokenizer.vocab_size) for _ in range(2)]
-    return " ".join(tokenizer.decode(ids, skip_special_tokens=True).title().split())
+    """A name of two tokens. Punctuation in it would turn most texts into code."""
+    drawn = (tokenizer.decode([chance.randrange(tokenizer.vocab_size)]) for _ in range(20))
+    words = islice((each for each in drawn if each.strip().isalpha()), 2)
+    return "".join(words).strip().title() or "It"
 
 
 def _prompt(kind: str, model: StreamedModel, tokenizer: Any, chance: random.Random) -> list[int]:
     """The opening of a document or a request; with no tokenizer, a single token."""
     if tokenizer is None:
         return [chance.randrange(model.config.vocab_size)]
-    text = chance.choice(_OPENINGS.get(kind, _REQUESTS)).format(_topic(tokenizer, chance) or "It")
+    text = chance.choice(_OPENINGS.get(kind, _REQUESTS)).format(_topic(tokenizer, chance))
     if kind not in _OPENINGS and tokenizer.chat_template:
         messages = [{"role": "user", "content": text}]
         return encode(tokenizer, render_chat(messages, tokenizer, "a built-in prompt", True))

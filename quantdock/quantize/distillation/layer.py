@@ -27,10 +27,14 @@ class Adjusted(nn.Module):
         self.units = self.start if units is None else units
         self.change = nn.Parameter(torch.zeros_like(self.start))
 
-    def forward(self, _: Tensor | None = None) -> Tensor:
-        """When nothing is being trained, exactly what the file would hold."""
-        values = torch.addcmul(self.start, self.units, self.change)
-        return values if torch.is_grad_enabled() else values.to(self.dtype).float()
+    def stored(self) -> Tensor:
+        return torch.addcmul(self.start, self.units, self.change).to(self.dtype)
+
+    def forward(self, like: Tensor) -> Tensor:
+        """Training skips the file's type, in which gradients might overflow."""
+        if not torch.is_grad_enabled():
+            return self.stored().to(like.dtype)
+        return torch.addcmul(self.start, self.units, self.change).to(like.dtype)
 
 
 class TrainedWeight(nn.Module):
@@ -93,9 +97,9 @@ class TrainedWeight(nn.Module):
         """As it stands."""
         weight = self._held()
         if self.scales is not None:
-            weight = replace(weight, scales=self.scales())
+            weight = replace(weight, scales=self.scales.stored())
         if self.input_scales is not None and weight.rotation is not None:
-            rotation = replace(weight.rotation, input_scales=self.input_scales())
+            rotation = replace(weight.rotation, input_scales=self.input_scales.stored())
             weight = replace(weight, rotation=rotation)
         return weight
 
@@ -115,18 +119,20 @@ class TrainedWeight(nn.Module):
         return torch.einsum("ngi,gij->ngj", groups, self._turns).flatten(1)
 
     def forward(self, anchor: Tensor) -> Tensor:
-        """``anchor`` is empty, and only makes autograd come here."""
+        """``anchor`` is empty. It has the type to compute in, and makes autograd come here."""
         if (levels := self._decoded) is None:
             is_moving = self.positions is not None
             levels = _Moving.apply(anchor, self) if is_moving else _levels(self._held())
             levels = self._turned(levels.to(self.dtype))
-        scales = self._weight.scales if self.scales is None else self.scales()
+        scales = self._weight.scales if self.scales is None else self.scales(anchor)
         scales = scales.to(self.dtype).view(len(levels), -1, 1)
         matrix = (split_groups(levels, self._size) * scales).flatten(1)
         if matrix.shape[1] != self._columns:
             matrix = matrix[:, : self._columns]
         if (rotation := self._weight.rotation) is not None:
-            inputs = rotation.input_scales if self.input_scales is None else self.input_scales()
+            inputs = (
+                rotation.input_scales if self.input_scales is None else self.input_scales(anchor)
+            )
             matrix = matrix * inputs.to(self.dtype)
         return matrix if self._order is None else matrix.index_select(1, self._order)
 

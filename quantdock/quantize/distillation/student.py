@@ -76,13 +76,14 @@ class Student:
                 if len(weights) == 1:
                     self._layers[layer] = self._layer(layer, weights[0], block, shared)
             if layer and layer in self._layers:
-                self._install(name, self._layers[layer].trained)
+                self._install(name, self._layers[layer].trained, self._dtype)
             else:
                 parameters.append(name)
         tensors = model.read(parameters, self._dtype)
         for name, tensor in tensors.items():
             if (adjusted := self._adjusted(name, tensor)) is not None:
-                self._install(name, adjusted)
+                is_narrow = adjusted.dtype == self._dtype
+                self._install(name, adjusted, self._dtype if is_narrow else torch.float32)
             else:
                 model.holding({name: tensor})
 
@@ -128,10 +129,10 @@ class Student:
         self._parts[NORMS if tensor.ndim == 1 else TABLES].append(adjusted)
         return adjusted
 
-    def _install(self, name: str, maker: nn.Module) -> None:
+    def _install(self, name: str, maker: nn.Module, dtype: torch.dtype) -> None:
         path, _, attribute = name.rpartition(".")
         owner = self._model.module.get_submodule(path)
-        anchor = torch.empty(0, dtype=self._dtype, device=self.device)
+        anchor = torch.empty(0, dtype=dtype, device=self.device)
         setattr(owner, attribute, nn.Parameter(anchor))
         register_parametrization(owner, attribute, maker, unsafe=True)
 
@@ -166,7 +167,7 @@ class Student:
         def fetched(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             return {name: each.to("cpu", non_blocking=True) for name, each in tensors.items()}
 
-        found = fetched({name: each().to(each.dtype) for name, each in self._dense.items()})
+        found = fetched({name: each.stored() for name, each in self._dense.items()})
         for trained, places in self._layers.values():
             found |= fetched(tensors_of(trained.weight(), places)) if places else {}
         if self.device.type == "cuda":
