@@ -12,6 +12,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,10 +71,12 @@ def stop(server: Server, on_gpu: bool) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+")
+    parser.add_argument("--memory", type=float, help="bytes to plan for, in place of all here")
     parser.add_argument("--flags", default="", help="more for vllm serve")
     parser.add_argument("--gate", type=Path, help="once all have started, wait for this file")
     args = parser.parse_args()
     machine, stack = describe(None, False, None, None), ExitStack()
+    machine = replace(machine, memory=args.memory or machine.memory)
     print(machine, flush=True)
 
     def start(case: str) -> tuple[Way, Server]:

@@ -98,18 +98,19 @@ def shell(environment, tmp_path):
 
 
 def test_plan_quantize_eval_serve_and_bench(environment, shell, tmp_path):
-    """With the commands that `plan` prints. On a slow bus, even this model gains by 4 bits."""
+    """With the commands that `plan` prints. On a slow bus, even this model gains by packing."""
     save_dense(tiny_model(hidden_size=256, intermediate_size=1024).half(), tmp_path / "run")
     printed = shell("quantdock plan run --context 128 --users 3 --bandwidth 1GB/s")
-    quantize, serve = re.findall(r"\$ (.*run-4bit.*)", printed)
+    quantize, serve = re.findall(r"\$ (.*)", printed)[:2]
+    packed = quantize.split()[-1]
     shell(f"{quantize} --recipe quick")
-    assert "KL" in shell("quantdock eval run-4bit --baseline run --max-kl 0.3")
+    assert "KL" in shell(f"quantdock eval {packed} --baseline run --max-kl 0.3")
     with serving(serve, tmp_path, environment) as server:
-        body = {"model": "run-4bit", "prompt": ["a", "b", "c"], "ignore_eos": True}
+        body = {"model": packed, "prompt": ["a", "b", "c"], "ignore_eos": True}
         answer = server.post("/v1/completions", max_tokens=127, **body)
         assert answer["usage"]["total_tokens"] == 3 * 128
         assert load.metric(server, "num_preemptions_total") == 0
-    found = json.loads(shell("quantdock bench run-4bit --users 2 --plot kernels.png --json"))
+    found = json.loads(shell(f"quantdock bench {packed} --users 2 --plot kernels.png --json"))
     (served,) = found["serving"]
     assert served["kernels"] in ("cpu", "cuda") and served["tokens_per_second"] > 0
     assert found["kernels"]["quantdock"]["error"] < 0.01 and (tmp_path / "kernels.png").exists()

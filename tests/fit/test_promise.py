@@ -1,5 +1,8 @@
 """The command that `plan` prints, in real vLLM: every user at the end of the context at once."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -17,20 +20,25 @@ pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
-    ("kind", "cache_bits", "load"),
+    ("kind", "cache_bits", "load", "ranks"),
     [
-        ("windows", 16, Load(8, 3072)),
-        ("windows", 3, Load(3, 1024)),
-        ("hybrid", 16, Load(3, 1024)),
-        ("hybrid", 2, Load(3, 1024)),
-        ("latent", 16, Load(3, 512)),
+        ("windows", 16, Load(8, 3072), (1, 1)),
+        ("windows", 3, Load(3, 1024), (1, 1)),
+        ("hybrid", 16, Load(3, 1024), (1, 1)),
+        ("hybrid", 2, Load(3, 1024), (1, 1)),
+        ("latent", 16, Load(3, 512), (1, 1)),
+        ("windows", 16, Load(8, 3072), (1, 2)),
+        ("hybrid", 16, Load(3, 1024), (2, 1)),
     ],
 )
-def test_it_holds_its_users(tmp_path, kind, cache_bits, load):
+def test_it_holds_its_users(tmp_path, kind, cache_bits, load, ranks):
     source = open_source(str(saved(TINY[kind], tmp_path)))
     machine = describe("8GB", not torch.cuda.is_available(), None, None)
+    machine = replace(machine, count=math.prod(ranks))
+    if 0 < torch.cuda.device_count() < machine.count:
+        pytest.skip("it needs two GPUs")
     ways = (way for way in fitting_ways(source, machine, load) if way.rounding == Rounding(4))
-    way = next(way for way in ways if way.parts.setup.cache_bits == cache_bits)
+    way = next(way for way in ways if way.parts.setup[1:] == (cache_bits, *ranks))
     flags = server_flags(source, way, None, False)
     with engines.serve(tmp_path, *flags, "--skip-tokenizer-init") as server:
         assert most_at_once(server, load) == load.users
