@@ -38,6 +38,7 @@ MODELS = {
     | {"num_hidden_layers": 36, "num_local_experts": 128, "vocab_size": 201088},
 }
 RESIDENT, CACHED, STOCK = ENGINES = "resident", "cached", "stock"
+LINK = "link only"  # the cached engine, with the CPU's share held at nothing
 TRACE, PROMPT, PROMPT_TOKENS = "trace", "prompt", 8192
 USERS = {1: 24, 8: 8, 32: 5}  # and the steps that are timed
 EXPERTS, ROWS, USERS_APART = 128, 8192, 97
@@ -120,12 +121,12 @@ def options_of(name: str, config: dict[str, Any], args: argparse.Namespace) -> d
         options["gpu_memory_utilization"] = card / whole
     if name == CACHED:
         memory = "auto" if args.card else int(args.share * total)
-        options["additional_config"] = {"expert_memory": memory}
+        options["additional_config"] = {"expert_memory": memory, "expert_threads": args.threads}
     return options
 
 
 def engine(name: str, config: dict[str, Any], args: argparse.Namespace, pipe: Any) -> None:
-    """Says what it holds, then answers each load with its seconds, hits, misses and bytes."""
+    """Says what it holds, then answers each load with its seconds and the cache's counts."""
     start = time.perf_counter()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.update(
@@ -144,7 +145,9 @@ def engine(name: str, config: dict[str, Any], args: argparse.Namespace, pipe: An
         kv_cache_memory_bytes=1 << 30, compilation_config={"cudagraph_capture_sizes": list(USERS)},
         **options,
     )  # fmt: skip
-    (cache,) = llm.apply_model(cache_of) if name == CACHED else (None,)
+    (experts,) = llm.apply_model(offloaded) if name == CACHED else (None,)
+    cache, sharing = (experts.cache, experts.sharing) if experts else (None, None)
+    highest = float(sharing.dial[1]) if sharing else 0
     core, tracer = llm.llm_engine, Tracer()
 
     def run(users: int, prompt: int, warm: int, timed: int) -> list[float]:
@@ -161,7 +164,8 @@ def engine(name: str, config: dict[str, Any], args: argparse.Namespace, pipe: An
                 outputs -= bool(core.step())
             torch.cuda.synchronize()
             return torch.tensor(
-                [time.perf_counter(), *(cache.counts if cache else (0, 0, 0))], dtype=torch.float64
+                [time.perf_counter(), *(cache.counts if cache else (0, 0, 0, 0))],
+                dtype=torch.float64,
             )
 
         first = mark(warm)
@@ -178,7 +182,10 @@ def engine(name: str, config: dict[str, Any], args: argparse.Namespace, pipe: An
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     sizes = torch.cuda.memory_allocated(), torch.cuda.max_memory_reserved(), host
     pipe.send((time.perf_counter() - start, *sizes))
-    while load := pipe.recv():
+    while request := pipe.recv():
+        load, shares = request
+        if sharing:
+            sharing.dial[:2] = shares * torch.tensor([sharing.share, highest])
         trace = read_trace(args.trace) if load == TRACE else None
         replay.play(trace)
         if trace is not None:
@@ -191,8 +198,8 @@ def engine(name: str, config: dict[str, Any], args: argparse.Namespace, pipe: An
             pipe.send(run(load, 1, 2, USERS[load]))
 
 
-def cache_of(model: Any) -> Any:
-    return model.quantdock.loader.placement.experts.cache
+def offloaded(model: Any) -> Any:
+    return model.quantdock.loader.placement.experts
 
 
 def main() -> None:
@@ -202,6 +209,7 @@ def main() -> None:
     parser.add_argument("--share", type=float, default=0.25, help="of the experts, on the card")
     parser.add_argument("--card", help="hold our engine to this size instead, and use auto")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--threads", default="auto", help="our expert_threads")
     parser.add_argument("--trace", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gate", type=Path, help="once all have started, wait for this file")
@@ -223,24 +231,25 @@ def main() -> None:
     print(f"{len(pipes)} engines are ready", flush=True)
     while args.gate and not args.gate.exists():
         time.sleep(0.2)
-    rate, total = link_rate(), experts_bytes(config)
+    rate, total, layers = link_rate(), experts_bytes(config), config["num_hidden_layers"]
     print(f"experts {total / 1e9:.2f} GB; link {rate / 1e9:.1f} GB/s, so {total / rate:.3f} s")
     for load in [*[TRACE] * bool(args.trace), *USERS, PROMPT]:
-        found = {}
-        for name, pipe in pipes.items():
-            rounds = [(pipe.send(load), pipe.recv())[1] for _ in range(args.rounds)]
+        found, twin = {}, {LINK: pipes[CACHED]} if CACHED in pipes and load != PROMPT else {}
+        for name, pipe in (pipes | twin).items():
+            rounds = [(pipe.send((load, name != LINK)), pipe.recv())[1] for _ in range(args.rounds)]
             found[name] = [statistics.median(each) for each in zip(*rounds, strict=True)]
-        row = [f"{name} {1e3 * seconds:.2f} ms" for name, (seconds, *_) in found.items()]
-        if CACHED in found:
-            seconds, hits, misses, fetched = found[CACHED]
-            row.append(f"hits {hits / max(1, hits + misses):.1%}, {fetched / 1e6:.0f} MB")
-            if STOCK in found:
+        for name, (seconds, hits, misses, fetched, computed) in found.items():
+            row = [f"{1e3 * seconds:.2f} ms"]
+            if fetched:
+                row.append(f"hits {hits / max(1, hits + misses):.1%}, {fetched / 1e6:.0f} MB")
+                row.append(f"CPU {computed / max(1, misses):.0%} of the misses")
+            if fetched and STOCK in found:
                 row.append(f"{found[STOCK][0] / seconds:.2f}x stock")
-            if RESIDENT in found:
-                own = found[RESIDENT][0]
-                bound = max(own, total / rate) if load == PROMPT else own + fetched / rate
+            if fetched and RESIDENT in found:
+                own, missed = found[RESIDENT][0], misses * total / (layers * EXPERTS)
+                bound = max(own, total / rate) if load == PROMPT else own + missed / rate
                 row.append(f"{seconds / bound:.2f} of the bound")
-        print(f"{load!s:>6}:", "; ".join(row), flush=True)
+            print(f"{load!s:>6} {name:>9}:", "; ".join(row), flush=True)
     for pipe in pipes.values():
         pipe.send(None)
 

@@ -269,6 +269,7 @@ class QuantExperts(nn.Module):
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
         self.top_k, self.in_steps = top_k, in_steps
         self.bring: Callable[[list[Tensor]], None] | None = None  # offloaded ones, by group
+        self.run_shared: Callable[..., Tensor] | None = None  # with the CPU, in place of all this
 
         def choose(matrix: Matrix, own: torch.device) -> Kernel:
             asks = rounds or (isinstance(matrix, Weight) and matrix.rounds_inputs)
@@ -330,6 +331,8 @@ class QuantExperts(nn.Module):
         return list(zip(self.groups, by_group, strict=True))
 
     def _weighted_sum(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        if self.run_shared:
+            return self.run_shared(x, experts, weights)
         results = [group.forward(x, own, weights) for group, own in self._ready(experts)]
         return results[0] if len(results) == 1 else torch.stack(results).sum(0)
 

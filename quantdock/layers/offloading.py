@@ -10,10 +10,12 @@ from torch import Tensor
 
 from quantdock.errors import QuantdockError
 from quantdock.kernels import kernel_named
+from quantdock.kernels.cpu import gpu_experts
 from quantdock.layers.experts import AlikeExperts, QuantExperts, StackedWeight
 from quantdock.offload.budget import Group, choose_slots
 from quantdock.offload.cache import ExpertCache
 from quantdock.offload.records import Records
+from quantdock.offload.sharing import WORTHWHILE, Sharing
 
 
 class _Hosted(NamedTuple):
@@ -51,13 +53,14 @@ def _to_host(number: int, group: AlikeExperts) -> _Hosted:
 class OffloadedExperts:
     """Their large buffers become views of host memory; small ones, such as biases, stay.
 
-    The layers can run once there is a ``cache``. New weights may be copied into their buffers,
-    after which the cache must be cleared.
+    The layers can run once there is a ``cache``.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.cache: ExpertCache | None = None
+        self.sharing: Sharing | None = None
+        self._cached: list[tuple[QuantExperts, list[_Hosted]]] = []  # by their numbers in it
         self._layers: dict[int, tuple[QuantExperts, list[_Hosted]]] = {}
 
     def add(self, position: int, layer: QuantExperts) -> None:
@@ -84,7 +87,7 @@ class OffloadedExperts:
                 stacks = large.records.views(large.records.rows)
                 _hold(large.products, [stack.to(self.device).contiguous() for stack in stacks])
             own[:] = [each for each in own if each.records.size <= slots.size]
-        layers = [(layer, own) for layer, own in layers if own]
+        self._cached = layers = [(layer, own) for layer, own in layers if own]
         records = [[each.records for each in own] for _, own in layers]
         self.cache = cache = ExpertCache(records, slots.count, self.device)
         for index, (layer, own) in enumerate(layers):
@@ -98,9 +101,47 @@ class OffloadedExperts:
             layer.bring = partial(_bring, cache, index, {each.number: at for each, at in firsts})
         return cache
 
+    def share_with_cpu(self, threads: int, *, if_it_pays: bool) -> float:
+        """Lets the CPU compute some of the cache's misses. Returns its measured share."""
+        if not (self.cache and (readable := self._readable())):
+            return 0
+        first = self._cached[min(readable)][0]
+        like = torch.empty(first.in_features, dtype=first.dtype, device="meta")
+        sharing = Sharing(self.cache, readable, like, threads)
+        if sharing.share >= WORTHWHILE or not if_it_pays:
+            self.sharing = sharing
+            for index in readable:
+                layer = self._cached[index][0]
+                layer.run_shared = partial(sharing.run, index, layer.groups[0].forward)
+        return sharing.share
+
+    def refresh(self) -> None:
+        """After new weights were copied into the layers' buffers."""
+        if self.cache:
+            self.cache.clear()
+        if self.sharing:
+            self.sharing.restart(self._readable())
+
+    def _readable(self) -> dict[int, gpu_experts.GpuLayer]:
+        found, width = {}, self._cached[0][0].in_features
+        for index, (layer, own) in enumerate(self._cached):
+            (group, *others), records = layer.groups, own[0].records
+            stacks = [product.stack for product in group.products]
+            is_plain = group.fused and not (others or layer.in_steps) and layer.in_features == width
+            if (
+                is_plain
+                and "cuda" in layer.kernel
+                and gpu_experts.can_read(stacks, group.activation)
+            ):
+                found[index] = gpu_experts.describe(
+                    records.rows, records.offsets, stacks, group.activation
+                )
+        return found
+
     def _drop_cache(self) -> None:
+        self.sharing = None
         for layer, own in self._layers.values():
-            layer.bring = None
+            layer.bring = layer.run_shared = None
             for product in (product for each in own for product in each.products):
                 product.cached, product.slots = {}, None
         if self.cache and self.device.type == "cuda":

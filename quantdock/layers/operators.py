@@ -83,7 +83,7 @@ def _ready(
         sizes = chosen.batch_sizes(max_tokens)
         inputs = x.new_empty(sizes[-1], x.shape[1])
         with chosen.dry_run():
-            for tokens in sizes:
+            for tokens in reversed(sizes):  # so that each result fits where the last one lay
                 run(inputs[:tokens])
 
 

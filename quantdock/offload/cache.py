@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.offload.ledger import DECAY, Counts, Ledger
+from quantdock.offload.ledger import DECAY, REPORTED, Counts, Ledger
 from quantdock.offload.records import Records, host_bytes
 
 # From so many tokens, a step reads nearly every expert and computes long enough to hide copies.
@@ -35,18 +35,20 @@ class ExpertCache:
         self.pool = torch.empty(slots, size, dtype=torch.uint8, device=device)
         self._empty = Ledger.empty(self._records, slots, max(counts))
         self.ledger = Ledger(*(tensor.to(device, copy=True) for tensor in self._empty))
-        self._report = host_bytes(8 * len(Counts._fields), device).view(torch.int64).zero_()
+        self._report = host_bytes(8 * REPORTED, device).view(torch.int64).zero_()
+        self.computed = self._report.new_zeros(())  # by the CPU, which the ledger never sees
 
     @property
     def counts(self) -> Counts:
         """As of the latest step that has ended. Any thread may ask, and none waits for the GPU."""
-        return Counts(*self._report.tolist())
+        (hits, fetched, size), computed = self._report.tolist(), int(self.computed)
+        return Counts(hits, fetched + computed, size, computed)
 
     def clear(self) -> None:
         """After the records have changed, or the device's memory was lost. The counts go on."""
         if self.pool.is_cuda:
             torch.cuda.synchronize(self.pool.device)
-        self._empty.status[: len(self._report)] = self._report
+        self._empty.status[:REPORTED] = self._report
         for tensor, empty in zip(self.ledger, self._empty, strict=True):
             tensor.copy_(empty)
 
@@ -74,5 +76,5 @@ class ExpertCache:
         for expert in ledger.place(layer, experts, kept, counts_hits).tolist():
             record = self._records[expert]
             pool[ledger.slots[expert], : len(record)] = record
-        self._report.copy_(ledger.status[: len(self._report)])
+        self._report.copy_(ledger.status[:REPORTED])
         return None

@@ -13,6 +13,7 @@ from torch import Tensor
 
 DECAY = 0.95
 ABSENT = -1
+REPORTED = 3  # of the counts, that the ledger keeps
 _RANKS = 1024
 
 
@@ -20,6 +21,7 @@ class Counts(NamedTuple):
     hits: int  # an expert counts once in a step, however many tokens chose it
     misses: int
     fetched_bytes: int
+    computed: int = 0  # those of the misses that the CPU computed
 
 
 class Ledger(NamedTuple):
@@ -44,7 +46,7 @@ class Ledger(NamedTuple):
                 torch.tensor([record.data_ptr() for record in records]),
                 torch.tensor([len(record) // 16 for record in records], dtype=torch.int32),
                 torch.zeros(widest, 2, dtype=torch.int64),
-                torch.zeros(len(Counts._fields) + 2, dtype=torch.int64),
+                torch.zeros(REPORTED + 2, dtype=torch.int64),
             )
 
     def ranks(self) -> Tensor:

@@ -26,7 +26,7 @@ class Records:
     def __init__(self, stacks: Sequence[Tensor]) -> None:
         self._parts = [torch.empty_like(stack[0], device="meta") for stack in stacks]
         sizes = (round_up(part.nbytes, _ALIGNMENT) for part in self._parts)
-        *self._offsets, self.size = accumulate(sizes, initial=0)
+        *self.offsets, self.size = accumulate(sizes, initial=0)
         count = len(stacks[0])
         self.rows = host_bytes(count * self.size, stacks[0].device).view(count, self.size)
         for view, stack in zip(self.views(self.rows), stacks, strict=True):
@@ -37,5 +37,5 @@ class Records:
         """The stacks, where each of ``rows`` starts with a record."""
         return [
             rows[:, at : at + part.nbytes].view(part.dtype).view(len(rows), *part.shape)
-            for at, part in zip(self._offsets, self._parts, strict=True)
+            for at, part in zip(self.offsets, self._parts, strict=True)
         ]

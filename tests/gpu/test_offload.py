@@ -1,15 +1,18 @@
 """The cache of experts on a GPU: kernels against the policy, and layers against resident ones."""
 
+import time
+
 import pytest
 import torch
 
 from quantdock.layers.experts import Expert
 from quantdock.offload.cache import FEWEST_STREAMED
 from quantdock.offload.ledger import Ledger
+from quantdock.offload.relay import POSTED, STATE
 from quantdock.weight import FP8, MXFP4, NVFP4
 from quantdock.weight.synthetic import random_exl3_weight, with_trellis
 from tests.gpu.test_kernel import gpu, inputs, weight_of  # noqa: F401
-from tests.gpu.test_kernel_experts import expert_of
+from tests.gpu.test_kernel_experts import assert_close, expert_of
 from tests.offload.caches import assert_consistent, assert_same_outputs, cache_of, routing, twins
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +45,7 @@ def test_the_kernels_follow_the_policy(counts, slots, words):
                 assert differ.abs().max() <= 1  # a score may round the other way
             elif layer + 1 < len(counts):
                 assert (found.slots[list(cache.numbers[layer + 1])] >= 0).all()
-        assert list(cache.counts) == found.status[:3].tolist()
+        assert list(cache.counts[:3]) == found.status[:3].tolist()
 
 
 def check(expert, count=5, batches=EACH_PLAN, **options):
@@ -116,3 +119,62 @@ def test_a_graph_follows_its_routing_even_while_a_prompt_is_still_being_fetched(
         graph.replay()
         for layer, result in zip(reversed(resident), found, strict=True):
             assert torch.equal(result, layer(x, ids, weights))
+
+
+def with_the_cpu(dtype=HALF, **kind):
+    layers = [[expert_of(12 * n + i, dtype=dtype, **kind) for i in range(12)] for n in range(4)]
+    resident, hosted, offloaded = twins(layers, dtype=dtype)
+    assert 0 < offloaded.share_with_cpu(2, if_it_pays=False) < 1
+    return resident, hosted, offloaded
+
+
+def set_share(offloaded, share):
+    """The link seems so slow that no wait lowers it."""
+    offloaded.sharing.dial[:3] = torch.tensor([share, share, 1e15])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    [(HALF, {"biased": True}), (torch.bfloat16, {"hidden": 384, "inner": 256, "decoding": MXFP4})],
+)
+def test_the_cpu_computes_its_share_of_the_misses_in_a_graph_and_out(dtype, kind):
+    resident, hosted, offloaded = with_the_cpu(dtype, **kind)
+    generator, before = torch.Generator().manual_seed(0), offloaded.cache.counts
+    set_share(offloaded, 0.6)
+    for tokens in 1, 4, 64, 65:
+        x = inputs(tokens, resident[0].in_features, dtype)
+        ids, weights = routing(tokens, 12, 3, generator, "cuda")
+        eager = [layer(x, ids, weights) for layer in hosted]
+        for layer, result in zip(resident, eager, strict=True):
+            assert_close(result, layer(x, ids, weights).double())
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = [layer(x, ids, weights) for layer in hosted]
+        for _ in range(6):
+            ids.copy_(routing(tokens, 12, 3, generator)[0]), x.normal_()
+            graph.replay()
+            for layer, result in zip(resident, found, strict=True):
+                assert_close(result, layer(x, ids, weights).double())
+        if tokens == 4:
+            counts = offloaded.cache.counts
+            assert 0.2 < counts.computed / (counts.misses - before.misses) <= 0.6
+
+
+def test_the_share_falls_while_the_gpu_waits_and_new_weights_reach_the_cpu():
+    resident, hosted, offloaded = with_the_cpu(biased=True)
+    for layer in *resident, *hosted:
+        layer.groups[0].products[1].bias.mul_(3), layer.groups[0].products[0].packed_0.add_(17)
+    offloaded.refresh()
+    x, (ids, weights) = inputs(4, 328), routing(4, 12, 3, torch.Generator(), "cuda")
+    set_share(offloaded, 0.8)
+    assert_close(hosted[1](x, ids, weights), resident[1](x, ids, weights).double())
+    assert offloaded.cache.counts.computed > 0
+    offloaded.sharing.dial[2] = 1  # nanosecond
+    relay, readable = offloaded.sharing._relay, list(offloaded._readable().values())
+    relay.close()
+    late = hosted[2](x, ids, weights)
+    while relay.mailbox.letter[STATE] != POSTED:
+        time.sleep(0.01)
+    time.sleep(0.05)
+    relay.mailbox.serve(readable, 1)
+    assert_close(late, resident[2](x, ids, weights).double())
+    assert offloaded.sharing.dial[0] == 0

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from tests import engines
+from tests.models import dequantized_model
 from tests.offload import workload
+from tests.vllm_plugin.compare import scores_of
 from tests.vllm_plugin.folders import pair
 
 pytest.importorskip("vllm")
@@ -18,7 +20,7 @@ SHAPE = workload.SHAPE | {"hidden_size": 256}
 GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 SMALL = GRAPHS | {"dtype": "float16", "gpu_memory_utilization": 0.03}
 SHARED_CARD = SMALL | {"kv_cache_memory_bytes": 64 << 20}
-SMALLEST = {"additional_config": {"expert_memory": "1.7MB"}}
+SMALLEST = {"additional_config": {"expert_memory": "1.7MB", "expert_threads": 0}}
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +41,30 @@ def test_the_smallest_cache_changes_nothing(folders, options):
     workload.assert_same_day(cached.value, resident.value)
 
 
+def test_misses_on_the_cpu_change_only_the_rounding(folders):
+    options = SHARED_CARD | {"additional_config": {"expert_memory": "1.7MB", "expert_threads": 2}}
+
+    def scores():
+        llm = engines.load(folders[0], **options, quantization="quantdock")
+        llm.apply_model(share_all)
+        found, (readings,) = scores_of(llm), llm.collective_rpc("quantdock_readings", args=([],))
+        return found, {name: value for name, _, value, _ in readings}
+
+    found, readings = engines.run(scores).value
+    assert readings["expert_cache_computed_total"] > 10
+    assert found.error(dequantized_model(folders[0])) < 0.02
+
+
+def share_all(model):
+    model.quantdock.loader.placement.experts.cache.clear()
+    model.quantdock.loader.placement.experts.sharing.dial[:3] = torch.tensor([1, 1, 1e15])
+
+
 def test_auto_takes_what_the_kv_cache_can_spare(folders):
     """It needs the card to itself. The estimate before loading finds no room in two gigabytes."""
     share = 2.5e9 / torch.cuda.get_device_properties(0).total_memory
     options = SMALL | {"gpu_memory_utilization": share, "num_gpu_blocks_override": None}
-    options |= {"additional_config": {"expert_memory": "auto"}}
+    options |= {"additional_config": {"expert_memory": "auto", "expert_threads": 0}}
     result = engines.run(workload.day, folders[0], options)
     assert re.search(r"4 of 4 layers .* caches 32 of those 32", result.log)
     assert result.value.readings[0]["expert_cache_misses_total"] <= 32

@@ -215,6 +215,8 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
         Variant("linear/mix.cu", "quantdock_mix", (HALF,)),
         Variant("search.cu", "quantdock_search", (2,)),
         *(Variant(f"experts/{n}.cu", f"quantdock_{n}") for n in ("route", "place", "fetch")),
+        Variant("experts/share.cu", "quantdock_share"),
+        Variant("experts/collect.cu", "quantdock_collect", (HALF,)),
         Variant("experts/combine.cu", "quantdock_combine", (HALF, 8)),
     ],
     ids=lambda variant: variant.name,

@@ -16,7 +16,7 @@ def step(cache, choose):
     before = cache.counts
     for layer in range(len(cache.numbers)):
         cache.bring(layer, choose(layer).int())
-    return [new - old for old, new in zip(before, cache.counts, strict=True)]
+    return [new - old for old, new in zip(before, cache.counts, strict=True)][:3]
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=5), st.integers(0, 9), st.data())

@@ -95,6 +95,27 @@ def test_the_setting(given, meant):
     assert settings.expert_memory({"expert_memory": given}) == meant
 
 
+@pytest.mark.parametrize(
+    ("given", "ranks", "meant"),
+    [
+        ({}, 1, 10),
+        ({}, 2, 4),
+        ({}, 8, 0),
+        ({"expert_threads": " 3"}, 1, 3),
+        ({"expert_threads": 0}, 1, 0),
+    ],
+)
+def test_threads_leave_each_rank_two_cores(monkeypatch, given, ranks, meant):
+    monkeypatch.setattr(settings.os, "sched_getaffinity", lambda _: range(24))
+    monkeypatch.setattr(settings.psutil, "cpu_count", lambda logical: 12)
+    parallel = SimpleNamespace(local_world_size=ranks, data_parallel_size_local=1)
+    config = SimpleNamespace(additional_config=given, parallel_config=parallel)
+    assert settings.expert_threads(config) == (meant, bool(given))
+    config.additional_config = {"expert_threads": -1}
+    with pytest.raises(QuantdockError, match="expert_threads is -1, not a count"):
+        settings.check_served(config, by_us=True)
+
+
 @pytest.mark.parametrize("given", ["1,5GB", "25%", -1, "lots", {"gpu": 1}])
 def test_a_setting_that_is_no_size(given):
     with pytest.raises(QuantdockError, match=r"expert_memory.* not a size such as"):
@@ -141,6 +162,7 @@ def test_a_model_that_cannot_fit_gives_the_command_that_serves_it(folders, monke
 
 def test_the_log_gives_each_busy_interval_until_the_cache_is_gone(monkeypatch):
     totals = (90, 10, 2 * 10**9), (90, 10, 2 * 10**9), (91, 13, 3 * 10**9), (91, 13, 8 * 10**9)
+    totals += ((92, 17, 9 * 10**9, 1),)
     caches, lines = iter([*(SimpleNamespace(counts=Counts(*each)) for each in totals), None]), []
     monkeypatch.setattr(report.time, "sleep", lambda _: None)
     monkeypatch.setattr(report.features.logger, "info", lambda _, line: lines.append(line))
@@ -149,4 +171,5 @@ def test_the_log_gives_each_busy_interval_until_the_cache_is_gone(monkeypatch):
         "hit rate 90.0%, fetched 2.00 GB in 10 s",
         "hit rate 25.0%, fetched 1.00 GB in 10 s",
         "fetched 5.00 GB in 10 s",
+        "hit rate 20.0%, fetched 1.00 GB in 10 s; the CPU computed 25% of the misses",
     ]

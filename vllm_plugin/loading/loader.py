@@ -113,7 +113,7 @@ class ModelLoader:
         for layer in self._layers:
             layer.finish_reload()
         if self.placement:
-            self.placement.after_reload()
+            self.placement.experts.refresh()
         self._completeness.close(get_tp_group().world_size)
 
     def load_random_weights(self) -> None:

@@ -56,9 +56,9 @@ class Placement:
             self._card_bytes = max(smallest, room.before_loading(model, layers, config, device))
         else:
             self._card_bytes = max(smallest, total - offloader.cpu_offload_max_bytes)
-        parallel = config.parallel_config
-        neighbours = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
-        host_bytes = max(0, free_bytes(torch.device("cpu")) // neighbours - _HOST_RESERVE)
+        host_bytes = max(
+            0, free_bytes(torch.device("cpu")) // settings.ranks_here(config) - _HOST_RESERVE
+        )
         hosted = layers_to_host(count, layer_bytes, self._card_bytes, host_bytes)
         self._hosted = layers[count - hosted :]  # the first ones repeat their choices least
         if hosted and hasattr(offloader, "cpu_offload_bytes"):  # any rest is for other layers
@@ -76,10 +76,6 @@ class Placement:
         elif self._hosted:
             held = sum(t.nbytes for each in self._layers for t in each.packed.buffers())
             self._make_cache(self._card_bytes - (held - self.experts.host_bytes))
-
-    def after_reload(self) -> None:
-        if self.experts.cache:
-            self.experts.cache.clear()
 
     def grow(self, available: int) -> int:
         """Takes what the KV cache can spare of ``available`` bytes, and returns the rest."""
@@ -110,5 +106,12 @@ class Placement:
             len(cache.ledger.slots),
             size_text(cache.pool.nbytes),
         )
+        threads, is_given = settings.expert_threads(self._config)
+        if threads and (share := self.experts.share_with_cpu(threads, if_it_pays=not is_given)):
+            verdict = "they will" if self.experts.sharing else "too few to pay"
+            features.logger.info(
+                "quantdock: %d CPU threads can compute %.0f%% of the missing experts: %s",
+                *(threads, 100 * share, verdict),
+            )
         report.start(cache, logs=self._config.parallel_config.rank == 0)
         return cache.pool.nbytes

@@ -13,8 +13,9 @@ from vllm_plugin import features, metrics
 _LOG_SECONDS = 10  # as vLLM's own line
 _MEANINGS = {
     "hits": "Experts that a step chose and found on the GPU; long prompts do not count",
-    "misses": "Experts that a step chose and had to fetch; long prompts do not count",
+    "misses": "Experts that a step chose and did not find there; long prompts do not count",
     "fetched_bytes": "Bytes of experts fetched from host memory",
+    "computed": "Those of the misses that the CPU computed",
 }
 
 
@@ -37,10 +38,17 @@ def readings(cache: ExpertCache | None) -> list[metrics.Reading]:
 def log_while_it_lasts(cache: Callable[[], ExpertCache | None]) -> None:
     before = Counts(0, 0, 0)
     while (after := getattr(cache(), "counts", None)) is not None:
-        hits, misses, fetched = (new - old for old, new in zip(before, after, strict=True))
+        hits, misses, fetched, computed = (
+            new - old for old, new in zip(before, after, strict=True)
+        )
         if after != before:
             rate = f"hit rate {hits / (hits + misses):.1%}, " if hits + misses else ""
             line = f"{rate}fetched {size_text(fetched)} in {_LOG_SECONDS} s"
+            line += (
+                f"; the CPU computed {computed / misses:.0%} of the misses"
+                if computed and misses
+                else ""
+            )
             features.logger.info("quantdock: expert cache: %s", line)
         before = after
         time.sleep(_LOG_SECONDS)

@@ -2,16 +2,21 @@
 
 import contextlib
 import json
+import os
 import shlex
 from collections.abc import Iterator
 from typing import Any, Literal
+
+import psutil
 
 from quantdock.checkpoint.read.overview import Sizes, size_text
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.memory import parse_size
 
-KEY = "expert_memory"
+KEY, THREADS_KEY = "expert_memory", "expert_threads"
+_OWN_CORES = 2  # that vLLM keeps busy for each rank
+_MOST_THREADS = 32  # memory feeds no more
 AUTO: Literal["auto"] = "auto"
 _SURELY_LOADED = 0.9  # of a checkpoint: a server may leave out a draft block or a vision tower
 
@@ -24,6 +29,28 @@ def expert_memory(additional_config: Any) -> int | Literal["auto"] | None:
     if str(given).strip().lower() == AUTO:
         return AUTO
     return parse_size(given, f"--additional-config: {KEY}, unless it is auto,")
+
+
+def expert_threads(config: Any) -> tuple[int, bool]:
+    """How many of the CPU's threads may compute one rank's misses, and whether the user said so."""
+    import vllm.envs
+
+    given = config.additional_config.get(THREADS_KEY, AUTO)
+    if (text := str(given).strip().lower()).isdecimal():
+        return int(text), True
+    if text != AUTO:
+        raise QuantdockError(
+            f"--additional-config: {THREADS_KEY} is {given!r}, not a count or auto"
+        )
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    spare = min(_MOST_THREADS, cores // ranks_here(config) - _OWN_CORES)
+    return 0 if vllm.envs.VLLM_BATCH_INVARIANT else max(0, spare), False
+
+
+def ranks_here(config: Any) -> int:
+    """That share this host."""
+    parallel = config.parallel_config
+    return int(parallel.local_world_size * max(1, parallel.data_parallel_size_local))
 
 
 def wants_cache(model: Any, additional_config: Any, offload: Any) -> bool:
@@ -62,6 +89,8 @@ def has_card() -> bool:
 
 def check_served(config: Any, *, by_us: bool) -> None:
     """A setting that nothing would act on is refused."""
+    if isinstance(config.additional_config, dict) and THREADS_KEY in config.additional_config:
+        expert_threads(config)
     if expert_memory(config.additional_config) is None:
         return
     model = config.model_config

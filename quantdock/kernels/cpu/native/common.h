@@ -60,3 +60,5 @@ static inline bool is_optional(Vector vector, int64_t length) {
  * `cost` estimates one item in nanoseconds, so that small jobs stay on the calling thread. */
 typedef void Work(void *context, int64_t first, int64_t stop);
 void parallel_for(Work *work, void *context, int64_t count, int64_t cost);
+/* So many threads work for the calling one from now on; with 0, as many as torch uses. */
+void use_team_of(int threads);

@@ -7,6 +7,7 @@ typedef struct {
     Work *prepare_tokens, *multiply_tiles, *multiply_exl3, *mix_outputs, *dense_rows, *look_up_rows;
     Work *search_streams, *write_tokens, *attend_items, *write_low_bit, *attend_low_bit;
     Work *enter_layer, *rotate_heads, *enter_mlp, *gate_rows, *leave_layer;
+    Work *round_expert_inputs, *first_gpu_products, *second_gpu_products;
     int token_step; /* a chunk of a multiple of this many tokens wastes nothing */
 } Isa;
 

@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "dense.h"
 #include "exl3.h"
+#include "gpu_tiles.h"
 #include "low_bit_attention.h"
 #include "search.h"
 #include "stages.h"
@@ -27,6 +28,9 @@ const Isa ISA = {
     .enter_mlp = enter_mlp,
     .gate_rows = gate_rows,
     .leave_layer = leave_layer,
+    .round_expert_inputs = round_expert_inputs,
+    .first_gpu_products = first_gpu_products,
+    .second_gpu_products = second_gpu_products,
 #ifdef USES_AMX
     .token_step = AMX_TOKENS,
 #else

@@ -21,6 +21,9 @@ typedef struct {
 } Queue;
 
 static Runtime runtime;
+static _Thread_local int own_team;
+
+void use_team_of(int threads) { own_team = threads; }
 
 EXPORT Error qd_use_threads(const Runtime *call) {
     REQUIRE(call->parallel && call->thread_count, "the OpenMP runtime is incomplete");
@@ -76,7 +79,8 @@ static bool is_worth_waking(int threads, int64_t nanoseconds) {
 
 void parallel_for(Work *work, void *context, int64_t count, int64_t cost) {
     int64_t least = ceil_div(MIN_SHARE_NS, MAX(cost, 1));
-    int threads = runtime.parallel && count >= 2 * least ? runtime.thread_count() : 1;
+    bool is_shared = runtime.parallel && count >= 2 * least;
+    int threads = !is_shared ? 1 : own_team ? own_team : runtime.thread_count();
     if (threads > 1 && is_worth_waking(threads, count * cost)) {
         /* Always the whole team: libgomp ends the threads that a smaller one leaves out. */
         Queue queue = {work, context, count, threads, least, 0};

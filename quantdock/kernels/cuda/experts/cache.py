@@ -1,6 +1,5 @@
-"""The launches of a cache of experts. offload/ledger.py explains their arguments."""
+"""The launches of a cache of experts. quantdock/offload explains their arguments."""
 
-import struct
 from collections.abc import Sequence
 from functools import cache
 
@@ -19,10 +18,9 @@ _BLOCKS, _THREADS = 32, 256  # of a fetch that the step waits for
 
 
 @cache
-def _function(gpu: Gpu, name: str) -> Function:
-    return Function(
-        Variant(f"experts/{name}.cu", f"quantdock_{name}"), gpu, most_shared_memory=True
-    )
+def _function(gpu: Gpu, name: str, *arguments: object) -> Function:
+    variant = Variant(f"experts/{name}.cu", f"quantdock_{name}", arguments)
+    return Function(variant, gpu, most_shared_memory=True)
 
 
 @cache
@@ -47,7 +45,7 @@ def bring(
     settings = (
         BACKGROUND_BLOCKS * is_ahead,
         counts_hits,
-        *struct.unpack("i", struct.pack("f", decay)),
+        driver.float_argument(decay),
     )
     _function(gpu, "place").launch(
         (1, 1, 1),
@@ -66,3 +64,31 @@ def bring(
     with torch.cuda.stream(stream):
         grid = BACKGROUND_BLOCKS, 1, 1
         return fetch.launch(grid, MAX_THREADS, arguments, sizes, cluster=pair, overlap=False)
+
+
+def share(
+    routed: tuple[Tensor, Tensor, Tensor],
+    tables: Sequence[Tensor],
+    dial: Tensor,
+    mailbox: Sequence[Tensor],
+    layer: int,
+    decay: float,
+) -> Tensor:
+    """``routed`` is the experts, their weights and the inputs. Returns the GPU's experts."""
+    (experts, _, x), count = routed, len(tables[0])
+    remaining, sizes = torch.empty_like(experts), (count, x.nbytes // CHUNK_BYTES, layer)
+    _function(driver.gpu_at(x.get_device()), "share").launch(
+        (1, 1, 1),
+        _THREADS if len(x) == 1 else MAX_THREADS,
+        (*routed, *tables, remaining, dial, *mailbox[:4]),
+        (*experts.shape, *sizes, driver.float_argument(decay)),
+        shared_bytes=12 * count,
+    )
+    return remaining
+
+
+def collect(y: Tensor, dial: Tensor, letter: Tensor, result: Tensor) -> None:
+    quads = y.numel() // 4
+    _function(driver.gpu_at(y.get_device()), "collect", y.dtype).launch(
+        (min(_BLOCKS, -(-quads // _THREADS)), 1, 1), _THREADS, (y, dial, letter, result), (quads,)
+    )

@@ -1,6 +1,5 @@
 """8-bit activations: how a layer is rounded, its rows' multipliers, and the rounding of inputs."""
 
-import struct
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from quantdock.kernels.cuda.linear import tiles
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS
 from quantdock.kernels.cuda.linear.transform import MAX_THREADS
 from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, float_argument
 from quantdock.weight import AFFINE, BUTTERFLY, TRELLIS, Layout, Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import hadamard
@@ -147,5 +146,5 @@ def _launch(
         (-(-rows // at_once), 1, 1),
         at_once * row_threads,
         (x, residual, scales, totals, *tensors),
-        (rows, columns, runs, row_threads, top_k, *struct.unpack("i", struct.pack("f", epsilon))),
+        (rows, columns, runs, row_threads, top_k, float_argument(epsilon)),
     )

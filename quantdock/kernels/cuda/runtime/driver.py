@@ -126,6 +126,11 @@ def tensor_map(
     return ctypes.string_at(description.getPtr(), _TENSOR_MAP_BYTES)
 
 
+def float_argument(value: float) -> int:
+    """Its bits, to stand among a launch's integers."""
+    return int.from_bytes(struct.pack("<f", value), "little", signed=True)
+
+
 class Function:
     """A kernel on one GPU. It takes one struct: tensor maps, then pointers, then integers.
 

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(1024) quantdock_fetch(const Arguments args) {
   UNROLL_BY(1) for (int i = 0; i < count; ++i) {
     const Transfer transfer = args.transfers[i];
     uint4* const target = args.pool + u64(transfer.slot) * args.slot_chunks;
-    const int first = (blockIdx.x + i) % gridDim.x * run + threadIdx.x;  // ends fall to each in turn
+    const int first = (blockIdx.x + i) % gridDim.x * run + threadIdx.x;  // so that all share ends
     UNROLL_BY(1) for (int at = first; at < transfer.chunks; at += gridDim.x * run) {
       uint4 values[AT_ONCE];
       UNROLL for (int j = 0; j < AT_ONCE; ++j)

@@ -1,0 +1,85 @@
+"""Sharing a step's missing experts between the link and the CPU."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from quantdock.kernels.cpu.gpu_experts import GpuLayer
+from quantdock.kernels.cuda.experts import cache as launches
+from quantdock.kernels.cuda.linear.launches import is_aligned
+from quantdock.offload.cache import ExpertCache
+from quantdock.offload.ledger import DECAY
+from quantdock.offload.relay import COMPUTED, MOST_CHOICES, MOST_TOKENS, Mailbox, Relay
+
+WORTHWHILE = 0.25  # of the misses, which saves a fifth of a step that mostly fetches
+_HIGHEST = 0.85  # the rest keep the cache learning
+_MEASURED, _TRIALS = 16, 9  # experts at once
+
+
+class Sharing:
+    """For the ``layers`` of a cache, by their numbers there, that the CPU can read.
+
+    ``share`` is the part of the misses that the CPU computes in the time that the others take to
+    come. It is measured here; from then on, collect.cu follows how the CPU keeps up.
+    """
+
+    def __init__(
+        self, cache: ExpertCache, layers: Mapping[int, GpuLayer], like: Tensor, threads: int
+    ) -> None:
+        """``like`` has the width and the dtype of the layers' inputs."""
+        self._cache, self._threads, self._device = cache, threads, cache.pool.device
+        self._places = {layer: place for place, layer in enumerate(layers)}
+        self._mailbox = Mailbox.empty(like.shape[-1], like.dtype, self._device)
+        self._relay = Relay(list(layers.values()), self._mailbox, threads, self._device)
+        link, cpu = self._seconds_for_an_expert()
+        self.share = min(link / (link + cpu), _HIGHEST)
+        self._start = torch.tensor([self.share, _HIGHEST, 1e9 * link, 0, 0], dtype=torch.float32)
+        self._start, self.dial = self._start.cpu(), self._start.to(self._device, copy=True)
+        self._mailbox.letter[COMPUTED] = 0
+        cache.computed = self._mailbox.letter[COMPUTED]
+
+    def restart(self, layers: Mapping[int, GpuLayer]) -> None:
+        """With new weights. CUDA graphs keep the mailbox's address."""
+        self._relay.close()
+        self._relay = Relay(list(layers.values()), self._mailbox, self._threads, self._device)
+        self.dial.copy_(self._start)
+
+    def run(
+        self, layer: int, on_gpu: Callable[..., Tensor], x: Tensor, experts: Tensor, weights: Tensor
+    ) -> Tensor:
+        """``on_gpu`` takes the last three, and gives each token's weighted sum."""
+        cache, x = self._cache, x.contiguous()
+        if not (0 < experts.numel() <= MOST_CHOICES and len(x) <= MOST_TOKENS and is_aligned(x)):
+            cache.bring(layer, experts)
+            return on_gpu(x, experts, weights)
+        own, weights = cache.numbers[layer], weights.float().contiguous()
+        tables = [each[own.start : own.stop] for each in (cache.ledger.slots, cache.ledger.scores)]
+        routed = experts.contiguous(), weights, x
+        remaining = launches.share(
+            routed, tables, self.dial, self._mailbox, self._places[layer], DECAY
+        )
+        cache.bring(layer, remaining)
+        y = on_gpu(x, remaining, weights)
+        launches.collect(y, self.dial, self._mailbox.letter, self._mailbox.result)
+        return y
+
+    def _seconds_for_an_expert(self) -> tuple[float, float]:
+        """Over the link and on the CPU, both at once, since they share the host's memory."""
+        cache, layers, link, cpu = self._cache, list(self._places), [], []
+        for trial in range(_TRIALS):
+            fetched, computed = layers[trial % len(layers)], layers[~trial % len(layers)]
+            count = min(_MEASURED, *(len(cache.numbers[each]) for each in (fetched, computed)))
+            experts = torch.arange(count, dtype=torch.int32, device="cpu")[None]
+            on_card, marks = experts.to(self._device), [torch.cuda.Event(True) for _ in range(2)]  # type: ignore[no-untyped-call]
+            cache.clear()
+            self._relay.seconds_for(0, -1 - experts)  # wakes it
+            marks[0].record()
+            cache.bring(fetched, on_card)
+            marks[1].record()
+            cpu.append(self._relay.seconds_for(self._places[computed], experts) / count)
+            marks[1].synchronize()
+            link.append(marks[0].elapsed_time(marks[1]) / 1e3 / count)
+        cache.clear()
+        return statistics.median(link), statistics.median(cpu)
