@@ -8,13 +8,22 @@ from safetensors.torch import load_file
 
 from quantdock import QuantdockError, load_model
 from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.checkpoint.write.convert import convert
 from quantdock.quantize import driver
 from quantdock.quantize.recipe_file import load_recipe
 from tests import engines
 from tests.checkpoint.test_convert import in_stock_transformers
 from tests.conformance.tiny import tiny
-from tests.models import dequantized_model, prompt_logprobs, save_dense, save_tokenizer, tiny_model
+from tests.models import (
+    dequantized_model,
+    prompt_logprobs,
+    quantize_folder,
+    save_dense,
+    save_tokenizer,
+    tiny_model,
+)
 from tests.quantize.tiny import TOKENS, quantize, slow
+from vllm_plugin.routing.vllm_alone import checkpoint_refusal
 
 ODD = {"intermediate_size": 192, "num_hidden_layers": 1}  # no multiple of the usual group
 
@@ -126,6 +135,16 @@ def test_for_vllm_a_blocks_experts_share_one_scheme(dense, tmp_path):
     layers = Checkpoint(tmp_path).layers
     # There is room for 8 bits, which vLLM's experts take only without zero points.
     assert {layer[:2] for name, layer in layers.items() if "experts" in name} == {(4, 32)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"bits": 8}, "zero points"), ({"per_layer": {"w2": {"bits": 3}}}, "one width")],
+)
+def test_an_export_with_other_experts_is_not_left_to_vllm(dense, tmp_path, settings, reason):
+    packed = quantize_folder(dense("mixtral", **ODD), tmp_path / "packed", **settings)
+    convert(Checkpoint(packed), "compressed-tensors", tmp_path / "out", mixed_widths=True)
+    assert reason in checkpoint_refusal(Checkpoint(tmp_path / "out"))
 
 
 def test_scales_are_stored_as_the_engine_will_hold_them(tmp_path):

@@ -145,6 +145,17 @@ def _old_packing_refusal(checkpoint: Checkpoint) -> str | None:
     return None
 
 
+def _experts_refusal(checkpoint: Checkpoint) -> str | None:
+    widths: dict[str, set[float]] = {}
+    for name, layer in checkpoint.layers.items():
+        if is_expert(name) and f"{name}.weight_packed" in layer.tensor_names:
+            if layer.bits == 8 and f"{name}.weight_zero_point" in layer.tensor_names:
+                return "vLLM has no kernel for 8-bit experts with zero points"
+            widths.setdefault(name.partition("experts.")[0], set()).add(layer.stored_bits)
+    is_mixed = any(len(each) > 1 for each in widths.values())
+    return "vLLM needs one width in a block's experts" if is_mixed else None
+
+
 def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
     if spec.zero_points not in (None, "v1"):
         return f"vLLM ignores the {spec.zero_points} label"
@@ -162,7 +173,7 @@ def _gptq_refusal(spec: Spec, settings: Mapping[str, Any]) -> str | None:
 
 def _tensor_refusal(checkpoint: Checkpoint) -> str | None:
     if checkpoint.spec and checkpoint.spec.schemes:
-        return _old_packing_refusal(checkpoint)
+        return _old_packing_refusal(checkpoint) or _experts_refusal(checkpoint)
     if any(name.endswith("_smooth_scale") for name in checkpoint.files.headers):
         return "it holds OmniQuant's leftover tensors"
     if name := next(filter(_KEPT_DENSE.search, checkpoint.layers), None):
