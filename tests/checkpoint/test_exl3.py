@@ -211,9 +211,9 @@ def test_gradients_pass_through(folder):
 
 
 def test_inspect(folder):
-    summary = summarize(Checkpoint(folder), "model", torch.device("cpu"))
+    summary = summarize(Checkpoint(folder), torch.device("cpu"))
     assert (summary["description"], summary["kernel"]) == ("EXL3 2.5/3/5-bit", "cpu+reference")
-    assert summary["serve"].endswith("--quantization quantdock")
+    assert summary["loads_without_quantdock"] == {"vLLM": False, "TGI": False}
 
 
 def test_eval_and_chat(folder, cli, tmp_path, monkeypatch):

@@ -106,6 +106,6 @@ def test_eval_and_chat_agree_with_the_converted_dense_model(folder, cli, tmp_pat
 @each_folder
 def test_inspect_names_the_format_and_a_fast_kernel(folder, cli):
     code, output, _ = cli("inspect", folder)
-    assert code == 0 and "--quantization quantdock" in output and "reference" not in output
+    assert code == 0 and f"vllm serve {folder}" in output and "reference" not in output
     assert ("7-bit held as 8-bit" in output) == (folder.name in ("ar-widths", "ct-widths"))
     assert "5-bit held" not in output and "6-bit held" not in output
