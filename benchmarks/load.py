@@ -90,7 +90,7 @@ def main() -> int:
     memory, drained = [], True
     model = options.model or DEFAULT_MODEL
     at_load = [] if options.model else ["--quantization", "rotorquant"]
-    with running([VLLM, "serve", model, *flags, *at_load], model) as server:
+    with running([*VLLM, "serve", model, *flags, *at_load], model) as server:
         for i in range(ROUNDS):
             seeds = range(i * options.requests // ROUNDS, (i + 1) * options.requests // ROUNDS)
             outcomes += send_all(server, seeds, options.clients)

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import load
-from quantdock.bench.server import TIMEOUT, VLLM, Server
+from quantdock.bench.server import TIMEOUT, Server
 from tests.models import save_dense, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
@@ -42,7 +42,7 @@ def environment(tmp_path_factory):
     subprocess.run([python, "-Im", "pip", "uninstall", "-qy", "setuptools"], check=True)  # too old
     (packages,) = prefix.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    launcher = Path(shutil.copy(VLLM, prefix / "bin"))
+    launcher = Path(shutil.copy(Path(sys.executable).with_name("vllm"), prefix / "bin"))
     launcher.write_text(re.sub(r"\A#!.*", f"#!{python}", launcher.read_text()))
     own = {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": "", "PIP_NO_INDEX": "1"}
     return os.environ | own | {"no_proxy": "127.0.0.1"}

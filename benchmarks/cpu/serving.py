@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--long-prompt", type=int, default=1024, help="tokens")
     arguments = parser.parse_args()
 
-    vllm = [VLLM, "serve", "--max-model-len", CONTEXT]
+    vllm = [*VLLM, "serve", "--max-model-len", CONTEXT]
     llama = ["--parallel", max(STREAMS), "--ctx-size", max(STREAMS) * CONTEXT, "--model"]
     servers = [
         ("vLLM, quantized", vllm, arguments.quantized, ["--quantization", "omniquant"]),

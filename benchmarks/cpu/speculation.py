@@ -56,7 +56,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         servers = {}
         for kind, settings in kinds.items():
-            command = [VLLM, "serve", arguments.model, "--max-model-len", 1024, *flags]
+            command = [*VLLM, "serve", arguments.model, "--max-model-len", 1024, *flags]
             if settings:
                 command += ["--speculative-config", json.dumps({"method": kind} | settings)]
             servers[kind] = stack.enter_context(running(command, arguments.model))

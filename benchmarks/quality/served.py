@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--paragraphs", type=int, default=24)
     parser.add_argument("--lm-eval", default="lm_eval", help="it needs the extra `api`")
     args = parser.parse_args()
-    serve = [VLLM, "serve", args.model, "--max-model-len", _CONTEXT, "--dtype", "float32"]
+    serve = [*VLLM, "serve", args.model, "--max-model-len", _CONTEXT, "--dtype", "float32"]
     with tempfile.TemporaryDirectory() as folder, running(serve, args.model) as server:
         write_task(Path(folder), read_text(args.text), args.paragraphs)
         client = {"model": args.model, "base_url": f"{server.url}/v1/completions"}

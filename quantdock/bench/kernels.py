@@ -146,7 +146,8 @@ def _time(name: str, shapes: Shapes, bits: int) -> Timing:
     # Large products drive the card to its power limit, which would slow the next small one.
     for batches, (shape, count) in product((DECODE, PREFILL), shapes.items()):
         for row in measure_on_gpu(prepare, _weight(shape, bits, "cuda"), torch.float16, batches):
-            times[row["tokens"]] += count * row.get("separated", row["back to back"]) / 1e3
+            mode = "separated" if batches is DECODE else "back to back"
+            times[row["tokens"]] += count * row[mode] / 1e3
             error = max(error, row["error"])
     return Timing(16 if prepare is dense else bits, times, error)
 

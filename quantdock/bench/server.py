@@ -17,7 +17,8 @@ from typing import Any
 
 from quantdock.errors import QuantdockError
 
-VLLM = Path(sys.executable).with_name("vllm")
+VLLM_MODULE = "vllm.entrypoints.cli.main"
+VLLM = sys.executable, "-Pm", VLLM_MODULE
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantdock.bench.isolation import Isolated
-from quantdock.bench.server import ENVIRONMENT, TIMEOUT, Server, failure, running
+from quantdock.bench.server import ENVIRONMENT, TIMEOUT, VLLM, VLLM_MODULE, Server, failure, running
 from quantdock.checkpoint.formats import quantization_config
 from quantdock.checkpoint.store.files import locate
 from quantdock.errors import QuantdockError, naming
@@ -21,7 +21,6 @@ from quantdock.fit.machine import Load, Machine
 from quantdock.fit.source import DENSE, Source
 from quantdock.fit.ways import Rounding, Way, fitting_ways
 
-_COMMAND = "vllm.entrypoints.cli.main"
 # A router with random weights would send every token to the same few experts.
 _RANDOM_ROUTES = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
 
@@ -40,6 +39,11 @@ class Traffic(NamedTuple):
 
 def way_to_serve(source: Source, machine: Machine, load: Load, bits: int | None) -> Way:
     """The best with that width, and with the usual cache if there is room for it."""
+    if load.context > source.shape.longest_context:
+        raise QuantdockError(
+            f"{source.name} takes {source.shape.longest_context:,} tokens, and this load needs "
+            f"{load.context:,}: lower --prompt or --answer"
+        )
     ways = [way for way in fitting_ways(source, machine, load) if way.rounding == Rounding(bits)]
     if not ways:
         raise QuantdockError(
@@ -65,7 +69,7 @@ def server_flags(source: Source, way: Way, revision: str | None, is_stock: bool)
 
 def serving(model: str, flags: Sequence[str]) -> AbstractContextManager[Server]:
     routes = _RANDOM_ROUTES if "dummy" in flags else {}
-    return running([sys.executable, "-Pm", _COMMAND, "serve", model, *flags], model, routes)
+    return running([*VLLM, "serve", model, *flags], model, routes)
 
 
 def measure(
@@ -128,7 +132,7 @@ def _bench_serve(*words: str) -> None:
     os.environ.update(ENVIRONMENT, no_proxy="127.0.0.1")
     sys.argv = ["vllm", "bench", "serve", *words]
     try:
-        runpy.run_module(_COMMAND, run_name="__main__")
+        runpy.run_module(VLLM_MODULE, run_name="__main__")
     except SystemExit as stop:
         if stop.code:
             raise

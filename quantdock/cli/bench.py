@@ -57,7 +57,7 @@ def bench(
     revision: Revision = None,
 ) -> None:
     """Measure this machine on a model's shapes: our kernels beside the stock ones, and a server."""
-    from quantdock.fit.machine import describe, load_for
+    from quantdock.fit.machine import describe
     from quantdock.fit.source import open_source
 
     _check(bits, plot, kernels, serving)
@@ -77,7 +77,7 @@ def bench(
     prompt = prompt or min(usual[0], source.shape.longest_context // 2)
     traffic = served.Traffic(sorted({*(users or (1, 8))}), prompt, answer or usual[1], usual[2])
     if serving:
-        way = served.way_to_serve(source, machine, load_for(source.shape, *traffic.load), bits)
+        way = served.way_to_serve(source, machine, traffic.load, bits)
     if kernels:
         width = bits or min(_WIDTHS, key=lambda each: abs(each - source.bits))
         shapes = Counter((m.outputs, m.inputs) for b in source.shape.blocks for m in b.matrices)
@@ -105,9 +105,7 @@ def bench(
         )
         for row in served.measure(model, revision, words, traffic):
             say("{:<14}{:>6}{:>11,.1f}{:>11,.1f}{:>12,.0f} ms".format(*row.values()))
-            results.setdefault("serving", []).append(
-                row | traffic._asdict() | {"users": row["users"]}
-            )
+            results.setdefault("serving", []).append(traffic._asdict() | row)
     if as_json:
         print(json.dumps(results, indent=2))
 

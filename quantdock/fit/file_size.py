@@ -41,13 +41,13 @@ def estimate(
     tables = [next(filter(None, table_bits), None)] if shape.is_tied else table_bits
     is_mixed = size is not None or bits not in (2, 3, 4, 8)
 
-    def file_bytes(average: float) -> float:
+    def file_bytes(average: float) -> int:
         def stored(width: float | None) -> float:
             return width + (16 if is_rotated else 16 + width) / group if width else DENSE
 
         total = (shape.layer_weights + shape.expert_weights) * stored(average)
         total += sum(shape.table_weights * stored(t or average * is_mixed) for t in tables)
-        return total / 8 + 2 * shape.small_weights
+        return round(total / 8) + 2 * shape.small_weights
 
     if size is not None:
         if not (count := bisect.bisect(_AVERAGES, size, key=file_bytes)):

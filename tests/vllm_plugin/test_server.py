@@ -52,6 +52,7 @@ def adapted(folder):
 def server(folder, adapted):
     flags = ["--dtype", "float32", "--max-num-batched-tokens", "64", "--enable-lora"]
     flags += ["--lora-modules", f"adapter={folder.parent / 'adapter'}"]
+    flags += ["--worker-extension-cls", "tests.vllm_plugin.publishing_worker.Extension"]
     with engines.serve(folder, *flags, env=EXACT | {"QUANTDOCK_PLAN": "0"}, fresh=True) as started:
         yield started
 
@@ -115,9 +116,14 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
 def test_the_log_and_the_metrics_say_what_is_running(server):
     from prometheus_client.parser import text_string_to_metric_families
 
-    with server.open("/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    found = {family.name: family.samples for family in families}
+    def scrape():
+        with server.open("/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return {family.name: family.samples for family in families}
+
+    earlier, found = scrape(), scrape()
+    assert found["quantdock:scrapes"][0].value == earlier["quantdock:scrapes"][0].value + 1
+    assert server.log.count("made it fail with ZeroDivisionError") == 1
     assert server.log.count(f"quantdock {__version__}\n") == 1
     assert found["quantdock:info"][0].labels["version"] == __version__
     kernels = found["quantdock:kernel_layers"]
