@@ -124,29 +124,38 @@ class _Workers:
         return iter(families.values())
 
 
-_WORKERS = _Workers()
+def _appending(app: Any) -> Any:
+    """Middleware. With several API servers, vLLM answers from a registry that nothing can join."""
+    from prometheus_client import generate_latest
 
+    workers = _Workers()
 
-def _refreshing(app: Any) -> Any:
-    async def handle(scope: dict[str, Any], *streams: Any) -> None:
-        if scope.get("path", "").rstrip("/").endswith("/metrics"):
-            client = getattr(scope["app"].state, "engine_client", None)
-            if client is not None and not client.errored:
-                await _WORKERS.refresh(client)
-        await app(scope, *streams)
+    async def handle(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        is_scrape = scope.get("method") == "GET" and scope["path"].endswith("/metrics")
+        client = is_scrape and getattr(scope["app"].state, "engine_client", None)
+        if not client or client.errored:
+            return await app(scope, receive, send)
+        is_text = False
+
+        async def append(message: dict[str, Any]) -> None:
+            nonlocal is_text
+            if message.get("status") == 200:
+                headers = dict(message["headers"])
+                is_text = b"content-encoding" not in headers
+                message["headers"] = [h for h in headers.items() if h[0] != b"content-length"]
+            elif is_text and not message.get("more_body"):
+                await workers.refresh(client)
+                message["body"] = message.get("body", b"") + generate_latest(workers)
+            await send(message)
+
+        return await app(scope, receive, append)
 
     return handle
 
 
 def _attach_router(original: Original, app: Any) -> None:
     original(app)
-    app.add_middleware(_refreshing)
-
-
-def _registry(original: Original) -> Any:
-    registry = original()
-    registry.register(_WORKERS)
-    return registry
+    app.add_middleware(_appending)
 
 
 def _announce(
@@ -154,7 +163,7 @@ def _announce(
 ) -> Any:
     features.logger.info("quantdock %s", __version__)
     if getattr(usage_context, "name", "") == "OPENAI_API_SERVER":
-        patches.install(*_SERVER)
+        patches.install(_SERVER)
     return original(args, usage_context, *more, **named)
 
 
@@ -172,20 +181,11 @@ _ANNOUNCE = Patch(
     "A plugin is loaded in every process, and is not told which of them is the server.",
     ("usage_context",),
 )
-_ROUTES = "vllm.entrypoints.serve.instrumentator.metrics"
-_SERVER = (
-    Patch(
-        f"{_ROUTES}:attach_router",
-        _attach_router,
-        (features.METRICS,),
-        "vLLM's own metrics come from its scheduler, and none from its workers.",
-        ("app",),
-    ),
-    Patch(
-        f"{_ROUTES}:get_prometheus_registry",
-        _registry,
-        (features.METRICS,),
-        "With several API servers, each has a registry that nothing else can reach.",
-    ),
+_SERVER = Patch(
+    "vllm.entrypoints.serve.instrumentator.metrics:attach_router",
+    _attach_router,
+    (features.METRICS,),
+    "vLLM's own metrics come from its scheduler, and none from its workers.",
+    ("app",),
 )
-PATCHES = (_ANNOUNCE, *_SERVER)
+PATCHES = _ANNOUNCE, _SERVER

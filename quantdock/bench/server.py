@@ -65,10 +65,11 @@ def free_port() -> int:
 
 
 def failure(what: str, log: str) -> QuantdockError:
-    """With the log's last error, but for vLLM's own report that its engine has failed."""
+    """With the first error that vLLM logged as one, which causes the rest, or else the last."""
     with tempfile.NamedTemporaryFile("w", prefix="quantdock-", suffix=".log", delete=False) as kept:
         kept.write(log)
-    errors = re.findall(r"\b(?:\w*Error|error): (?!Engine ?[Cc]ore)\S.*", log)
+    error = r"\b((?:\w*Error|error): \S.*)"
+    errors = re.findall(error, log) + re.findall(f" ERROR .*?{error}", log)[:1]
     return QuantdockError(f"{what}{f' ({errors[-1]:.400})' if errors else ''}: see {kept.name}")
 
 
