@@ -1,6 +1,7 @@
 """An estimate of one decoding step: the bytes that it reads, and what each layer costs anyway.
 
-The constants are from the figures in docs/gpu.md, docs/kv-cache.md and docs/cpu.md.
+The constants are from the figures in docs/gpu.md, docs/kv-cache.md and docs/cpu.md, and the host's
+from benchmarks/plan.py.
 """
 
 import math
@@ -18,7 +19,7 @@ class _Device(NamedTuple):
     user: float  # more for each request in it
 
 
-_GPU = _Device(0.85, 28e-6, 22e-6, 1.15e-3, 45e-6)
+_GPU = _Device(0.85, 28e-6, 22e-6, 2e-3, 30e-6)
 _CPU = _Device(1.0, 100e-6, 200e-6, 2e-3, 200e-6)
 _ALL_REDUCES = 40e-6  # seconds for a block's two
 _CHEAPEST_VALUE = 5.3 / 8  # bytes: below that, decoding the cache takes longer than reading it
