@@ -127,15 +127,11 @@ class OffloadedExperts:
         for index, (layer, own) in enumerate(self._cached):
             (group, *others), records = layer.groups, own[0].records
             stacks = [product.stack for product in group.products]
-            is_plain = group.fused and not (others or layer.in_steps) and layer.in_features == width
-            if (
-                is_plain
-                and "cuda" in layer.kernel
-                and gpu_experts.can_read(stacks, group.activation)
-            ):
-                found[index] = gpu_experts.describe(
-                    records.rows, records.offsets, stacks, group.activation
-                )
+            is_whole = group.fused and not (others or layer.in_steps)
+            is_tiled = is_whole and "cuda" in layer.kernel and layer.in_features == width
+            if is_tiled and gpu_experts.can_read(stacks, group.activation):
+                arguments = records.rows, records.offsets, stacks, group.activation
+                found[index] = gpu_experts.describe(*arguments)
         return found
 
     def _drop_cache(self) -> None:

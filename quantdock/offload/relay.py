@@ -60,10 +60,15 @@ class Relay:
     def __init__(
         self, layers: Sequence[GpuLayer], mailbox: Mailbox, threads: int, device: torch.device
     ) -> None:
-        self.mailbox, mailbox.letter[STOPS] = mailbox, 0
+        self.mailbox = mailbox
+        mailbox.letter[STATE] = mailbox.letter[STOPS] = 0
         self._thread = threading.Thread(target=mailbox.serve, args=(layers, threads), daemon=True)
         self._thread.start()
         self.close = weakref.finalize(self, _stop, self._thread, mailbox, device)
+        self.wake()  # from then on it needs no GIL, which a thread that waits for the GPU may hold
+
+    def wake(self) -> None:
+        self.seconds_for(0, torch.full((1, 1), -1, dtype=torch.int32, device="cpu"))
 
     def seconds_for(self, layer: int, experts: Tensor) -> float:
         """From this thread, while the GPU asks nothing."""

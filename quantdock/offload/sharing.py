@@ -1,5 +1,6 @@
 """Sharing a step's missing experts between the link and the CPU."""
 
+import math
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -15,6 +16,8 @@ from quantdock.offload.relay import COMPUTED, MOST_CHOICES, MOST_TOKENS, Mailbox
 
 WORTHWHILE = 0.25  # of the misses, which saves a fifth of a step that mostly fetches
 _HIGHEST = 0.85  # the rest keep the cache learning
+# Threads that are seldom asked sleep in between, and waking them takes a third of this.
+SHORTEST_SHARED = 1e-3  # seconds that a layer's misses would take over the link
 _MEASURED, _TRIALS = 16, 9  # experts at once
 
 
@@ -35,8 +38,9 @@ class Sharing:
         self._relay = Relay(list(layers.values()), self._mailbox, threads, self._device)
         link, cpu = self._seconds_for_an_expert()
         self.share = min(link / (link + cpu), _HIGHEST)
-        self._start = torch.tensor([self.share, _HIGHEST, 1e9 * link, 0, 0], dtype=torch.float32)
-        self._start, self.dial = self._start.cpu(), self._start.to(self._device, copy=True)
+        self._fewest = math.ceil(SHORTEST_SHARED / link)
+        self._start = self.share, _HIGHEST, 1e9 * link, 0, 0  # mailbox.cuh's Dial
+        self.dial = torch.tensor(self._start, dtype=torch.float32, device=self._device)
         self._mailbox.letter[COMPUTED] = 0
         cache.computed = self._mailbox.letter[COMPUTED]
 
@@ -44,21 +48,22 @@ class Sharing:
         """With new weights. CUDA graphs keep the mailbox's address."""
         self._relay.close()
         self._relay = Relay(list(layers.values()), self._mailbox, self._threads, self._device)
-        self.dial.copy_(self._start)
+        self.dial.copy_(self.dial.new_tensor(self._start))
 
     def run(
         self, layer: int, on_gpu: Callable[..., Tensor], x: Tensor, experts: Tensor, weights: Tensor
     ) -> Tensor:
         """``on_gpu`` takes the last three, and gives each token's weighted sum."""
         cache, x = self._cache, x.contiguous()
-        if not (0 < experts.numel() <= MOST_CHOICES and len(x) <= MOST_TOKENS and is_aligned(x)):
+        fits = len(x) <= MOST_TOKENS and is_aligned(x)
+        if not (fits and self._fewest <= experts.numel() <= MOST_CHOICES):
             cache.bring(layer, experts)
             return on_gpu(x, experts, weights)
         own, weights = cache.numbers[layer], weights.float().contiguous()
         tables = [each[own.start : own.stop] for each in (cache.ledger.slots, cache.ledger.scores)]
         routed = experts.contiguous(), weights, x
         remaining = launches.share(
-            routed, tables, self.dial, self._mailbox, self._places[layer], DECAY
+            routed, tables, self.dial, self._mailbox, self._places[layer], self._fewest, DECAY
         )
         cache.bring(layer, remaining)
         y = on_gpu(x, remaining, weights)
@@ -72,9 +77,10 @@ class Sharing:
             fetched, computed = layers[trial % len(layers)], layers[~trial % len(layers)]
             count = min(_MEASURED, *(len(cache.numbers[each]) for each in (fetched, computed)))
             experts = torch.arange(count, dtype=torch.int32, device="cpu")[None]
-            on_card, marks = experts.to(self._device), [torch.cuda.Event(True) for _ in range(2)]  # type: ignore[no-untyped-call]
+            on_card = experts.to(self._device)
+            marks = [torch.cuda.Event(True) for _ in range(2)]  # type: ignore[no-untyped-call]
             cache.clear()
-            self._relay.seconds_for(0, -1 - experts)  # wakes it
+            self._relay.wake()
             marks[0].record()
             cache.bring(fetched, on_card)
             marks[1].record()

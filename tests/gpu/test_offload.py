@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from quantdock.layers.experts import Expert
+from quantdock.offload import sharing
 from quantdock.offload.cache import FEWEST_STREAMED
 from quantdock.offload.ledger import Ledger
 from quantdock.offload.relay import POSTED, STATE
@@ -121,6 +122,11 @@ def test_a_graph_follows_its_routing_even_while_a_prompt_is_still_being_fetched(
             assert torch.equal(result, layer(x, ids, weights))
 
 
+@pytest.fixture
+def sharing_any_miss(monkeypatch):
+    monkeypatch.setattr(sharing, "SHORTEST_SHARED", 1e-9)
+
+
 def with_the_cpu(dtype=HALF, **kind):
     layers = [[expert_of(12 * n + i, dtype=dtype, **kind) for i in range(12)] for n in range(4)]
     resident, hosted, offloaded = twins(layers, dtype=dtype)
@@ -133,6 +139,7 @@ def set_share(offloaded, share):
     offloaded.sharing.dial[:3] = torch.tensor([share, share, 1e15])
 
 
+@pytest.mark.usefixtures("sharing_any_miss")
 @pytest.mark.parametrize(
     ("dtype", "kind"),
     [(HALF, {"biased": True}), (torch.bfloat16, {"hidden": 384, "inner": 256, "decoding": MXFP4})],
@@ -159,6 +166,14 @@ def test_the_cpu_computes_its_share_of_the_misses_in_a_graph_and_out(dtype, kind
             assert 0.2 < counts.computed / (counts.misses - before.misses) <= 0.6
 
 
+def test_a_few_misses_are_not_worth_waking_the_cpu():
+    resident, hosted, offloaded = with_the_cpu()
+    set_share(offloaded, 0.8)
+    assert_same_outputs(resident, hosted, (1, 64))
+    assert offloaded.cache.counts.computed == 0
+
+
+@pytest.mark.usefixtures("sharing_any_miss")
 def test_the_share_falls_while_the_gpu_waits_and_new_weights_reach_the_cpu():
     resident, hosted, offloaded = with_the_cpu(biased=True)
     for layer in *resident, *hosted:

@@ -45,6 +45,9 @@ def test_misses_on_the_cpu_change_only_the_rounding(folders):
     options = SHARED_CARD | {"additional_config": {"expert_memory": "1.7MB", "expert_threads": 2}}
 
     def scores():
+        from quantdock.offload import sharing
+
+        sharing.SHORTEST_SHARED = 1e-9
         llm = engines.load(folders[0], **options, quantization="quantdock")
         llm.apply_model(share_all)
         found, (readings,) = scores_of(llm), llm.collective_rpc("quantdock_readings", args=([],))

@@ -108,9 +108,9 @@ class Placement:
         )
         threads, is_given = settings.expert_threads(self._config)
         if threads and (share := self.experts.share_with_cpu(threads, if_it_pays=not is_given)):
-            verdict = "they will" if self.experts.sharing else "too few to pay"
+            verdict = "and are used" if self.experts.sharing else "which does not pay"
             features.logger.info(
-                "quantdock: %d CPU threads can compute %.0f%% of the missing experts: %s",
+                "quantdock: %d CPU threads could compute %.0f%% of the misses, %s",
                 *(threads, 100 * share, verdict),
             )
         report.start(cache, logs=self._config.parallel_config.rank == 0)

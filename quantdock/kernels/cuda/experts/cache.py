@@ -72,11 +72,12 @@ def share(
     dial: Tensor,
     mailbox: Sequence[Tensor],
     layer: int,
+    fewest: int,
     decay: float,
 ) -> Tensor:
     """``routed`` is the experts, their weights and the inputs. Returns the GPU's experts."""
     (experts, _, x), count = routed, len(tables[0])
-    remaining, sizes = torch.empty_like(experts), (count, x.nbytes // CHUNK_BYTES, layer)
+    remaining, sizes = torch.empty_like(experts), (count, x.nbytes // CHUNK_BYTES, layer, fewest)
     _function(driver.gpu_at(x.get_device()), "share").launch(
         (1, 1, 1),
         _THREADS if len(x) == 1 else MAX_THREADS,

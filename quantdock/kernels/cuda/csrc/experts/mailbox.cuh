@@ -11,5 +11,5 @@ struct Letter {
 struct Dial {
   float share, highest;  // of the misses
   float link_ns;         // for one expert
-  float misses, shared;  // in the latest layer
+  float misses, shared;  // in the latest layer, if there were enough to share
 };

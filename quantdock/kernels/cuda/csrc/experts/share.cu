@@ -17,6 +17,7 @@ struct Arguments {
   float* posted_weights;
   uint4* posted_x;
   int tokens, top_k, count, x_chunks, layer;
+  int fewest;  // misses that are worth sharing
   float decay;
 };
 
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(1024) quantdock_share(const Arguments args) {
     listed[place] = expert, keys[place] = score;
   }
   __syncthreads();
-  const int shared = min(candidates, int(share * misses));
+  const int offered = misses < args.fewest ? 0 : misses;
+  const int shared = min(candidates, int(share * offered));
   for (int i = threadIdx.x; shared && i < candidates; i += blockDim.x) {
     int lower = 0;
     for (int j = 0; j < candidates; ++j)
@@ -62,7 +64,7 @@ __global__ void __launch_bounds__(1024) quantdock_share(const Arguments args) {
     args.posted_experts[pair] = is_shared ? expert : -1;
     args.posted_weights[pair] = args.weights[pair];
   }
-  if (threadIdx.x == 0) args.dial->misses = misses, args.dial->shared = shared;
+  if (threadIdx.x == 0) args.dial->misses = offered, args.dial->shared = shared;
   if (!shared) return;
   UNROLL_BY(4) for (int i = threadIdx.x; i < args.x_chunks; i += blockDim.x)
     args.posted_x[i] = args.x[i];
