@@ -147,7 +147,7 @@ def engine(name: str, config: dict[str, Any], args: argparse.Namespace, pipe: An
     )  # fmt: skip
     (experts,) = llm.apply_model(offloaded) if name == CACHED else (None,)
     cache, sharing = (experts.cache, experts.sharing) if experts else (None, None)
-    highest = float(sharing.dial[1]) if sharing else 0
+    highest = float(sharing.balance[1]) if sharing else 0
     core, tracer = llm.llm_engine, Tracer()
 
     def run(users: int, prompt: int, warm: int, timed: int) -> list[float]:
@@ -185,7 +185,7 @@ def engine(name: str, config: dict[str, Any], args: argparse.Namespace, pipe: An
     while request := pipe.recv():
         load, shares = request
         if sharing:
-            sharing.dial[:2] = shares * torch.tensor([sharing.share, highest])
+            sharing.balance[:2] = shares * torch.tensor([sharing.share, highest])
         trace = read_trace(args.trace) if load == TRACE else None
         replay.play(trace)
         if trace is not None:

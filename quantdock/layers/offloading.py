@@ -92,11 +92,11 @@ class OffloadedExperts:
         self.cache = cache = ExpertCache(records, slots.count, self.device)
         for index, (layer, own) in enumerate(layers):
             counts, numbers = [len(each.records.rows) for each in own], cache.numbers[index]
-            tables = cache.ledger.slots[numbers.start : numbers.stop].split(counts)
-            for (_, products, held), table in zip(own, tables, strict=True):
+            tables = cache.table.slots[numbers.start : numbers.stop].split(counts)
+            for (_, products, held), numbered in zip(own, tables, strict=True):
                 views = _dealt(products, held.views(cache.pool))
                 for product, cached in zip(products, views, strict=True):
-                    product.cached, product.slots = cached, table
+                    product.cached, product.slots = cached, numbered
             firsts = zip(own, accumulate(counts, initial=0), strict=False)
             layer.bring = partial(_bring, cache, index, {each.number: at for each, at in firsts})
         return cache

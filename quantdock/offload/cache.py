@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.offload.ledger import DECAY, REPORTED, Counts, Ledger
 from quantdock.offload.records import Records, host_bytes
+from quantdock.offload.table import DECAY, REPORTED, CacheTable, Counts
 
 # From so many tokens, a step reads nearly every expert and computes long enough to hide copies.
 FEWEST_STREAMED = 2048
@@ -33,10 +33,10 @@ class ExpertCache:
         self._records = [row for layer in layers for group in layer for row in group.rows]
         size = max(map(len, self._records))
         self.pool = torch.empty(slots, size, dtype=torch.uint8, device=device)
-        self._empty = Ledger.empty(self._records, slots, max(counts))
-        self.ledger = Ledger(*(tensor.to(device, copy=True) for tensor in self._empty))
+        self._empty = CacheTable.empty(self._records, slots, max(counts))
+        self.table = CacheTable(*(tensor.to(device, copy=True) for tensor in self._empty))
         self._report = host_bytes(8 * REPORTED, device).view(torch.int64).zero_()
-        self.computed = self._report.new_zeros(())  # by the CPU, which the ledger never sees
+        self.computed = self._report.new_zeros(())  # by the CPU, which the table never sees
 
     @property
     def counts(self) -> Counts:
@@ -49,7 +49,7 @@ class ExpertCache:
         if self.pool.is_cuda:
             torch.cuda.synchronize(self.pool.device)
         self._empty.status[:REPORTED] = self._report
-        for tensor, empty in zip(self.ledger, self._empty, strict=True):
+        for tensor, empty in zip(self.table, self._empty, strict=True):
             tensor.copy_(empty)
 
     def bring(self, layer: int, experts: Tensor) -> None:
@@ -67,14 +67,14 @@ class ExpertCache:
     def _bring(
         self, layer: range, experts: Tensor | None, kept: range, counts_hits: bool, reports: bool
     ) -> None:
-        ledger, pool = self.ledger, self.pool
+        table, pool = self.table, self.pool
         if pool.is_cuda:
             from quantdock.kernels.cuda.experts import cache
 
             report = self._report if reports else None
-            return cache.bring(ledger, pool, layer, experts, kept, DECAY, counts_hits, report)
-        for expert in ledger.place(layer, experts, kept, counts_hits).tolist():
+            return cache.bring(table, pool, layer, experts, kept, DECAY, counts_hits, report)
+        for expert in table.place(layer, experts, kept, counts_hits).tolist():
             record = self._records[expert]
-            pool[ledger.slots[expert], : len(record)] = record
-        self._report.copy_(ledger.status[:REPORTED])
+            pool[table.slots[expert], : len(record)] = record
+        self._report.copy_(table.status[:REPORTED])
         return None

@@ -11,8 +11,8 @@ from quantdock.kernels.cpu.gpu_experts import GpuLayer
 from quantdock.kernels.cuda.experts import cache as launches
 from quantdock.kernels.cuda.linear.launches import is_aligned
 from quantdock.offload.cache import ExpertCache
-from quantdock.offload.ledger import DECAY
-from quantdock.offload.relay import COMPUTED, MOST_CHOICES, MOST_TOKENS, Mailbox, Relay
+from quantdock.offload.cpu_worker import COMPUTED, MOST_CHOICES, MOST_TOKENS, CpuWorker, Mailbox
+from quantdock.offload.table import DECAY
 
 WORTHWHILE = 0.25  # of the misses, which saves a fifth of a step that mostly fetches
 _HIGHEST = 0.85  # the rest keep the cache learning
@@ -35,20 +35,20 @@ class Sharing:
         self._cache, self._threads, self._device = cache, threads, cache.pool.device
         self._places = {layer: place for place, layer in enumerate(layers)}
         self._mailbox = Mailbox.empty(like.shape[-1], like.dtype, self._device)
-        self._relay = Relay(list(layers.values()), self._mailbox, threads, self._device)
+        self._worker = CpuWorker(list(layers.values()), self._mailbox, threads, self._device)
         link, cpu = self._seconds_for_an_expert()
         self.share = min(link / (link + cpu), _HIGHEST)
         self._fewest = math.ceil(SHORTEST_SHARED / link)
-        self._start = self.share, _HIGHEST, 1e9 * link, 0, 0  # mailbox.cuh's Dial
-        self.dial = torch.tensor(self._start, dtype=torch.float32, device=self._device)
-        self._mailbox.letter[COMPUTED] = 0
-        cache.computed = self._mailbox.letter[COMPUTED]
+        self._start = self.share, _HIGHEST, 1e9 * link, 0, 0  # mailbox.cuh's Balance
+        self.balance = torch.tensor(self._start, dtype=torch.float32, device=self._device)
+        self._mailbox.header[COMPUTED] = 0
+        cache.computed = self._mailbox.header[COMPUTED]
 
     def restart(self, layers: Mapping[int, GpuLayer]) -> None:
         """With new weights. CUDA graphs keep the mailbox's address."""
-        self._relay.close()
-        self._relay = Relay(list(layers.values()), self._mailbox, self._threads, self._device)
-        self.dial.copy_(self.dial.new_tensor(self._start))
+        self._worker.close()
+        self._worker = CpuWorker(list(layers.values()), self._mailbox, self._threads, self._device)
+        self.balance.copy_(self.balance.new_tensor(self._start))
 
     def run(
         self, layer: int, on_gpu: Callable[..., Tensor], x: Tensor, experts: Tensor, weights: Tensor
@@ -60,14 +60,14 @@ class Sharing:
             cache.bring(layer, experts)
             return on_gpu(x, experts, weights)
         own, weights = cache.numbers[layer], weights.float().contiguous()
-        tables = [each[own.start : own.stop] for each in (cache.ledger.slots, cache.ledger.scores)]
+        tables = [each[own.start : own.stop] for each in (cache.table.slots, cache.table.scores)]
         routed = experts.contiguous(), weights, x
         remaining = launches.share(
-            routed, tables, self.dial, self._mailbox, self._places[layer], self._fewest, DECAY
+            routed, tables, self.balance, self._mailbox, self._places[layer], self._fewest, DECAY
         )
         cache.bring(layer, remaining)
         y = on_gpu(x, remaining, weights)
-        launches.collect(y, self.dial, self._mailbox.letter, self._mailbox.result)
+        launches.collect(y, self.balance, self._mailbox.header, self._mailbox.result)
         return y
 
     def _seconds_for_an_expert(self) -> tuple[float, float]:
@@ -80,11 +80,11 @@ class Sharing:
             on_card = experts.to(self._device)
             marks = [torch.cuda.Event(True) for _ in range(2)]  # type: ignore[no-untyped-call]
             cache.clear()
-            self._relay.wake()
+            self._worker.wake()
             marks[0].record()
             cache.bring(fetched, on_card)
             marks[1].record()
-            cpu.append(self._relay.seconds_for(self._places[computed], experts) / count)
+            cpu.append(self._worker.seconds_for(self._places[computed], experts) / count)
             marks[1].synchronize()
             link.append(marks[0].elapsed_time(marks[1]) / 1e3 / count)
         cache.clear()

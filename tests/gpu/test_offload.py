@@ -8,8 +8,8 @@ import torch
 from quantdock.layers.experts import Expert
 from quantdock.offload import sharing
 from quantdock.offload.cache import FEWEST_STREAMED
-from quantdock.offload.ledger import Ledger
-from quantdock.offload.relay import POSTED, STATE
+from quantdock.offload.cpu_worker import POSTED, STATE
+from quantdock.offload.table import CacheTable
 from quantdock.weight import FP8, MXFP4, NVFP4
 from quantdock.weight.synthetic import random_exl3_weight, with_trellis
 from tests.gpu.test_kernel import gpu, inputs, weight_of  # noqa: F401
@@ -32,12 +32,12 @@ def test_the_kernels_follow_the_policy(counts, slots, words):
     for tokens in 1, 3, 400, 1, FEWEST_STREAMED, 40, FEWEST_STREAMED, 1:
         for layer, own in enumerate(cache.numbers):
             experts = routing(tokens, len(own) + 1, 4, generator)[0]
-            twin = Ledger(*(tensor.cpu() for tensor in cache.ledger))
+            twin = CacheTable(*(tensor.cpu() for tensor in cache.table))
             twin.place(own, experts, range(0), tokens < FEWEST_STREAMED)
             cache.bring(layer, experts.cuda())
             torch.cuda.synchronize()
             assert_consistent(cache, layer, experts)
-            found = Ledger(*(tensor.cpu() for tensor in cache.ledger))
+            found = CacheTable(*(tensor.cpu() for tensor in cache.table))
             torch.testing.assert_close(found.scores, twin.scores)
             twin.scores.copy_(found.scores)
             if tokens < FEWEST_STREAMED:
@@ -136,7 +136,7 @@ def with_the_cpu(dtype=HALF, **kind):
 
 def set_share(offloaded, share):
     """The link seems so slow that no wait lowers it."""
-    offloaded.sharing.dial[:3] = torch.tensor([share, share, 1e15])
+    offloaded.sharing.balance[:3] = torch.tensor([share, share, 1e15])
 
 
 @pytest.mark.usefixtures("sharing_any_miss")
@@ -183,13 +183,13 @@ def test_the_share_falls_while_the_gpu_waits_and_new_weights_reach_the_cpu():
     set_share(offloaded, 0.8)
     assert_close(hosted[1](x, ids, weights), resident[1](x, ids, weights).double())
     assert offloaded.cache.counts.computed > 0
-    offloaded.sharing.dial[2] = 1  # nanosecond
-    relay, readable = offloaded.sharing._relay, list(offloaded._readable().values())
-    relay.close()
+    offloaded.sharing.balance[2] = 1  # nanosecond
+    worker, readable = offloaded.sharing._worker, list(offloaded._readable().values())
+    worker.close()
     late = hosted[2](x, ids, weights)
-    while relay.mailbox.letter[STATE] != POSTED:
+    while worker.mailbox.header[STATE] != POSTED:
         time.sleep(0.01)
     time.sleep(0.05)
-    relay.mailbox.serve(readable, 1)
+    worker.mailbox.serve(readable, 1)
     assert_close(late, resident[2](x, ids, weights).double())
-    assert offloaded.sharing.dial[0] == 0
+    assert offloaded.sharing.balance[0] == 0

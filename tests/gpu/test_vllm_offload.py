@@ -60,7 +60,7 @@ def test_misses_on_the_cpu_change_only_the_rounding(folders):
 
 def share_all(model):
     model.quantdock.loader.placement.experts.cache.clear()
-    model.quantdock.loader.placement.experts.sharing.dial[:3] = torch.tensor([1, 1, 1e15])
+    model.quantdock.loader.placement.experts.sharing.balance[:3] = torch.tensor([1, 1, 1e15])
 
 
 def test_auto_takes_what_the_kv_cache_can_spare(folders):

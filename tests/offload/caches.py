@@ -18,7 +18,7 @@ def cache_of(counts, slots, device="cpu", words=32):
 
 def assert_consistent(cache, layer=None, experts=None):
     """The two tables agree, each slot holds its owner's bytes, and the chosen are there."""
-    slots, owners = cache.ledger.slots.cpu(), cache.ledger.owners.cpu()
+    slots, owners = cache.table.slots.cpu(), cache.table.owners.cpu()
     (used,) = (owners >= 0).nonzero(as_tuple=True)
     assert (slots >= 0).sum() == len(used) and torch.equal(slots[owners[used]], used.int())
     words = cache.pool.view(torch.int32).cpu()[used]

@@ -39,7 +39,7 @@ def test_the_expert_of_the_lowest_score_goes_whichever_its_layer():
     cache = cache_of([2, 2, 2], 4)
     for layer, experts in (0, [0]), (0, [0]), (0, [1]), (0, [1]), (1, [0, 0, 0, 1]), (2, [0]):
         cache.bring(layer, torch.tensor(experts, dtype=torch.int32)[:, None])
-    assert sorted(cache.ledger.owners.tolist()) == [0, 1, 2, 4]
+    assert sorted(cache.table.owners.tolist()) == [0, 1, 2, 4]
 
 
 def test_steps_wider_than_the_cache_still_hit_its_share():
@@ -65,7 +65,7 @@ def test_a_long_prompt_has_the_next_layer_come_early():
     cache = cache_of([6, 6, 6], 12)
     for layer in 0, 1:
         cache.bring(layer, torch.arange(FEWEST_STREAMED, dtype=torch.int32)[:, None] % 6)
-    assert sorted(cache.ledger.owners.tolist()) == list(range(6, 18))
+    assert sorted(cache.table.owners.tolist()) == list(range(6, 18))
 
 
 def test_new_favourites_replace_old_ones():
@@ -78,7 +78,7 @@ def test_new_favourites_replace_old_ones():
 def test_clearing_forgets_the_slots_and_keeps_the_counts():
     cache = cache_of([4, 4], 8)
     step(cache, lambda _: torch.tensor([[0]]))
-    for tensor in cache.ledger:  # as after a deep sleep
+    for tensor in cache.table:  # as after a deep sleep
         tensor.fill_(77)
     cache.clear()
     assert step(cache, lambda _: torch.tensor([[0]])) == [0, 2, 256] and cache.counts.misses == 4

@@ -48,7 +48,7 @@ def test_mixed_layers_share_the_pool_and_a_dense_expert_stays_out_of_it():
     layers = [layer_of(kinds[i:] + kinds[:i], i) for i in range(4)]
     layers[1] = layer_of(["dense", *kinds[1:]], 9)
     resident, hosted, offloaded = twins(layers, dtype=torch.float32)
-    assert len(offloaded.cache.ledger.slots) == 15 and offloaded.cache.pool.shape[1] < 30_000
+    assert len(offloaded.cache.table.slots) == 15 and offloaded.cache.pool.shape[1] < 30_000
     assert_same_outputs(resident, hosted, (1, 2, 30, FEWEST_STREAMED, 1))
 
 

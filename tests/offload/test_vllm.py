@@ -8,7 +8,7 @@ import pytest
 
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
-from quantdock.offload.ledger import Counts
+from quantdock.offload.table import Counts
 from tests import engines
 from tests.offload import workload
 from tests.vllm_plugin.folders import pair, quantized

@@ -103,7 +103,7 @@ class Placement:
             len(self._layers),
             size_text(self.experts.host_bytes),
             len(cache.pool),
-            len(cache.ledger.slots),
+            len(cache.table.slots),
             size_text(cache.pool.nbytes),
         )
         threads, is_given = settings.expert_threads(self._config)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from quantdock.checkpoint.read.overview import size_text
 from quantdock.offload.cache import ExpertCache
-from quantdock.offload.ledger import Counts
+from quantdock.offload.table import Counts
 from vllm_plugin import features, metrics
 
 _LOG_SECONDS = 10  # as vLLM's own line

@@ -16,17 +16,17 @@ typedef struct {
     int64_t layer, tokens, top_k;
     int64_t computed; /* experts, since the start */
     _Atomic int64_t stops;
-} Letter;
+} Header;
 
 typedef struct {
     const GpuLayer *layers;
     int64_t layer_count, threads;
-    Letter *letter;
+    Header *header;
     const int32_t *experts; /* negative where the GPU computes the choice itself */
     int64_t most_choices;
     Vector weights, result;
     Rows x;
-} Relay;
+} CpuWorker;
 
 static Error check_product(const GpuLayer *layer, const GpuProduct *product) {
     bool is_fp4 = product->decoding == NVFP4 || product->decoding == MXFP4;
@@ -65,21 +65,21 @@ static int by_expert(const void *a, const void *b) {
     return one->expert != other->expert ? one->expert - other->expert : one->token - other->token;
 }
 
-static Error answer(const Relay *relay, Choice *choices, int32_t *runs, HalfInputs *inputs,
+static Error answer(const CpuWorker *worker, Choice *choices, int32_t *runs, HalfInputs *inputs,
                     HalfInputs *hidden) {
-    Letter *letter = relay->letter;
-    REQUIRE((uint64_t)letter->layer < (uint64_t)relay->layer_count && is_size(letter->top_k) &&
-                is_size(letter->tokens) && letter->tokens <= relay->x.count &&
-                letter->tokens * letter->top_k <= relay->most_choices,
+    Header *header = worker->header;
+    REQUIRE((uint64_t)header->layer < (uint64_t)worker->layer_count && is_size(header->top_k) &&
+                is_size(header->tokens) && header->tokens <= worker->x.count &&
+                header->tokens * header->top_k <= worker->most_choices,
             "the GPU's request does not fit");
-    const GpuLayer *layer = relay->layers + letter->layer;
-    GpuJob job = {layer, relay->x, (float *)relay->result.data, choices, runs, 0, inputs, hidden};
-    job.x.count = letter->tokens;
+    const GpuLayer *layer = worker->layers + header->layer;
+    GpuJob job = {layer, worker->x, (float *)worker->result.data, choices, runs, 0, inputs, hidden};
+    job.x.count = header->tokens;
     int32_t count = 0;
-    for (int32_t pair = 0; pair < letter->tokens * letter->top_k; pair++)
-        if ((uint64_t)relay->experts[pair] < (uint64_t)layer->count)
+    for (int32_t pair = 0; pair < header->tokens * header->top_k; pair++)
+        if ((uint64_t)worker->experts[pair] < (uint64_t)layer->count)
             choices[count++] =
-                (Choice){relay->experts[pair], pair / letter->top_k, relay->weights.data[pair]};
+                (Choice){worker->experts[pair], pair / header->top_k, worker->weights.data[pair]};
     qsort(choices, count, sizeof *choices, by_expert);
     for (int32_t i = 0; i < count; i++)
         if (i == 0 || choices[i].expert != choices[i - 1].expert)
@@ -90,7 +90,7 @@ static Error answer(const Relay *relay, Choice *choices, int32_t *runs, HalfInpu
     int64_t items = job.run_count * gpu_halves(&layer->second);
     parallel_for(isa->first_gpu_products, &job, items, 6 * width);
     parallel_for(isa->second_gpu_products, &job, gpu_tile_rows(&layer->second), count * inner);
-    letter->computed += job.run_count;
+    header->computed += job.run_count;
     return NULL;
 }
 
@@ -101,9 +101,9 @@ static int64_t now(void) {
 }
 
 /* Returns whether there is a request, and otherwise that the thread is to stop. */
-static bool await_request(Letter *letter) {
-    for (int64_t start = now(); atomic_load(&letter->state) != POSTED;) {
-        if (atomic_load(&letter->stops))
+static bool await_request(Header *header) {
+    for (int64_t start = now(); atomic_load(&header->state) != POSTED;) {
+        if (atomic_load(&header->stops))
             return false;
         int64_t waited = now() - start;
         if (waited > SPIN_NS)
@@ -113,25 +113,25 @@ static bool await_request(Letter *letter) {
 }
 
 /* Answers until it is told to stop. */
-EXPORT Error qd_relay(const Relay *relay) {
-    const Rows *x = &relay->x;
-    REQUIRE(has_shape(x, x->count, x->width) && relay->result.length == x->count * x->width &&
-                is_size(relay->most_choices) && relay->weights.length == relay->most_choices,
+EXPORT Error qd_serve_gpu(const CpuWorker *worker) {
+    const Rows *x = &worker->x;
+    REQUIRE(has_shape(x, x->count, x->width) && worker->result.length == x->count * x->width &&
+                is_size(worker->most_choices) && worker->weights.length == worker->most_choices,
             "the parts of the mailbox do not match");
     int64_t widest = x->width;
-    for (int64_t i = 0; i < relay->layer_count; i++) {
-        TRY(check_gpu_layer(relay->layers + i, x));
-        widest = MAX(widest, relay->layers[i].second.inputs);
+    for (int64_t i = 0; i < worker->layer_count; i++) {
+        TRY(check_gpu_layer(worker->layers + i, x));
+        widest = MAX(widest, worker->layers[i].second.inputs);
     }
-    int64_t most = relay->most_choices, halves = 2 * ceil_div(widest, GPU_COLUMNS);
+    int64_t most = worker->most_choices, halves = 2 * ceil_div(widest, GPU_COLUMNS);
     HalfInputs *inputs = aligned_alloc(64, (x->count + most) * halves * sizeof *inputs);
     Choice *choices = malloc(most * sizeof *choices);
     int32_t *runs = malloc((most + 1) * sizeof *runs);
     Error error = inputs && choices && runs ? NULL : "out of memory";
-    use_team_of(relay->threads);
-    while (!error && await_request(relay->letter))
-        if (!(error = answer(relay, choices, runs, inputs, inputs + x->count * halves)))
-            atomic_store(&relay->letter->state, ANSWERED);
+    use_team_of(worker->threads);
+    while (!error && await_request(worker->header))
+        if (!(error = answer(worker, choices, runs, inputs, inputs + x->count * halves)))
+            atomic_store(&worker->header->state, ANSWERED);
     use_team_of(0);
     free(inputs), free(choices), free(runs);
     return error;

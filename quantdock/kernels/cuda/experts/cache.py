@@ -29,7 +29,7 @@ def _background(index: int) -> torch.cuda.Stream:
 
 
 def bring(
-    ledger: Sequence[Tensor],
+    table: Sequence[Tensor],
     pool: Tensor,
     layer: range,
     experts: Tensor | None,
@@ -50,11 +50,11 @@ def bring(
     _function(gpu, "place").launch(
         (1, 1, 1),
         MAX_THREADS,
-        (experts, *ledger, report),
+        (experts, *table, report),
         (*routing, *places, *settings),
         shared_bytes=12 * len(layer),
     )
-    fetch, arguments = _function(gpu, "fetch"), (*ledger[-2:], pool)
+    fetch, arguments = _function(gpu, "fetch"), (*table[-2:], pool)
     sizes = pool.shape[1] // CHUNK_BYTES, is_ahead
     if not is_ahead:
         return fetch.launch((_BLOCKS, 1, 1), _THREADS, arguments, sizes)
@@ -69,7 +69,7 @@ def bring(
 def share(
     routed: tuple[Tensor, Tensor, Tensor],
     tables: Sequence[Tensor],
-    dial: Tensor,
+    balance: Tensor,
     mailbox: Sequence[Tensor],
     layer: int,
     fewest: int,
@@ -81,15 +81,18 @@ def share(
     _function(driver.gpu_at(x.get_device()), "share").launch(
         (1, 1, 1),
         _THREADS if len(x) == 1 else MAX_THREADS,
-        (*routed, *tables, remaining, dial, *mailbox[:4]),
+        (*routed, *tables, remaining, balance, *mailbox[:4]),
         (*experts.shape, *sizes, driver.float_argument(decay)),
         shared_bytes=12 * count,
     )
     return remaining
 
 
-def collect(y: Tensor, dial: Tensor, letter: Tensor, result: Tensor) -> None:
+def collect(y: Tensor, balance: Tensor, header: Tensor, result: Tensor) -> None:
     quads = y.numel() // 4
     _function(driver.gpu_at(y.get_device()), "collect", y.dtype).launch(
-        (min(_BLOCKS, -(-quads // _THREADS)), 1, 1), _THREADS, (y, dial, letter, result), (quads,)
+        (min(_BLOCKS, -(-quads // _THREADS)), 1, 1),
+        _THREADS,
+        (y, balance, header, result),
+        (quads,),
     )

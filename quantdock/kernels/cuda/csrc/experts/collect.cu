@@ -7,8 +7,8 @@ constexpr u64 PATIENCE_NS = 120'000'000'000;
 
 struct Arguments {
   uint2* y;
-  Dial* dial;
-  const Letter* letter;
+  Balance* balance;
+  const Header* header;
   const float4* result;  // in host memory
   int quads;
 };
@@ -20,9 +20,9 @@ INLINE u64 now() {
 }
 
 // Nanoseconds spent after the first look. If the CPU's thread has died, the launch fails.
-INLINE u64 await_answer(const Letter* letter) {
+INLINE u64 await_answer(const Header* header) {
   for (u64 state, start = 0;; start = start ? start : now()) {
-    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(state) : "l"(&letter->state)
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(state) : "l"(&header->state)
                  : "memory");
     const u64 waited = start ? now() - start : 0;
     if (state == ANSWERED) return waited;
@@ -35,12 +35,12 @@ template <typename T>
 __global__ void __launch_bounds__(256) quantdock_collect(const Arguments args) {
   admit_next_kernel();
   await_previous_kernel();
-  const bool is_shared = args.dial->shared > 0;
+  const bool is_shared = args.balance->shared > 0;
   if (threadIdx.x == 0) {
-    const float waited = is_shared ? await_answer(args.letter) : 0;
-    if (Dial& dial = *args.dial; blockIdx.x == 0 && dial.misses > 0) {
-      const float share = dial.share + RISE - FALL * waited / (dial.misses * dial.link_ns);
-      dial.share = fminf(fmaxf(share, 0), dial.highest);
+    const float waited = is_shared ? await_answer(args.header) : 0;
+    if (Balance& balance = *args.balance; blockIdx.x == 0 && balance.misses > 0) {
+      const float share = balance.share + RISE - FALL * waited / (balance.misses * balance.link_ns);
+      balance.share = fminf(fmaxf(share, 0), balance.highest);
     }
   }
   if (!is_shared) return;

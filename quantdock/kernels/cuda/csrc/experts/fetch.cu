@@ -1,6 +1,6 @@
 // Copy the experts that place.cu listed from host memory into their slots. Only the GPU knows how
 // many there are, so the copy engine cannot do it.
-#include "experts/ledger.cuh"
+#include "experts/table.cuh"
 
 constexpr int AT_ONCE = 4;  // loads of a thread that are in flight together
 

@@ -4,11 +4,11 @@
 
 enum : u64 { POSTED = 1, ANSWERED };
 
-struct Letter {
+struct Header {
   u64 state, layer, tokens, top_k;
 };
 
-struct Dial {
+struct Balance {
   float share, highest;  // of the misses
   float link_ns;         // for one expert
   float misses, shared;  // in the latest layer, if there were enough to share

@@ -1,6 +1,6 @@
 // Give a slot to each expert that a layer wants, and list those that must be fetched. One block.
-// offload/ledger.py has the same policy in torch.
-#include "experts/ledger.cuh"
+// offload/table.py has the same policy in torch.
+#include "experts/table.cuh"
 
 constexpr int THREADS = 1024;
 constexpr int RANKS = THREADS;  // of scores; a thread counts the slots of one

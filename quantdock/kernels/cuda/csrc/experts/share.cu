@@ -1,5 +1,5 @@
 // Leave some of a layer's missing experts to the CPU, which computes them while the others are
-// fetched. offload/relay.py has the parts of the mailbox.
+// fetched. offload/cpu_worker.py has the parts of the mailbox.
 #include "experts/mailbox.cuh"
 
 constexpr int MOST_USES = 4;  // by tokens; beyond it, the CPU's arithmetic is slower than the link
@@ -11,8 +11,8 @@ struct Arguments {
   const int* slots;  // these two are the layer's own
   float* scores;
   int* remaining;  // `experts` without the CPU's
-  Dial* dial;
-  Letter* letter;  // this and the next three lie in host memory
+  Balance* balance;
+  Header* header;  // this and the next three lie in host memory
   int* posted_experts;
   float* posted_weights;
   uint4* posted_x;
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(1024) quantdock_share(const Arguments args) {
   if (threadIdx.x == 0) misses = candidates = 0;
   __syncthreads();
   await_previous_kernel();
-  const float share = args.dial->share;
+  const float share = args.balance->share;
   for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x)
     if (const u32 expert = args.experts[pair]; expert < args.count) atomicAdd(uses + expert, 1);
   __syncthreads();
@@ -64,14 +64,14 @@ __global__ void __launch_bounds__(1024) quantdock_share(const Arguments args) {
     args.posted_experts[pair] = is_shared ? expert : -1;
     args.posted_weights[pair] = args.weights[pair];
   }
-  if (threadIdx.x == 0) args.dial->misses = offered, args.dial->shared = shared;
+  if (threadIdx.x == 0) args.balance->misses = offered, args.balance->shared = shared;
   if (!shared) return;
   UNROLL_BY(4) for (int i = threadIdx.x; i < args.x_chunks; i += blockDim.x)
     args.posted_x[i] = args.x[i];
   __syncthreads();
   if (threadIdx.x > 0) return;
-  args.letter->layer = args.layer, args.letter->tokens = args.tokens;
-  args.letter->top_k = args.top_k;
-  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(&args.letter->state), "l"(u64(POSTED))
+  args.header->layer = args.layer, args.header->tokens = args.tokens;
+  args.header->top_k = args.top_k;
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(&args.header->state), "l"(u64(POSTED))
                : "memory");
 }

@@ -16,12 +16,12 @@ from quantdock.kernels.cpu.library import library
 from quantdock.offload.records import host_bytes
 
 MOST_TOKENS, MOST_CHOICES = 64, 1024
-STATE, REQUEST, COMPUTED, STOPS = 0, slice(1, 4), 4, 5  # in gpu_experts.c's Letter
+STATE, REQUEST, COMPUTED, STOPS = 0, slice(1, 4), 4, 5  # in gpu_experts.c's Header
 POSTED = 1
 
 
 class Mailbox(NamedTuple):
-    letter: Tensor
+    header: Tensor
     experts: Tensor
     weights: Tensor
     x: Tensor
@@ -42,26 +42,26 @@ class Mailbox(NamedTuple):
         self.x[: len(x)] = x
         self.experts[: experts.numel()] = experts.flatten()
         self.weights[: experts.numel()] = weights.flatten()
-        self.letter[REQUEST] = self.letter.new_tensor([layer, *experts.shape])
-        self.letter[STATE] = POSTED
+        self.header[REQUEST] = self.header.new_tensor([layer, *experts.shape])
+        self.header[STATE] = POSTED
 
     def serve(self, layers: Sequence[GpuLayer], threads: int) -> None:
-        """Until the letter says stop."""
-        table = self.letter.new_tensor([layer.fields for layer in layers])
-        settings = table.data_ptr(), len(layers), threads, self.letter.data_ptr()
+        """Until the header says stop."""
+        table = self.header.new_tensor([layer.fields for layer in layers])
+        settings = table.data_ptr(), len(layers), threads, self.header.data_ptr()
         choices = *array(self.experts, torch.int32), *array(self.weights, torch.float32)
         tokens = *array(self.result, torch.float32), *rows(self.x)
-        library().call("relay", *settings, *choices, *tokens)
+        library().call("serve_gpu", *settings, *choices, *tokens)
 
 
-class Relay:
+class CpuWorker:
     """It serves until it is closed or dropped."""
 
     def __init__(
         self, layers: Sequence[GpuLayer], mailbox: Mailbox, threads: int, device: torch.device
     ) -> None:
         self.mailbox = mailbox
-        mailbox.letter[STATE] = mailbox.letter[STOPS] = 0
+        mailbox.header[STATE] = mailbox.header[STOPS] = 0
         self._thread = threading.Thread(target=mailbox.serve, args=(layers, threads), daemon=True)
         self._thread.start()
         self.close = weakref.finalize(self, _stop, self._thread, mailbox, device)
@@ -73,7 +73,7 @@ class Relay:
     def seconds_for(self, layer: int, experts: Tensor) -> float:
         """From this thread, while the GPU asks nothing."""
         x = torch.randn(len(experts), self.mailbox.x.shape[1], device="cpu")
-        state = self.mailbox.letter.numpy()
+        state = self.mailbox.header.numpy()
         self.mailbox.post(layer, x, experts, torch.ones_like(experts))
         start = time.perf_counter()
         while state[STATE] == POSTED:
@@ -88,5 +88,5 @@ def _stop(thread: threading.Thread, mailbox: Mailbox, device: torch.device) -> N
         if device.type == "cuda":  # which may still be waiting for answers
             torch.cuda.synchronize(device)
     finally:
-        mailbox.letter[STOPS] = 1
+        mailbox.header[STOPS] = 1
         thread.join()

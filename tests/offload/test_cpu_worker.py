@@ -11,8 +11,8 @@ from quantdock.kernels.activation import Activation
 from quantdock.kernels.cpu import gpu_experts
 from quantdock.layers import experts as layers
 from quantdock.layers.experts import Expert, QuantExperts
+from quantdock.offload.cpu_worker import COMPUTED, STOPS, CpuWorker, Mailbox
 from quantdock.offload.records import Records
-from quantdock.offload.relay import COMPUTED, STOPS, Mailbox, Relay
 from quantdock.weight import FP8, MXFP4, NVFP4
 from quantdock.weight.sharding import cut_outputs
 from quantdock.weight.synthetic import random_float_weight, random_weight
@@ -62,7 +62,7 @@ def answered(layer, x, ids, weights):
     mailbox = Mailbox.empty(x.shape[1], x.dtype, CPU)
     mailbox.result.fill_(torch.nan)
     mailbox.post(0, x, ids, weights)
-    mailbox.letter[STOPS] = 1
+    mailbox.header[STOPS] = 1
     mailbox.serve([layer], 2)
     return mailbox.result[: len(x)]
 
@@ -123,12 +123,12 @@ def test_records_that_are_too_short_are_refused():
 def test_the_thread_answers_for_each_layer_until_it_is_dropped():
     members = [[expert_of(3 * layer + i) for i in range(3)] for layer in range(2)]
     mailbox = Mailbox.empty(352, torch.float32, CPU)
-    relay = Relay([described(each) for each in members], mailbox, 2, CPU)
-    ids, thread = torch.tensor([[2, 0], [0, -1]], dtype=torch.int32), relay._thread
+    worker = CpuWorker([described(each) for each in members], mailbox, 2, CPU)
+    ids, thread = torch.tensor([[2, 0], [0, -1]], dtype=torch.int32), worker._thread
     for layer in 1, 0, 1:
-        relay.seconds_for(layer, ids)
+        worker.seconds_for(layer, ids)
         expected = expected_output(members[layer], SILU, mailbox.x[:2], ids, torch.ones(2, 2))
         torch.testing.assert_close(mailbox.result[:2].double(), expected, atol=2e-3, rtol=0)
-    assert mailbox.letter[COMPUTED] == 6
-    del relay
+    assert mailbox.header[COMPUTED] == 6
+    del worker
     assert not thread.is_alive()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 DECAY = 0.95
 ABSENT = -1
-REPORTED = 3  # of the counts, that the ledger keeps
+REPORTED = 3  # of the counts, that the table keeps
 _RANKS = 1024
 
 
@@ -24,7 +24,7 @@ class Counts(NamedTuple):
     computed: int = 0  # those of the misses that the CPU computed
 
 
-class Ledger(NamedTuple):
+class CacheTable(NamedTuple):
     """On the device that computes. The experts of all layers are numbered through."""
 
     slots: Tensor  # of each expert
@@ -32,11 +32,11 @@ class Ledger(NamedTuple):
     owners: Tensor  # the expert in each slot
     sources: Tensor  # the address of each expert's record
     chunks: Tensor  # its size, in units of 16 bytes
-    transfers: Tensor  # see ledger.cuh for this and the next
+    transfers: Tensor  # see table.cuh for this and the next
     status: Tensor
 
     @classmethod
-    def empty(cls, records: list[Tensor], slots: int, widest: int) -> "Ledger":
+    def empty(cls, records: list[Tensor], slots: int, widest: int) -> "CacheTable":
         """On the CPU. ``widest`` is the most experts of one layer."""
         with torch.device("cpu"):
             return cls(

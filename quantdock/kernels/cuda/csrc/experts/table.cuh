@@ -1,4 +1,4 @@
-// What place.cu tells fetch.cu. offload/ledger.py explains the terms.
+// What place.cu tells fetch.cu. offload/table.py explains the terms.
 #pragma once
 #include "ptx/barriers.cuh"
 
