@@ -8,7 +8,6 @@ The GPU is made to look as small as ``--memory``, less what a CUDA context takes
 import argparse
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,9 +16,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from quantdock.checkpoint.formats import quantization_config
 from quantdock.checkpoint.write.writer import CheckpointWriter
+from quantdock.cli.parts.allocator import grow_gpu_memory_in_place
 from quantdock.memory import parse_size
 from quantdock.quantize.distillation import lessons, room
-from quantdock.quantize.distillation.run import DEFAULT_TOKENS
+from quantdock.quantize.distillation.run import default_tokens
 from quantdock.quantize.distillation.student import Student
 from quantdock.quantize.distillation.training import Training
 from quantdock.quantize.journal import Journal
@@ -29,8 +29,9 @@ from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.rounding.grid import Precision, round_to_nearest
 
 PRECISION = Precision(4, 128)
+TOKENS = default_tokens(2)  # for the largest batches
 CONTEXT_BYTES = 600 << 20
-WINDOWS, LENGTH, STEPS = 128, 512, 8
+WINDOWS, LENGTH, STEPS = 64, 512, 8
 
 
 def noise(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -85,18 +86,19 @@ def report(stage: str, tokens: int, start: float) -> None:
 
 
 @torch.no_grad()
-def main(before_timing: Callable[[], None] = lambda: None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", default="24GiB")
     parser.add_argument("--hidden", type=int, default=4096)
     parser.add_argument("--blocks", type=int, default=32)
+    grow_gpu_memory_in_place()
     options, device = parser.parse_args(), choose_device(None)
     if device.type == "cuda":
         limit_memory(parse_size(options.memory, "--memory") - CONTEXT_BYTES)
     with tempfile.TemporaryDirectory() as scratch:
         write_model(folder := Path(scratch, "model"), options.hidden, options.blocks, device)
         (original := RandomOriginal(folder, device)).open_files()
-        fit = room.fit(original, DEFAULT_TOKENS, LENGTH, *PRECISION)
+        fit = room.fit(original, TOKENS, LENGTH, *PRECISION)
         recipe = Recipe(distill=lessons.EPOCHS * WINDOWS * LENGTH, sequence_length=LENGTH)
         others = recipe, Journal(Path(scratch)), Progress(disable=True)
         start = time.perf_counter()
@@ -104,11 +106,10 @@ def main(before_timing: Callable[[], None] = lambda: None) -> None:
         report("Writing text and predicting it", WINDOWS * LENGTH, start)
 
         student = Student(original.open_another(folder), fit.is_roomy)
-        recipe = Recipe(distill=DEFAULT_TOKENS, sequence_length=LENGTH)
+        recipe = Recipe(distill=TOKENS, sequence_length=LENGTH)
         training = Training(student, material, recipe, fit.batch)
         training.step(0)
         student.tensors()
-        before_timing()
         start = time.perf_counter()
         for number in range(STEPS):
             training.step(1 + number)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from quantdock.cli.parts.allocator import grow_gpu_memory_in_place
 from quantdock.cli.parts.checks import check_output, find_model
 from quantdock.cli.parts.options import (
     Model,
@@ -31,7 +32,9 @@ def distill(
     output: Output,
     tokens: Annotated[
         str | None,
-        typer.Option(help="To train on, such as 500k; on a GPU, 4M unless given.", metavar="N"),
+        typer.Option(
+            help="To train on, such as 500k; on a GPU, 1M to 4M unless given.", metavar="N"
+        ),
     ] = None,
     calibration: Annotated[
         list[str] | None,
@@ -56,6 +59,7 @@ def distill(
     """Train a packed model to predict as its original does, in the same format and size."""
     from quantdock.quantize.data.text import sources_of
 
+    grow_gpu_memory_in_place()
     texts = sources_of(calibration or [], column or [])
     for found in find_model(model, revision), find_model(original):
         check_output(output, overwrite, found, repo_id)

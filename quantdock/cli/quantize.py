@@ -8,6 +8,7 @@ import typer
 
 from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.write.model_files import some_of
+from quantdock.cli.parts.allocator import grow_gpu_memory_in_place
 from quantdock.cli.parts.checks import check_output, find_model
 from quantdock.cli.parts.options import (
     Model,
@@ -161,6 +162,7 @@ def quantize(
         raise typer.BadParameter("name the folder to write.", param_hint="'--output' / '-o'")
     if replay is not None and not replay.expanduser().is_file():
         raise QuantdockError(f"{replay}: no such file")
+    grow_gpu_memory_in_place()
     texts = sources_of(calibration or [], column or [])
     if output is not None and not dry_run:
         check_output(output, overwrite, find_model(model, revision), repo_id)

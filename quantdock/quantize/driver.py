@@ -322,7 +322,8 @@ def _distilled_tokens(recipe: Recipe, model: StreamedModel, trains: bool) -> int
     tokens = recipe.distill
     if tokens is None:
         can = model.device.type == "cuda" and distillation.can_be_distilled(model)
-        tokens = distillation.DEFAULT_TOKENS if can and trains and recipe.bits < 8 else 0
+        usual = distillation.default_tokens(3 if recipe.size else recipe.bits)
+        tokens = usual if can and trains and recipe.bits < 8 else 0
     if tokens:
         distillation.check_distillable(model)
         try:

@@ -101,9 +101,9 @@ class Passes(ExitStack):
                 block.assign({name: self._model.on_device(source.view(dense[source.written]))})
         _answer(block, quantized)
         results = [*block.tensors().values(), *(main_part(call.output) for call in quantized)]
-        if any(tensor.isnan().any() for tensor in results) or any(
-            not tensor.isfinite().all() for tensor in results if tensor.ndim > 1
-        ):
+        # A vector may be an infinite bound. One question to the device serves for all.
+        faults = [(~t.isfinite() if t.ndim > 1 else t.isnan()).any() for t in results]
+        if torch.stack([each.to(block.device) for each in faults]).any():
             raise QuantdockError(
                 f"block {block.index} gave NaN or infinity: check that the original model runs, "
                 "or skip this block in a recipe"

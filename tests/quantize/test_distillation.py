@@ -85,7 +85,7 @@ def check_that_the_file_is_the_student(folder, output, is_roomy=True):
 
     before = check(folder)
     torch.manual_seed(0)
-    for change in (each for own in student.parameters().values() for each in own):
+    for change in student.parameters():
         change.normal_(0, 0.1)
     for layer in student.moving:
         layer.rate = 0.3
@@ -147,7 +147,7 @@ def test_rotated_layers_can_still_be_fused(dense, tmp_path, settings, is_roomy, 
 
 
 def test_moving_codes_alone_helps(dense, rounded, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_RATES", dict.fromkeys(training._RATES, 0.0))
+    monkeypatch.setattr(training, "_RATE", 0.0)
     monkeypatch.setattr(training, "_CODE_RATE", 0.8)  # to cross a level in so few steps
     report = quantize(dense(), tmp_path / "out", method="rtn", **SHORT | {"distill": 4096})
     assert changed(rounded, tmp_path / "out") == {"qweight"}
@@ -157,7 +157,7 @@ def test_moving_codes_alone_helps(dense, rounded, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("rate", [30.0, 1e30])
 def test_training_that_goes_wrong_changes_nothing(dense, rounded, tmp_path, monkeypatch, rate):
-    monkeypatch.setattr(training, "_RATES", dict.fromkeys(training._RATES, rate))
+    monkeypatch.setattr(training, "_RATE", rate)
     report = quantize(dense(), tmp_path / "out", method="rtn", **SHORT | {"distill": 256})
     assert not changed(rounded, tmp_path / "out")
     assert any("no better" in line for line in report.lines())

@@ -20,7 +20,7 @@ from quantdock.quantize.recipe import Recipe
 
 GIVEN = "given"
 EPOCHS = 4  # writing a token costs more than training on it
-_MOST_REPEATS = 2  # of a short given text in each epoch, to bring it towards half of the whole
+_MOST_REPEATS = 3  # of a short given text in each epoch, to bring it towards half of the whole
 _HELD_OUT = 8  # windows of each kind, if that is at most an eighth of them
 _PART_TOKENS = 1 << 19  # are saved together
 _BATCH_TOKENS = {"cpu": 512, "cuda": 4096}

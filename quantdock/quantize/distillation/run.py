@@ -25,7 +25,7 @@ from quantdock.modeling.evaluation import Quality, load_tokenizer
 from quantdock.quantize.data.mixture import Texts, given_texts, mixed, own_windows
 from quantdock.quantize.data.text import TextSource
 from quantdock.quantize.distillation import lessons, ranks, room
-from quantdock.quantize.distillation.student import Student, stored_files
+from quantdock.quantize.distillation.student import Student, mean_bits, stored_files
 from quantdock.quantize.distillation.training import Training
 from quantdock.quantize.journal import Journal, checksum, journal_of, open_journal
 from quantdock.quantize.model.streamed_model import StreamedModel, choose_device
@@ -33,7 +33,10 @@ from quantdock.quantize.passes import compare
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.report import Distilled, quality_lines, with_distillation
 
-DEFAULT_TOKENS = 4_000_000
+
+def default_tokens(bits: float) -> int:
+    """A million at 4 bits, and twice as many for each bit less, where there is more to gain."""
+    return 1_000_000 << round(4 - min(4, max(2, bits)))
 
 
 def can_be_distilled(model: StreamedModel) -> bool:
@@ -141,7 +144,7 @@ def distil_folder(
 ) -> list[str]:
     """Gives the report's lines, on the first rank."""
     chosen, progress = choose_device(ranks.own_device(device)), progress or Progress(disable=True)
-    recipe = recipe.model_copy(update={"distill": _amount(recipe, chosen)})
+    _check_amount(recipe, chosen)
     places = (source, revision), (original, None)
     model, teacher = (
         StreamedModel(locate_whole(*place, weights=False), chosen, trust_remote_code)
@@ -150,13 +153,14 @@ def distil_folder(
     check_distillable(model)
     tokenizer = load_tokenizer(teacher.folder, trust_remote_code)
     _check_pair(model, teacher, load_tokenizer(model.folder, trust_remote_code), tokenizer)
-    length = min(recipe.sequence_length, teacher.longest_window or recipe.sequence_length)
-    recipe = recipe.model_copy(update={"sequence_length": length})
-    given = given_texts(calibration, tokenizer, teacher, recipe, lessons.windows_wanted(recipe))
-    job = Distillation(model, zero_points, teacher, tokenizer, calibration, given, recipe, progress)
     locate(source, revision)
     model.open_files(zero_points)
     size = sum(header.nbytes for header in stored_files(model).headers.values())
+    tokens = recipe.distill or default_tokens(mean_bits(model))
+    length = min(recipe.sequence_length, teacher.longest_window or recipe.sequence_length)
+    recipe = recipe.model_copy(update={"sequence_length": length, "distill": tokens})
+    given = given_texts(calibration, tokenizer, teacher, recipe, lessons.windows_wanted(recipe))
+    job = Distillation(model, zero_points, teacher, tokenizer, calibration, given, recipe, progress)
     locate(original)
     teacher.open_files()
 
@@ -181,7 +185,7 @@ def distil_folder(
     return [distilled.line(), *quality_lines(distilled.after, distilled)]
 
 
-def _amount(recipe: Recipe, device: torch.device) -> int:
+def _check_amount(recipe: Recipe, device: torch.device) -> None:
     if recipe.distill == 0:
         raise QuantdockError("--tokens is 0, so there is nothing to train on")
     if recipe.distill is None and device.type == "cpu":
@@ -189,7 +193,6 @@ def _amount(recipe: Recipe, device: torch.device) -> int:
             "a CPU trains on few tokens a second, so say how many: --tokens 200k takes the "
             "smallest models about an hour"
         )
-    return recipe.distill or DEFAULT_TOKENS
 
 
 def _check_pair(model: StreamedModel, teacher: StreamedModel, *tokenizers: Any) -> None:

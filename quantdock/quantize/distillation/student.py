@@ -28,8 +28,7 @@ from quantdock.quantize.model.streams import hidden_first, run_on
 from quantdock.quantize.model.whole import quick_dtype, quick_products
 from quantdock.weight import Weight
 
-NORMS, TABLES = "norms", "embeddings"
-_LARGEST_TABLE = 0  # weights
+NORMS = "norms"  # and every other dense vector, such as a bias
 
 
 class _Layer(NamedTuple):
@@ -48,6 +47,12 @@ def stored_files(model: StreamedModel) -> TensorFiles:
     return files
 
 
+def mean_bits(model: StreamedModel) -> float:
+    layers = model.stored.checkpoint.layers.values()
+    sizes = [(each.out_features * each.in_features, each.stored_bits) for each in layers]
+    return sum(count * bits for count, bits in sizes) / sum(count for count, _ in sizes)
+
+
 class Student:
     """It takes ``model`` over. Codes move only if ``is_roomy``, as that takes 2 bytes for each."""
 
@@ -56,6 +61,7 @@ class Student:
     ) -> None:
         self._model, self._is_roomy, self._files = model, is_roomy, stored_files(model)
         self.device, self._dtype = model.device, quick_dtype(model.device)
+        self.bits = mean_bits(model)
         self._layers: dict[str, _Layer] = {}
         self._dense: dict[str, Adjusted] = {}
         self._parts: dict[str, list[Adjusted]] = defaultdict(list)
@@ -114,19 +120,17 @@ class Student:
     def _adjusted(self, name: str, tensor: Tensor) -> Adjusted | None:
         """For a vector that the files hold just as the model does."""
         stored, (path, _, attribute) = self._model.sources[name].stored, name.rpartition(".")
-        if stored in self._dense:
+        if stored in self._dense:  # tied
             return self._dense[stored]
         header = self._files.headers.get(stored)
         is_parameter = attribute in self._model.module.get_submodule(path)._parameters
-        is_table = self._model.block_of(name) is None and tensor.numel() <= _LARGEST_TABLE
-        if not (header and is_parameter and (tensor.ndim == 1 or is_table)):
+        if not (header and is_parameter and tensor.ndim == 1 and header.shape == tensor.shape):
             return None
-        if header.shape != tensor.shape or not header.dtype.is_floating_point:
+        if not (header.dtype.is_floating_point and tensor.isfinite().all()):  # some are bounds
             return None
-        sizes = tensor.abs().float()
-        units = sizes.clamp(min=sizes.mean() / 10) if tensor.ndim == 1 else sizes.mean()
+        units = tensor.abs().clamp(min=tensor.abs().mean() / 10)
         self._dense[stored] = adjusted = Adjusted(tensor, header.dtype, units)
-        self._parts[NORMS if tensor.ndim == 1 else TABLES].append(adjusted)
+        self._parts[NORMS].append(adjusted)
         return adjusted
 
     def _install(self, name: str, maker: nn.Module, dtype: torch.dtype) -> None:
@@ -142,22 +146,15 @@ class Student:
 
     @property
     def trained_parts(self) -> list[str]:
-        parts = (SCALES, INPUT_SCALES, NORMS, TABLES)
+        parts = (SCALES, INPUT_SCALES, NORMS)
         return [CODES] * bool(self.moving) + [part for part in parts if part in self._parts]
 
-    @property
-    def bits(self) -> float:
-        """The mean width of its codes."""
-        layers = self._model.stored.checkpoint.layers.values()
-        sizes = [(each.out_features * each.in_features, each.stored_bits) for each in layers]
-        return sum(count * bits for count, bits in sizes) / sum(count for count, _ in sizes)
-
-    def parameters(self) -> dict[str, list[Tensor]]:
-        return {part: [each.change for each in own] for part, own in self._parts.items()}
+    def parameters(self) -> list[Tensor]:
+        return [each.change for own in self._parts.values() for each in own]
 
     def state(self) -> list[Tensor]:
         """All that training changes, in place."""
-        changes = [change.data for own in self.parameters().values() for change in own]
+        changes = [change.data for change in self.parameters()]
         return changes + [each.positions for each in self.moving if each.positions is not None]
 
     @torch.no_grad()

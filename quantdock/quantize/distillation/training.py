@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,7 @@ from torch import Tensor
 from quantdock.quantize.distillation import ranks
 from quantdock.quantize.distillation.lessons import Lessons
 from quantdock.quantize.distillation.predictions import Predictions
-from quantdock.quantize.distillation.storage import INPUT_SCALES, SCALES
-from quantdock.quantize.distillation.student import NORMS, TABLES, Student
+from quantdock.quantize.distillation.student import Student
 from quantdock.quantize.journal import Journal
 from quantdock.quantize.recipe import Recipe
 
@@ -22,7 +22,7 @@ logger = logging.getLogger("quantdock")
 
 # Over the square root of the steps, so that noise alone moves things as far in a run of any length.
 _CODE_RATE = 0.2  # of a level
-_RATES = {SCALES: 0.02, INPUT_SCALES: 0.02, NORMS: 0.02, TABLES: 0.02}  # of their size, at 4 bits
+_RATE = 0.02  # of a scale or a norm, at 4 bits
 _COARSER = 1.5  # for each bit less
 _FEWEST_STEPS = 100  # for that rule
 _WARM_UP = 0.03
@@ -49,12 +49,10 @@ class Training:
         epochs = -(-self.steps * windows // count)
         order = torch.cat([torch.randperm(count, generator=generator) for _ in range(epochs)])
         self._order = order[: self.steps * windows].view(self.steps, -1, batch)[:, ranks.rank()]
-        coarseness = _COARSER ** (4 - student.bits)
-        groups = [
-            {"params": own, "peak": _RATES[part] * coarseness}
-            for part, own in student.parameters().items()
-        ]
-        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+        self._rate = _RATE * _COARSER ** (4 - student.bits)
+        self._optimizer = torch.optim.Adam(
+            student.parameters(), betas=(0.9, 0.99), eps=1e-12, fused=True
+        )
 
     @staticmethod
     def has_begun(journal: Journal) -> bool:
@@ -83,20 +81,23 @@ class Training:
         pace /= math.sqrt(max(_FEWEST_STEPS, self.steps))
         for layer in student.moving:
             layer.rate = _CODE_RATE * pace
-        for group in self._optimizer.param_groups:
-            group["lr"] = group["peak"] * pace
+        self._optimizer.param_groups[0]["lr"] = self._rate * pace
         windows = (self._lessons.trained[place] for place in self._order[number].tolist())
-        batch = Predictions.stacked(windows, student.device)
-        with torch.enable_grad():
-            logits = student(batch.tokens)
-            logits.backward(batch.gradient(logits.detach()))
+        self._backward(Predictions.stacked(windows, student.device))
         if ranks.count() > 1:
             self._share_gradients()
         self._optimizer.step()
         self._optimizer.zero_grad()
 
+    def _backward(self, batch: Predictions) -> None:
+        with torch.enable_grad(), warnings.catch_warnings():
+            # Torch says so when autograd's thread begins with a product, and then mends it.
+            warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
+            logits = self._student(batch.tokens)
+            logits.backward(batch.gradient(logits.detach()))
+
     def _share_gradients(self) -> None:
-        every = [each for group in self._optimizer.param_groups for each in group["params"]]
+        every = self._student.parameters()
         own = [torch.zeros_like(each) if each.grad is None else each.grad for each in every]
         sums = ranks.summed(torch.cat([each.flatten() for each in own]))
         for each, total in zip(every, sums.split([each.numel() for each in every]), strict=True):
