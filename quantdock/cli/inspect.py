@@ -59,7 +59,9 @@ def _as_text(summary: dict[str, Any]) -> str:
         )
         rows["bits per weight"] = f"{summary['bits_per_weight']:.2f} in the packed layers"
         rows["kernel"] = f"{summary['kernel']} (on {summary['device']})"
-        if summary["loads_without_quantdock"].get("vLLM"):
+        for engine, reason in summary["needs_quantdock"].items():
+            rows[engine] = f"needs quantdock, as {reason}" if reason else "can load it alone"
+        if not summary["needs_quantdock"].get("vLLM"):
             rows["kernel"] += " with --quantization quantdock; on a GPU vLLM otherwise uses its own"
     rows["serve"] = summary["serve"]
     return "\n".join(f"{label + ':':<17}{value}" for label, value in rows.items())

@@ -213,7 +213,7 @@ def test_gradients_pass_through(folder):
 def test_inspect(folder):
     summary = summarize(Checkpoint(folder), torch.device("cpu"))
     assert (summary["description"], summary["kernel"]) == ("EXL3 2.5/3/5-bit", "cpu+reference")
-    assert summary["loads_without_quantdock"] == {"vLLM": False, "TGI": False}
+    assert "exl3" in summary["needs_quantdock"]["TGI"]
 
 
 def test_eval_and_chat(folder, cli, tmp_path, monkeypatch):

@@ -50,10 +50,7 @@ def summarize(checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
         "zero_points_evidence": zero_points and zero_points.evidence,
         "device": device.type,
         "kernel": "+".join(name for name, _ in kernels.most_common()),
-        "loads_without_quantdock": {
-            engine: reason is None
-            for engine, reason in refusals_of_engines_alone(checkpoint).items()
-        },
+        "needs_quantdock": refusals_of_engines_alone(checkpoint),
     }
 
 
