@@ -115,7 +115,8 @@ def _send(
             "result-filename": (saved := Path(scratch, "result.json")),
         }
         words = [f"--{name}={value}" for name, value in settings.items()]
-        server.post("/v1/completions", prompt=[[1] * traffic.prompt] * users, max_tokens=2)
+        warm_up = [[1] * traffic.prompt] + [[1]] * (users - 1)
+        server.post("/v1/completions", prompt=warm_up, max_tokens=4, ignore_eos=True)
         client.begin(_bench_serve, *words, "--ignore-eos", "--save-result", "--disable-tqdm")
         with naming("`vllm bench serve` failed"):
             client.result(TIMEOUT * traffic.rounds)

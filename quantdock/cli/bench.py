@@ -43,7 +43,7 @@ def bench(
     users: Annotated[
         list[int] | None, _count("Repeat it for several; 1 and 8 unless given.", "N")
     ] = None,
-    prompt: Annotated[int | None, _count("By default 1024, or 128 on a CPU.", "TOKENS")] = None,
+    prompt: Annotated[int | None, _count("By default 1024, or 64 on a CPU.", "TOKENS")] = None,
     answer: Annotated[int | None, _count("By default 256, or 32 on a CPU.", "TOKENS", 2)] = None,
     stock: Annotated[
         bool, typer.Option("--stock", help="Serve it again on the kernels that vLLM chooses.")
@@ -73,7 +73,7 @@ def bench(
     from quantdock.bench import serving as served
     from quantdock.bench.kernels import OURS, TOLERANCE, compare
 
-    usual = (1024, 256, 4) if machine.is_gpu else (128, 32, 2)
+    usual = (1024, 256, 4) if machine.is_gpu else (64, 32, 2)
     prompt = prompt or min(usual[0], source.shape.longest_context // 2)
     traffic = served.Traffic(sorted({*(users or (1, 8))}), prompt, answer or usual[1], usual[2])
     if serving:

@@ -71,7 +71,7 @@ class Way:
             return 0
         experts = self.parts.experts
         lacking = experts - self.expert_memory
-        hosted = max(3 * lacking, 2 * experts / self.parts.expert_blocks) + lacking
+        hosted = max(3 * lacking, 3 * experts / self.parts.expert_blocks) + lacking
         return self.ranks * (min(experts, hosted) + _HOST_PROCESS)
 
     @cached_property
