@@ -77,3 +77,11 @@ def test_uncalibrated_rotorquant_is_the_same_on_both_devices():
     cpu, gpu = quantize_uncalibrated(weight, 4, 128), quantize_uncalibrated(weight.cuda(), 4, 128)
     assert gpu.codes.is_cuda and gpu.rotation.to("cpu").equals(cpu.rotation)
     assert (gpu.codes.cpu() == cpu.codes).float().mean() > 0.99
+
+
+def test_the_gpu_distils_by_default(tmp_path):
+    source = save_dense(with_outliers(tiny_model()).bfloat16(), tmp_path / "dense")
+    report = quantize(source, tmp_path / "out", device="cuda", distill=None)
+    assert report.distilled.parts == ["codes", "scales", "norms"]
+    for text, before in report.distilled.before.items():
+        assert report.by_text[text].kl_divergence < before.kl_divergence
