@@ -59,7 +59,7 @@ def checkpoint_refusal(checkpoint: Checkpoint, launch: Launch | None = None) -> 
     if launch is None:  # TGI's launcher takes --quantize from config.json
         label = _stated_settings(checkpoint).get("quant_method")
         launch = Launch(label if label in TGI_METHODS else None)
-    return next((f"TGI {refusal}" for refusal in _refusals(checkpoint, launch)), None)
+    return next((f"TGI {each}" for each in _refusals(checkpoint, checkpoint.spec, launch)), None)
 
 
 def _stated_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -70,6 +70,11 @@ def _stated_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _group_size(spec: Spec, inputs: int) -> int:
     return min(spec.group_size, inputs) if spec.group_size and spec.group_size > 0 else inputs
+
+
+def _is_read_dense(layer: str) -> bool:
+    is_table = is_head(layer) or is_embedding(layer) or has_token_rows(layer)
+    return is_table or models.is_read_directly(layer)
 
 
 def _dense_modules(checkpoint: Checkpoint) -> list[str]:
@@ -91,19 +96,36 @@ def _open_as(folder: Path, method: str) -> Checkpoint:
     return checkpoint
 
 
-def _refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
+def _refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[str]:
     """Cheapest first: the last ones read tensors."""
-    spec, config, layers = checkpoint.spec, checkpoint.config, checkpoint.layers
-    assert spec is not None
-    stated = _stated_settings(checkpoint)
-    label, model_type = stated.get("quant_method"), config.get("model_type")
+    config, label = checkpoint.config, _stated_settings(checkpoint).get("quant_method")
     if label not in TGI_METHODS and (label or launch.quantize is None):
         yield f"does not know the method {label!r}" if label else "finds no method in config.json"
     if isinstance(checkpoint, Rearranged):
         yield "expects its layers to be fused or split as the class has them"
-    if spec.schemes:
-        yield from _scheme_refusals(checkpoint, launch)
-        return
+    yield from (_scheme_refusals if spec.schemes else _layout_refusals)(checkpoint, spec, launch)
+    model_type = config.get("model_type")
+    has_own_model = launch.has_flash and model_type in models.OWN_MODEL_TYPES
+    if not has_own_model or model_type in models.MISREAD_MODEL_TYPES:
+        yield f"cannot load a quantized {model_type}"
+    if not defaults.is_plain(config, checkpoint.folder / "config.json"):
+        yield "cannot read this config.json"
+    for irregularity in checkpoint.irregularities:
+        yield f"would miss that {irregularity}"
+    files = {header.path for header in checkpoint.files.headers.values()}
+    if files != set(checkpoint.folder.glob("*.safetensors")):
+        yield "would also read a stray weights file"
+    for name in filter(_is_read_dense, checkpoint.layers):
+        yield f"expects {name} to be dense"
+    if not spec.schemes:
+        yield from _layer_refusals(checkpoint, spec, launch)
+        yield from _tensor_refusals(checkpoint, spec)
+
+
+def _layout_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[str]:
+    """For GPTQ, AWQ and Marlin."""
+    stated, layers = _stated_settings(checkpoint), checkpoint.layers
+    label = stated.get("quant_method")
     method = launch.quantize or label
     converts_awq = method == "gptq" and label == "awq" and spec.format == "awq_gemm"
     if _FORMAT_OF_TGI_METHOD.get(str(method)) != spec.format and not converts_awq:
@@ -117,51 +139,24 @@ def _refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
         yield "finds no plain bits and group_size in config.json"
     if any(each.group_size != _group_size(spec, each.in_features) for each in layers.values()):
         yield "ignores per-layer settings"
-    has_own_model = launch.has_flash and model_type in models.OWN_MODEL_TYPES
-    if not has_own_model or model_type in models.MISREAD_MODEL_TYPES:
-        yield f"cannot load a quantized {model_type}"
     if launch.dtype:
         yield "refuses --dtype for a quantized model"
-    if not defaults.is_plain(config, checkpoint.folder / "config.json"):
-        yield "cannot read this config.json"
-    for irregularity in checkpoint.irregularities:
-        yield f"would miss that {irregularity}"
-    yield from _layer_refusals(checkpoint, launch)
-    yield from _tensor_refusals(checkpoint)
 
 
-def _scheme_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
+def _scheme_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[str]:
     """For compressed-tensors and FP8. Its kernels are Marlin's, FP8's and int8's."""
-    assert checkpoint.spec is not None
-    model_type = checkpoint.config.get("model_type")
     if not launch.has_marlin:
         yield "runs this format only on capability 8.0 or later"
-    if not launch.has_flash or model_type not in models.OWN_MODEL_TYPES:
-        yield f"cannot load a quantized {model_type}"
-    for scheme in checkpoint.spec.schemes:
-        has_fp8_kernel = scheme.group_size == WHOLE or checkpoint.spec.label == "fp8"
+    for scheme in spec.schemes:
+        has_fp8_kernel = scheme.group_size == WHOLE or spec.label == "fp8"
         if not (scheme.bits == 8 and has_fp8_kernel if scheme.is_float else scheme.bits in (4, 8)):
             yield f"has no kernel for {scheme}"
     if any(map(is_embedding, (name.removesuffix(".weight") for name in checkpoint.scaled))):
         yield "expects the embedding to be dense"
-    for irregularity in checkpoint.irregularities:
-        yield f"would miss that {irregularity}"
 
 
-def _layer_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
-    assert checkpoint.spec is not None
-    spec = checkpoint.spec
-    files = {header.path for header in checkpoint.files.headers.values()}
-    if files != set(checkpoint.folder.glob("*.safetensors")):
-        yield "would also read a stray weights file"
+def _layer_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[str]:
     for name, layer in checkpoint.layers.items():
-        if (
-            is_head(name)
-            or is_embedding(name)
-            or has_token_rows(name)
-            or models.is_read_directly(name)
-        ):
-            yield f"expects {name} to be dense"
         if any(part in name for part in _dense_modules(checkpoint)):
             yield f"would take {name} for one of modules_to_not_convert"
         size = layer.group_size
@@ -177,7 +172,7 @@ def _layer_refusals(checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
             yield f"expects {name} to be packed"
 
 
-def _tensor_refusals(checkpoint: Checkpoint) -> Iterator[str]:
+def _tensor_refusals(checkpoint: Checkpoint, spec: Spec) -> Iterator[str]:
     zeros, config, headers = checkpoint.zero_points, checkpoint.config, checkpoint.files.headers
     stated = _stated_settings(checkpoint)
     if zeros.convention == "v2" or zeros.all_ones:
@@ -196,14 +191,13 @@ def _tensor_refusals(checkpoint: Checkpoint) -> Iterator[str]:
     # Its Marlin kernel believes the config, and then never reads the zero points.
     if not stated["zero_point"] if "zero_point" in stated else stated.get("sym"):
         for name in checkpoint.layers:
-            if not _is_symmetric(checkpoint, name):
+            if not _is_symmetric(checkpoint, spec, name):
                 yield f"would ignore the zero points of {name}, as config.json calls it symmetric"
 
 
-def _is_symmetric(checkpoint: Checkpoint, layer: str) -> bool:
-    assert checkpoint.spec is not None
+def _is_symmetric(checkpoint: Checkpoint, spec: Spec, layer: str) -> bool:
     if (zeros := f"{layer}.qzeros") not in checkpoint.files.headers:
         return True
     bits = checkpoint.layers[layer].bits
-    middle = (1 << bits - 1) - (checkpoint.spec.format == "gptq")  # GPTQ v1 stores one less
+    middle = (1 << bits - 1) - (spec.format == "gptq")  # GPTQ v1 stores one less
     return bool((unpack_bits(checkpoint.tensor(zeros), bits) == middle).all())

@@ -1,6 +1,7 @@
 """Who loads which checkpoint: TGI keeps what it reads correctly, and we take the rest."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -91,6 +92,19 @@ def test_we_take_what_tgi_would_refuse_or_misread(dense, tmp_path, options, conf
     folder = quantize_folder(dense, tmp_path / "q", **options)
     edit_config(folder, quantization=config)
     assert reason in reason_of(folder, launch)
+
+
+@pytest.mark.parametrize("name", ["ct-w4", "ct-fp8", "fp8-block"])
+def test_what_tgi_misreads_in_gptq_it_misreads_in_other_formats_too(tmp_path, name):
+    folder = shutil.copytree(Path(__file__).parents[1] / "published/files" / name, tmp_path / name)
+    assert reason_of(folder, Launch()) is None
+    for model_type in "gpt_neox", "gpt2":
+        edit_config(folder, {"model_type": model_type})
+        assert reason_of(folder, Launch()) == f"TGI cannot load a quantized {model_type}"
+    edit_config(folder, {"model_type": "llama"})
+    config = folder / "config.json"
+    config.write_text(config.read_text(), "utf-8-sig")
+    assert reason_of(folder, Launch()) == "TGI cannot read this config.json"
 
 
 def test_marlin_stays_with_tgi_only_where_its_kernel_runs(tmp_path):
