@@ -168,10 +168,6 @@ def _runs(rows: Tensor, heights: Sequence[int]) -> list[tuple[int, Tensor]]:
     return [(owner, run - starts[owner]) for owner, run in runs]
 
 
-def _starts(layers: Sequence[PackedLayer]) -> list[int]:
-    return list(itertools.accumulate((layer.info.out_features for layer in layers), initial=0))
-
-
 def _is_constant(ids: Tensor, axis: int) -> bool:
     return ids.stride(axis) == 0 or bool((ids == ids.narrow(axis, 0, 1)).all())
 
@@ -190,7 +186,8 @@ def _joined(views: Sequence[Any], dim: int = 0) -> PackedView | None:
     layers = tuple(dict.fromkeys(layer for view in views for layer in view.layers))
     if len({layer.info.in_features for layer in layers}) > 1:
         return None
-    start_of = dict(zip(layers, _starts(layers), strict=False))
+    starts = itertools.accumulate((layer.info.out_features for layer in layers), initial=0)
+    start_of = dict(zip(layers, starts, strict=False))
 
     def renumbered(view: PackedView) -> Tensor:
         numbers = [torch.arange(each.info.out_features) + start_of[each] for each in view.layers]

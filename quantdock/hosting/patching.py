@@ -13,6 +13,8 @@ from typing import Any
 
 from quantdock.errors import QuantdockError
 
+Original = Callable[..., Any]  # what a replacement stands in front of
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -22,7 +24,7 @@ class Patch:
     reason: str
     parameters: tuple[str, ...] = ()  # of the target, that the replacement relies on
     # If the replacement redoes the target's work: whether the target, given, still does the same.
-    agrees: Callable[[Callable[..., Any]], bool] | None = None
+    agrees: Callable[[Original], bool] | None = None
 
     def probe(self) -> str | None:
         """How the target differs from what we expect, or None if it does not."""
@@ -78,13 +80,6 @@ class Features:
     engine: str
     versions: str  # that we support
     lost: dict[str, str] = field(default_factory=dict)
-
-    def install(self, patches: Iterable[Patch]) -> None:
-        for patch in patches:
-            if difference := patch.probe():
-                self.lose(patch.features, difference)
-            else:
-                patch.apply()
 
     def lose(self, features: Iterable[str], difference: str) -> None:
         for feature in features:

@@ -22,6 +22,8 @@ pytestmark = [pytest.mark.engine, real.needs_server]
 
 TOLERANCE = 0.02  # float16; one wrong layer costs these models about 0.5
 LOADING = {features.LOADING}
+TABLE = patches.WITH_COMMAND_LINE + patches.WITH_MODELS
+TABLE += patches.WHILE_TGI_LOADS + patches.WHILE_WE_LOAD
 # A model type, how it is packed, and the features without which it must be refused.
 MODELS = {
     "dense": ("llama", None, set()),
@@ -128,12 +130,12 @@ def serve(cli, folder):
 
 def test_every_probe_passes():
     real.import_models()
-    assert {probe(row.target, row.parameters) for row in patches.TABLE} == {None}
+    assert {probe(row.target, row.parameters) for row in TABLE} == {None}
 
 
-@pytest.mark.parametrize("target", sorted({row.target for row in patches.TABLE}))
+@pytest.mark.parametrize("target", sorted({row.target for row in TABLE}))
 def test_without_one_target_every_model_is_right_or_refused_by_name(target, folders, unpatched):
-    lost = {feature for row in patches.TABLE if row.target == target for feature in row.features}
+    lost = {feature for row in TABLE if row.target == target for feature in row.features}
     with moved(target):
         patches.patch_command_line(unpatched)
         for name, (folder, reference) in folders.items():
@@ -159,7 +161,7 @@ def test_loading_leaves_tgi_as_it_was_even_when_it_fails(folders, tmp_path):
     real.import_models()
 
     def targets():
-        return [inspect.getattr_static(*locate(row.target)) for row in patches.TABLE]
+        return [inspect.getattr_static(*locate(row.target)) for row in TABLE]
 
     before = targets()
     folder = quantize_folder(folders["dense"][0], tmp_path / "packed", bits=3)

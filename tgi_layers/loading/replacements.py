@@ -7,20 +7,18 @@ before the attention is chosen, so whatever imports more of TGI is imported wher
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from quantdock.errors import QuantdockError
+from quantdock.hosting.patching import Original
 from tgi_layers.features import FEATURES, TRANSFORMERS_ATTENTION
 from tgi_layers.server import named_arguments, tgi_module
 
 if TYPE_CHECKING:
     from quantdock.checkpoint.read.reader import Checkpoint
     from tgi_layers.loading.loader import Loader
-
-Original = Callable[..., Any]
 
 _SCALED_ATTENTION = "tgi_scaled"
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from quantdock.hosting.patching import Patch, locate, probe
 from tgi_layers import features
@@ -207,8 +208,6 @@ WHILE_WE_LOAD: Rows = (
     ),
 )
 
-TABLE = (*WITH_COMMAND_LINE, *WITH_MODELS, *WHILE_TGI_LOADS, *WHILE_WE_LOAD)
-
 
 def patch_command_line(cli: Any) -> None:
     if _install_for_good(WITH_COMMAND_LINE):
@@ -252,14 +251,10 @@ def _patched_for(loading: Loading | NativeLoading) -> Iterator[None]:
 def _apply_until(undo: ExitStack, patch: Patch) -> None:
     owner, name = locate(patch.target)
     original = inspect.getattr_static(owner, name)
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, original)
-    else:
-        undo.callback(delattr, owner, name)
+    undo.enter_context(mock.patch.object(owner, name, original))  # only to have it put back
     patch.apply()
     if not inspect.ismodule(owner):
         return
     for module_name, module in list(sys.modules.items()):  # they import functions by name
         if module_name.startswith(f"{PACKAGE}.") and vars(module).get(name) is original:
-            undo.callback(setattr, module, name, original)
-            setattr(module, name, getattr(owner, name))
+            undo.enter_context(mock.patch.object(module, name, getattr(owner, name)))

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from quantdock.checkpoint.config.names import has_token_rows, is_expert
 from quantdock.checkpoint.read.architecture import check_against_model
@@ -140,8 +141,9 @@ def _watch_tgi_load(
 def _load_ourselves(
     get_model: GetModel, arguments: dict[str, Any], checkpoint: Checkpoint, patched_for: PatchedFor
 ) -> Any:
-    loading = Loading(checkpoint)
-    with patched_for(loading), _without_dense_only_models(loading.model_type):
+    loading, models = Loading(checkpoint), tgi_module("models")
+    has_flash = models.FLASH_ATTENTION and loading.model_type not in DENSE_ONLY_MODEL_TYPES
+    with patched_for(loading), mock.patch.object(models, "FLASH_ATTENTION", has_flash):
         for feature in _needed_features(checkpoint):
             FEATURES.require(feature)
         model = get_model(**{**arguments, "quantize": ANY_FORMAT})  # TGI has no branch for it
@@ -157,17 +159,6 @@ def _load_ourselves(
     kernels = sorted({m.kernel for m in modules if isinstance(m, KernelWeight | StackedWeight)})
     logger.info("quantdock: kernel %s", ", ".join(kernels))
     return model
-
-
-@contextmanager
-def _without_dense_only_models(model_type: str | None) -> Iterator[None]:
-    models = tgi_module("models")
-    has_flash = models.FLASH_ATTENTION
-    models.FLASH_ATTENTION = has_flash and model_type not in DENSE_ONLY_MODEL_TYPES
-    try:
-        yield
-    finally:
-        models.FLASH_ATTENTION = has_flash
 
 
 def _needed_features(checkpoint: Checkpoint) -> Iterator[str]:

@@ -1,12 +1,11 @@
 """The low-bit KV cache: ``--kv-cache-dtype rotorquant4``, 3 or 2, on a GPU or a CPU."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from quantdock.cache import CACHE_BITS
-from quantdock.hosting.patching import Patch
+from quantdock.hosting.patching import Original, Patch
 from vllm_plugin import features, patches
 
 
@@ -30,7 +29,7 @@ class _CacheDtype:
         return KVQuantMode.CUSTOM
 
 
-def _check_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _check_config(original: Original, *args: Any, **kwargs: Any) -> Any:
     config = original(*args, **kwargs)
     if config.cache_config.cache_dtype in CACHE_BITS:
         from vllm_plugin.attention.support import check_config
@@ -40,7 +39,7 @@ def _check_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return config
 
 
-def _init_device(original: Callable[..., Any], wrapper: Any) -> None:
+def _init_device(original: Original, wrapper: Any) -> None:
     original(wrapper)
     if wrapper.vllm_config.cache_config.cache_dtype in CACHE_BITS:
         from vllm_plugin.attention.worker import equip

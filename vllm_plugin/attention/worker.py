@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.model_executor.layers.attention.attention import Attention
@@ -11,14 +10,12 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from quantdock.cache import CACHE_BITS
 from quantdock.cache.layout import copies_for
 from quantdock.cache.state import CacheState
-from quantdock.hosting.patching import Patch
+from quantdock.hosting.patching import Original, Patch
 from vllm_plugin import features, patches
 from vllm_plugin.attention import backend
 from vllm_plugin.attention.calibration import calibrate
 from vllm_plugin.attention.layer import LowBitAttention
 from vllm_plugin.attention.support import refusal
-
-Original = Callable[..., Any]
 
 
 def equip(worker: Any) -> None:

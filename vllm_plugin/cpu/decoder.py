@@ -23,6 +23,7 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadata
 from quantdock.kernels import kernel_named
 from quantdock.kernels.cpu import CpuKernel
 from quantdock.kernels.cpu.decoder import MAX_PARTS, Decoder, Norm, Norms, Part, Projection, Tokens
+from quantdock.kernels.cpu.fields import Fields
 from quantdock.layers.linear import QuantLinear
 from vllm_plugin import features
 from vllm_plugin.cpu.attention import NativeAttention, NativeAttentionBackend, batch_of
@@ -128,16 +129,11 @@ def _as_one_prompt(attention: Any, count: int, dtype: torch.dtype) -> Iterator[N
 def _hf_forward(layer: Any) -> Callable[..., Tensor]:
     decoder, name = _describe(layer)
 
-    def forward(hidden_states: Tensor, *, position_embeddings: Any, **options: Any) -> Tensor:
-        metadata, attention, cache, slots = get_attention_context(name)
-        if _runs_plainly(metadata, attention, slots):
-            options["position_embeddings"] = position_embeddings
+    def forward(hidden_states: Tensor, **options: Any) -> Tensor:
+        if (step := _step(name, _halve, *options["position_embeddings"])) is None:
             return type(layer).forward(layer, hidden_states, **options)
         result = torch.empty_like(hidden_states)
-        tokens = _tokens(metadata, attention, slots, _halve, *position_embeddings)
-        decoder.step(
-            attention.impl.native_pages(cache), tokens, (hidden_states, None), (result, None)
-        )
+        decoder.step(*step, (hidden_states, None), (result, None))
         return result
 
     return forward
@@ -153,38 +149,29 @@ def _vllm_forward(layer: Any) -> Callable[..., tuple[Tensor, Tensor]]:
     def forward(
         positions: Tensor, hidden_states: Tensor, residual: Tensor | None, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        metadata, attention, cache, slots = get_attention_context(name)
-        if _runs_plainly(metadata, attention, slots):
+        if (step := _step(name, _look_up, rope.cos_sin_cache, positions)) is None:
             return type(layer).forward(layer, positions, hidden_states, residual, **options)
         stream, pending = torch.empty_like(hidden_states), torch.empty_like(hidden_states)
-        tokens = _tokens(metadata, attention, slots, _look_up, rope.cos_sin_cache, positions)
-        decoder.step(
-            attention.impl.native_pages(cache), tokens, (hidden_states, residual), (stream, pending)
-        )
+        decoder.step(*step, (hidden_states, residual), (stream, pending))
         return pending, stream
 
     return forward
 
 
-def _runs_plainly(metadata: Any, attention: Any, slots: Tensor | None) -> bool:
-    """In a warm-up, and while a low-bit cache is calibrated."""
-    return metadata is None or slots is None or bool(getattr(attention.impl, "observer", None))
-
-
-def _tokens(
-    metadata: Any,
-    attention: Any,
-    slots: Tensor,
-    rotary: Callable[..., Sequence[Tensor]],
-    *sources: Tensor,
-) -> Tokens:
-    """Made once a step for the layers that share their metadata and their rotary table."""
+def _step(
+    name: str, rotary: Callable[..., Sequence[Tensor]], *sources: Tensor
+) -> tuple[Fields, Tokens] | None:
+    """The layer's pages and tokens. None in a warm-up, and while a low-bit cache is calibrated."""
+    metadata, attention, cache, slots = get_attention_context(name)
+    if metadata is None or slots is None or getattr(attention.impl, "observer", None):
+        return None
+    # Once a step for the layers that share their metadata and their rotary table.
     made = vars(metadata).setdefault("native_tokens", {})
     batch = batch_of(metadata, attention)
     if (key := (id(batch), id(slots), *map(id, sources))) not in made:
         # Holding the sources keeps their ids from being reused.
         made[key] = Tokens(slots, batch, *rotary(*sources)), sources
-    return made[key][0]
+    return attention.impl.native_pages(cache), made[key][0]
 
 
 def _halve(*tables: Tensor) -> Sequence[Tensor]:

@@ -1,17 +1,14 @@
 """The functions of vLLM that our CPU platform stands in for."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from quantdock.hosting.patching import Patch
+from quantdock.hosting.patching import Original, Patch
 from vllm_plugin import features
 from vllm_plugin.cpu.operators.recurrent import gated_delta_rule
 from vllm_plugin.cpu.operators.sampling import keep_likeliest
 from vllm_plugin.cpu.start_up import untouched_zeros
-
-Original = Callable[..., Any]
 
 
 def _keep_likeliest(

@@ -1,8 +1,6 @@
 """vLLM's CPU worker, with threads shared between ranks and a modest KV cache."""
 
-import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.utils.torch_utils import available_cpu_count
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from quantdock.hosting.patching import Original, wrap
 from quantdock.kernels.cpu.library import library
 from vllm_plugin import features, patches
 from vllm_plugin.cpu import operators
@@ -63,7 +62,7 @@ class WheelCpuWorker(CPUWorker):
             (self, "finish_weight_update"),
             (self, "apply_model"),
         ):
-            setattr(owner, name, self._outdating_copies(getattr(owner, name)))
+            wrap(owner, name, self._outdating_copies)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         if self._has_stale_copies:
@@ -80,13 +79,9 @@ class WheelCpuWorker(CPUWorker):
             if self.cache_config.enable_prefix_caching:
                 features.require(features.CPU_CACHED_STATES)
 
-    def _outdating_copies(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def outdating(*args: Any, **kwargs: Any) -> Any:
-            self._has_stale_copies = True
-            return method(*args, **kwargs)
-
-        return outdating
+    def _outdating_copies(self, method: Original, *args: Any, **kwargs: Any) -> Any:
+        self._has_stale_copies = True
+        return method(*args, **kwargs)
 
     def _copy_weights(self) -> None:
         drafter, fused = getattr(self.model_runner, "drafter", None), 0
