@@ -70,7 +70,10 @@ def main() -> None:
         text.write_text("".join(map(chr, characters)), encoding="utf-8")
         for method in options.methods:
             recipe = load_recipe(
-                method=method, samples=None if method == "rtn" else options.samples
+                method=method,
+                samples=None if method == "rtn" else options.samples,
+                own_text=0,
+                distill=0,
             )
             if device == "cuda":
                 torch.cuda.reset_peak_memory_stats()

@@ -60,7 +60,7 @@ def quantize_both(architecture, root, changes, settings):
     (text := root / "text.txt").write_text("".join(map(chr, CALIBRATED.tolist())))
     errors = {}
     for method in "rtn", settings.get("method", "omniquant"):
-        own = settings | {"method": method, "samples": 32, "held_out": 1}
+        own = settings | {"method": method, "samples": 32, "held_out": 1, "own_text": 0}
         quantize(root / "dense", root / method, calibration=text, **own)
         packed = type(model).from_pretrained(
             root / method, dtype=torch.float32, attn_implementation="eager"

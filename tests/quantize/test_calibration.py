@@ -113,6 +113,13 @@ def test_the_models_own_text_joins_the_given_text_and_makes_up_for_a_short_one(d
         origins(samples=80, own_text=0)
 
 
+def test_a_model_that_reads_no_english_is_judged_on_its_own_text(dense, tmp_path):
+    report = quantize(dense(vocab_size=64), tmp_path / "out", method="rtn")
+    assert {text: each.tokens for text, each in report.by_text.items()} == {
+        "text that the model wrote": 2 * 63
+    }
+
+
 def test_no_held_out_window_is_trained_on(dense, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(300))))
     model, tokenizer = StreamedModel(dense(), torch.device("cpu")), load_tokenizer(dense())

@@ -10,7 +10,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.modeling.evaluation import Window, check_vocabulary
+from quantdock.modeling.evaluation import Window, check_vocabulary, encode
 from quantdock.quantize.data.calibration import read_windows
 from quantdock.quantize.data.scored_text import scored_windows
 from quantdock.quantize.data.self_calibration import own_kinds, write_windows
@@ -97,13 +97,20 @@ def given_texts(
     return Texts(every[: len(trained)], every[len(trained) : -1], held_out)
 
 
+def _reads_english(tokenizer: Any) -> bool:
+    """A model of proteins or of music cannot be judged on the standard texts."""
+    return bool(tokenizer) and "text" in tokenizer.decode(encode(tokenizer, "text")).replace(
+        " ", ""
+    )
+
+
 def own_windows(
     given: Texts, model: StreamedModel, tokenizer: Any, recipe: Recipe, progress: Progress
 ) -> Tensor:
-    """What the sources leave to the model. Without a tokenizer, held-out windows too."""
+    """What the sources leave to the model. Held-out windows too, if it reads no English."""
     samples, length = recipe.samples or 0, recipe.sequence_length
     count = max(samples - len(given.windows), round(recipe.own_text * len(given.windows)))
-    count += recipe.held_out * (tokenizer is None)
+    count += recipe.held_out * (not _reads_english(tokenizer))
     if not (count and model.writes_text):
         return given.windows[:0]
     bar = progress.add_task(f"Writing {count * length:,} tokens of text", total=count)
@@ -119,7 +126,7 @@ def own_windows(
 def mixed(given: Texts, own: Tensor, model: StreamedModel, tokenizer: Any, recipe: Recipe) -> Texts:
     """With the model's own windows spread among the given ones, and the standard texts held out."""
     held_out, length = dict(given.held_out), recipe.sequence_length
-    if recipe.held_out and model.writes_text and tokenizer is None:
+    if recipe.held_out and model.writes_text and not _reads_english(tokenizer):
         held_out["text that the model wrote"] = list(map(Window, own[: recipe.held_out]))
         own = own[recipe.held_out :]
     elif recipe.held_out and model.writes_text:
