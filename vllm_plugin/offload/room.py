@@ -7,7 +7,8 @@ from torch import nn
 
 from vllm_plugin import features
 
-_WORKING_BYTES = 5 << 29  # for activations, CUDA graphs and the context, until vLLM measures them
+_FIXED_BYTES = 5 << 29  # for logits, CUDA graphs and the context, until vLLM measures them
+_ROWS_PER_TOKEN = 32  # of the hidden size, for a step's activations and the gaps between them
 _KV_MARGIN = 1 << 29  # vLLM sizes its cache again once the graphs are captured
 _KV_PADDING = 1.15  # of hybrids, whose kinds of layer are padded to equal groups
 _KV_SHARE, _FITTED_KV_SHARE = 1 / 8, 1 / 4
@@ -33,5 +34,7 @@ def before_loading(model: nn.Module, layers: list[Any], config: Any, device: tor
     others = sum(each.nbytes for each in model.parameters() if id(each) not in experts)
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * config.cache_config.resolved_gpu_memory_utilization
-    spare = int(min(allowed, free + torch.cuda.memory_reserved(device))) - others - _WORKING_BYTES
+    row = config.model_config.get_hidden_size() * config.model_config.dtype.itemsize
+    working = _FIXED_BYTES + _ROWS_PER_TOKEN * row * config.scheduler_config.max_num_batched_tokens
+    spare = int(min(allowed, free + torch.cuda.memory_reserved(device)) - others - working)
     return spare - for_kv_cache(config, spare)
