@@ -18,6 +18,7 @@ _PAGE_TOKENS = 128  # the most that a back end rounds to
 _STATES = 3  # for each request: the current one, the last, and one for the prefix cache
 _LIBRARIES = 310_000_000  # on a GPU: kernels, workspaces and graphs
 _BLOCK_SLACK = 8_000_000  # torch gives weights larger pieces than they ask for
+_TUNING = 1_700_000_000  # what the driver was seen to hold while Triton tuned the delta rule
 _COMMUNICATION = 600_000_000  # NCCL's buffers
 _PROCESSES = 1_600_000_000  # on a CPU: Python, torch and vLLM, in the server and its engine
 
@@ -130,8 +131,9 @@ class Footprint:
         """With all the experts. Before there is a cache, compiling copies the embedding."""
         shape, setup = self.shape, self.setup
         copy = shape.table_weights * setup.widths.embedding / 8 / setup.tensor_ranks
-        cache = max(self.cache, copy * self.machine.is_gpu)
-        return self.layers + self.experts + self.tables + cache + self.runtime
+        tuning = _TUNING * any(block.state_bytes for block in shape.blocks)
+        starting = (max(0, copy - self.cache) + tuning) * self.machine.is_gpu
+        return self.layers + self.experts + self.tables + self.cache + self.runtime + starting
 
     @property
     def _stage_blocks(self) -> int:

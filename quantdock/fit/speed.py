@@ -19,7 +19,7 @@ class _Device(NamedTuple):
     user: float  # more for each request in it
 
 
-_GPU = _Device(0.85, 28e-6, 22e-6, 2e-3, 30e-6)
+_GPU = _Device(0.85, 28e-6, 22e-6, 1.6e-3, 45e-6)
 _CPU = _Device(1.0, 100e-6, 200e-6, 2e-3, 200e-6)
 _ALL_REDUCES = 40e-6  # seconds for a block's two
 _CHEAPEST_VALUE = 5.3 / 8  # bytes: below that, decoding the cache takes longer than reading it
