@@ -1,4 +1,4 @@
-"""Draws the first table of docs/quality.md, which methods.py's runs fill.
+"""Draws the table of peers in docs/quality.md, which methods.py's runs fill.
 
 python -m benchmarks.quality.plot
 """
@@ -12,7 +12,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def main() -> None:
-    table = (DOCS / "quality.md").read_text().partition("|---")[2].partition("\n\n")[0]
+    section = (DOCS / "quality.md").read_text().partition("## Rounding alone")[2]
+    table = section.partition("|---")[2].partition("\n\n")[0]
     figure, axes = plt.subplots(figsize=(8, 4.8), layout="constrained")
     axes.set_prop_cycle(color=[*plt.color_sequences["tab10"], "black", "gold"])
     for row in table.replace("*", "").replace("`", "").splitlines()[1:]:

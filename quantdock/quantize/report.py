@@ -30,7 +30,7 @@ class Distilled:
         extent = f"{self.tokens:,} tokens of {text_seen(self.sources)}"
         if not self.parts:
             return f"Distilling on {extent} made it no better, so the weights are as they were"
-        return f"Distilled: its {', '.join(self.parts)}, on {extent}"
+        return f"Distilled ({', '.join(self.parts)}) on {extent}"
 
 
 def text_seen(sources: Sequence[TextSource], has_own: bool = True, public: bool = False) -> str:

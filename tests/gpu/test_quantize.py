@@ -81,7 +81,10 @@ def test_uncalibrated_rotorquant_is_the_same_on_both_devices():
 
 def test_the_gpu_distils_by_default(tmp_path):
     source = save_dense(with_outliers(tiny_model()).bfloat16(), tmp_path / "dense")
-    report = quantize(source, tmp_path / "out", device="cuda", distill=None)
-    assert report.distilled.parts == ["codes", "scales", "norms"]
-    for text, before in report.distilled.before.items():
-        assert report.by_text[text].kl_divergence < before.kl_divergence
+    distilled = quantize(source, tmp_path / "out", device="cuda", distill=None).distilled
+    assert distilled.tokens == 1_000_000
+    before, after = (
+        sum(each.kl_divergence for each in by_text.values())
+        for by_text in (distilled.before, distilled.after)
+    )
+    assert after <= before

@@ -155,12 +155,20 @@ def test_moving_codes_alone_helps(dense, rounded, tmp_path, monkeypatch):
     assert report.by_text["standard prose"].kl_divergence < 0.98 * before
 
 
-@pytest.mark.parametrize("rate", [30.0, 1e30])
+@pytest.mark.parametrize("rate", [1e30, *slow((30.0,))])
 def test_training_that_goes_wrong_changes_nothing(dense, rounded, tmp_path, monkeypatch, rate):
     monkeypatch.setattr(training, "_RATE", rate)
     report = quantize(dense(), tmp_path / "out", method="rtn", **SHORT | {"distill": 256})
     assert not changed(rounded, tmp_path / "out")
     assert any("no better" in line for line in report.lines())
+
+
+def test_a_state_that_is_worse_on_real_text_is_not_kept(dense, rounded, tmp_path, monkeypatch):
+    worse = {"model.norm.weight": 5 * tensors_in(rounded)["model.norm.weight"]}
+    monkeypatch.setattr(run.Distillation, "train", lambda *_: (worse, ["norms"]))
+    report = quantize(dense(), tmp_path / "out", method="rtn", **SHORT)
+    assert not changed(rounded, tmp_path / "out") and not report.distilled.parts
+    assert report.by_text == report.distilled.before
 
 
 def test_a_killed_run_resumes_to_the_same_bytes(dense, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """From a packed folder and its original to a better folder of the same form."""
 
 import gc
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -64,10 +65,13 @@ class Distillation:
     def write(
         self, writer: CheckpointWriter, journal: Journal, texts: Texts, before: dict[str, Quality]
     ) -> tuple[Distilled, dict[str, Any]]:
-        """All but the card, for which it gives the metadata. What it measures is the new files."""
+        """All but the card, for which it gives the metadata."""
         tensors, parts = self.train(journal)
+        after = self._measure_changed(tensors, journal, texts) if tensors else before
+        # Training was judged mostly on the original's own text, and real text has the last word.
+        if _mean_divergence(after) > _mean_divergence(before):
+            tensors, parts, after = {}, [], before
         write_changed(writer, self.packed, tensors)
-        after = self.measure(self.packed.open_another(writer.folder, self.zero_points), texts)
         distilled = Distilled(self.recipe.distill or 0, self.sources, parts, before, after)
         config = self.packed.stored.checkpoint.config
         stated = config.get("quantization_config") or {}
@@ -107,11 +111,25 @@ class Distillation:
             journal.save("fit", fit._asdict())
         return fit
 
+    def _measure_changed(
+        self, tensors: Mapping[str, Tensor], journal: Journal, texts: Texts
+    ) -> dict[str, Quality]:
+        """From files, so that the figures are those of what is published."""
+        with CheckpointWriter(journal.folder / "trial", True, self.packed.folder) as trial:
+            write_changed(trial, self.packed, tensors)
+        found = self.measure(self.packed.open_another(trial.output, self.zero_points), texts)
+        shutil.rmtree(trial.output)
+        return found
+
     def measure(self, model: StreamedModel, texts: Texts) -> dict[str, Quality]:
         bar = self.progress.add_task("Measuring", total=2 * len(model.blocks))
         found = compare(self.original, model, texts.held_out, lambda: self.progress.advance(bar))
         self.progress.update(bar, completed=2 * len(model.blocks))
         return found
+
+
+def _mean_divergence(by_text: Mapping[str, Quality]) -> float:
+    return sum(each.kl_divergence or 0 for each in by_text.values()) / max(1, len(by_text))
 
 
 def write_changed(
@@ -190,8 +208,8 @@ def _check_amount(recipe: Recipe, device: torch.device) -> None:
         raise QuantdockError("--tokens is 0, so there is nothing to train on")
     if recipe.distill is None and device.type == "cpu":
         raise QuantdockError(
-            "a CPU trains on few tokens a second, so say how many: --tokens 200k takes the "
-            "smallest models about an hour"
+            "a CPU trains on few tokens a second, so say how many: --tokens 100k takes one core "
+            "half an hour for a model of 135 million weights"
         )
 
 

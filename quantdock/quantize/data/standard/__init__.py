@@ -1,4 +1,4 @@
-"""Fixed samples of prose, code and chat, to score any model on. Nothing is ever fitted to them.
+"""Fixed samples of prose, code and chat, to score any model on. No weight is ever fitted to them.
 
 A large language model wrote them for this package, so no model has met them in training. Their
 people and places are invented.
