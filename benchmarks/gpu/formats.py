@@ -1,6 +1,6 @@
 """Published formats on our GPU kernel, beside the kernel that stock vLLM picks for each.
 
-    python -m benchmarks.gpu.formats [--gguf Q4_K Q6_K]
+    python -m benchmarks.gpu.formats [--gguf Q4_K Q6_K [--llama-cpp]]
 
 A time is in microseconds, summed over Llama-3-8B's four layer shapes, in bf16, with a small
 ordinary kernel between launches. The peer is vLLM's own layer, loaded from the compressed-tensors
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from benchmarks.gpu.decode import LLAMA3_8B
 from benchmarks.gpu.kernels import MODELS
+from benchmarks.peers.ggml import cuda_products
 from quantdock.bench.gpu_timing import past_the_cache, relative_error, separated_microseconds
 from quantdock.checkpoint.config.dialects import compressed_tensors
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, write_layer
@@ -112,44 +113,53 @@ def compare(kind: str) -> None:
     print(f"{'against the peer':<34}" + "".join(f"{r:8.2f}x" for r in times[1] / times[0]))
 
 
-def time_blocks(kind: str | None) -> tuple[Tensor, float]:
-    """Of a GGUF type, or else of 4 bits with zero points; and the largest error."""
-    times, error = torch.zeros(len(BATCHES)), 0.0
+def time_blocks(kind: str | None, with_peer: bool = False) -> tuple[Tensor, list[float]]:
+    """Of a GGUF type, or else of 4 bits with zero points; and the largest error. Ours is first."""
+    times, errors = torch.zeros(1 + with_peer, len(BATCHES)), [0.0] * (1 + with_peer)
     for outputs, inputs in MODELS["8b"]:
         weight = random_weight(outputs, inputs, device="cuda")
         if kind:
             shape = outputs, inputs // blocks.TYPES[kind].length * blocks.TYPES[kind].nbytes
             data = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
-            weight = blocks.from_blocks(kind, data & 0b10011111)  # so every float16 is small
+            data &= 0b10011111  # so every float16 is small
+            weight = blocks.from_blocks(kind, data)
         copies, dense = past_the_cache(KERNEL.pack(weight, DTYPE)), weight.dequantize()
+        files = past_the_cache([data]) if with_peer else []
         for column, tokens in enumerate(BATCHES):
             x = torch.randn(tokens, inputs, dtype=DTYPE, device="cuda")
-            calls = [partial(KERNEL.multiply, x, copy, weight.layout, None) for copy in copies]
-            error = max(error, relative_error(calls[0](), x.float() @ dense.T))
-            times[column] += separated_microseconds(calls)
-    return times, error
+            expected = x.float() @ dense.T
+            ways = [[[partial(KERNEL.multiply, x, copy, weight.layout, None) for copy in copies]]]
+            if kind and with_peer:
+                products = cuda_products(kind, tokens)
+                ways.append([[partial(run, x, *each) for each in files] for run in products])
+            for row, own in enumerate(ways):
+                errors[row] = max(errors[row], *(relative_error(c[0](), expected) for c in own))
+                times[row, column] += min(map(separated_microseconds, own))
+    return times, errors
 
 
-def compare_blocks(kinds: list[str]) -> None:
+def compare_blocks(kinds: list[str], with_peer: bool) -> None:
     print(f"\n{'µs, and the rate of bytes':<26}" + "".join(f"{tokens:15}" for tokens in BATCHES))
-    own, _ = time_blocks(None)
+    [own], _ = time_blocks(None)
     print(f"{'4-bit, group 128':<26}" + "".join(f"{time:8.1f}       " for time in own))
     for kind in kinds:
-        (times, error), known = time_blocks(kind), blocks.TYPES[kind]
-        rates = own / times * (8 * known.nbytes / known.length) / (4 + 20 / 128)
-        cells = (f"{time:8.1f} ({rate:4.0%})" for time, rate in zip(times, rates, strict=True))
-        print(f"{kind:<26}" + "".join(cells) + f"  {error:.0e}", flush=True)
+        known, names = blocks.TYPES[kind], (kind, f"{kind}, llama.cpp")
+        for name, times, error in zip(names, *time_blocks(kind, with_peer), strict=False):
+            rates = own / times * (8 * known.nbytes / known.length) / (4 + 20 / 128)
+            cells = (f"{time:8.1f} ({rate:4.0%})" for time, rate in zip(times, rates, strict=True))
+            print(f"{name:<26}" + "".join(cells) + f"  {error:.0e}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--gguf", nargs="+", choices=blocks.TYPES, help="these in place of those")
+    parser.add_argument("--llama-cpp", action="store_true", help="needs vllm-gguf-plugin 0.0.5")
     args = parser.parse_args()
     os.environ.update(VLLM_PLUGINS="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     print(torch.cuda.get_device_name())
     if args.gguf:
-        return compare_blocks(args.gguf)
+        return compare_blocks(args.gguf, args.llama_cpp)
     for kind in args.format:
         compare(kind)
     return None

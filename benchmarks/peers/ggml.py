@@ -1,8 +1,9 @@
-"""llama.cpp's products, through the shared libraries of a build of it."""
+"""llama.cpp's products, through the shared libraries of a build of it, or vLLM's GGUF plugin."""
 
 import ctypes
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,17 @@ from quantdock.weight import Weight
 
 FLOAT32 = 0
 Address = ctypes.c_void_p
+_MOST_VECTOR_TOKENS = 16  # that the plugin ever gives its kernel for vectors
+
+
+def cuda_products(kind: str, tokens: int) -> list[Callable[[Tensor, Tensor], Tensor]]:
+    """The CUDA kernels that vllm-gguf-plugin has copied, as functions of inputs and blocks."""
+    import_module("vllm_gguf_plugin._C_gguf")
+    operators, number = torch.ops._C_gguf, gguf.GGMLQuantizationType[kind]
+    kernels = [operators.ggml_mul_mat_a8]
+    if tokens <= _MOST_VECTOR_TOKENS:
+        kernels.append(operators.ggml_mul_mat_vec_a8)
+    return [lambda x, rows, run=run: run(rows, x, number, len(rows)) for run in kernels]
 
 
 class _ContextSettings(ctypes.Structure):

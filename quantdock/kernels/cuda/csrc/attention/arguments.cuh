@@ -1,9 +1,8 @@
 // What the kernels of a low-bit KV cache are given. launches.py fills it in the same order.
 #pragma once
-#include "ptx/language.cuh"
+#include "parts/softmax.cuh"
 
 constexpr int TILE = 16;  // tokens
-constexpr float LOG2_E = 1.44269504f;
 
 enum { KEYS, VALUES };                                 // a row's two sides
 enum { QUERIES = 2, KEYS_BACK, VALUES_BACK, MATRICES };  // a head's matrices, after those two

@@ -5,11 +5,8 @@
 #include "attention/rows.cuh"
 #include "ptx/mma.cuh"
 
-constexpr float NOTHING = -1e30f;
 // A weight may reach 2^SLACK before the sums are rescaled, which so becomes rare.
 constexpr float SLACK = 4;
-
-INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 // The token in a row of the first product. This order spreads the reads over shared memory's banks.
 INLINE int token_in(int row) { return row & 5 | (row & 2) << 2 | (row & 8) >> 2; }

@@ -8,39 +8,60 @@ template <typename T, typename E>
 struct Group {
   float scale[2];
   float offset[2];  // OFFSETS: what the middle code stands for
-  u32 scale_pair[2];
+  u32 scale_pair[2], offset_pair[2];
   u32 zero_pair[2];  // plus 2^MANTISSA, except at 8 bits
 
+  // With OWN, the lanes ask for different groups.
+  template <bool OWN = false>
   INLINE void read(const u8* tile_groups, int index, u32 lane) {
     if constexpr (E::FP4) read_bytes(tile_groups, index, lane);
-    else if constexpr (E::FACTOR_BITS > 0) read_factors(tile_groups, index, lane);
+    else if constexpr (E::FACTOR_BITS > 0) read_factors<OWN>(tile_groups, index, lane);
     else if constexpr (!E::UNGROUPED) read_floats(tile_groups, index, lane);
     if constexpr (E::SYMMETRIC || E::DECODING == OFFSETS) {
       constexpr u32 MIDDLE = 1 << (E::BITS - 1);
       UNROLL for (int row = 0; row < 2; ++row) {
         zero_pair[row] =
             E::BITS == 8 ? power_pair<T>(7) : power_pair<T>(T::MANTISSA) | MIDDLE * 0x10001u;
-        if constexpr (E::DECODING == OFFSETS) offset[row] += MIDDLE * scale[row];
+        if constexpr (E::DECODING == OFFSETS) {
+          offset[row] += MIDDLE * scale[row];
+          offset_pair[row] = make_pair<T>(offset[row], offset[row]);
+        }
       }
     }
+  }
+
+  // OFFSETS: the pairs of the group that one of the four lanes with these rows has read.
+  INLINE Group from_lane(int index) const {
+    const u32 scales = __shfl_sync(~0u, make_pair<T>(scale[0], scale[1]), index, 4);
+    const u32 offsets = __shfl_sync(~0u, make_pair<T>(offset[0], offset[1]), index, 4);
+    Group other = *this;
+    UNROLL for (int row = 0; row < 2; ++row)
+      other.scale_pair[row] = twice(scales, row), other.offset_pair[row] = twice(offsets, row);
+    return other;
   }
 
   INLINE void apply_scales(u32 (&a)[4]) const {
     if constexpr (E::UNGROUPED) return;
     UNROLL for (int i = 0; i < 4; ++i) {
       if constexpr (E::DECODING != OFFSETS) a[i] = multiply_pairs<T>(a[i], scale_pair[i % 2]);
-      else a[i] = fma_pairs<T>(a[i], scale_pair[i % 2], make_pair<T>(offset[i % 2], offset[i % 2]));
+      else a[i] = fma_pairs<T>(a[i], scale_pair[i % 2], offset_pair[i % 2]);
     }
   }
 
   // Each pair of rows has its factors together: by group, then scale and offset, then row. Their
   // float16 multipliers follow those of all rows. Bytes are raised by 128.
+  template <bool OWN>
   INLINE void read_factors(const u8* tile_groups, int index, u32 lane) {
     constexpr int FIELDS = E::FIELDS, BYTES = E::GROUPS * FIELDS * E::FACTOR_BITS / 4;
     using Load = Either<BYTES % 16 == 0, uint4, uint2>;
     alignas(16) u32 words[BYTES / 4], above[2];
-    UNROLL for (int i = 0; i < BYTES / sizeof(Load); ++i)
-      ((Load*)words)[i] = ((const Load*)(tile_groups + lane / 4 * BYTES))[i];
+    if constexpr (OWN) {
+      static_assert(FIELDS * E::FACTOR_BITS == 16);
+      words[0] = ((const u32*)(tile_groups + lane / 4 * BYTES))[index], index = 0;
+    } else {
+      UNROLL for (int i = 0; i < BYTES / sizeof(Load); ++i)
+        ((Load*)words)[i] = ((const Load*)(tile_groups + lane / 4 * BYTES))[i];
+    }
     if constexpr (FIELDS == 2) *(uint2*)above = ((const uint2*)(tile_groups + 8 * BYTES))[lane / 4];
     else above[0] = ((const u32*)(tile_groups + 8 * BYTES))[lane / 4];
     UNROLL for (int i = 0; i < 2 * FIELDS; ++i) {

@@ -3,8 +3,10 @@
 // 128 bytes a token, with the 16-byte chunks swizzled by the token's number.
 #pragma once
 #include "decoders/encoding.cuh"
+#include "ptx/bits.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/warp.cuh"
 #include "ptx/wgmma.cuh"
 
 struct Stage {
@@ -18,6 +20,8 @@ struct Accumulator {
   using T = typename D::Number;
   static constexpr int OCTETS = (TOKENS + 7) / 8, HALF_BYTES = TOKENS * 128;
   static constexpr int GROUP_STEPS = D::GROUP_STEPS;
+  static constexpr bool HAS_WIDE_OFFSETS = D::DECODING == OFFSETS && D::BITS >= 4;
+  static constexpr bool BY_QUARTER = HAS_WIDE_OFFSETS && TOKENS == 2 && D::GROUPS <= 4;
 
   template <int COUNT>  // of octets of tokens, at most OCTETS
   using Sums = float[TILES][COUNT][4];
@@ -34,6 +38,10 @@ struct Accumulator {
   template <int COUNT>
   static INLINE void finish(Sums<COUNT>& sums) {
     if constexpr (WGMMA) await_all_wgmma(), start(sums);
+    if constexpr (BY_QUARTER) {
+      UNROLL for (int i = 0; i < 4 * TILES; ++i)
+        sums[i / 4][0][i % 4] = sum_over<1, 4>(sums[i / 4][0][i % 4]);
+    }
   }
 
   template <int COUNT, typename Release, typename Refill>
@@ -41,6 +49,8 @@ struct Accumulator {
                          Release release_previous, Refill refill_previous) {
     if constexpr (WGMMA)
       by_warpgroup(sums, stage, constants, lane, release_previous, refill_previous);
+    else if constexpr (BY_QUARTER)
+      release_previous(), refill_previous(), by_quarter(sums, stage, lane);
     else release_previous(), refill_previous(), by_warp(sums, stage, constants, lane);
   }
 
@@ -82,19 +92,24 @@ struct Accumulator {
   template <int COUNT>
   static INLINE void by_warp(Sums<COUNT>& sums, Stage stage, const Constants& constants, u32 lane) {
     // With few tokens, scaling a group's sums takes fewer instructions than scaling its weights.
-    // Offsets then go with the sum of the inputs, and so does the base that codes are read with.
-    constexpr bool SUMS_INPUTS = D::DECODING == OFFSETS && OCTETS == 1 && D::BITS / 4 == 1;
     constexpr bool IS_SCALED = D::DECODING != OFFSETS && !D::FP4 && !D::UNGROUPED;
-    constexpr bool SCALE_SUMS = SUMS_INPUTS || IS_SCALED && OCTETS <= 2 && OCTETS <= GROUP_STEPS;
+    constexpr bool SCALE_SUMS = IS_SCALED && OCTETS <= 2 && OCTETS <= GROUP_STEPS;
+    constexpr bool SHARES_GROUPS = HAS_WIDE_OFFSETS && D::GROUPS == 4;  // a lane works out one
     typename D::Codes codes[TILES];
-    UNROLL for (int t = 0; t < TILES; ++t) codes[t].read(stage.codes + t * D::CODE_BYTES, lane);
+    typename D::Group own[TILES];
+    UNROLL for (int t = 0; t < TILES; ++t) {
+      codes[t].read(stage.codes + t * D::CODE_BYTES, lane);
+      if constexpr (SHARES_GROUPS)
+        own[t].template read<true>(stage.groups + t * D::GROUP_BYTES, lane % 4, lane);
+    }
     u32 b[COUNT][4];  // of two steps
     UNROLL for (int g = 0; g < D::GROUPS; ++g) {
       typename D::Group groups[TILES];
       Sums<COUNT> unscaled = {};
-      float inputs[4] = {};
-      UNROLL for (int t = 0; t < TILES; ++t)
-        groups[t].read(stage.groups + t * D::GROUP_BYTES, g, lane);
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        if constexpr (SHARES_GROUPS) groups[t] = own[t].from_lane(g);
+        else groups[t].read(stage.groups + t * D::GROUP_BYTES, g, lane);
+      }
       UNROLL for (int turn = g * GROUP_STEPS; turn < (g + 1) * GROUP_STEPS; ++turn) {
         const int step = D::step_at(turn);
         if (step % 2 == 0) {
@@ -102,12 +117,9 @@ struct Accumulator {
           const int at = input_offset(lane % 8 % TOKENS, step % 4 * 2 + lane / 8);
           UNROLL for (int o = 0; o < COUNT; ++o) load_fragments(b[o], half + at + o * 1024);
         }
-        constexpr u32 ONES = power_pair<T>(0);
-        if constexpr (SUMS_INPUTS) mma<T>(inputs, {ONES, ONES, ONES, ONES}, b[0] + step % 2 * 2);
         UNROLL for (int t = 0; t < TILES; ++t) {
           u32 a[4];
-          if constexpr (SUMS_INPUTS) codes[t].raise(a, step);
-          else codes[t].decode(a, step, groups[t], constants);
+          codes[t].decode(a, step, groups[t], constants);
           if constexpr (!SCALE_SUMS) groups[t].apply_scales(a);
           UNROLL for (int o = 0; o < COUNT; ++o)
             mma<T>(SCALE_SUMS ? unscaled[t][o] : sums[t][o], a, b[o] + step % 2 * 2);
@@ -116,14 +128,41 @@ struct Accumulator {
       if constexpr (SCALE_SUMS) {
         UNROLL for (int t = 0; t < TILES; ++t)
           UNROLL for (int o = 0; o < COUNT; ++o)
-            UNROLL for (int i = 0; i < 4; ++i) {
-              if constexpr (SUMS_INPUTS) {
-                const float zero = D::Codes::base(i / 2) + (1 << (D::BITS - 1));
-                unscaled[t][o][i] -= zero * inputs[i];
-                sums[t][o][i] += groups[t].offset[i / 2] * inputs[i];
-              }
+            UNROLL for (int i = 0; i < 4; ++i)
               sums[t][o][i] += unscaled[t][o][i] * groups[t].scale[i / 2];
-            }
+      }
+    }
+  }
+
+  // Two tokens leave six of a product's eight columns free, so each quarter of the tile gets two,
+  // and a lane scales only its own quarter's sums. Offsets go with the sum of the inputs, and so
+  // does the base that codes are read with.
+  static INLINE void by_quarter(Sums<1>& sums, Stage stage, u32 lane) {
+    typename D::Codes codes[TILES];
+    UNROLL for (int t = 0; t < TILES; ++t) codes[t].read(stage.codes + t * D::CODE_BYTES, lane);
+    u32 b[4];
+    load_fragments(b, stage.inputs + input_offset(lane % 2, lane % 8 / 2 * 4 + lane / 8));
+    constexpr u32 ONES = power_pair<T>(0);
+    float inputs[4] = {};
+    UNROLL for (int i = 0; i < 4; i += 2) mma<T>(inputs, {ONES, ONES, ONES, ONES}, b + i);
+    Sums<1> unscaled[2] = {};  // two chains of products, each half as long
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      const u32 is_own = lane / 8 == step / 2, *all = b + step % 2 * 2;
+      const u32 kept[2] = {multiply_add(all[0], is_own, 0), multiply_add(all[1], is_own, 0)};
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        u32 a[4];
+        codes[t].raise(a, step);
+        mma<T>(unscaled[step % 2][t][0], a, kept);
+      }
+    }
+    UNROLL for (int t = 0; t < TILES; ++t) {
+      typename D::Group group;
+      group.template read<true>(stage.groups + t * D::GROUP_BYTES, lane % 4 * D::GROUPS / 4, lane);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const float zero = D::Codes::base(i / 2) + (1 << (D::BITS - 1));
+        const float centred = unscaled[0][t][0][i] - zero * inputs[i] + unscaled[1][t][0][i];
+        sums[t][0][i] += group.offset[i / 2] * inputs[i];
+        sums[t][0][i] += group.scale[i / 2] * centred;
       }
     }
   }

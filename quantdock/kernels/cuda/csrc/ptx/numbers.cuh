@@ -53,6 +53,13 @@ INLINE void widen_pairs(float (&v)[8], uint4 words) {
   UNROLL for (int i = 0; i < 8; ++i) v[i] = widen<T>(pairs[i / 2] >> i % 2 * 16);
 }
 
+// One half of a pair, in both. Instructions on pairs can do this to their operands for nothing.
+INLINE u32 twice(u32 pair, int half) {
+  if (half) asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(pair));
+  return pair;
+}
+
 // The nearest finite float16, twice. It needs Ampere.
 INLINE u32 finite_halves(float x) {
   u32 pair;
