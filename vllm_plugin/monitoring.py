@@ -13,13 +13,14 @@ from quantdock.hosting import plan
 from quantdock.hosting.patching import Patch
 from vllm_plugin import features, metrics, patches
 from vllm_plugin.metrics import Reading
-from vllm_plugin.speed import draft_heads, steps
+from vllm_plugin.speed import ATTENTION_VARIABLE, draft_heads, steps
 
 Original = Callable[..., Any]
 
 PATIENCE = 2  # seconds. A scrape during a longer step shows the readings before it
 _SWITCHES = {
     features.QUICK_STEPS: steps.SWITCH_VARIABLE,
+    features.QUICK_ATTENTION: ATTENTION_VARIABLE,
     features.REPLAYED_VERIFICATION: steps.SWITCH_VARIABLE,
     features.DRAFT_HEADS: draft_heads.SWITCH_VARIABLE,
     features.FLOAT16: plan.SWITCH_VARIABLE,

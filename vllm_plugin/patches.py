@@ -175,6 +175,11 @@ def _create_model(
         with failing_safe(features.OVERLAP):
             _overlap_launches(vllm_config)
         install(FUSE)
+        if vllm_config.device_config.device_type == "cuda" and not torch.version.hip:
+            with failing_safe(features.QUICK_ATTENTION):
+                from vllm_plugin.speed.attention import allow_fusion
+
+                allow_fusion(vllm_config.compilation_config.splitting_ops)
         if vllm_config.device_config.device_type == "cuda" and enabled(steps.SWITCH_VARIABLE):
             with failing_safe(features.QUICK_STEPS):
                 install(*QUICK_STEPS)
@@ -225,9 +230,15 @@ def _overlap_launches(vllm_config: Any) -> None:
 
 
 def _wait_first(original: Original, kernel: Any, code: Any) -> None:
+    from torch._inductor.virtualized import V
+
     original(kernel, code)
     if kernel._enable_pdl_codegen():  # our next kernel can then fetch its weights meanwhile
-        code._lines[:0] = kernel.GDC_WAIT, kernel.GDC_LAUNCH
+        lines = [kernel.GDC_WAIT, kernel.GDC_LAUNCH]
+        # The rotary embedding ends a piece of the graph, and attention has much to do before it
+        # waits. A product that started as early would crowd onto the first free multiprocessors.
+        is_output = not kernel.store_buffer_names.isdisjoint(V.graph.get_output_names())
+        code._lines[:0] = lines[::-1] if is_output and not kernel.features.is_reduction() else lines
 
 
 def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -241,6 +252,11 @@ def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **k
             features.logger.info(
                 "quantdock: fused the activations of %d MLPs and %d norms", *counts
             )
+    if features.has(features.QUICK_ATTENTION):
+        with failing_safe(features.QUICK_ATTENTION):
+            from vllm_plugin.speed.attention import fuse_attention
+
+            fuse_attention(graph, backend.vllm_config.compilation_config.splitting_ops)
     return original(backend, graph, *args, **kwargs)
 
 
@@ -351,7 +367,7 @@ INDUCTOR_WAITS = Patch(
 FUSE = Patch(
     "vllm.compilation.backends:VllmBackend.__call__",
     _compile_graph,
-    (features.FUSION,),
+    (features.FUSION, features.QUICK_ATTENTION),
     "vLLM keeps Inductor's early hook for itself, and the later ones see an activation in pieces.",
     ("graph",),
 )

@@ -120,6 +120,8 @@ def test_matches_transformers(runs, name):
     if torch.cuda.get_device_capability() == (9, 0):
         is_plain_mlp = not re.search("mixtral|lora|mixed", name)
         assert not is_plain_mlp or "fused the activations of 2 MLPs" in result.log
+        assert "small batches attend in one launch" in result.log
+        assert "in one launch is off" not in result.log
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -76,4 +76,6 @@ def test_compiled_with_our_kernels_in_float16(runs, cases, kind):
     assert result.log.count("; kernel cuda") == 1 + (kind != "ngram")
     assert result.value[2] == (kind != "ngram")
     if torch.cuda.get_device_capability() == (9, 0):  # vLLM does not compile MiMo's MTP block
+        assert "small batches attend in one launch" in result.log
+        assert "in one launch is off" not in result.log
         assert result.log.count("fused the activations") == 1 + (kind in ("eagle", "draft_model"))

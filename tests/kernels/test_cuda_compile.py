@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda import KERNEL
+from quantdock.kernels.cuda.attention import decoding
 from quantdock.kernels.cuda.experts.schedule import GroupedBlock, schedule_experts
 from quantdock.kernels.cuda.large import persistent, rounding
 from quantdock.kernels.cuda.large.schedule import PersistentBlock, blocks
@@ -313,6 +314,14 @@ def test_a_large_batchs_product_keeps_its_instructions_in_flight(
     code = disassemble(function.variant, "sm_90a")
     assert ("IGMMA" if how else "HGMMA") in code and code.count("gsb0, 0x0") == 1
     disassemble(rounding._function(gpu, HALF, True, how, 1 + 127 * (how == 1), 2).variant, "sm_90a")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("size", [128, *slow([64], [96], [256])])
+def test_attention_for_small_batches_fits_and_does_not_spill(disassemble, size):
+    warps, stages, *_ = decoding.choose_plan(GPUS["sm_90a"], size, 8, 1, 16)
+    variant = Variant("decoding/attend.cu", "quantdock_decoding", (HALF, size, 16, warps, stages))
+    assert "HMMA" in disassemble(variant, "sm_90a")
 
 
 @needs_nvrtc

@@ -53,3 +53,5 @@ def test_no_kernel_touches_memory_before_it_waits(monkeypatch):
     for kernel in kernels:  # and it waits outside any loop or branch
         statements = map(ast.unparse, ast.parse(kernel).body[0].body)
         assert "tl.extra.cuda.gdc_wait()" in statements
+        admits_first = kernel.index("gdc_launch_dependents") < kernel.index("gdc_wait")
+        assert admits_first == (kernel is kernels[-1])

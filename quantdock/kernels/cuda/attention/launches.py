@@ -124,8 +124,8 @@ class CudaCache:
             slopes=scoring.slopes,
             sinks=scoring.sinks,
             wide_sinks=scoring.sinks is not None and scoring.sinks.dtype == torch.float32,
-            scale=_float_bits(scoring.scale),
-            soft_cap=_float_bits(scoring.soft_cap),
+            scale=float_bits(scoring.scale),
+            soft_cap=float_bits(scoring.soft_cap),
         )
         arguments, threads = _in_order(fields), 2 * layout.width
         if writers + mappers:
@@ -229,7 +229,7 @@ def _in_order(fields: dict[str, Any]) -> tuple[tuple[Tensor | None, ...], tuple[
 
 
 @cache
-def _float_bits(value: float) -> int:
+def float_bits(value: float) -> int:
     return int.from_bytes(struct.pack("<f", value), "little", signed=True)
 
 

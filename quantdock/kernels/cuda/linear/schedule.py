@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
 from quantdock.kernels.cuda.runtime.driver import Gpu
-from quantdock.weight import EXL3_HASHES, exl3
+from quantdock.weight import AFFINE, EXL3_HASHES, OFFSETS, exl3
 
 HOPPER = 90
 _MOST_FUSED_TOKENS = 128  # without wgmma
@@ -82,6 +82,9 @@ def choose_schedule(
     block = streaming_block(
         gpu, row_tiles, units, tokens, routed=encoding.bits > 8, fewest_tiles=2 if gated else 1
     )
+    is_quick = encoding.bits == 4 and encoding.decoding in (AFFINE, OFFSETS)
+    if is_quick and (block.tokens, block.teams) == (2, 2):  # a wide gate: half the warps keep up,
+        block = ThreadBlock(2, 2, 1, 2, 3)  # and leave room for the next product to start
     return Schedule(fitted(block, gpu, encoding)._replace(streamed=streamed))
 
 
@@ -97,7 +100,7 @@ def streaming_block(
     share = _blocks(row_tiles * _blocks(tokens, width), gpu.multiprocessors)  # tiles for each
     share = fewest_tiles * _blocks(share, fewest_tiles)
     if width == 2:  # inputs cost nothing, so small blocks give the best balance
-        if share <= 2 and units >= 64:
+        if share <= 2 and units >= (64 if routed else 32):
             return ThreadBlock(width, share, 1, 16, 3)
         teams = 8 if share == fewest_tiles else 2 if share > 8 and fewest_tiles > 1 else 4
         return ThreadBlock(width, 1, fewest_tiles, teams, 4)

@@ -34,6 +34,18 @@ INLINE void await_value(const u64* place, u64 value) {
       : "memory");
 }
 
+// For a whole block, among so many. The last sees what the others wrote, and zeroes the counter.
+INLINE bool arrives_last(u32* counter, u32 blocks) {
+  u32 before = 0;
+  __syncthreads();
+  if (threadIdx.x == 0)
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(blocks - 1)
+                 : "memory");
+  return __syncthreads_or(threadIdx.x == 0 && before == blocks - 1);
+}
+
 // The rest needs Hopper.
 
 // Orders no memory, so it does not wait for stores to land.
