@@ -10,7 +10,8 @@ the difference of two output lengths, which leaves the prompt out. The pause is 
 use of a prompt length or batch size, less the time of its second use. The control is the same model
 cut to one layer. It shows how fast the host can drive an engine: a figure near it says nothing of
 the kernels. The last table leaves the host out: it is the time in which the GPU is busy for each
-step, by torch's profiler.
+step, by torch's profiler. The share of bandwidth is the bytes of the weights that one user's step
+reads, over the card's rated bytes a second, and is given for models without experts.
 """
 
 import argparse
@@ -106,7 +107,7 @@ def folder_of(key: Key) -> Path:
 
 
 def engine(key: Key, folder: Path, connection: Connection) -> None:
-    """Say how long starting took, then answer each request with its seconds."""
+    """Say how long starting took and reading the weights must, then time each request."""
     (model, bits, back_end), start = key, time.perf_counter()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     if model != GPT_OSS:
@@ -135,7 +136,7 @@ def engine(key: Key, folder: Path, connection: Connection) -> None:
         },
         **selection(back_end, bits),
     )
-    connection.send(time.perf_counter() - start)
+    connection.send((time.perf_counter() - start, llm.collective_rpc("reading_seconds")[0]))
     while request := connection.recv():
         batch, prompt, tokens, traced = request
         if traced:
@@ -199,14 +200,14 @@ def main() -> None:
         "--gate", type=Path, help="once all have started, wait until this file exists"
     )
     args = parser.parse_args()
-    context, engines, starts = multiprocessing.get_context("spawn"), {}, {}
+    context, engines, starts, floors = multiprocessing.get_context("spawn"), {}, {}, {}
     for key in product(args.model, args.bits, args.back_ends):
         engines[key], theirs = context.Pipe()
         context.Process(target=engine, args=(key, folder_of(key), theirs)).start()
         theirs.close()
     for key, connection in list(engines.items()):
         try:
-            starts[key] = connection.recv()
+            starts[key], floors[key] = connection.recv()
         except (EOFError, OSError):
             print("{} {}-bit {} did not start".format(*key))
             del engines[key]
@@ -223,13 +224,14 @@ def main() -> None:
     for key, figures in rounds.items():
         name, rest = "{} {}-bit {}".format(*key), f"{pauses[key]:10.0f} {starts[key]:9.0f}"
         print(f"{name:<30}", *map(summary, zip(*figures, strict=True)), rest, flush=True)
-    print(f"\n{'':30} busy ms at batch 1  at 32")  # last, since tracing leaves launches slower
-    for key, connection in engines.items():
-        name, times = (
-            "{} {}-bit {}".format(*key),
-            [busy_milliseconds(connection, n) for n in (1, 32)],
-        )
-        print(f"{name:<30} {times[0]:18.2f} {times[1]:6.2f}", flush=True)
+    print(f"\n{'':30} busy ms at batch 1  at 32  share of bandwidth: by tokens/s, while busy")
+    for key, connection in engines.items():  # last, since tracing leaves launches slower
+        one, many = (busy_milliseconds(connection, batch) for batch in (1, 32))
+        line = f"{'{} {}-bit {}'.format(*key):<30} {one:18.2f} {many:6.2f}"
+        if MODELS[key[0]] is LLAMA3_8B:
+            rate = statistics.median(figures[0] for figures in rounds[key])
+            line += f" {floors[key] * rate:32.1%} {floors[key] * 1e3 / one:11.1%}"
+        print(line, flush=True)
         connection.send(None)
 
 

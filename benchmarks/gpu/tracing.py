@@ -1,7 +1,9 @@
 """The time in which the GPU is busy inside vLLM, by torch's profiler."""
 
+import re
 from collections import Counter
 from importlib.metadata import entry_points
+from typing import Any
 
 EXTENSION = f"{__name__}.Tracer"
 
@@ -26,6 +28,16 @@ class Tracer:
             busy[name[:70]] += max(0, end - max(start, reached)) / 1e3
             reached = max(reached, end)
         return dict(busy)
+
+    def reading_seconds(self: Any) -> float:
+        """For the weights that every step reads, at the card's rated bandwidth."""
+        import torch
+
+        tensors = (*self.get_model().named_parameters(), *self.get_model().named_buffers())
+        read = (each for name, each in tensors if not re.search("embed|rotary|positions", name))
+        card = torch.cuda.get_device_properties()
+        rated = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8  # the clock is in kHz
+        return float(sum(each.untyped_storage().nbytes() for each in read) / rated)
 
 
 def other_plugins() -> str:
