@@ -23,7 +23,7 @@ from tests.models import (
     tiny_model,
 )
 from tests.quantize.tiny import TOKENS, quantize, slow
-from vllm_plugin.routing.vllm_alone import checkpoint_refusal
+from vllm_plugin.routing.vllm_alone import checkpoint_refusal, refusal
 
 ODD = {"intermediate_size": 192, "num_hidden_layers": 1}  # no multiple of the usual group
 
@@ -145,6 +145,17 @@ def test_an_export_with_other_experts_is_not_left_to_vllm(dense, tmp_path, setti
     packed = quantize_folder(dense("mixtral", **ODD), tmp_path / "packed", **settings)
     convert(Checkpoint(packed), "compressed-tensors", tmp_path / "out", mixed_widths=True)
     assert reason in checkpoint_refusal(Checkpoint(tmp_path / "out"))
+
+
+def test_experts_of_one_group_are_neither_written_for_vllm_nor_left_to_it(dense, tmp_path):
+    source = dense("mixtral", hidden_size=256, intermediate_size=128, num_hidden_layers=1)
+    report = made(source, tmp_path / "out", target="vllm", held_out=0)
+    assert report.refusals_of_engines_alone["vLLM"] is None
+    written = Checkpoint(tmp_path / "out")
+    assert written.group_sizes == [64]
+    assert "one group" in refusal(written.config["quantization_config"], written, expert_ranks=2)
+    other = quantize_folder(source, tmp_path / "other", group_size=128, sym=True)
+    assert "one group" in checkpoint_refusal(Checkpoint(other))
 
 
 def test_scales_are_stored_as_the_engine_will_hold_them(tmp_path):

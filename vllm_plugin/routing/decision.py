@@ -58,7 +58,7 @@ def route(model: Any, args: Any) -> None:
     is_cached = is_target and offloading.wants_cache(model, args.additional_config, args)
     try:
         is_read = load.load_format in sources.FILES_OF_FORMAT
-        is_read = is_read and (is_cached or _needs_reading(model, settings))
+        is_read = is_read and (is_cached or _needs_reading(model, settings, load))
         checkpoint = sources.checkpoint(model, load) if is_read else None
         spec = checkpoint.spec if checkpoint else sources.spec(model, load)
     except Exception as error:
@@ -74,7 +74,10 @@ def route(model: Any, args: Any) -> None:
         if requested is None and checkpoint and not sources.needs_our_loader(checkpoint):
             return None
         reason = _platform_refusal(model, spec) or vllm_alone.refusal(
-            settings, checkpoint, _sharded_input_sizes(model, load.tensor_parallel_size)
+            settings,
+            checkpoint,
+            _sharded_input_sizes(model, load.tensor_parallel_size),
+            _expert_ranks(model, load),
         )
         reason = reason or ("vLLM has no cache of experts" if is_cached else None)
         if reason is None:
@@ -122,10 +125,12 @@ def _may_be_ours(model: Any, settings: Mapping[str, Any], load: Any) -> bool:
     return True
 
 
-def _needs_reading(model: Any, settings: Mapping[str, Any]) -> bool:
+def _needs_reading(model: Any, settings: Mapping[str, Any], load: Any) -> bool:
     """Remote weights are not fetched here if their config alone shows that vLLM serves them."""
     is_local = Path(model.model).is_dir() and not model.model_weights
     if is_local or model.quantization in OUR_METHODS or not label_of(settings):
+        return True
+    if _expert_ranks(model, load) > 1:  # their sizes decide
         return True
     has_odd_width = any(32 % scheme.bits for scheme in parse_spec(settings).schemes if scheme.bits)
     return has_odd_width or not _has_operators() or bool(vllm_alone.refusal(settings, None))
@@ -192,6 +197,11 @@ def _sharded_input_sizes(model: Any, ranks: int) -> list[int]:
     heads = getattr(text, "num_attention_heads", 0) * model.get_head_size()
     inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", 0)
     return [size // ranks for size in (heads, inner) if isinstance(size, int)]
+
+
+def _expert_ranks(model: Any, load: Any) -> int:
+    is_cut = model.is_moe and not load.enable_expert_parallel
+    return load.tensor_parallel_size * load.data_parallel_size if is_cut else 1
 
 
 def _looks_packed(model: Any, load: Any) -> bool:

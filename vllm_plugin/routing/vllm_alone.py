@@ -12,8 +12,10 @@ from quantdock.checkpoint.config.names import is_expert
 from quantdock.checkpoint.config.reading import parse_spec, quantization_configs
 from quantdock.checkpoint.config.spec import Spec
 from quantdock.checkpoint.formats.compressed_tensors import word_count
+from quantdock.checkpoint.read.inventory import LayerInfo
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.weight import AFFINE
 from vllm_plugin.loading.row_order import as_vllm_expects
 
 # Methods that a user can name for a GPTQ file, and how each reads its zero points.
@@ -49,11 +51,15 @@ def checkpoint_refusal(checkpoint: Checkpoint) -> str | None:
 
 
 def refusal(
-    settings: Mapping[str, Any], checkpoint: Checkpoint | None, sharded_sizes: Iterable[int] = ()
+    settings: Mapping[str, Any],
+    checkpoint: Checkpoint | None,
+    sharded_sizes: Iterable[int] = (),
+    expert_ranks: int = 1,
 ) -> str | None:
     """Why vLLM would refuse or misread a model on a recent GPU; None if it would not.
 
     ``settings`` are the config's, and ``sharded_sizes`` the inputs of layers that ranks divide.
+    Each expert is cut into ``expert_ranks`` parts.
     """
     if not settings:
         return "config.json does not say how it is quantized"
@@ -69,7 +75,17 @@ def refusal(
     group_size = 1 if spec.schemes else max(spec.group_size or 1, 1)
     if any(size % group_size for size in (*sizes, *sharded_sizes)):
         return "vLLM needs whole groups in every layer and rank"
-    return (_tensor_refusal(checkpoint) or _regrouping(checkpoint)) if checkpoint else None
+    if checkpoint is None:
+        return None
+    if any(_is_one_group(name, layer, expert_ranks) for name, layer in layers.items()):
+        return "vLLM's Marlin misplaces the scales of experts whose inner size is one group"
+    return _tensor_refusal(checkpoint) or _regrouping(checkpoint)
+
+
+def _is_one_group(name: str, layer: LayerInfo, ranks: int) -> bool:
+    """vLLM orders the scales of gate and up by the inner size, and its kernel by their inputs."""
+    is_down = is_expert(name) and name.endswith(("down_proj", "w2")) and layer.decoding == AFFINE
+    return is_down and layer.in_features // ranks == layer.group_size < layer.out_features
 
 
 def misreading(checkpoint: Checkpoint, method: str | None = None) -> str | None:

@@ -14,6 +14,7 @@ class Stock:
     widths: tuple[int, ...] = NATIVE_WIDTHS
     symmetric_widths: tuple[int, ...] = ()  # that it takes only without zero points
     symmetric_expert_widths: tuple[int, ...] = NATIVE_WIDTHS  # likewise, in experts
+    fewest_expert_groups: int = 1  # along any of their inputs
     mixes: bool = False  # whether layers may differ in width and group
     dense_experts: bool = False  # whether a block's experts may stay dense,
     dense_layers: bool = True  # and its other layers
@@ -30,6 +31,7 @@ _ENGINES = {
     "vllm": Stock(
         "vLLM",
         symmetric_expert_widths=(8,),
+        fewest_expert_groups=2,  # with one, its Marlin kernel gives wrong numbers
         mixes=True,
         dense_experts=True,
         packs_heads_of=("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),

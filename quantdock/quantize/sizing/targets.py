@@ -117,19 +117,26 @@ def _check_fused(stock: Stock, recipe: Recipe, unit: list[Matrix]) -> None:
         )
 
 
-def _common_size(size: int, matrices: Sequence[Matrix]) -> int:
+def _common_size(stock: Stock, size: int, matrices: Sequence[Matrix]) -> int:
     """These engines have no short last group."""
-    inputs = (matrix.shape[1] for matrix in matrices if any(matrix.choices))
-    return size if size == -1 else math.gcd(size, *inputs)
+    packed = [matrix for matrix in matrices if any(matrix.choices)]
+    if size == -1:
+        return size
+    size = math.gcd(size, *(matrix.shape[1] for matrix in packed))
+    if any(m.bundle and m.shape[1] < stock.fewest_expert_groups * size for m in packed):
+        size //= stock.fewest_expert_groups
+    if size < min(GROUP_SIZES):
+        raise stock.refusal("has no groups small enough for these experts")
+    return size
 
 
 def _group_size(stock: Stock, recipe: Recipe, matrices: Sequence[Matrix]) -> int:
     """The recipe's, which may shrink unless the user gave it."""
     unstated = [m for m in matrices if not recipe.override_for(m.name).group_size]
-    size = _common_size(recipe.group_size, unstated)
+    size = _common_size(stock, recipe.group_size, unstated)
     if size != recipe.group_size and "group_size" in recipe.model_fields_set:
         raise stock.refusal(
-            f"needs groups that divide every layer's inputs, and {recipe.group_size} does not",
+            f"cannot cut every layer into groups of {recipe.group_size}",
             f"give --group-size {size}",
         )
     return size
@@ -137,15 +144,15 @@ def _group_size(stock: Stock, recipe: Recipe, matrices: Sequence[Matrix]) -> int
 
 def _loadable(stock: Stock, recipe: Recipe, unit: list[Matrix]) -> list[Matrix]:
     stated = recipe.override_for(unit[0].name).group_size
-    if stated and _common_size(stated, unit) != stated:
+    if stated and _common_size(stock, stated, unit) != stated:
         raise stock.refusal(
-            f"needs groups that divide the inputs of {unit[0].name}, and {stated} does not",
-            f"give it {_common_size(stated, unit)}",
+            f"cannot cut {unit[0].name} into groups of {stated}",
+            f"give it {_common_size(stock, stated, unit)}",
         )
 
     def fitted(choice: Precision) -> Precision:
         size = stated or (choice.group_size if recipe.chooses_groups else recipe.group_size)
-        return Precision(choice.bits, _common_size(size, unit))
+        return Precision(choice.bits, _common_size(stock, size, unit))
 
     def loads(choice: Precision | None) -> bool:
         in_experts = unit[0].bundle is not None
@@ -179,7 +186,7 @@ def _in_one_scheme(
     if recipe.size is None:
         return in_scheme(int(recipe.bits), sizes[0])
     if recipe.chooses_groups:
-        sizes = sorted({_common_size(size, matrices) for size in GROUP_SIZES})
+        sizes = sorted({_common_size(stock, size, matrices) for size in GROUP_SIZES})
     for bits in sorted(stock.widths, reverse=True):
         for size in sizes:
             tried = in_scheme(bits, size)
