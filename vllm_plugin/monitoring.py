@@ -1,7 +1,5 @@
 """What a running engine says of quantdock: its version in the log, and its state in /metrics."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator

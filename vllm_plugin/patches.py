@@ -1,7 +1,5 @@
 """The functions of vLLM that the plugin wraps. The table is at the end."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Our kernel beside the stock ones, on given shapes, with every result checked."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence

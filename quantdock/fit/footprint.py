@@ -1,7 +1,5 @@
 """The memory that vLLM takes on its fullest rank, for one way to serve a model."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass

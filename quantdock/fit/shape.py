@@ -1,7 +1,5 @@
 """The sizes of a decoder, from the keys that Transformers' configs share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A model as it is published: its shape, and the room that each kind of weight takes."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

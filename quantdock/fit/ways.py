@@ -1,7 +1,5 @@
 """The few best ways to fit a model, or what would make it fit."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from collections.abc import Callable, Iterator

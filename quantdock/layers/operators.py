@@ -144,41 +144,21 @@ def _experts_shape(x: Tensor, experts: Tensor, weights: Tensor, *others: Any) ->
 
 # The low-level interface: torch.library.custom_op adds tens of microseconds to every call.
 _library = torch.library.Library("quantdock", "DEF")
-_library.define(
-    "linear(Tensor x, Tensor[] packed, Tensor? bias, str kernel, int[] layout) -> Tensor"
-)
-_library.define(
-    "gated(Tensor x, Tensor[] packed, Tensor? bias, str kernel, int[] layout, str activation, "
-    "int max_tokens) -> Tensor"
-)
-_library.define(
-    "normed(Tensor residual, Tensor scales, float epsilon, Tensor x, Tensor[] packed, "
-    "Tensor? bias, str kernel, int[] layout, str? activation, int max_tokens) -> (Tensor, Tensor)"
-)
-_library.define(
-    "routed(Tensor x, Tensor experts, Tensor[] stacked, str kernel, int[] layout, Tensor? slots) "
-    "-> Tensor"
-)
-_library.define(
-    "experts(Tensor x, Tensor experts, Tensor weights, Tensor[] up, int[] up_layout, "
-    "Tensor? up_bias, Tensor[] down, int[] down_layout, Tensor? down_bias, str activation, "
-    "float? limit, float alpha, float beta, str kernel) -> Tensor"
-)
-_library.impl("experts", _experts, "CompositeExplicitAutograd")
-_library.impl("gated", _gated, "CompositeExplicitAutograd")
-_library.impl("linear", _linear, "CompositeExplicitAutograd")
-_library.impl("normed", _normed, "CompositeExplicitAutograd")
-_library.impl("routed", _routed, "CompositeExplicitAutograd")
-torch.library.register_fake("quantdock::linear", _linear_shape, lib=_library)
-torch.library.register_fake("quantdock::gated", _gated_shape, lib=_library)
-torch.library.register_fake("quantdock::normed", _normed_shape, lib=_library)
-torch.library.register_fake("quantdock::routed", _routed_shape, lib=_library)
-torch.library.register_fake("quantdock::experts", _experts_shape, lib=_library)
 
-linear = torch.ops.quantdock.linear.default
-gated = torch.ops.quantdock.gated.default
-normed = torch.ops.quantdock.normed.default
-routed = torch.ops.quantdock.routed.default
+
+def _operator(function: Callable[..., Any], shape: Callable[..., Any]) -> Any:
+    name, schema = function.__name__[1:], torch.library.infer_schema(function, mutates_args=())
+    _library.define(name + schema.replace("SymInt", "int"))
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"quantdock::{name}", shape, lib=_library)
+    return getattr(torch.ops.quantdock, name).default
+
+
+_operator(_experts, _experts_shape)
+gated = _operator(_gated, _gated_shape)
+linear = _operator(_linear, _linear_shape)
+normed = _operator(_normed, _normed_shape)
+routed = _operator(_routed, _routed_shape)
 
 
 def experts(

@@ -1,7 +1,5 @@
 """Perplexity, and KL divergence from a baseline, over windows of tokens."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

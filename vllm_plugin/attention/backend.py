@@ -1,7 +1,5 @@
 """The low-bit cache as one of vLLM's attention back ends."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, ClassVar
 

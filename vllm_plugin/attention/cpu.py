@@ -1,7 +1,5 @@
 """The low-bit cache on the CPU."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The low-bit cache on a GPU: our kernels, and FlashAttention for long chunks of prompts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """One attention layer on a low-bit cache: what is the same on every device."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any

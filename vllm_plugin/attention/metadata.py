@@ -1,7 +1,5 @@
 """What a step tells the low-bit cache's layers. On a GPU it only points at vLLM's own buffers."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

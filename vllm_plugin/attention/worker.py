@@ -1,7 +1,5 @@
 """A worker's start with a low-bit cache: its back end, its share of the memory, and calibration."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from vllm.model_executor.layers.attention.attention import Attention

@@ -1,7 +1,5 @@
 """What vLLM's layer of experts says about its rows, its activation and its share of the experts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """LoRA on packed experts. Each projection runs alone, so that an adapter can add to it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """vLLM's routed experts on our kernels. vLLM routes; packed or dense weights fill the experts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Giving a layer its packed module: for the first time, offloaded if asked, or over the old one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

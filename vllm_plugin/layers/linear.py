@@ -4,8 +4,6 @@ A layer starts with a dense weight that takes no memory. What arrives decides wh
 packed, dense, or some of each.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Filling a layer of experts. vLLM's own loaders cut and place; we catch what they copy."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """A checkpoint in object storage: its headers, and single tensors, through vLLM's own client."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence

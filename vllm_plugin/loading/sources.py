@@ -1,7 +1,5 @@
 """Where a model's weights come from: a packed checkpoint, or a dense one quantized at load."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import os

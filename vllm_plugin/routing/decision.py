@@ -1,7 +1,5 @@
 """Who serves a model. It is ours if asked for, or if vLLM would refuse or misread it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path

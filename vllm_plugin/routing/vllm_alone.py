@@ -1,7 +1,5 @@
 """What vLLM does with a checkpoint when it has no plugin. Nothing here imports vLLM."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Iterable, Mapping

@@ -4,8 +4,6 @@ A greedy draft needs only the likeliest token. A 4-bit copy of the head draws up
 the head's own rows choose from it. The target never sees the copy, so no answer depends on it.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -19,7 +18,7 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import read_text
 from quantdock.checkpoint.write.model_files import CARD
 from quantdock.checkpoint.write.privacy import REMOVED, without_paths
-from quantdock.errors import CheckpointWarning, first_line
+from quantdock.errors import first_line, warn
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _METHODS = {
@@ -86,11 +85,9 @@ def _stated(folder: Path) -> dict[str, Any]:
         has_header = re.match(r"\s*---\n.*?\n---[ \t]*(\n|$)", text, re.DOTALL)
         return ModelCard(text, ignore_metadata_errors=True).data.to_dict() if has_header else {}
     except (ValueError, TypeError, yaml.YAMLError) as error:
-        warnings.warn(
+        warn(
             f"{path} has a header that cannot be read ({first_line(error)}): "
-            "copy its licence into the new card yourself",
-            CheckpointWarning,
-            stacklevel=2,
+            "copy its licence into the new card yourself"
         )
         return {}
 

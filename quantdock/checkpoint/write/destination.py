@@ -1,14 +1,11 @@
 """The output folder: a new model goes in whole or not at all, and only what we wrote goes out."""
 
-from __future__ import annotations
-
 import filecmp
 import itertools
 import os
 import re
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -18,7 +15,7 @@ from filelock import FileLock, Timeout
 from quantdock.checkpoint.store.files import read_json
 from quantdock.checkpoint.write.model_files import CARD, is_licence, needed_files, some_of
 from quantdock.checkpoint.write.record import RECORD, unchanged_files, write_record
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError, warn
 
 # Besides needed_files. Engines read every .safetensors file, and pickles only where there is none.
 _READ_WITH_ANY_MODEL = re.compile(
@@ -163,11 +160,7 @@ class Destination:
             names = (f"{ours.stem}.quantdock{n or ''}{ours.suffix}" for n in itertools.count())
             name = next(name for name in names if name in outgoing or not self._is_taken(name))
             ours.rename(self.new / name)
-            warnings.warn(
-                f"kept your {theirs}; this model's own is in {name}",
-                CheckpointWarning,
-                stacklevel=2,
-            )
+            warn(f"kept your {theirs}; this model's own is in {name}")
 
     def _undo_unfinished_moves(self) -> None:
         if not self._moves.exists():

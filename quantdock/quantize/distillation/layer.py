@@ -1,7 +1,5 @@
 """A packed matrix, or a dense vector, in a form that gradients can move."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

@@ -4,13 +4,12 @@ Every step is done in float16 and in upstream's order, which reproduces its weig
 """
 
 import re
-import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from quantdock.errors import CheckpointWarning, QuantdockError, refuse_lfs_pointer
+from quantdock.errors import QuantdockError, refuse_lfs_pointer, warn
 from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.survey import Survey
@@ -137,11 +136,9 @@ def _round(
         zeros = (-low / scales).clamp(-1e4, 1e4).round()
     if (outside := (zeros < 0) | (zeros > top)).any():
         # Upstream's packer corrupts the neighbouring zero points here.
-        warnings.warn(
+        warn(
             f"{layer}: {int(outside.sum())} groups lie all on one side of zero, which no GPTQ "
-            "file can store; their ranges were widened to reach zero",
-            CheckpointWarning,
-            stacklevel=2,
+            "file can store; their ranges were widened to reach zero"
         )
         widened = ((high.clamp(min=0) - low.clamp(max=0)) / top).clamp(1e-5, 1e4)
         scales, zeros = torch.where(outside, widened, scales), zeros.clamp(0, top)

@@ -1,6 +1,5 @@
 """What a model does with text: which blocks run, what is in them, and which embeddings it reads."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantdock.errors import CheckpointWarning, QuantdockError, first_line
+from quantdock.errors import QuantdockError, first_line, warn
 from quantdock.quantize.model import tracing
 from quantdock.quantize.model.anatomy import Anatomy, Stage
 from quantdock.quantize.model.block import Block
@@ -58,7 +57,7 @@ def survey(
                 f"{model.folder}: {reason}, so it can be neither calibrated nor measured: "
                 "use --method rtn with --bits 2, 3, 4 or 8"
             ) from error
-    warnings.warn(f"{reason}: rounding all its blocks, unchecked", CheckpointWarning, stacklevel=2)
+    warn(f"{reason}: rounding all its blocks, unchecked")
     blocks = {}
     for index, (name, module) in enumerate(model.blocks.items()):
         layers = [n for n, layer in module.named_modules() if tracing.is_worth_packing(n, layer)]

@@ -1,14 +1,13 @@
 """Which matrices a recipe quantizes, and the precisions that it leaves open for each."""
 
 import math
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 
 from torch import nn
 
 from quantdock.checkpoint.config.names import TOKEN_ROWS
-from quantdock.errors import CheckpointWarning, QuantdockError
+from quantdock.errors import QuantdockError, warn
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.recipe import NATIVE_WIDTHS, Bits, Recipe
@@ -76,11 +75,9 @@ def _block_layers(model: StreamedModel, survey: Survey, recipe: Recipe) -> list[
                 f"their names are like {layers[0].name}"
             )
     if odd := [m for m in layers if any(m.choices) and any(side % _WORD for side in m.shape)]:
-        warnings.warn(
+        warn(
             f"{len(odd)} layers stay dense, as their sides are no multiples of {_WORD}: "
-            f"{odd[0].name} is {list(odd[0].shape)}",
-            CheckpointWarning,
-            stacklevel=3,
+            f"{odd[0].name} is {list(odd[0].shape)}"
         )
     paths = {layer.path for layer in odd}
     return [replace(m, choices=(None,)) if m.path in paths else m for m in layers]
@@ -191,10 +188,7 @@ def _awq_group_size(asked: int, inputs: list[int]) -> int:
     """AWQ's layout has no short last group."""
     size = asked if asked == -1 else math.gcd(asked, *inputs)
     if size != asked:
-        warnings.warn(
-            f"using group size {size}: AWQ needs one that divides every layer, and {asked} does "
-            "not",
-            CheckpointWarning,
-            stacklevel=3,
+        warn(
+            f"using group size {size}: AWQ needs one that divides every layer, and {asked} does not"
         )
     return size

@@ -1,7 +1,5 @@
 """One layer's low-bit cache on a GPU. Queries, keys and values are [tokens, heads, head size]."""
 
-from __future__ import annotations
-
 import struct
 from functools import cache
 from typing import Any, NamedTuple
