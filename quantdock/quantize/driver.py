@@ -29,6 +29,7 @@ from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model.streamed_model import StreamedModel, choose_device
 from quantdock.quantize.model.survey import survey
+from quantdock.quantize.model.whole import fits_whole
 from quantdock.quantize.output import metadata, method_settings, write_model
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
@@ -301,6 +302,8 @@ def _replaying(replay: Replay, recipe: Recipe) -> Recipe:
 
 def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe:
     length = min(recipe.sequence_length, model.longest_window or recipe.sequence_length)
+    if "own_text" not in recipe.model_fields_set and not fits_whole(model):
+        recipe = recipe.model_copy(update={"own_text": 0})
     has_gpu, enough = model.device.type == "cuda", enough_samples(model, length)
     if has_gpu and model.writes_text and recipe.own_text:
         enough = max(enough, _GPU_TOKENS // length)
@@ -323,7 +326,7 @@ def _distilled_tokens(recipe: Recipe, model: StreamedModel, trains: bool) -> int
     if tokens is None:
         can = model.device.type == "cuda" and distillation.can_be_distilled(model)
         usual = distillation.default_tokens(3 if recipe.size else recipe.bits)
-        tokens = usual if can and trains and recipe.bits < 8 else 0
+        tokens = usual if can and trains and recipe.bits < 8 and fits_whole(model) else 0
     if tokens:
         distillation.check_distillable(model)
         try:

@@ -22,7 +22,8 @@ def _compiled(variant):
         folder = Path(name)
         (folder / "ptx").mkdir()
         for header in (SOURCES / "ptx").iterdir():
-            (folder / "ptx" / header.name).touch()
+            if header.name != "lanes.cuh":  # which holds no PTX
+                (folder / "ptx" / header.name).touch()
         program = f"""
             #include "{Path(__file__).with_suffix(".h")}"
             #include "{variant.source}"

@@ -113,6 +113,26 @@ def test_the_models_own_text_joins_the_given_text_and_makes_up_for_a_short_one(d
         origins(samples=80, own_text=0)
 
 
+@pytest.mark.parametrize(
+    ("room", "settings", "writes"),
+    [(1 << 40, {}, True), (1000, {}, False), (1000, {"own_text": 0.25}, True)],
+)
+def test_a_model_larger_than_memory_adds_its_own_text_only_if_asked(
+    dense, tmp_path, monkeypatch, room, settings, writes
+):
+    (tmp_path / "text.txt").write_text("abcd" * 16 * 30)
+    monkeypatch.setattr(whole, "room_on", lambda _: room)
+    written = []
+    monkeypatch.setattr(
+        "quantdock.quantize.data.mixture.write_windows",
+        lambda model, tokenizer, kinds, length, *_: (
+            written.append(kinds) or torch.full((len(kinds), length), 5)
+        ),
+    )
+    quantize(dense(), tmp_path / "out", calibration=tmp_path / "text.txt", method="awq", **settings)
+    assert bool(written) == writes
+
+
 def test_a_model_that_reads_no_english_is_judged_on_its_own_text(dense, tmp_path):
     report = quantize(dense(vocab_size=64), tmp_path / "out", method="rtn")
     assert {text: each.tokens for text, each in report.by_text.items()} == {

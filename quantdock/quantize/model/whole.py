@@ -29,6 +29,12 @@ def room_on(device: torch.device) -> int:
     return free_bytes(device)
 
 
+def fits_whole(model: StreamedModel) -> bool:
+    """If not, writing text reads some of its blocks again for every token."""
+    size = model.block_bytes // 4 * quick_dtype(model.device).itemsize
+    return len(model.blocks) * size <= room_on(model.device) * _BLOCKS_SHARE[model.device.type]
+
+
 @contextmanager
 def whole_model(model: StreamedModel) -> Iterator[None]:
     """Blocks stay loaded while they fit; the others are read at every step."""

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+from quantdock import __version__
 from tests.vllm_plugin.planning import fake_gpu
 
 
@@ -28,7 +29,8 @@ def _machine(cards, env):
     lines = []
 
     def note(record):  # a filter, because vLLM removes handlers when it sets up logging
-        lines.append(record.getMessage())
+        if record.getMessage() != f"quantdock {__version__}":
+            lines.append(record.getMessage())
         return True
 
     logging.getLogger("vllm.quantdock").addFilter(note)

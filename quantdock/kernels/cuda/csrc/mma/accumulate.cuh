@@ -4,9 +4,9 @@
 #pragma once
 #include "decoders/encoding.cuh"
 #include "ptx/bits.cuh"
+#include "ptx/lanes.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/warp.cuh"
 #include "ptx/wgmma.cuh"
 
 struct Stage {

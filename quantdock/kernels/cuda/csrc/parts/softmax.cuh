@@ -1,6 +1,6 @@
 // What every running softmax needs. Scores are in powers of two.
 #pragma once
-#include "ptx/warp.cuh"
+#include "ptx/lanes.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
 constexpr float NOTHING = -1e30f;  // the peak of no scores

@@ -4,21 +4,6 @@
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-// Over the lanes whose numbers differ only in the bits from FIRST up to STOP.
-template <int FIRST, int STOP>
-INLINE float sum_over(float value) {
-  UNROLL for (int bit = FIRST; bit < STOP; bit *= 2)
-    value += __shfl_xor_sync(ALL_LANES, value, bit);
-  return value;
-}
-
-template <int FIRST, int STOP>
-INLINE float max_over(float value) {
-  UNROLL for (int bit = FIRST; bit < STOP; bit *= 2)
-    value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
-  return value;
-}
-
 // An 8 x 8 matrix of 16-bit numbers, of which each lane holds a pair.
 INLINE u32 transpose_fragment(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
