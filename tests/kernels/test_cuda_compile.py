@@ -66,7 +66,7 @@ def disassemble(tmp_path):
     triton = pytest.importorskip("triton")
     tools = Path(triton.__file__).parent / "backends/nvidia/bin"
 
-    def run(variant, target):
+    def run(variant, target, spilled=0):
         if int(re.sub(r"\D", "", target)) not in compiler.known_capabilities():
             pytest.skip(f"this NVRTC does not know {target}")
         symbol, image = compiler.build(variant, target)
@@ -74,7 +74,7 @@ def disassemble(tmp_path):
         commands = [tools / "cuobjdump", "-res-usage", path], [tools / "nvdisasm", "-c", path]
         code = "".join(subprocess.check_output(command, text=True) for command in commands)
         assert re.findall(r"Function (\w+):", code) == [symbol.decode()]
-        assert "STACK:0 " in code, "it spills"
+        assert int(re.search(r"STACK:(\d+)", code)[1]) <= spilled, "it spills"
         return code
 
     return run
@@ -311,8 +311,11 @@ def test_a_large_batchs_product_keeps_its_instructions_in_flight(
     gpu, epilogue = GPUS["sm_90a"], launches.Epilogue(Activation("silu"), gated, routed)
     *_, widest = blocks(gpu, encoding, how)
     function = persistent.function(gpu, torch.bfloat16, encoding, widest, epilogue)
-    code = disassemble(function.variant, "sm_90a")
+    code = disassemble(function.variant, "sm_90a", spilled=8)  # a value may wait between items
     assert ("IGMMA" if how else "HGMMA") in code and code.count("gsb0, 0x0") == 1
+    last = code.rindex("GMMA")
+    start = code.index(re.search(r"BRA `\((\S+)\)", code[last:])[1] + ":")
+    assert start < last and not re.search("LDL|STL", code[start:last]), "its loop spills"
     disassemble(rounding._function(gpu, HALF, True, how, 1 + 127 * (how == 1), 2).variant, "sm_90a")
 
 
