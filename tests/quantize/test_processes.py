@@ -43,6 +43,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path):
 def test_peak_memory_does_not_grow_with_the_blocks(tmp_path):
     (tmp_path / "text.txt").write_text("".join(f"Sentence {n * 7919}. " for n in range(200)))
     light = {"samples": 2, "group_size": 128, "error_feedback": False, "calibration": "text.txt"}
+    light["own_text"] = 0  # as for a model too large for memory; writing keeps the blocks that fit
     jobs = {}
     for blocks in 2, 20:
         model = tiny_model(num_hidden_layers=blocks, hidden_size=512, intermediate_size=512)
