@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,6 +37,12 @@ def _plain_size(size: Any) -> Any:
 
 
 Size = Annotated[ByteSize, BeforeValidator(_plain_size), Field(gt=0)]
+
+
+def size_text(count: float) -> str:
+    """In decimal units, as the hub shows them."""
+    power = min(4, max(1, int(math.log10(max(1, count))) // 3))
+    return f"{count / 1000**power:,.{1 + (power > 2)}f} {' kMGT'[power]}B"
 
 
 def parse_size(size: object, setting: str) -> int:

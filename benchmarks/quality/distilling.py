@@ -107,7 +107,7 @@ def main() -> None:
 
         student = Student(original.open_another(folder), fit.is_roomy)
         recipe = Recipe(distill=TOKENS, sequence_length=LENGTH)
-        training = Training(student, material, recipe, fit.batch)
+        training = Training(student, material, recipe, fit)
         training.step(0)
         student.tensors()
         start = time.perf_counter()

@@ -48,7 +48,7 @@ def inspect(
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    from quantdock.checkpoint.read.overview import size_text
+    from quantdock.memory import size_text
 
     rows = {"format": summary["description"], "size": size_text(summary["total_bytes"])}
     if summary["format"] != "dense":

@@ -3,11 +3,11 @@
 import bisect
 import os
 
-from quantdock.checkpoint.read.overview import size_text
 from quantdock.checkpoint.store import gguf
 from quantdock.checkpoint.store.files import locate, read_json
 from quantdock.errors import QuantdockError
 from quantdock.fit.source import DENSE, Source
+from quantdock.memory import size_text
 
 _AVERAGES = [hundredths / 100 for hundredths in range(200, 801)]
 

@@ -61,6 +61,10 @@ class Footprint:
         return weights * self.setup.widths.experts / 8
 
     @property
+    def expert_layer(self) -> int:
+        return math.ceil(self.experts / self.expert_blocks)
+
+    @property
     def head(self) -> float:
         return self.shape.table_weights * self.setup.widths.head / 8 / self.setup.tensor_ranks
 

@@ -12,6 +12,7 @@ from quantdock.fit.footprint import Footprint, Setup, takes_low_bit_cache
 from quantdock.fit.machine import Load, Machine
 from quantdock.fit.source import DENSE, Source, Widths
 from quantdock.fit.speed import step_seconds
+from quantdock.offload.budget import SMALLEST_CACHE, layers_to_host
 
 SHOWN = 3
 GOOD_BITS = 4  # lose little
@@ -67,10 +68,9 @@ class Way:
         """For all ranks. Beside what a card lacks, the host holds the experts that it caches."""
         if self.expert_memory is None:
             return 0
-        experts = self.parts.experts
-        lacking = experts - self.expert_memory
-        hosted = max(3 * lacking, 3 * experts / self.parts.expert_blocks) + lacking
-        return self.ranks * (min(experts, hosted) + _HOST_PROCESS)
+        layers, size = self.parts.expert_blocks, self.parts.expert_layer
+        hosted = layers_to_host(layers, size, self.expert_memory, layers * size)
+        return self.ranks * (hosted * size + _HOST_PROCESS)
 
     @cached_property
     def rate(self) -> float:
@@ -163,8 +163,8 @@ def fitting_ways(
         if spare >= 0:
             yield Way(rounding, parts)
         elif machine.is_gpu and parts.experts and setup.widths.experts < DENSE:
-            way = Way(rounding, parts, int((parts.experts + spare) // 1e6) * 10**6)
-            # Prompts stream through room for two layers.
-            has_room = (way.expert_memory or 0) >= 2.1 * parts.experts / parts.expert_blocks
+            card = int((parts.experts + spare) // 1e6) * 10**6
+            way = Way(rounding, parts, card)
+            has_room = _HEADROOM * card >= SMALLEST_CACHE * parts.expert_layer
             if has_room and way.host_memory <= (machine.host_memory or way.host_memory):
                 yield way

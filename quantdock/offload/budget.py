@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-from quantdock.checkpoint.read.overview import size_text
 from quantdock.errors import QuantdockError
-from quantdock.offload.cache import fewest_slots
+from quantdock.memory import size_text
 
 SMALLEST_CACHE = 2  # layers
 # The host holds at most so many times what the card lacks. Three quarters of those experts are
@@ -32,6 +32,11 @@ def layers_to_host(layers: int, layer_bytes: int, card_bytes: int, host_bytes: i
             "free some memory, give the experts more of the GPU, or use fewer bits"
         )
     return min(layers, possible, max(needed, math.ceil(_HOSTED_PER_LACKING * lacking)))
+
+
+def fewest_slots(counts: Sequence[int]) -> int:
+    """For layers of so many experts: any one, and the next one on its way."""
+    return max(map(sum, pairwise([0, *counts])), default=0)
 
 
 class Group(NamedTuple):

@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
+from quantdock.offload.budget import fewest_slots
 from quantdock.offload.records import Records, host_bytes
 from quantdock.offload.table import DECAY, REPORTED, CacheTable, Counts
 
 # From so many tokens, a step reads nearly every expert and computes long enough to hide copies.
 FEWEST_STREAMED = 2048
 _NOTHING = range(0)
-
-
-def fewest_slots(counts: Sequence[int]) -> int:
-    """For layers of so many experts: any one, and the next one on its way."""
-    return max(map(sum, pairwise([0, *counts])), default=0)
 
 
 class ExpertCache:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from quantdock.checkpoint.read.overview import Sizes, size_text
+from quantdock.checkpoint.read.overview import Sizes
+from quantdock.memory import size_text
 from quantdock.modeling.evaluation import Quality
 from quantdock.quantize.damage import damage_in
 from quantdock.quantize.data.mixture import OWN_TEXT, names_of

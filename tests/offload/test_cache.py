@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantdock.errors import QuantdockError
-from quantdock.offload.cache import FEWEST_STREAMED, fewest_slots
+from quantdock.offload.budget import fewest_slots
+from quantdock.offload.cache import FEWEST_STREAMED
 from quantdock.offload.records import Records
 from tests.offload.caches import assert_consistent, cache_of, routing
 

@@ -87,8 +87,8 @@ def check_that_the_file_is_the_student(folder, output, is_roomy=True):
     torch.manual_seed(0)
     for change in student.parameters():
         change.normal_(0, 0.1)
+    student.code_rate.fill_(0.3)
     for layer in student.moving:
-        layer.rate = 0.3
         layer.move(torch.randn(layer.positions.shape))
     with CheckpointWriter(output, source=folder) as writer:
         run.write_changed(writer, model, student.tensors())

@@ -39,6 +39,7 @@ from vllm_plugin.layers.linear import LinearLoader
 from vllm_plugin.layers.vocabulary import VocabularyLoader
 from vllm_plugin.loading import sources
 from vllm_plugin.loading.experts import ExpertsLoader
+from vllm_plugin.loading.slack import give_back_slack
 from vllm_plugin.offload import placement, settings
 
 Stream = Iterable[tuple[str, Tensor]]
@@ -256,6 +257,8 @@ class ModelLoader:
         if get_world_group().local_rank == 0:
             logger.info("quantdock: %s; kernel %s", description, ", ".join(sorted(names)) or "none")
         _give_up_graphs_that_would_fail(self._model, self._config.compilation_config)
+        if not self._model_config.enable_sleep_mode:  # whose pool frees nothing meanwhile
+            give_back_slack(self._model)
         compile_kernels(self._model, self._config.scheduler_config.max_num_batched_tokens)
         _key_compile_cache(self._config, (__version__, structure(self._model)))
 

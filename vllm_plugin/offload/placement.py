@@ -9,11 +9,10 @@ from vllm.model_executor.offloader import get_offloader
 
 from quantdock.checkpoint.config.names import is_expert
 from quantdock.checkpoint.config.spec import Spec
-from quantdock.checkpoint.read.overview import size_text
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.kernels.base import DENSE_BITS
 from quantdock.layers.offloading import OffloadedExperts
-from quantdock.memory import free_bytes
+from quantdock.memory import free_bytes, size_text
 from quantdock.offload.budget import SMALLEST_CACHE, layers_to_host
 from vllm_plugin import features
 from vllm_plugin.offload import report, room, settings

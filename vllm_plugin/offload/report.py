@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from quantdock.checkpoint.read.overview import size_text
+from quantdock.memory import size_text
 from quantdock.offload.cache import ExpertCache
 from quantdock.offload.table import Counts
 from vllm_plugin import features, metrics

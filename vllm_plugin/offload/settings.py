@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import psutil
 
-from quantdock.checkpoint.read.overview import Sizes, size_text
+from quantdock.checkpoint.read.overview import Sizes
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
-from quantdock.memory import parse_size
+from quantdock.memory import parse_size, size_text
 
 KEY, THREADS_KEY = "expert_memory", "expert_threads"
 _OWN_CORES = 2  # that vLLM keeps busy for each rank

@@ -1,6 +1,5 @@
 """What a checkpoint weighs, and which engines load it."""
 
-import math
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Self
@@ -36,12 +35,6 @@ class Sizes:
     def saving(self) -> float:
         """The share of the size that is gone, against 16 bits for each packed weight."""
         return 1 - self.total_bytes / (self.dense_bytes + 2 * self.packed_weights)
-
-
-def size_text(count: float) -> str:
-    """In decimal units, as the hub shows them."""
-    power = min(4, max(1, int(math.log10(max(1, count))) // 3))
-    return f"{count / 1000**power:,.{1 + (power > 2)}f} {' kMGT'[power]}B"
 
 
 def refusals_of_engines_alone(checkpoint: Checkpoint) -> dict[str, str | None]:

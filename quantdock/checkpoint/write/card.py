@@ -13,12 +13,13 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from quantdock.checkpoint.formats import FORMATS
-from quantdock.checkpoint.read.overview import Sizes, refusals_of_engines_alone, size_text
+from quantdock.checkpoint.read.overview import Sizes, refusals_of_engines_alone
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.files import read_text
 from quantdock.checkpoint.write.model_files import CARD
 from quantdock.checkpoint.write.privacy import REMOVED, without_paths
 from quantdock.errors import first_line, warn
+from quantdock.memory import size_text
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _METHODS = {

@@ -94,12 +94,13 @@ def evaluate(
     for source in texts.values():
         source.check()
 
-    from quantdock.checkpoint.read.overview import Sizes, size_text
+    from quantdock.checkpoint.read.overview import Sizes
     from quantdock.checkpoint.read.reader import Checkpoint
     from quantdock.cli.evaluate import verdict
     from quantdock.cli.evaluate.results import table
     from quantdock.cli.evaluate.scoring import Exam
     from quantdock.cli.parts.progress import progress_bars
+    from quantdock.memory import size_text
 
     exam = Exam.of(folders, texts, windows, window_length, trust_remote_code)
     files = {name: Checkpoint(locate(name, revision), zero_points=zero_points) for name in models}

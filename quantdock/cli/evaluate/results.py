@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from quantdock.checkpoint.read.overview import size_text
 from quantdock.cli.evaluate.intervals import Estimate, estimate
+from quantdock.memory import size_text
 from quantdock.modeling.evaluation import (
     AGREEMENT,
     BASELINE_LOSS,

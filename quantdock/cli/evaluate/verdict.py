@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from quantdock.cache import CACHE_BITS
-from quantdock.checkpoint.read.overview import size_text
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import recorded_meta
 from quantdock.cli.evaluate.results import Result, loss_at
+from quantdock.memory import size_text
 from quantdock.modeling.evaluation import DIVERGENCE, LOSS
 
 _MEANINGS = {

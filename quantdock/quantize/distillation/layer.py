@@ -38,7 +38,8 @@ class Adjusted(nn.Module):
 class TrainedWeight(nn.Module):
     """Decodes the matrix each time that it is called. Its codes are held in one of three ways.
 
-    - Moving: each has a position, in 16 bits, whose whole part is its level's rank.
+    - Moving, if there is a ``rate``: each has a position, in 16 bits, whose whole part is its
+      level's rank.
     - Fixed and roomy: their levels, decoded once.
     - Fixed: packed.
     """
@@ -51,12 +52,13 @@ class TrainedWeight(nn.Module):
         dtype: torch.dtype,
         scales: Adjusted | None,
         input_scales: Adjusted | None,
-        moves: bool,
+        rate: Tensor | None,
         is_roomy: bool,
     ) -> None:
         super().__init__()
         self.scales, self.input_scales, self.dtype = scales, input_scales, dtype
-        self.rate = 0.0  # of a level, that a typical position moves in the next backward pass
+        self.rate = rate  # of a level, that a typical position moves in the next backward pass
+        moves = rate is not None
         self._columns, self._shift = weight.columns, _POSITION_BITS - weight.bits
         self._size = weight.columns if weight.layout.has_trellis else weight.group_size
         self._order = None if weight.gather is None else weight.column_of_input()
@@ -139,10 +141,10 @@ class TrainedWeight(nn.Module):
 
         A position sums its steps anyway, and rows and columns show how large a gradient is usual.
         """
-        assert self.positions is not None
+        assert self.positions is not None and self.rate is not None
         steps = gradient / _lengths(gradient, 0)
-        size = self.rate * (1 << self._shift) * math.sqrt(self._columns)
-        moved = torch.addcdiv(self.positions, steps, _lengths(steps, 1), value=-size)
+        size = (1 << self._shift) * math.sqrt(self._columns)
+        moved = torch.addcmul(self.positions, steps, self.rate / _lengths(steps, 1), value=-size)
         self.positions.copy_(moved.round_().clamp_(0, (1 << _POSITION_BITS) - 1))
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from quantdock.checkpoint.read.overview import size_text
 from quantdock.errors import QuantdockError
+from quantdock.memory import size_text
 from quantdock.quantize.distillation import ranks
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.whole import quick_dtype, room_on
@@ -22,6 +22,7 @@ class NoRoom(QuantdockError):
 class Fit(NamedTuple):
     is_roomy: bool  # there are two bytes for each weight
     batch: int  # windows in a step, on each rank
+    has_room_for_graph: bool = False  # which keeps activations of its own
 
 
 def fit(model: StreamedModel, tokens: int, length: int, bits: float, group_size: int) -> Fit:
@@ -32,7 +33,8 @@ def fit(model: StreamedModel, tokens: int, length: int, bits: float, group_size:
     for choice in choices:
         held = 16 if choice.is_roomy else bits
         if (needed := _bytes(model, held, group_size, choice.batch * length)) <= room:
-            return choice
+            twice = _bytes(model, held, group_size, 2 * choice.batch * length)
+            return choice._replace(has_room_for_graph=twice <= room // 2)
     raise NoRoom(
         f"distilling this model takes about {size_text(needed)}, and {model.device} has "
         f"{size_text(room)} free"

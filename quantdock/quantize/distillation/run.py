@@ -92,7 +92,7 @@ class Distillation:
         bar = self.progress.add_task("Loading the packed model", total=len(model.blocks))
         advance = partial(self.progress.advance, bar)
         student = Student(model.open_another(model.folder, self.zero_points), fit.is_roomy, advance)
-        tensors = Training(student, material, self.recipe, fit.batch).run(journal, self.progress)
+        tensors = Training(student, material, self.recipe, fit).run(journal, self.progress)
         parts = student.trained_parts if tensors else []
         del student
         gc.collect()  # its modules refer to each other

@@ -62,6 +62,7 @@ class Student:
         self._model, self._is_roomy, self._files = model, is_roomy, stored_files(model)
         self.device, self._dtype = model.device, quick_dtype(model.device)
         self.bits = mean_bits(model)
+        self.code_rate = torch.zeros((), device=self.device)
         self._layers: dict[str, _Layer] = {}
         self._dense: dict[str, Adjusted] = {}
         self._parts: dict[str, list[Adjusted]] = defaultdict(list)
@@ -112,9 +113,9 @@ class Student:
             if (inputs := next((each for each in shared if each.start.equal(start)), None)) is None:
                 shared.append(inputs := Adjusted(start, places[INPUT_SCALES].dtype))
                 self._parts[INPUT_SCALES].append(inputs)
-        moves = CODES in places
+        rate = self.code_rate if CODES in places else None
         return _Layer(
-            TrainedWeight(weight, self._dtype, scales, inputs, moves, self._is_roomy), places
+            TrainedWeight(weight, self._dtype, scales, inputs, rate, self._is_roomy), places
         )
 
     def _adjusted(self, name: str, tensor: Tensor) -> Adjusted | None:

@@ -12,8 +12,10 @@ from rich.progress import Progress
 from torch import Tensor
 
 from quantdock.quantize.distillation import ranks
+from quantdock.quantize.distillation.graph import captured
 from quantdock.quantize.distillation.lessons import Lessons
 from quantdock.quantize.distillation.predictions import Predictions
+from quantdock.quantize.distillation.room import Fit
 from quantdock.quantize.distillation.student import Student
 from quantdock.quantize.journal import Journal
 from quantdock.quantize.recipe import Recipe
@@ -41,18 +43,22 @@ class Best:
 
 
 class Training:
-    def __init__(self, student: Student, lessons: Lessons, recipe: Recipe, batch: int) -> None:
-        self._student, self._lessons, self._batch = student, lessons, batch
-        windows = batch * ranks.count()
+    def __init__(self, student: Student, lessons: Lessons, recipe: Recipe, fit: Fit) -> None:
+        self._student, self._lessons, self._batch = student, lessons, fit.batch
+        windows = fit.batch * ranks.count()
         self.steps = -(-(recipe.distill or 0) // (windows * recipe.sequence_length))
         generator, count = torch.Generator().manual_seed(recipe.seed), len(lessons.trained)
         epochs = -(-self.steps * windows // count)
         order = torch.cat([torch.randperm(count, generator=generator) for _ in range(epochs)])
-        self._order = order[: self.steps * windows].view(self.steps, -1, batch)[:, ranks.rank()]
+        self._order = order[: self.steps * windows].view(self.steps, -1, fit.batch)[:, ranks.rank()]
         self._rate = _RATE * _COARSER ** (4 - student.bits)
         self._optimizer = torch.optim.Adam(
             student.parameters(), betas=(0.9, 0.99), eps=1e-12, fused=True
         )
+        is_alone_on_gpu = student.device.type == "cuda" and ranks.count() == 1
+        self._may_capture = is_alone_on_gpu and fit.has_room_for_graph
+        self._inputs = Predictions.stacked(lessons.trained[:1] * fit.batch, student.device)
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     @staticmethod
     def has_begun(journal: Journal) -> bool:
@@ -79,22 +85,28 @@ class Training:
         student, share = self._student, number / self.steps
         pace = min((number + 1) / (_WARM_UP * self.steps), 1 - share)
         pace /= math.sqrt(max(_FEWEST_STEPS, self.steps))
-        for layer in student.moving:
-            layer.rate = _CODE_RATE * pace
+        student.code_rate.fill_(_CODE_RATE * pace)
         self._optimizer.param_groups[0]["lr"] = self._rate * pace
         windows = (self._lessons.trained[place] for place in self._order[number].tolist())
-        self._backward(Predictions.stacked(windows, student.device))
+        for own, part in zip(self._inputs, zip(*windows, strict=True), strict=True):
+            own.copy_(torch.stack(part))
+        if self._graph:
+            self._graph.replay()
+        else:
+            self._backward()
         if ranks.count() > 1:
             self._share_gradients()
         self._optimizer.step()
-        self._optimizer.zero_grad()
+        if self._may_capture:
+            self._may_capture, self._graph = False, captured(self._backward, student.device)
 
-    def _backward(self, batch: Predictions) -> None:
+    def _backward(self) -> None:
+        self._optimizer.zero_grad()
         with torch.enable_grad(), warnings.catch_warnings():
             # Torch says so when autograd's thread begins with a product, and then mends it.
             warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
-            logits = self._student(batch.tokens)
-            logits.backward(batch.gradient(logits.detach()))
+            logits = self._student(self._inputs.tokens)
+            logits.backward(self._inputs.gradient(logits.detach()))
 
     def _share_gradients(self) -> None:
         every = self._student.parameters()

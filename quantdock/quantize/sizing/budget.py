@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from quantdock.checkpoint.formats import TARGETS
-from quantdock.checkpoint.read.overview import size_text
 from quantdock.errors import QuantdockError
+from quantdock.memory import size_text
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.recipe import Recipe
 from quantdock.quantize.rounding.grid import Precision

@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import groupby
 
 from quantdock.checkpoint.config.names import TOKEN_ROWS
-from quantdock.checkpoint.read.overview import size_text
+from quantdock.memory import size_text
 from quantdock.quantize.sizing.allocation import Allocation, Matrix
 
 

@@ -12,11 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from quantdock.checkpoint.config.names import is_expert
 from quantdock.checkpoint.config.reading import without_quantization
 from quantdock.checkpoint.formats import quantization_config
-from quantdock.checkpoint.read.overview import refusals_of_engines_alone, size_text
+from quantdock.checkpoint.read.overview import refusals_of_engines_alone
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.read.renaming import Naming
 from quantdock.checkpoint.store.files import read_config
 from quantdock.checkpoint.write.writer import CheckpointWriter
+from quantdock.memory import size_text
 from quantdock.modeling.experts import Stacking
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.survey import Survey

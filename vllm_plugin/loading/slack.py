@@ -1,0 +1,22 @@
+"""While a model loads, vLLM lets a tensor take a freed block up to 20 MB larger than itself."""
+
+import torch
+from torch import nn
+
+_ROUNDING = 2 << 20  # of a new block
+
+
+def give_back_slack(model: nn.Module) -> None:
+    """Moves such buffers to blocks of their own size. Packing frees many larger tensors."""
+    if not (buffers := [each for each in model.buffers() if each.is_cuda]):
+        return
+    loose = {
+        block["address"]: block["requested_size"]
+        for segment in torch.cuda.memory_snapshot()
+        for block in segment["blocks"]
+        if block["size"] - block["requested_size"] > _ROUNDING
+    }
+    for buffer in buffers:
+        if loose.get(buffer.data_ptr()) == buffer.nbytes:
+            torch.cuda.empty_cache()
+            buffer.data = buffer.clone()
