@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import groupby, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -166,7 +166,7 @@ class StackedWeight(nn.Module):
 
     @property
     def stack(self) -> StackedProjection:
-        tensors = [self.cached.get(name, getattr(self, name)) for name in self.names]
+        tensors = [self.cached[n] if n in self.cached else getattr(self, n) for n in self.names]
         return StackedProjection(tensors, self.layout, self.bias, self.slots)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
@@ -217,24 +217,6 @@ class AlikeExperts(nn.Module):
         outputs: Tensor = self.products[-1].forward(hidden.flatten(0, 1), experts.reshape(-1, 1))
         return outputs.view(*experts.shape, outputs.shape[2])
 
-    def matrices(
-        self, expert: int, dtype: torch.dtype, device: torch.device
-    ) -> list[tuple[Tensor, Tensor | None]]:
-        """The gate if there is one, ``up`` and ``down``, each with its bias."""
-        found = []
-        for product in self.products:
-            layout, biases = product.layout, product.bias
-            identity = torch.eye(layout.in_features, dtype=dtype, device=device)
-            own = [product.get_buffer(name)[expert].to(device, copy=True) for name in product.names]
-            matrix = kernel_named(product.kernel).multiply(identity, own, layout, None).T
-            found.append((matrix, None if biases is None else biases[expert]))
-        if self.gated and len(found) == 2:
-            matrix, bias = found[0]
-            rows = torch.arange(len(matrix), device=matrix.device)
-            halves = rows.view(-1, 2, GATE_ROWS if self.fused else len(rows) // 2).transpose(0, 1)
-            found[:1] = [(matrix[i], None if bias is None else bias[i]) for i in halves.flatten(1)]
-        return found
-
 
 class QuantExperts(nn.Module):
     """Experts are packed as they arrive, so a generator keeps only a few unpacked at a time.
@@ -268,8 +250,8 @@ class QuantExperts(nn.Module):
             )
         self.dtype, self.activation, self.weights_on_inputs = dtype, activation, weights_on_inputs
         self.top_k, self.in_steps = top_k, in_steps
-        self.bring: Callable[[list[Tensor]], None] | None = None  # offloaded ones, by group
-        self.run_shared: Callable[..., Tensor] | None = None  # with the CPU, in place of all this
+        # If offloaded: given `places`, a step and its arguments, it fetches experts and runs it.
+        self.through_cache: Callable[..., Any] | None = None
 
         def choose(matrix: Matrix, own: torch.device) -> Kernel:
             asks = rounds or (isinstance(matrix, Weight) and matrix.rounds_inputs)
@@ -301,44 +283,37 @@ class QuantExperts(nn.Module):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """[M, H] to [M, H], routed by [M, top_k] ids and weights. A negative id adds nothing."""
         if not self.weights_on_inputs:
-            return self._weighted_sum(x, expert_ids.int(), expert_weights)
+            return self._run(self._weighted_sum, x, expert_ids.int(), expert_weights)
         pairs = (x[:, None] * expert_weights[..., None]).to(x.dtype).flatten(0, 1)
         ones = expert_weights.new_ones(len(pairs), 1)
-        outputs = self._weighted_sum(pairs, expert_ids.int().reshape(-1, 1), ones)
+        outputs = self._run(self._weighted_sum, pairs, expert_ids.int().reshape(-1, 1), ones)
         return (
             outputs if expert_ids.shape[1] == 1 else outputs.unflatten(0, expert_ids.shape).sum(1)
         )
 
     def first_products(self, x: Tensor, expert_ids: Tensor) -> list[Tensor]:
         """The gate's outputs if there is one, and ``up``'s, each [M, top_k, inner]."""
-        parts = (group.first_products(x, ids) for group, ids in self._ready(expert_ids))
-        return [reduce(torch.add, each) for each in zip(*parts, strict=True)]
+        return self._run(self._first_products, x, expert_ids.int())
 
     def second_product(self, hidden: Tensor, expert_ids: Tensor) -> Tensor:
         """From the activated [M, top_k, inner] to [M, top_k, H], right after ``first_products``."""
-        groups = zip(self.groups, self._by_group(expert_ids), strict=True)
-        return reduce(torch.add, (group.second_product(hidden, ids) for group, ids in groups))
+        parts = (group.second_product(hidden, ids) for group, ids in self._by_group(expert_ids))
+        return reduce(torch.add, parts)
 
-    def _by_group(self, experts: Tensor) -> list[Tensor]:
+    def _run(self, step: Callable[..., Any], *arguments: Tensor) -> Any:
+        if self.through_cache:
+            return self.through_cache(self.places, step, *arguments)
+        return step(*arguments)
+
+    def _by_group(self, experts: Tensor) -> list[tuple[AlikeExperts, Tensor]]:
         if len(self.groups) == 1:
-            return [experts.int().contiguous()]
-        return list(self.places[:, experts.clamp(min=-1)])
+            return [(self.groups[0], experts.int().contiguous())]
+        return list(zip(self.groups, self.places[:, experts.clamp(min=-1)].unbind(), strict=True))
 
-    def _ready(self, experts: Tensor) -> list[tuple[AlikeExperts, Tensor]]:
-        by_group = self._by_group(experts)
-        if self.bring:
-            self.bring(by_group)
-        return list(zip(self.groups, by_group, strict=True))
+    def _first_products(self, x: Tensor, experts: Tensor) -> list[Tensor]:
+        parts = (group.first_products(x, ids) for group, ids in self._by_group(experts))
+        return [reduce(torch.add, each) for each in zip(*parts, strict=True)]
 
     def _weighted_sum(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        if self.run_shared:
-            return self.run_shared(x, experts, weights)
-        results = [group.forward(x, own, weights) for group, own in self._ready(experts)]
+        results = [group.forward(x, ids, weights) for group, ids in self._by_group(experts)]
         return results[0] if len(results) == 1 else torch.stack(results).sum(0)
-
-    def dequantize(self, expert: int) -> Expert:
-        """One expert as dense matrices, read back through its kernel."""
-        place, group = self.places[:, expert].max(0)
-        *gate, up, down = self.groups[int(group)].matrices(int(place), self.dtype, place.device)
-        gate_matrix, gate_bias = gate[0] if gate else (None, None)
-        return Expert(gate_matrix, up[0], down[0], gate_bias, up[1], down[1])

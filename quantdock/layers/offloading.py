@@ -1,9 +1,9 @@
 """Layers of experts whose weights move to host memory, behind one cache on the card."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,8 +97,9 @@ class OffloadedExperts:
                 views = _dealt(products, held.views(cache.pool))
                 for product, cached in zip(products, views, strict=True):
                     product.cached, product.slots = cached, numbered
-            firsts = zip(own, accumulate(counts, initial=0), strict=False)
-            layer.bring = partial(_bring, cache, index, {each.number: at for each, at in firsts})
+            starts = zip(own, accumulate(counts, initial=0), strict=False)
+            firsts = {each.number: at for each, at in starts}
+            layer.through_cache = partial(_fetch_and_run, cache, index, firsts)
         return cache
 
     def share_with_cpu(self, threads: int, *, if_it_pays: bool) -> float:
@@ -112,7 +113,8 @@ class OffloadedExperts:
             self.sharing = sharing
             for index in readable:
                 layer = self._cached[index][0]
-                layer.run_shared = partial(sharing.run, index, layer.groups[0].forward)
+                assert layer.through_cache is not None
+                layer.through_cache = partial(layer.through_cache, sharing=sharing)
         return sharing.share
 
     def refresh(self) -> None:
@@ -137,7 +139,7 @@ class OffloadedExperts:
     def _drop_cache(self) -> None:
         self.sharing = None
         for layer, own in self._layers.values():
-            layer.bring = layer.run_shared = None
+            layer.through_cache = None
             for product in (product for each in own for product in each.products):
                 product.cached, product.slots = {}, None
         if self.cache and self.device.type == "cuda":
@@ -146,13 +148,24 @@ class OffloadedExperts:
             torch.cuda.empty_cache()
 
 
-def _bring(
-    cache: ExpertCache, index: int, firsts: dict[int, int], by_group: Sequence[Tensor]
-) -> None:
-    """The cache numbers a layer's experts group by group, from each group's first."""
-    experts = None
-    for number, first in firsts.items():
-        own = by_group[number]
-        experts = own if experts is None else torch.where(own < 0, experts, own + first)
-    assert experts is not None
-    cache.bring(index, experts)
+def _fetch_and_run(
+    cache: ExpertCache,
+    index: int,
+    firsts: dict[int, int],
+    places: Tensor,
+    step: Callable[..., Any],
+    x: Tensor,
+    experts: Tensor,
+    *weights: Tensor,
+    sharing: Sharing | None = None,
+) -> Any:
+    """Only a step with routing weights runs whole experts, which the CPU can share."""
+    if sharing and weights:
+        return sharing.run(index, step, x, experts, *weights)
+    wanted = experts
+    if len(places) > 1:  # the cache numbers a layer's experts group by group, from each one's first
+        by_group, wanted = places[:, experts.clamp(min=-1)], torch.full_like(experts, -1)
+        for number, first in firsts.items():
+            wanted = torch.where(by_group[number] < 0, wanted, by_group[number] + first)
+    cache.bring(index, wanted.contiguous())
+    return step(x, experts, *weights)

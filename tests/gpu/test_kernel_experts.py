@@ -11,7 +11,7 @@ from quantdock.layers.warmup import compile_kernels
 from quantdock.weight import FP8, MXFP4, NVFP4
 from quantdock.weight.sharding import cut_outputs
 from tests.gpu.test_kernel import gpu, inputs, weight_of  # noqa: F401
-from tests.layers.dense_experts import dense, expected_output
+from tests.layers.dense_experts import expected_output
 
 pytestmark = pytest.mark.gpu
 
@@ -103,10 +103,7 @@ def test_a_layer_that_mixes_widths_and_dense_experts():
     kinds = [{}, {"bits": 2}, {"dense": True}, {}, {"bits": 2, "biased": True}]
     experts = [expert_of(seed, **kind) for seed, kind in enumerate(kinds)]
     experts.append(experts[0]._replace(gate=experts[1].gate, down=experts[2].down))
-    layer = check(experts, (1, 40, 300))
-    for number, expert in enumerate(experts):
-        for found, given in zip(layer.dequantize(number)[:3], expert, strict=False):
-            assert_close(found, dense(given))
+    check(experts, (1, 40, 300))
 
 
 @pytest.mark.parametrize(("hidden", "inner"), [(100, 50), (100, 48), (8, 8), (4104, 1032)])

@@ -55,13 +55,11 @@ def check(expert, count=5, batches=EACH_PLAN, **options):
     assert not any(group.products[0].packed_0.is_cuda for group in hosted[0].groups[:1])
     assert_same_outputs(resident, hosted, batches)
     assert offloaded.cache.counts.misses > len(offloaded.cache.pool)
-    return resident, hosted
 
 
 @pytest.mark.usefixtures("gpu")
 def test_a_ragged_shape_with_biases():
-    resident, hosted = check(lambda seed: expert_of(seed, bits=3, biased=True))
-    assert torch.equal(hosted[1].dequantize(2).down, resident[1].dequantize(2).down)
+    check(lambda seed: expert_of(seed, bits=3, biased=True))
 
 
 @pytest.mark.parametrize(

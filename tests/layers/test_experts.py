@@ -11,7 +11,7 @@ from quantdock.layers.embedding import QuantEmbedding
 from quantdock.layers.experts import Expert, QuantExperts
 from quantdock.weight.sharding import cut_inputs
 from quantdock.weight.synthetic import random_weight
-from tests.layers.dense_experts import dense, expected_output
+from tests.layers.dense_experts import expected_output
 
 KINDS = [{}, {"bits": 2}, {"bits": 3, "act_order": True}, {"rotation": "butterfly"}, None]
 FUNCTIONS = [*map(Activation, ACTIVATIONS), Activation("silu", 0.7, 1.702, 1.0)]
@@ -45,9 +45,6 @@ def test_experts_of_any_mix_of_layouts(data, activation, gated, tokens):
         )
     expected = expected_output(experts, activation, x, ids, weights, on_inputs)
     torch.testing.assert_close(module(x, ids, weights).double(), expected, atol=1e-3, rtol=1e-3)
-    for found, wanted in zip(module.dequantize(1), experts[1], strict=True):
-        assert (found is None) == (wanted is None)
-        assert found is None or torch.allclose(found.double(), dense(wanted), atol=1e-4)
 
 
 @pytest.mark.parametrize(

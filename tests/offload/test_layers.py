@@ -40,7 +40,6 @@ def test_each_kind_through_the_smallest_cache(kind):
     assert len(offloaded.cache.pool) == 6
     assert_same_outputs(resident, hosted, (0, 1, 1, FEWEST_STREAMED, 7))
     assert offloaded.cache.counts.misses > 6
-    assert torch.equal(hosted[2].dequantize(1).down, resident[2].dequantize(1).down)
 
 
 def test_mixed_layers_share_the_pool_and_a_dense_expert_stays_out_of_it():
