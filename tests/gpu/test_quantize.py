@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from quantdock.quantize import driver, passes
+from quantdock.quantize.distillation import training
+from quantdock.quantize.distillation.graph import captured
 from quantdock.quantize.rounding.data_free import quantize_uncalibrated
 from tests import engines
 from tests.conformance import quantized
@@ -88,3 +90,20 @@ def test_the_gpu_distils_by_default(tmp_path):
         for by_text in (distilled.before, distilled.after)
     )
     assert after <= before
+
+
+@pytest.mark.parametrize(("family", "is_replayed"), [("llama", True), ("mixtral", False)])
+def test_a_replayed_step_trains_as_a_plain_one(tmp_path, monkeypatch, family, is_replayed):
+    source, graphs = save_dense(tiny_model(family).bfloat16(), tmp_path / "dense"), []
+    settings = {"device": "cuda", "method": "rtn", "bits": 2, "distill": 16384, "held_out": 8}
+
+    def gain(name, capture):
+        monkeypatch.setattr(training, "captured", capture)
+        distilled = quantize(source, tmp_path / name, **settings).distilled
+        before, after = (each["standard prose"] for each in (distilled.before, distilled.after))
+        return 1 - after.kl_divergence / before.kl_divergence
+
+    plain = gain("plain", lambda *_: None)
+    replayed = gain("replayed", lambda *each: graphs.append(captured(*each)) or graphs[0])
+    assert [graph is not None for graph in graphs] == [is_replayed]
+    assert plain > 0.1 and replayed == pytest.approx(plain, rel=0.3)

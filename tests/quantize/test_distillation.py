@@ -149,10 +149,11 @@ def test_rotated_layers_can_still_be_fused(dense, tmp_path, settings, is_roomy, 
 def test_moving_codes_alone_helps(dense, rounded, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_RATE", 0.0)
     monkeypatch.setattr(training, "_CODE_RATE", 0.8)  # to cross a level in so few steps
-    report = quantize(dense(), tmp_path / "out", method="rtn", **SHORT | {"distill": 4096})
+    settings = SHORT | {"distill": 4096, "held_out": 8}
+    report = quantize(dense(), tmp_path / "out", method="rtn", **settings)
     assert changed(rounded, tmp_path / "out") == {"qweight"}
     before = report.distilled.before["standard prose"].kl_divergence
-    assert report.by_text["standard prose"].kl_divergence < 0.98 * before
+    assert report.by_text["standard prose"].kl_divergence < 0.95 * before
 
 
 @pytest.mark.parametrize("rate", [1e30, *slow((30.0,))])
