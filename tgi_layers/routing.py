@@ -68,10 +68,6 @@ def _stated_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return stated if isinstance(stated, dict) else {}
 
 
-def _group_size(spec: Spec, inputs: int) -> int:
-    return min(spec.group_size, inputs) if spec.group_size and spec.group_size > 0 else inputs
-
-
 def _is_read_dense(layer: str) -> bool:
     is_table = is_head(layer) or is_embedding(layer) or has_token_rows(layer)
     return is_table or models.is_read_directly(layer)
@@ -137,7 +133,7 @@ def _layout_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iter
         yield f"has no fast kernel for {'/'.join(map(str, sorted(widths)))}-bit weights"
     if (stated.get("bits"), stated.get("group_size")) != (spec.bits, spec.group_size):
         yield "finds no plain bits and group_size in config.json"
-    if any(each.group_size != _group_size(spec, each.in_features) for each in layers.values()):
+    if checkpoint.group_sizes != [spec.group_size]:
         yield "ignores per-layer settings"
     if launch.dtype:
         yield "refuses --dtype for a quantized model"

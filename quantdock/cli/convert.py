@@ -80,7 +80,7 @@ def convert(
     from quantdock.checkpoint.read.reader import Checkpoint
     from quantdock.checkpoint.write.card import hub_name_of
     from quantdock.checkpoint.write.model_files import left_out, locate_whole, some_of
-    from quantdock.checkpoint.write.one_scheme import InUsualWidths
+    from quantdock.checkpoint.write.one_scheme import written_bits
     from quantdock.modeling.conversion import convert_model
 
     checkpoint = Checkpoint(locate_whole(source, revision), zero_points=zero_points)
@@ -97,7 +97,7 @@ def convert(
         repo_id=repo_id,
     )
     print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
-    widths = {layer.bits for layer in InUsualWidths(checkpoint).layers.values()}
+    widths = {written_bits(layer.bits) for layer in checkpoint.layers.values()}
     if to is OutputFormat.compressed_tensors and len(widths) > 1 and not mixed_widths:
         print(
             f"Every layer now takes {max(widths)} bits, as stock Transformers needs one width; "

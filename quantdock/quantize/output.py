@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from quantdock import __version__
+from quantdock.checkpoint.config.dialects import compressed_tensors
 from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.config.spec import ROTOR_VERSION, TRELLIS_VERSION
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS
-from quantdock.checkpoint.write import one_scheme
 from quantdock.checkpoint.write.convert import own_dtype
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.modeling.evaluation import Quality
@@ -77,10 +77,10 @@ class _CompressedTensors:
     def add_layer(self, name: str, weight: Weight) -> None:
         if self._is_bfloat16:  # engines would round them so, and vLLM would warn of each layer
             weight = replace(weight, scales=weight.scales.bfloat16())
-        one_scheme.add_layer(self._writer, name, weight, self._schemes[name])
+        self._writer.add_layer(name, COMPRESSED_TENSORS, weight, self._schemes[name])
 
     def config(self, meta: dict[str, Any]) -> dict[str, Any]:
-        config = one_scheme.stock_config(self._schemes, self._writer.dense_matrices)
+        config = compressed_tensors.write(self._schemes, self._writer.dense_matrices)
         if self._recipe.target == "transformers":
             config["dequantize"] = True  # it cannot keep zero points packed
         return config | {"meta": meta}

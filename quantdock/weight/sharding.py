@@ -75,6 +75,13 @@ def sort_into_groups(weight: Weight, group_of_input: Tensor) -> Weight:
     return _pad_groups(weight, group_of_input)
 
 
+def in_smaller_groups(weight: Weight, size: int) -> Weight:
+    """Which repeat their scales. -1 is for a weight that has one group."""
+    size = weight.columns if size == -1 else size
+    firsts = torch.arange(0, weight.columns, size, device=weight.codes.device)
+    return _with_groups(replace(weight, group_size=size), firsts // weight.group_size)
+
+
 def can_join(first: Weight, second: Weight) -> bool:
     """Whether one kernel call can serve both: they may differ only in their outputs."""
     if first.layout.is_exl3:  # each has input scales of its own

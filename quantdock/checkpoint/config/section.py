@@ -91,22 +91,7 @@ class Section(BaseModel):
 
     @classmethod
     def read(cls, configs: Configs) -> Self:
-        """The files complete each other, and must agree."""
-        merged: dict[str, tuple[str, Any, str]] = {}
-        for origin, config in configs.items():
-            if not isinstance(config, Mapping):
-                raise QuantdockError(
-                    f"{origin}: expected an object of settings, found {config!r:.60}"
-                )
-            for name, key, value in cls._entries(config):
-                first_key, first, first_origin = merged.setdefault(name, (key, value, origin))
-                if not cls._agree(name, first, value):
-                    raise QuantdockError(
-                        f"{first_origin} says {first_key} is {first!r:.60}, but {origin} says "
-                        f"{key} is {value!r:.60}: correct or remove the wrong one"
-                    )
-                if isinstance(first, Mapping) and first == value and is_sorted(first):
-                    merged[name] = key, value, origin  # a side file keeps its maker's order
+        merged = cls._merged(configs)
         try:
             return cls.model_validate({name: value for name, (_, value, _) in merged.items()})
         except ValidationError as errors:
@@ -143,18 +128,28 @@ class Section(BaseModel):
     def _under_one_spelling(cls, stated: Any) -> Any:
         if not isinstance(stated, Mapping):
             return stated
-        values: dict[str, Any] = {}
-        for name, key, value in cls._entries(stated):
-            if not cls._agree(name, values.setdefault(name, value), value):
-                raise ValueError(f"{key} is stated twice, with different values")
-        return values
+        return {name: value for name, (_, value, _) in cls._merged({"it": stated}).items()}
 
     @classmethod
-    def _entries(cls, config: Mapping[Any, Any]) -> Iterator[tuple[str, str, Any]]:
-        """Our name for each setting, the key as written, and its value."""
-        for key, value in config.items():
-            if value not in (None, ""):
-                yield cls.synonyms.get(word := str(as_word(key)), word), str(key), value
+    def _merged(cls, configs: Configs) -> dict[str, tuple[str, Any, str]]:
+        """The files complete each other, and must agree. Gives each key, value and origin."""
+        merged: dict[str, tuple[str, Any, str]] = {}
+        for origin, config in configs.items():
+            if not isinstance(config, Mapping):
+                raise QuantdockError(
+                    f"{origin}: expected an object of settings, found {config!r:.60}"
+                )
+            for key, value in ((str(k), v) for k, v in config.items() if v not in (None, "")):
+                name = cls.synonyms.get(word := as_word(key), word)
+                first_key, first, first_origin = merged.setdefault(name, (key, value, origin))
+                if not cls._agree(name, first, value):
+                    raise QuantdockError(
+                        f"{first_origin} says {first_key} is {first!r:.60}, but {origin} says "
+                        f"{key} is {value!r:.60}: correct or remove the wrong one"
+                    )
+                if isinstance(first, Mapping) and first == value and is_sorted(first):
+                    merged[name] = key, value, origin  # a side file keeps its maker's order
+        return merged
 
     @classmethod
     def _agree(cls, name: str, first: Any, second: Any) -> bool:

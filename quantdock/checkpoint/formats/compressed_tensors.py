@@ -25,7 +25,7 @@ from quantdock.checkpoint.store.tensors import Header
 from quantdock.errors import DamagedFile, QuantdockError, UnsupportedFormat
 from quantdock.weight import Weight
 from quantdock.weight.packing import pack_bits, unpack_bits
-from quantdock.weight.sharding import COLUMN_BLOCK, sort_into_groups
+from quantdock.weight.sharding import COLUMN_BLOCK, in_smaller_groups, sort_into_groups
 
 _ZEROS, _GROUPS = "weight_zero_point", "weight_g_idx"
 _INDEXES = (torch.int32, torch.int64)
@@ -163,10 +163,7 @@ def _in_whole_groups(weight: Weight) -> Weight:
     size = math.gcd(weight.group_size, weight.in_features)
     if size == weight.group_size or size % COLUMN_BLOCK or weight.zeros is None:
         return weight
-    groups = torch.arange(0, weight.columns, size, device=weight.codes.device) // weight.group_size
-    return replace(
-        weight, group_size=size, scales=weight.scales[:, groups], zeros=weight.zeros[:, groups]
-    )
+    return in_smaller_groups(weight, size)
 
 
 def scheme_of(weight: Weight) -> Scheme:
@@ -191,11 +188,15 @@ def refusals(weight: Weight) -> list[str]:
     return reasons
 
 
+def packed_zeros(weight: Weight) -> Tensor:
+    assert weight.zeros is not None
+    return _pack(weight.zeros.T.contiguous(), weight.bits).T
+
+
 def write(weight: Weight) -> dict[str, Tensor]:
     if weight.layout.has_floats:
         return floats.write(weight)
     weight = _in_whole_groups(weight)
-    assert weight.zeros is not None
     columns = weight.column_of_input()
     codes = weight.codes if weight.gather is None else weight.codes[:, columns]
     tensors = {
@@ -204,7 +205,7 @@ def write(weight: Weight) -> dict[str, Tensor]:
         "weight_shape": torch.tensor([weight.out_features, weight.in_features], device="cpu"),
     }
     if not weight.is_symmetric:
-        tensors[_ZEROS] = _pack(weight.zeros.T.contiguous(), weight.bits).T
+        tensors[_ZEROS] = packed_zeros(weight)
     if weight.gather is not None:
         tensors[_GROUPS] = (columns // weight.group_size).int()
     return tensors

@@ -20,7 +20,7 @@ from quantdock.checkpoint.formats.gptq.zero_points import (
     find_zero_points,
 )
 from quantdock.checkpoint.read import dense
-from quantdock.checkpoint.read.inventory import Inventory
+from quantdock.checkpoint.read.inventory import Inventory, LayerInfo
 from quantdock.checkpoint.store import damage, leftovers
 from quantdock.checkpoint.store.files import locate, read_config
 from quantdock.checkpoint.store.tensors import BLOCKS, TensorFiles
@@ -203,12 +203,14 @@ class Checkpoint:
 
     @property
     def group_sizes(self) -> list[int]:
-        """All that its layers have. -1 is a whole row that the usual size does not cover."""
+        return sorted(set(map(self.group_size_of, self.layers.values())))
+
+    def group_size_of(self, layer: LayerInfo) -> int:
+        """As a config states it: -1 is a whole row that the usual size does not cover."""
+        if layer.group_size < layer.in_features:
+            return layer.group_size
         usual = (self.spec and self.spec.group_size) or -1
-        sizes = {(i.group_size, i.in_features) for i in self.layers.values()}
-        return sorted(
-            {size if size < row else usual if usual >= row else -1 for size, row in sizes}
-        )
+        return usual if usual >= layer.in_features else -1
 
     def describe(self) -> str:
         if (spec := self.spec) is None:

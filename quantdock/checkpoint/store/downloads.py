@@ -6,6 +6,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.utils import tqdm
 
+from quantdock.errors import QuantdockError, first_line
+
 _QUIET_SECONDS = 3
 
 
@@ -19,6 +21,13 @@ class _LateBar(tqdm):
         return time.monotonic() > self._shown_from and super().display(*arguments, **options)
 
 
-def snapshot(name: str, **options: Any) -> str:
-    """As ``snapshot_download``."""
-    return str(huggingface_hub.snapshot_download(name, tqdm_class=_LateBar, **options))
+def snapshot(name: str, revision: str | None, patterns: list[str], **options: Any) -> str:
+    """As ``snapshot_download``, of the files that match ``patterns``."""
+    options |= {"revision": revision, "allow_patterns": patterns, "tqdm_class": _LateBar}
+    try:
+        return str(huggingface_hub.snapshot_download(name, **options))
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        at = f" at revision {revision}" if revision else ""
+        raise QuantdockError(
+            f"{name} is no local folder, and the hub did not give it{at}: {first_line(error)}"
+        ) from error

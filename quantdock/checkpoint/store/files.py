@@ -10,7 +10,7 @@ from typing import Any
 
 from quantdock.checkpoint.store import params
 from quantdock.checkpoint.store.gguf import is_gguf
-from quantdock.errors import QuantdockError, first_line, refuse_lfs_pointer
+from quantdock.errors import QuantdockError, refuse_lfs_pointer
 
 MAX_JSON_BYTES = 64 << 20  # the shard index of the largest MoE models is about 30 MiB
 MAX_JSON_DEPTH = 32
@@ -47,20 +47,9 @@ def locate(
     from quantdock.checkpoint.store import downloads  # slow to import
 
     def download(patterns: list[str]) -> Path:
-        try:
-            snapshot = downloads.snapshot(
-                source,
-                revision=revision,
-                allow_patterns=[posixpath.join(subfolder, pattern) for pattern in patterns],
-                ignore_patterns=[posixpath.join(subfolder, "*/*")],
-                **hub,
-            )
-        except Exception as error:  # the hub client raises its HTTP library's errors too
-            at = f" at revision {revision}" if revision else ""
-            raise QuantdockError(
-                f"{source} is no local folder, and the hub did not give it{at}: {first_line(error)}"
-            ) from error
-        return Path(snapshot, subfolder)
+        wanted = [posixpath.join(subfolder, pattern) for pattern in patterns]
+        options = hub | {"ignore_patterns": [posixpath.join(subfolder, "*/*")]}
+        return Path(downloads.snapshot(source, revision, wanted, **options), subfolder)
 
     folder = download([*small_files, *["*.safetensors"] * weights])
     if weights and not any(folder.glob("*.safetensors")):

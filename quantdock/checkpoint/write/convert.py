@@ -9,22 +9,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantdock.checkpoint.config.dialects import TITLES
+from quantdock.checkpoint.config.dialects import TITLES, compressed_tensors
 from quantdock.checkpoint.config.names import has_token_rows, is_embedding, usual_name
 from quantdock.checkpoint.config.reading import quantization_configs
 from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.config.spec import TRELLIS_VERSION, Spec
 from quantdock.checkpoint.formats import COMPRESSED_TENSORS, FORMATS, TARGETS, quantization_config
 from quantdock.checkpoint.formats.compressed_tensors import scheme_of
-from quantdock.checkpoint.read.inventory import LayerInfo
 from quantdock.checkpoint.read.overview import Sizes
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.checkpoint.store.leftovers import may_sit_on_a_packed_layer
-from quantdock.checkpoint.write import one_scheme
+from quantdock.checkpoint.store.damage import as_bytes
+from quantdock.checkpoint.store.leftovers import may_sit_on_a_packed_layer, some
 from quantdock.checkpoint.write.card import Origin, model_card
+from quantdock.checkpoint.write.one_scheme import common_scheme, written_bits
 from quantdock.checkpoint.write.privacy import REMOVED, without_paths
 from quantdock.checkpoint.write.writer import SHARD_BYTES, CheckpointWriter
 from quantdock.errors import QuantdockError
+from quantdock.weight.sharding import in_smaller_groups
 
 Progress = Callable[[Sequence[str], str], Iterable[str]]
 
@@ -79,9 +80,12 @@ def convert(
         writer.require_room(_fewest_bytes(source, target, dtype or runs_in))
         names = progress([*source.layers, *source.dense_names], "Converting")
         if target == "dense":
-            _write_dense(source, writer, dense(names), runs_in)
+            for name, tensor in dense(names):
+                writer.add(name, tensor)
+            untied = {"tie_word_embeddings": False} if source.has_packed_head else {}
+            writer.write_config(_with_dtype(source.config, runs_in) | untied, None)
         else:
-            _write_packed(one_scheme.InUsualWidths(source), writer, names, target, mixed_widths)
+            _write_packed(source, writer, names, target, mixed_widths)
         writer.finish()
         written = Checkpoint(writer.folder, zero_points="auto")
         _check_against_model(written)
@@ -193,18 +197,6 @@ def dense_tensors(
             yield name, source.tensor(name)  # such as a router's bias, in float32
 
 
-def _write_dense(
-    source: Checkpoint,
-    writer: CheckpointWriter,
-    tensors: Iterable[tuple[str, Tensor]],
-    dtype: torch.dtype,
-) -> None:
-    for name, tensor in tensors:
-        writer.add(name, tensor)
-    untied = {"tie_word_embeddings": False} if source.has_packed_head else {}
-    writer.write_config(_with_dtype(source.config, dtype) | untied, None)
-
-
 def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     """Also in the configs of its parts, which Transformers follows."""
     keys = [key for key in _DTYPE_KEYS if key in config] or ["torch_dtype"]
@@ -224,55 +216,47 @@ def _write_packed(
     mixed_widths: bool,
 ) -> None:
     refused: dict[str, list[str]] = defaultdict(list)
-    assert source.spec is not None
-    mixed = _mixed_settings(source.layers, source.spec)
-    if not target.startswith(("gptq", COMPRESSED_TENSORS)) and mixed:
+    if not target.startswith(("gptq", COMPRESSED_TENSORS)) and (mixed := _mixed_settings(source)):
         refused["its width or group size differs from the other layers'"] = list(mixed)
     if target == COMPRESSED_TENSORS and (tables := list(filter(is_embedding, source.layers))):
         refused["its groups run along the vocabulary"] = tables
     if target == COMPRESSED_TENSORS and (tables := list(filter(has_token_rows, source.layers))):
         refused["stock engines cannot read a packed embedding from it"] = tables
     is_uniform = target == COMPRESSED_TENSORS and not mixed_widths
-    common = one_scheme.common_scheme(source) if is_uniform and not refused else None
+    common = common_scheme(source) if is_uniform and not refused else None
     schemes = {}
     for name in names:
         if name not in source.layers:
             if not refused:
                 writer.add(name, source.tensor(name))
             continue
-        weight = source.weight(name)
-        weight = one_scheme.under(common, weight) if common else weight
+        weight = source.weight(name).widened(written_bits(source.layers[name].bits))
+        if common:  # wider codes keep their distance from the zero point
+            weight = in_smaller_groups(weight.widened(common.bits), common.group_size)
         for reason in TARGETS[target].refusals(weight):
             refused[reason].append(name)
         if not refused:
             schemes[name] = common or scheme_of(weight)
             if is_uniform and schemes[name] != next(iter(schemes.values())):
                 refused[_MIXED].append(name)
-            if common:
-                one_scheme.add_layer(writer, name, weight, common)
-            else:
-                writer.add_layer(name, target, weight)
+            writer.add_layer(name, target, weight, common)
     if refused:
-        reasons = "; ".join(f"{_some(layers)}: {reason}" for reason, layers in refused.items())
+        reasons = "; ".join(f"{some(layers)}: {reason}" for reason, layers in refused.items())
         raise QuantdockError(
             f"{source.folder} cannot become {target} without changing weights. {reasons}"
         )
     writer.write_config(source.config, packed_config(source, target, schemes))
 
 
-def _some(layers: list[str]) -> str:
-    return layers[0] + (f" and {len(layers) - 1} more" if len(layers) > 1 else "")
-
-
-def _mixed_settings(layers: Mapping[str, LayerInfo], spec: Spec) -> dict[str, dict[str, int]]:
+def _mixed_settings(source: Checkpoint) -> dict[str, dict[str, int]]:
     """The layers that the checkpoint's own bits and group size do not describe."""
-    mixed = {}
-    for name, layer in layers.items():
-        size = layer.group_size if layer.group_size < layer.in_features else -1
-        covers_row = size == -1 and (spec.group_size or 0) >= layer.in_features
-        if layer.bits != spec.bits or not (size == spec.group_size or covers_row):
-            mixed[name] = {"bits": layer.bits, "group_size": size}
-    return mixed
+    assert source.spec is not None and source.spec.bits is not None
+    usual = {"bits": written_bits(source.spec.bits), "group_size": source.spec.group_size}
+    settings = {
+        name: {"bits": written_bits(layer.bits), "group_size": source.group_size_of(layer)}
+        for name, layer in source.layers.items()
+    }
+    return {name: each for name, each in settings.items() if each != usual}
 
 
 def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
@@ -285,12 +269,10 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
     matrices = [n for n in source.dense_names if len(source.files.headers[n].shape) == 2]
     skipped = [n.removesuffix(".weight") for n in matrices if n.endswith(".weight")]
     if target == COMPRESSED_TENSORS:
-        return one_scheme.stock_config(schemes, skipped)
+        return compressed_tensors.write(schemes, skipped)
     skipped = [name for name in skipped if re.search(r"\.\d+\.", name)]  # inside the blocks
     dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
-    dynamic |= {
-        f"+:{re.escape(n)}$": each for n, each in _mixed_settings(source.layers, spec).items()
-    }
+    dynamic |= {f"+:{re.escape(name)}$": each for name, each in _mixed_settings(source).items()}
     if target == "awq":
         extra["modules_to_not_convert"] = skipped or None
     elif dynamic:
@@ -306,7 +288,7 @@ def packed_config(source: Checkpoint, target: str, schemes: Mapping[str, Scheme]
     size = -1 if target == "marlin" and spec.group_size != 128 else spec.group_size
     symmetric = not any(scheme.has_zeros for scheme in schemes.values())
     return quantization_config(
-        target, spec.bits, size, sym=symmetric, desc_act=source.has_act_order, **extra
+        target, written_bits(spec.bits), size, sym=symmetric, desc_act=source.has_act_order, **extra
     )
 
 
@@ -317,8 +299,7 @@ def _decoded(checkpoint: Checkpoint, name: str) -> Tensor:
 
 def _verify(name: str, expected: Tensor, found: Tensor) -> None:
     # As bytes, so that NaN equals NaN.
-    as_bytes = (t.contiguous().reshape(-1).view(torch.uint8) for t in (expected, found))
-    if expected.shape != found.shape or not torch.equal(*as_bytes):
+    if expected.shape != found.shape or not torch.equal(as_bytes(expected), as_bytes(found)):
         raise QuantdockError(
             f"verification failed: {name} read back differently, so nothing was written"
         )

@@ -91,12 +91,7 @@ def locate_whole(source: str | Path, revision: str | None = None, *, weights: bo
     patterns += ["*USE_POLICY*", "tokenizer*.model*", "*.spm", "bpe.codes", "*.tokenizer"]
     patterns += ["additional_chat_templates/*", "custom_generate/*", "*_tokenizer/*"]
     patterns += [f"{glob.escape(path)}/*" for path, _ in _sentence_modules(folder) if path]
-    try:
-        snapshot(str(source), revision=revision, allow_patterns=patterns)
-    except Exception as error:  # the hub client raises its HTTP library's errors too
-        raise QuantdockError(
-            f"{source}: the hub did not give all of its files: {first_line(error)}"
-        ) from error
+    snapshot(str(source), revision, patterns)
     return folder
 
 

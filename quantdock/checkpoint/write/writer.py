@@ -1,14 +1,11 @@
 """Writing a model folder so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
@@ -16,11 +13,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quantdock.checkpoint.config.reading import without_quantization
+from quantdock.checkpoint.config.scheme import Scheme
 from quantdock.checkpoint.formats import write_layer
+from quantdock.checkpoint.formats.compressed_tensors import packed_zeros
 from quantdock.checkpoint.write.destination import Destination
 from quantdock.checkpoint.write.model_files import CARD, needed_files
 from quantdock.checkpoint.write.privacy import publishable_bytes, without_paths
-from quantdock.errors import QuantdockError, first_line
+from quantdock.errors import QuantdockError, first_line, naming
 from quantdock.weight import Weight
 from quantdock.weight.packing import round_up
 
@@ -59,19 +58,14 @@ class CheckpointWriter:
     def require_room(self, nbytes: int) -> None:
         self._destination.require_room(nbytes)
 
-    def __enter__(self) -> CheckpointWriter:
+    def __enter__(self) -> Self:
         try:
             self._destination.open()
         except OSError as error:
             raise self._write_error(error) from error
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if error is None:
                 self.finish()
@@ -98,11 +92,14 @@ class CheckpointWriter:
         self._used += round_up(tensor.nbytes, _ALIGNMENT)
         self._total_bytes += tensor.nbytes
 
-    def add_layer(self, name: str, target: str, weight: Weight) -> None:
-        try:
+    def add_layer(
+        self, name: str, target: str, weight: Weight, scheme: Scheme | None = None
+    ) -> None:
+        """``scheme`` is compressed-tensors', which may promise zero points that it would omit."""
+        with naming(f"layer {name}"):
             tensors = write_layer(target, weight)
-        except QuantdockError as error:
-            raise QuantdockError(f"layer {name} {error}") from error
+        if scheme and scheme.has_zeros:
+            tensors["weight_zero_point"] = packed_zeros(weight)
         for suffix, tensor in tensors.items():
             self.add(f"{name}.{suffix}" if name else suffix, tensor)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from quantdock.checkpoint.config.names import EMBEDDING
+from quantdock.checkpoint.config.names import EMBEDDING, is_embedding, is_head
 from quantdock.checkpoint.config.rules import Rule, checked_rules
 from quantdock.checkpoint.config.scheme import WHOLE, Scheme
 from quantdock.checkpoint.config.section import (
@@ -175,28 +175,33 @@ def _pattern(target: str) -> str:
 
 
 def write(schemes: Mapping[str, Scheme], dense: Iterable[str]) -> dict[str, Any]:
-    """The config for these packed layers. ``dense`` names the linear layers that are not."""
+    """The config for these packed layers. ``dense`` names the matrices that are not."""
     layers: dict[Scheme, list[str]] = defaultdict(list)
     for name, scheme in schemes.items():
         layers[scheme].append(name)
+    usual = max(layers, key=lambda scheme: len(layers[scheme]))
+    layers[usual] = ["Linear", *filter(is_head, layers[usual])]  # for vLLM a head is no Linear
+    # Then Transformers fails on a narrower layer's shape, where it would misread a wider one.
+    widest_first = sorted(layers, key=lambda scheme: (-scheme.bits, scheme != usual))
     groups = {
         f"group_{i}": {
-            "targets": layers[scheme] if i else ["Linear"],
+            "targets": layers[scheme],
             "weights": _numbers(scheme),
             "input_activations": None,
             "output_activations": None,
             "format": _format(scheme),
         }
-        for i, scheme in enumerate(sorted(layers, key=lambda scheme: -len(layers[scheme])))
+        for i, scheme in enumerate(widest_first)
     }
+    # A tied head has no tensor, but is a linear layer in the model.
+    linear = (name for name in dict.fromkeys([*dense, "lm_head"]) if not is_embedding(name))
     formats = set(map(_format, layers))
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        # A tied head has no tensor, but is a linear layer in the model.
-        "ignore": [name for name in dict.fromkeys([*dense, "lm_head"]) if name not in schemes],
+        "ignore": [name for name in linear if name not in schemes],
     }
 
 

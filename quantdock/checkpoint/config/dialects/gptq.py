@@ -26,12 +26,9 @@ from quantdock.checkpoint.config.section import (
     as_word,
     report_unknown,
 )
-from quantdock.checkpoint.config.spec import (
-    TRELLIS_VERSION,
-    Spec,
-    ZeroPointLabel,
-)
+from quantdock.checkpoint.config.spec import TRELLIS_VERSION, Spec, ZeroPointLabel
 from quantdock.errors import MisreadFormat, QuantdockError, UnsupportedFormat, warn
+from quantdock.weight.rotation import ROTATION_KINDS
 
 MAX_RULES = 250_000  # the largest mixtures of experts have about 100,000 layers
 MAX_PATTERN_LENGTH = 10_000
@@ -61,7 +58,6 @@ _FORMATS: dict[str, dict[str | None, str]] = {  # by method and layout
 # Engines either run these or fail on their tensors' names.
 _LAYOUTS_OF_OTHERS = ("marlin_24", "bitblas", "qqq")
 _OF_THE_WHOLE_FILE = ("quant_method", "layout", "version", "is_marlin_format", "rotation")
-_ROTATIONS = ("butterfly", "rotor", "quaternion", "planar")
 _WIDTHS = {"gptq": (2, 3, 4, 8), "marlin": (4,), "awq": (4,), "rotorquant": (2, 3, 4)}
 
 Patterns = Annotated[
@@ -188,7 +184,7 @@ def _method(config: _Config, origin: str) -> str:
         return QUANT_METHODS[config.quant_method]
     if config.bits is None and config.layout is None:
         raise UnsupportedFormat(f"{origin} names neither a quant_method nor a bit width")
-    if config.rotation in _ROTATIONS:
+    if config.rotation in ROTATION_KINDS:
         return "rotorquant"
     return "awq" if config.version is not None or config.layout == "gemm" else "gptq"
 
@@ -259,10 +255,9 @@ def _check_rotor(config: _Config, origin: str) -> None:
             f"{origin}: rotorquant format version {version} is newer than the version "
             f"{TRELLIS_VERSION} that this release reads: upgrade quantdock"
         )
-    if config.rotation not in _ROTATIONS:
+    if config.rotation not in ROTATION_KINDS:
         raise QuantdockError(
-            f"{origin}: rotation is {config.rotation!r}; expected butterfly, rotor, quaternion "
-            "or planar"
+            f"{origin}: rotation is {config.rotation!r}; expected {', '.join(ROTATION_KINDS)}"
         )
 
 
