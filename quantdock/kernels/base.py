@@ -117,10 +117,10 @@ class Kernel(ABC):
         packed: Sequence[Tensor],
         layout: Layout,
         bias: Tensor | None,
-        activation: Activation,
+        gate: Activation,
     ) -> Tensor:
-        """``activation`` of the two halves of ``multiply``'s outputs, the gate's being first."""
-        return activation.apply(*self.multiply(x, packed, layout, bias).chunk(2, 1))
+        """``gate`` of the two halves of ``multiply``'s outputs, the gate's being first."""
+        return gate.apply(*self.multiply(x, packed, layout, bias).chunk(2, 1))
 
     def fuses_norm(self, layout: Layout, device: torch.device) -> bool:
         """Whether such a layer gains by ``multiply_normed``."""

@@ -17,11 +17,25 @@ def search(
     """
     inputs = [each.contiguous() for each in (targets, coupling, emphasis, levels)]
     if targets.is_cuda and not torch.version.hip:
-        from quantdock.kernels.cuda.search import search_on_gpu
-
-        return search_on_gpu(bits, *inputs)
+        return _search_on_gpu(bits, *inputs)
     inputs = [each.cpu() for each in inputs]
     codes = inputs[0].new_empty(targets.shape, dtype=torch.uint8)
     fields = (field for each in inputs for field in array(each, torch.float32))
     library().call("search", *fields, *array(codes, torch.uint8), bits, 0)
     return codes.to(targets.device)
+
+
+def _search_on_gpu(
+    bits: int, targets: Tensor, coupling: Tensor, emphasis: Tensor, levels: Tensor
+) -> Tensor:
+    from quantdock.kernels.cuda.runtime.driver import function_of, gpu_at
+
+    codes = torch.empty_like(targets, dtype=torch.uint8)
+    function_of(gpu_at(targets.get_device()), "search.cu", bits).launch(
+        (len(targets), 1, 1),
+        len(levels) >> bits,
+        (targets, coupling.half(), emphasis, levels, codes),
+        (),
+        overlap=False,
+    )
+    return codes

@@ -13,7 +13,7 @@ from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda import KERNEL
 from quantdock.kernels.cuda.attention import decoding
 from quantdock.kernels.cuda.experts.schedule import GroupedBlock, schedule_experts
-from quantdock.kernels.cuda.large import persistent, rounding
+from quantdock.kernels.cuda.large import rounding
 from quantdock.kernels.cuda.large.schedule import PersistentBlock, blocks
 from quantdock.kernels.cuda.linear import launches
 from quantdock.kernels.cuda.linear.schedule import ThreadBlock, choose_schedule
@@ -144,7 +144,7 @@ def test_every_transform_covers_its_columns_and_fits_its_card(
 def turing_transform(gather, rotation, group, aligned=True):
     layout = Layout(4, group, 64, 8192, 8192, 0, gather, rotation)
     launch = choose_transform(GPUS["sm_75"], layout, 16, aligned, False)
-    return Variant("linear/transform.cu", "quantdock_transform", (HALF, *launch.transform))
+    return Variant("linear/transform.cu", (HALF, *launch.transform))
 
 
 def slow(*cases):
@@ -194,7 +194,8 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
     activation = Activation("silu", 7.0, 1.702, 1.0) if routed else None
     epilogue = launches.Epilogue(activation, routed, routed)
     grouped = isinstance(block, GroupedBlock)
-    code = disassemble(launches.matmul_variant(encoding, dtype, block, False, epilogue), target)
+    function, _ = launches.product_function(gpu, encoding, dtype, block, False, epilogue)
+    code = disassemble(function.variant, target)
     assert ("HGMMA" if block.wgmma else "HMMA") in code
     # The compiler silently puts a full wait after each wgmma that it cannot prove safe.
     assert code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= (
@@ -212,13 +213,13 @@ def test_the_product_uses_tensor_cores_and_does_not_spill(
         turing_transform(1, BUTTERFLY, 8192),
         turing_transform(0, SMALL_BLOCKS, 128),
         turing_transform(1, SMALL_BLOCKS, 128),
-        Variant("linear/expand.cu", "quantdock_expand", (HALF, Encoding(3, 0, 64, HALF))),
-        Variant("linear/mix.cu", "quantdock_mix", (HALF,)),
-        Variant("search.cu", "quantdock_search", (2,)),
-        *(Variant(f"experts/{n}.cu", f"quantdock_{n}") for n in ("route", "place", "fetch")),
-        Variant("experts/share.cu", "quantdock_share"),
-        Variant("experts/collect.cu", "quantdock_collect", (HALF,)),
-        Variant("experts/combine.cu", "quantdock_combine", (HALF, 8)),
+        Variant("linear/expand.cu", (HALF, Encoding(3, 0, 64, HALF))),
+        Variant("linear/mix.cu", (HALF,)),
+        Variant("search.cu", (2,)),
+        *(Variant(f"experts/{n}.cu") for n in ("route", "place", "fetch")),
+        Variant("experts/share.cu"),
+        Variant("experts/collect.cu", (HALF,)),
+        Variant("experts/combine.cu", (HALF, 8)),
     ],
     ids=lambda variant: variant.name,
 )
@@ -237,19 +238,20 @@ def test_cuda_takes_settings_in_the_order_in_which_python_gives_them(settings):
 @needs_nvrtc
 def test_only_a_change_to_what_a_module_includes_compiles_it_again(tmp_path, monkeypatch):
     (folder := tmp_path / "csrc").mkdir()
-    (folder / "a.cu").write_text('#include "used.cuh"\n__global__ void a(int* y) { *y = N; }')
+    source = '#include "used.cuh"\n__global__ void quantdock_a(int* y) { *y = N; }'
+    (folder / "a.cu").write_text(source)
     monkeypatch.setattr(compiler, "_FOLDER", folder)
     monkeypatch.setattr(compiler, "_texts", compiler._texts.__wrapped__)
     for used, unused in (1, 1), (1, 2), (2, 2):
         (folder / "used.cuh").write_text(f"constexpr int N = {used};")
         (folder / "unused.cuh").write_text(f"constexpr int N = {unused};")
-        compiler.build(Variant("a.cu", "a"), "sm_75")
+        compiler.build(Variant("a.cu"), "sm_75")
         assert len([*(tmp_path / "quantdock/cuda").iterdir()]) == used
 
 
 @needs_nvrtc
 def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
-    arguments = Variant("experts/combine.cu", "quantdock_combine", (HALF, 1)), "sm_75"
+    arguments = Variant("experts/combine.cu", (HALF, 1)), "sm_75"
     image = compiler.build(*arguments)
     (entry,) = (tmp_path / "quantdock/cuda").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
@@ -310,20 +312,23 @@ def test_a_large_batchs_product_keeps_its_instructions_in_flight(
 ):
     gpu, epilogue = GPUS["sm_90a"], launches.Epilogue(Activation("silu"), gated, routed)
     *_, widest = blocks(gpu, encoding, how)
-    function = persistent.function(gpu, torch.bfloat16, encoding, widest, epilogue)
-    code = disassemble(function.variant, "sm_90a", spilled=8)  # a value may wait between items
+    variant = Variant(
+        "large/persistent.cu", (torch.bfloat16, encoding, widest, epilogue.compiled())
+    )
+    code = disassemble(variant, "sm_90a", spilled=8)  # a value may wait between items
     assert ("IGMMA" if how else "HGMMA") in code and code.count("gsb0, 0x0") == 1
     last = code.rindex("GMMA")
     start = code.index(re.search(r"BRA `\((\S+)\)", code[last:])[1] + ":")
     assert start < last and not re.search("LDL|STL", code[start:last]), "its loop spills"
-    disassemble(rounding._function(gpu, HALF, True, how, 1 + 127 * (how == 1), 2).variant, "sm_90a")
+    settings = HALF, True, how, 1 + 127 * (how == 1), 2
+    disassemble(Variant("large/round_inputs.cu", settings), "sm_90a")
 
 
 @needs_nvrtc
 @pytest.mark.parametrize("size", [128, *slow([64], [96], [256])])
 def test_attention_for_small_batches_fits_and_does_not_spill(disassemble, size):
     warps, stages, *_ = decoding.choose_plan(GPUS["sm_90a"], size, 8, 1, 16)
-    variant = Variant("decoding/attend.cu", "quantdock_decoding", (HALF, size, 16, warps, stages))
+    variant = Variant("decoding/attend.cu", (HALF, size, 16, warps, stages))
     assert "HMMA" in disassemble(variant, "sm_90a")
 
 
@@ -333,5 +338,6 @@ def test_a_gated_product_does_not_spill(disassemble, tokens):
     encoding = Encoding(4, 0, 128, HALF)
     epilogue = launches.Epilogue(Activation("gelu"), gated=True, routed=False)
     block, _ = choose_schedule(GPUS["sm_90a"], encoding, 1792, 32, tokens, gated=True)
-    code = disassemble(launches.matmul_variant(encoding, HALF, block, False, epilogue), "sm_90a")
+    function, _ = launches.product_function(GPUS["sm_90a"], encoding, HALF, block, False, epilogue)
+    code = disassemble(function.variant, "sm_90a")
     assert "MUFU" in code  # the activation is in it

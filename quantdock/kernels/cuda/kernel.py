@@ -9,7 +9,7 @@ from torch import Tensor
 from quantdock.errors import QuantdockError
 from quantdock.kernels.activation import Activation
 from quantdock.kernels.base import GATE_ROWS, Kernel, Norm, StackedProjection, Unpacked
-from quantdock.kernels.cuda.experts.launches import Projection, run
+from quantdock.kernels.cuda.experts.launches import run
 from quantdock.kernels.cuda.large import rounding
 from quantdock.kernels.cuda.linear import exl3, packing
 from quantdock.kernels.cuda.linear.checks import (
@@ -19,7 +19,13 @@ from quantdock.kernels.cuda.linear.checks import (
     gpu_refusal,
     layout_refusal,
 )
-from quantdock.kernels.cuda.linear.launches import PLAIN, Epilogue, Tiled, expand_into, is_aligned
+from quantdock.kernels.cuda.linear.launches import (
+    Epilogue,
+    Projection,
+    Tiled,
+    expand_into,
+    is_aligned,
+)
 from quantdock.kernels.cuda.linear.product import matmul, prepared_inputs
 from quantdock.kernels.cuda.linear.schedule import HOPPER, rounded_tokens
 from quantdock.kernels.cuda.linear.tiles import TILE_ROWS
@@ -31,6 +37,7 @@ from quantdock.weight import Layout, Weight
 from quantdock.weight.sharding import can_join, join_outputs
 
 _MAX_EXPERTS = 4096  # route.cu counts them in shared memory
+_PLAIN = Epilogue(routed=False)
 _MAX_ROWS = 1 << 18  # in one launch; a grid is at most 65,535 batches deep
 
 
@@ -58,13 +65,13 @@ class CudaKernel(Kernel):
         return None
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
-        layer = packing.pack(weight, self._rounds(weight.layout))
+        layer = packing.pack(weight, bool(self._rounding(weight.layout)))
         if layer.codes.is_cuda:  # a launch reads its weights without waiting for earlier kernels
             torch.cuda.current_stream(layer.codes.device).synchronize()
         return list(layer)
 
-    def _rounds(self, layout: Layout) -> bool:
-        return self.rounds and rounding.rounding_of(layout) != rounding.UNROUNDED
+    def _rounding(self, layout: Layout) -> int:
+        return rounding.rounding_of(layout) if self.rounds else rounding.UNROUNDED
 
     def pack_several(self, weights: Sequence[Weight], dtype: torch.dtype) -> list[list[Tensor]]:
         """As one tall matrix if they can be, since small ones take longer to launch than to do."""
@@ -98,7 +105,7 @@ class CudaKernel(Kernel):
             raise QuantdockError(f"the {self.name} kernel cannot look up this layer's rows")
         layer, count = Tiled(*packed), token_ids.numel()
         rows = token_ids.new_empty(count, layout.in_features, dtype=dtype)
-        gpu, encoding = check_layer(rows, layer, layout, (), rounds=False)
+        gpu, encoding = check_layer(rows, layer, layout, (), rounding.UNROUNDED)
         check_tensor("token ids", token_ids, (count,), torch.int64, gpu.ordinal)
         if count:
             expand_into(rows, gpu, layer, encoding, token_ids)
@@ -109,23 +116,8 @@ class CudaKernel(Kernel):
             return False
         return driver.gpu_at(device.index).capability == HOPPER  # others leave prompts to cuBLAS
 
-    def multiply_gated(
-        self,
-        x: Tensor,
-        packed: Sequence[Tensor],
-        layout: Layout,
-        bias: Tensor | None,
-        activation: Activation,
-    ) -> Tensor:
-        return self._multiply(x, packed, layout, bias, activation)
-
-    def multiply(
-        self, x: Tensor, packed: Sequence[Tensor], layout: Layout, bias: Tensor | None
-    ) -> Tensor:
-        return self._multiply(x, packed, layout, bias, None)
-
     def fuses_norm(self, layout: Layout, device: torch.device) -> bool:
-        return self._rounds(layout) and layout.in_features % CHUNK == 0
+        return bool(self._rounding(layout)) and layout.in_features % CHUNK == 0
 
     def multiply_normed(
         self,
@@ -142,21 +134,21 @@ class CudaKernel(Kernel):
         check_tensor("residual", norm.residual, x.shape, x.dtype, x.get_device())
         check_tensor("norm's scales", norm.scales, x.shape[1:], x.dtype, x.get_device())
         normed = rounding.Normed(norm, torch.empty_like(x))
-        return self._multiply(x, packed, layout, bias, gate, normed), normed.totals
+        return self.multiply(x, packed, layout, bias, gate, normed), normed.totals
 
-    def _multiply(
+    def multiply(
         self,
         x: Tensor,
         packed: Sequence[Tensor],
         layout: Layout,
         bias: Tensor | None,
-        gate: Activation | None,
+        gate: Activation | None = None,
         normed: rounding.Normed | None = None,
     ) -> Tensor:
         if gate and not self.fuses_gate(layout, x.device):
             raise QuantdockError(f"the {self.name} kernel cannot fuse this layer's gate here")
-        layer = Tiled(*packed)
-        gpu, encoding = check_layer(x, layer, layout, (), self._rounds(layout))
+        layer, how = Tiled(*packed), self._rounding(layout)
+        gpu, encoding = check_layer(x, layer, layout, (), how)
         check_tensor("inputs", x, (*x.shape[:1], layout.in_features), x.dtype, gpu.ordinal)
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
@@ -166,15 +158,18 @@ class CudaKernel(Kernel):
             return x.new_empty(0, layout.out_features // (2 if gate else 1))
         if tokens > _MAX_ROWS:
             return torch.cat(
-                [self._multiply(part, packed, layout, bias, gate) for part in x.split(_MAX_ROWS)]
+                [self.multiply(part, packed, layout, bias, gate) for part in x.split(_MAX_ROWS)]
             )
-        padded = exl3.padded_layout(layer, layout)
-        inputs = prepared_inputs(gpu, x, layer, padded, self._rounds(layout), normed)
-        if not layer.picks.numel():
-            return matmul(gpu, inputs, layer, layout, encoding, bias, gate)
-        rows = matmul(gpu, inputs, layer, padded, encoding, None, None)
-        y = rows.index_select(1, layer.picks)
+        padded, has_picks = exl3.padded_layout(layer, layout), layer.picks.numel()
+        epilogue = Epilogue(gate, gated=True, routed=False) if gate else _PLAIN
+        projection = Projection(layer, padded, encoding, how, None if has_picks else bias, epilogue)
+        y = matmul(gpu, prepared_inputs(gpu, x, projection, normed), projection)
+        if not has_picks:
+            return y
+        y = y.index_select(1, layer.picks)
         return y if bias is None else y.add_(bias.detach())
+
+    multiply_gated = multiply
 
     def multiply_routed(
         self,
@@ -185,7 +180,8 @@ class CudaKernel(Kernel):
         slots: Tensor | None = None,
     ) -> Tensor:
         """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
-        gpu, projection = self._projection(x, StackedProjection(list(stacked), layout, None, slots))
+        stack = StackedProjection(list(stacked), layout, None, slots)
+        gpu, projection = self._projection(x, stack, Epilogue(), Tiled(*stacked).count_of_experts)
         rows = _run_routed(gpu, x, experts, None, [projection])
         if layout.is_exl3:
             rows = exl3.mix(gpu, rows, projection.packed, experts=experts)
@@ -213,8 +209,9 @@ class CudaKernel(Kernel):
             raise QuantdockError(
                 "the cuda kernel cannot fuse EXL3 experts, whose outputs are mixed"
             )
-        gpu, first = self._projection(x, up, Epilogue(activation, gated))
-        _, second = self._projection(x, down, after=first)
+        count = Tiled(*up.tensors).count_of_experts
+        gpu, first = self._projection(x, up, Epilogue(activation, gated), count)
+        _, second = self._projection(x, down, Epilogue(), count)
         experts, weights = experts.contiguous(), weights.float().contiguous()
         check_tensor("routing weights", weights, experts.shape, torch.float32, gpu.ordinal)
         return _run_routed(gpu, x, experts, weights, [first, second])
@@ -226,20 +223,14 @@ class CudaKernel(Kernel):
         return sorted({rounded_tokens(tokens) for tokens in range(1, max_tokens + 1)})
 
     def _projection(
-        self,
-        x: Tensor,
-        stack: StackedProjection,
-        epilogue: Epilogue = PLAIN,
-        after: Projection | None = None,
+        self, x: Tensor, stack: StackedProjection, epilogue: Epilogue, count: int
     ) -> tuple[Gpu, Projection]:
-        layer, layout = Tiled(*stack.tensors), stack.layout
-        count = (after.packed if after else layer).count_of_experts
-        gpu, encoding = check_layer(x, layer, layout, (count,), self._rounds(layout), stack.slots)
+        layer, layout, how = Tiled(*stack.tensors), stack.layout, self._rounding(stack.layout)
+        gpu, encoding = check_layer(x, layer, layout, (count,), how, stack.slots)
         if not 0 < count <= _MAX_EXPERTS:
             raise QuantdockError(f"the cuda kernel takes 1 to {_MAX_EXPERTS} experts, not {count}")
         if stack.bias is not None:
             check_tensor("bias", stack.bias, (count, layout.out_features), x.dtype, gpu.ordinal)
-        how = rounding.rounding_of(layout) if self.rounds else rounding.UNROUNDED
         padded = exl3.padded_layout(layer, layout)
         return gpu, Projection(layer, padded, encoding, how, stack.bias, epilogue, stack.slots)
 

@@ -1,6 +1,5 @@
 """Attention for a few new tokens on a 16-bit paged cache: one launch, which also stores them."""
 
-from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -8,14 +7,14 @@ import torch
 from torch import Tensor
 
 from quantdock.cache.reference import Scoring
-from quantdock.kernels.cuda.attention.launches import Batch, NewRows, float_bits, is_readable
+from quantdock.kernels.cuda.attention.launches import Batch, NewRows, is_readable
 from quantdock.kernels.cuda.attention.schedule import TILE_TOKENS
-from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu, dry_run
+from quantdock.kernels.cuda.runtime.driver import Gpu, dry_run, float_argument, function_of
 
 MOST_TOKENS = 32  # a lane for each
 HEAD_SIZES = 64, 96, 128, 256
 _ROWS = 8, 16  # of queries that share a pass over the cache
+_SOURCE = "decoding/attend.cu"
 _NO_WINDOW = 1 << 30
 _CHUNK = 8  # numbers in a uint4
 
@@ -68,7 +67,7 @@ class Decoding:
         with dry_run():  # so that no request waits for the compiler
             for requests, rows in product((1, MOST_TOKENS), _ROWS):
                 plan = choose_plan(gpu, width // 2, heads, requests, rows)
-                function = _function(gpu, pages.dtype, width // 2, rows, *plan[:2])
+                function = function_of(gpu, _SOURCE, pages.dtype, width // 2, rows, *plan[:2])
                 function.launch((1, 1, 1), 1, (), ())
 
     def attend(
@@ -89,7 +88,7 @@ class Decoding:
         partials = queries.new_empty(heads * items * rows, size + 4, dtype=torch.float32)
         vectors = queries, new.keys, new.values, output
         strides = *(each.stride(0) for each in vectors), *pages.stride()[:3]
-        _function(self.gpu, pages.dtype, size, rows, warps, stages).launch(
+        function_of(self.gpu, _SOURCE, pages.dtype, size, rows, warps, stages).launch(
             (heads, items, 1),
             32 * warps,
             (*vectors, pages, new.slots, *batch[:3], scoring.sinks, partials, self._arrivals),
@@ -97,13 +96,7 @@ class Decoding:
                 *(stride // _CHUNK for stride in strides),
                 *(page_tokens, batch.table.stride(0), len(new.slots), requests, group),
                 *(shares, min(scoring.window or _NO_WINDOW, _NO_WINDOW)),
-                *map(float_bits, (scoring.scale, scoring.soft_cap)),
+                *map(float_argument, (scoring.scale, scoring.soft_cap)),
             ),
             shared_bytes=warps * stages * TILE_TOKENS * (4 * size + 16),
         )
-
-
-@cache
-def _function(gpu: Gpu, *arguments: object) -> Function:
-    variant = Variant("decoding/attend.cu", "quantdock_decoding", arguments)
-    return Function(variant, gpu, most_shared_memory=True)

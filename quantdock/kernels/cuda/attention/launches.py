@@ -1,7 +1,5 @@
 """One layer's low-bit cache on a GPU. Queries, keys and values are [tokens, heads, head size]."""
 
-import struct
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +15,13 @@ from quantdock.kernels.cuda.attention.schedule import (
     choose_schedule,
     schedules_for,
 )
-from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu, dry_run
+from quantdock.kernels.cuda.runtime.driver import (
+    Function,
+    Gpu,
+    dry_run,
+    float_argument,
+    function_of,
+)
 
 # The fields of arguments.cuh, in order.
 _TENSORS = (
@@ -122,8 +125,8 @@ class CudaCache:
             slopes=scoring.slopes,
             sinks=scoring.sinks,
             wide_sinks=scoring.sinks is not None and scoring.sinks.dtype == torch.float32,
-            scale=float_bits(scoring.scale),
-            soft_cap=float_bits(scoring.soft_cap),
+            scale=float_argument(scoring.scale),
+            soft_cap=float_argument(scoring.soft_cap),
         )
         arguments, threads = _in_order(fields), 2 * layout.width
         if writers + mappers:
@@ -164,11 +167,12 @@ class CudaCache:
 
     def _mapper(self, name: str, dtype: torch.dtype) -> Function:
         bits, width = self.state.layout
-        return _function(self.gpu, name, dtype, *([width] if name == "finish" else [bits, width]))
+        sizes = [width] if name == "finish" else [bits, width]
+        return function_of(self.gpu, f"attention/{name}.cu", dtype, *sizes)
 
     def _attention(self, schedule: Schedule, group: int) -> Function:
         rows, *shape = schedule
-        return _function(self.gpu, "attend", *self.state.layout, rows, group, *shape)
+        return function_of(self.gpu, "attention/attend.cu", *self.state.layout, rows, group, *shape)
 
     def _map_blocks(self, vectors: int, at_once: int, shares: int = 1) -> int:
         """For each head. A block keeps its matrices, so no more are used than can run together."""
@@ -224,14 +228,3 @@ def _stride(vectors: Tensor) -> int:
 
 def _in_order(fields: dict[str, Any]) -> tuple[tuple[Tensor | None, ...], tuple[int, ...]]:
     return tuple(map(fields.get, _TENSORS)), tuple(fields.get(name, 0) for name in _INTEGERS)
-
-
-@cache
-def float_bits(value: float) -> int:
-    return int.from_bytes(struct.pack("<f", value), "little", signed=True)
-
-
-@cache
-def _function(gpu: Gpu, name: str, *arguments: object) -> Function:
-    variant = Variant(f"attention/{name}.cu", f"quantdock_attention_{name}", arguments)
-    return Function(variant, gpu, most_shared_memory=True)

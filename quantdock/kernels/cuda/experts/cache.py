@@ -10,17 +10,10 @@ from quantdock.kernels.cuda.experts.launches import BACKGROUND_BLOCKS
 from quantdock.kernels.cuda.linear.schedule import HOPPER
 from quantdock.kernels.cuda.linear.transform import MAX_THREADS
 from quantdock.kernels.cuda.runtime import driver
-from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.kernels.cuda.runtime.driver import function_of
 
 CHUNK_BYTES = 16
 _BLOCKS, _THREADS = 32, 256  # of a fetch that the step waits for
-
-
-@cache
-def _function(gpu: Gpu, name: str, *arguments: object) -> Function:
-    variant = Variant(f"experts/{name}.cu", f"quantdock_{name}", arguments)
-    return Function(variant, gpu, most_shared_memory=True)
 
 
 @cache
@@ -47,14 +40,14 @@ def bring(
         counts_hits,
         driver.float_argument(decay),
     )
-    _function(gpu, "place").launch(
+    function_of(gpu, "experts/place.cu").launch(
         (1, 1, 1),
         MAX_THREADS,
         (experts, *table, report),
         (*routing, *places, *settings),
         shared_bytes=12 * len(layer),
     )
-    fetch, arguments = _function(gpu, "fetch"), (*table[-2:], pool)
+    fetch, arguments = function_of(gpu, "experts/fetch.cu"), (*table[-2:], pool)
     sizes = pool.shape[1] // CHUNK_BYTES, is_ahead
     if not is_ahead:
         return fetch.launch((_BLOCKS, 1, 1), _THREADS, arguments, sizes)
@@ -78,7 +71,7 @@ def share(
     """``routed`` is the experts, their weights and the inputs. Returns the GPU's experts."""
     (experts, _, x), count = routed, len(tables[0])
     remaining, sizes = torch.empty_like(experts), (count, x.nbytes // CHUNK_BYTES, layer, fewest)
-    _function(driver.gpu_at(x.get_device()), "share").launch(
+    function_of(driver.gpu_at(x.get_device()), "experts/share.cu").launch(
         (1, 1, 1),
         _THREADS if len(x) == 1 else MAX_THREADS,
         (*routed, *tables, remaining, balance, *mailbox[:4]),
@@ -90,7 +83,7 @@ def share(
 
 def collect(y: Tensor, balance: Tensor, header: Tensor, result: Tensor) -> None:
     quads = y.numel() // 4
-    _function(driver.gpu_at(y.get_device()), "collect", y.dtype).launch(
+    function_of(driver.gpu_at(y.get_device()), "experts/collect.cu", y.dtype).launch(
         (min(_BLOCKS, -(-quads // _THREADS)), 1, 1),
         _THREADS,
         (y, balance, header, result),

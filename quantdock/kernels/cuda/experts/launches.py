@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from quantdock.kernels.cuda.experts.schedule import ExpertSchedule, GroupedBlock, schedule_experts
@@ -12,27 +11,15 @@ from quantdock.kernels.cuda.large import persistent
 from quantdock.kernels.cuda.large.rounding import round_inputs
 from quantdock.kernels.cuda.large.schedule import PersistentBlock
 from quantdock.kernels.cuda.linear import launches
-from quantdock.kernels.cuda.linear.launches import Epilogue, Tiled, is_aligned
-from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, Encoding
+from quantdock.kernels.cuda.linear.launches import Projection, is_aligned
+from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS
 from quantdock.kernels.cuda.linear.transform import CHUNK, MAX_THREADS
-from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu
-from quantdock.weight import Layout
+from quantdock.kernels.cuda.runtime.driver import Gpu, function_of
 from quantdock.weight.packing import round_up
 
 BACKGROUND_BLOCKS = 4  # that copy the next layer from the host while this one runs
 _COMBINE_THREADS = 256
 _ROUTED_BY_A_BLOCK = 4 * MAX_THREADS  # pairs; see route.cu
-
-
-class Projection(NamedTuple):
-    packed: Tiled
-    layout: Layout
-    encoding: Encoding
-    rounding: int  # of large batches
-    bias: Tensor | None = None
-    epilogue: Epilogue = launches.PLAIN
-    slots: Tensor | None = None
 
 
 class _Routing(NamedTuple):
@@ -63,38 +50,12 @@ def _beside_copies(gpu: Gpu) -> Gpu:
     return gpu._replace(multiprocessors=max(2, gpu.multiprocessors - BACKGROUND_BLOCKS))
 
 
-@cache
-def _route_function(gpu: Gpu) -> Function:
-    return Function(Variant("experts/route.cu", "quantdock_route"), gpu, most_shared_memory=True)
-
-
-@cache
-def _combine_function(gpu: Gpu, dtype: torch.dtype, width: int) -> Function:
-    variant = Variant("experts/combine.cu", "quantdock_combine", (dtype, width))
-    return Function(variant, gpu, most_shared_memory=True)
-
-
-@cache
-def _grouped_function(
-    gpu: Gpu,
-    encoding: Encoding,
-    dtype: torch.dtype,
-    block: GroupedBlock,
-    rotated: bool,
-    epilogue: Epilogue,
-) -> tuple[Function, int]:
-    variant = launches.matmul_variant(encoding, dtype, block, rotated, epilogue)
-    # With less than half of it, two blocks could crowd onto one multiprocessor.
-    shared_bytes = max(block.shared_bytes(encoding), gpu.shared_bytes * 3 // 5)
-    return Function(variant, gpu, most_shared_memory=True), shared_bytes
-
-
 def _route(gpu: Gpu, experts: Tensor, count: int, schedule: ExpertSchedule) -> _Routing:
     pairs, batch = experts.numel(), schedule.batch
     capacity = 1 + min(pairs, (pairs + count * (batch - 1)) // batch)  # for any routing
     order, places = experts.new_empty(pairs), experts.new_empty(pairs)
     batches = experts.new_empty(capacity, 4)
-    _route_function(gpu).launch(
+    function_of(gpu, "experts/route.cu").launch(
         (-(-pairs // _ROUTED_BY_A_BLOCK), 1, 1),
         min(MAX_THREADS, round_up(max(pairs, count + 1), 32)),
         (experts, order, places, batches),
@@ -123,14 +84,13 @@ def _multiply(
     if isinstance(block, PersistentBlock):
         assert batches is not None
         rounded = round_inputs(gpu, x, layout, places=places if top_k else None)
-        arguments = packed, layout, encoding, bias, epilogue
-        return persistent.multiply(gpu, rounded, *arguments, (block, batches, slots))
+        return persistent.multiply(gpu, rounded, projection, (block, batches))
     pairs, outputs, columns = experts.numel(), layout.out_features, x.shape[1]
     y = x.new_empty(pairs, outputs // 2 if epilogue.gated else outputs)
     settings = gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue
+    function, shared_bytes = launches.product_function(*settings)
     if isinstance(block, GroupedBlock):
         assert batches is not None
-        function, shared_bytes = _grouped_function(*settings)
         function.launch(
             (gpu.multiprocessors, 1, 1),
             block.threads,
@@ -140,7 +100,6 @@ def _multiply(
             maps=launches.weight_maps(packed, encoding, block.warps * block.tiles),
         )
         return y
-    function, shared_bytes = launches.multiply_function(*settings)
     units, strides = -(-columns // TILE_COLUMNS), (packed.codes.stride(0), packed.groups.stride(0))
     function.launch(
         (1, -(-outputs // block.rows), pairs if batches is None else batches.shape[0] - 1),
@@ -159,7 +118,7 @@ def _combine(
     width = 1 if columns % CHUNK else CHUNK
     threads = min(_COMBINE_THREADS if pairs > 2048 else 64, round_up(columns // width, 32))
     y = rows.new_empty(pairs // top_k, columns)
-    _combine_function(gpu, rows.dtype, width).launch(
+    function_of(gpu, "experts/combine.cu", rows.dtype, width).launch(
         (pairs // top_k, -(-columns // (width * threads)), 1),
         threads,
         (rows, routing.experts, routing.places, weights, y),

@@ -1,7 +1,6 @@
 """8-bit activations: how a layer is rounded, its rows' multipliers, and the rounding of inputs."""
 
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,8 +11,7 @@ from quantdock.kernels.base import DENSE_BITS, Norm
 from quantdock.kernels.cuda.linear import tiles
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS
 from quantdock.kernels.cuda.linear.transform import MAX_THREADS
-from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu, float_argument
+from quantdock.kernels.cuda.runtime.driver import Gpu, float_argument, function_of
 from quantdock.weight import AFFINE, BUTTERFLY, TRELLIS, Layout, Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import hadamard
@@ -89,12 +87,6 @@ def _as_tiled(weight: Weight) -> Weight:
     return replace(weight, group_size=tiles.stored_group(weight.layout), codes=codes, **stored)
 
 
-@cache
-def _function(gpu: Gpu, *arguments: object) -> Function:
-    variant = Variant("large/round_inputs.cu", "quantdock_round_inputs", arguments)
-    return Function(variant, gpu, most_shared_memory=True)
-
-
 class Normed(NamedTuple):
     """A norm, and where its new residual goes."""
 
@@ -142,7 +134,7 @@ def _launch(
     row_threads = round_up(-(-runs // parts), 32)
     at_once = max(1, 256 // row_threads)
     (residual, scales, epsilon), totals = normed or ((None, None, 0.0), None)
-    _function(gpu, x.dtype, bool(normed), *settings, parts).launch(
+    function_of(gpu, "large/round_inputs.cu", x.dtype, bool(normed), *settings, parts).launch(
         (-(-rows // at_once), 1, 1),
         at_once * row_threads,
         (x, residual, scales, totals, *tensors),

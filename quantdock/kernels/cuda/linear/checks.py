@@ -103,7 +103,7 @@ def check_layer(
     layer: Tiled,
     layout: Layout,
     stack: tuple[int, ...],
-    rounds: bool,
+    rounding: int,
     slots: Tensor | None = None,
 ) -> tuple[Gpu, Encoding]:
     """The kernels trust their arguments, so everything that they will read is checked here."""
@@ -115,7 +115,7 @@ def check_layer(
     encoding, expected = _expected(padded_layout(layer, layout), x.dtype, layer.storage, stack, gpu)
     if layer.picks.numel():
         check_tensor("picks", layer.picks, (*stack, layout.out_features), torch.int64, gpu.ordinal)
-    if rounds:
+    if rounding:
         rows = *stack, layer.codes.shape[-3], tiles.TILE_ROWS
         check_tensor("multipliers", layer.multipliers, rows, torch.float32, gpu.ordinal)
     if slots is not None:
@@ -135,11 +135,8 @@ def check_layer(
 def check_tensor(
     name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, index: int
 ) -> None:
-    if (tensor.shape, tensor.dtype, tensor.get_device()) != (
-        shape,
-        dtype,
-        index,
-    ) or not tensor.is_contiguous():
+    found = tensor.shape, tensor.dtype, tensor.get_device(), tensor.is_contiguous()
+    if found != (shape, dtype, index, True):
         raise QuantdockError(
             f"the cuda kernel needs its {name} as contiguous {dtype} {list(shape)} on "
             f"cuda:{index}, and got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"

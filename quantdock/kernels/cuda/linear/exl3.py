@@ -1,15 +1,12 @@
 """EXL3 on the GPU: its streams as exl3.cuh reads them, and the scales and launch of mix.cu."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 from quantdock.kernels.cuda.linear.launches import Tiled
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, from_loads, in_loads
 from quantdock.kernels.cuda.linear.transform import CHUNK
-from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu
+from quantdock.kernels.cuda.runtime.driver import Gpu, function_of
 from quantdock.weight import EXL3_AND_A_HALF, Layout
 from quantdock.weight.exl3 import TILE, Exl3Weight
 
@@ -55,13 +52,6 @@ def padded_layout(layer: Tiled, layout: Layout) -> Layout:
     return layout._replace(out_features=layer.codes.shape[-3] * TILE)
 
 
-@cache
-def _function(gpu: Gpu, dtype: torch.dtype) -> Function:
-    return Function(
-        Variant("linear/mix.cu", "quantdock_mix", (dtype,)), gpu, most_shared_memory=True
-    )
-
-
 def mix(
     gpu: Gpu,
     y: Tensor,
@@ -74,7 +64,7 @@ def mix(
     parts = -(-chunks // _THREADS)
     busy = -(-_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors // parts)
     if tokens:
-        _function(gpu, y.dtype).launch(
+        function_of(gpu, "linear/mix.cu", y.dtype).launch(
             (min(tokens, busy) if experts is None else tokens, parts, 1),
             _THREADS,
             (y, layer.divisors, layer.constants, bias, experts),

@@ -11,14 +11,8 @@ from quantdock.kernels.activation import Activation
 from quantdock.kernels.cuda.experts.schedule import GroupedBlock
 from quantdock.kernels.cuda.linear.schedule import Schedule, ThreadBlock
 from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS, Encoding
-from quantdock.kernels.cuda.linear.transform import (
-    CHUNK,
-    Transform,
-    choose_transform,
-    padded_columns,
-)
-from quantdock.kernels.cuda.runtime.compiler import Variant
-from quantdock.kernels.cuda.runtime.driver import Function, Gpu, tensor_map
+from quantdock.kernels.cuda.linear.transform import CHUNK, choose_transform, padded_columns
+from quantdock.kernels.cuda.runtime.driver import Function, Gpu, function_of, tensor_map
 from quantdock.weight import INTEGER_LEVELS, TRELLIS, WIDE_LEVELS, Layout
 
 
@@ -59,6 +53,7 @@ class Epilogue(NamedTuple):
     gated: bool = False
     routed: bool = True
 
+    @cache  # noqa: B019 - there are few
     def compiled(self) -> "Epilogue":
         """As a template's argument."""
         name, limit, alpha, beta = self.activation or Activation("identity")
@@ -66,49 +61,39 @@ class Epilogue(NamedTuple):
         return self._replace(activation=Activation(name.upper(), *numbers))
 
 
-PLAIN = Epilogue()
+class Projection(NamedTuple):
+    """One product, of a dense layer or of all experts."""
+
+    packed: Tiled
+    layout: Layout
+    encoding: Encoding
+    rounding: int  # of large batches
+    bias: Tensor | None
+    epilogue: Epilogue
+    slots: Tensor | None = None
 
 
 def is_aligned(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and x.shape[1] % CHUNK == 0
 
 
-def matmul_variant(
+@cache
+def product_function(
+    gpu: Gpu,
     encoding: Encoding,
     dtype: torch.dtype,
     block: ThreadBlock | GroupedBlock,
     rotated: bool,
     epilogue: Epilogue,
-) -> Variant:
+) -> tuple[Function, int]:
+    """With the shared memory that it is launched with."""
     has_constants = rotated or encoding.decoding in (INTEGER_LEVELS, WIDE_LEVELS, TRELLIS)
     arguments = dtype, encoding, block, epilogue.compiled(), has_constants
-    if isinstance(block, GroupedBlock):
-        return Variant("experts/grouped.cu", "quantdock_grouped", arguments)
-    return Variant("linear/multiply.cu", "quantdock_multiply", arguments)
-
-
-@cache
-def multiply_function(
-    gpu: Gpu,
-    encoding: Encoding,
-    dtype: torch.dtype,
-    block: ThreadBlock,
-    rotated: bool,
-    epilogue: Epilogue,
-) -> tuple[Function, int]:
-    variant = matmul_variant(encoding, dtype, block, rotated, epilogue)
-    return Function(variant, gpu), block.shared_bytes(encoding)
-
-
-@cache
-def _transform(gpu: Gpu, transform: Transform, dtype: torch.dtype) -> Function:
-    variant = Variant("linear/transform.cu", "quantdock_transform", (dtype, *transform))
-    return Function(variant, gpu, most_shared_memory=True)
-
-
-@cache
-def _expand(gpu: Gpu, encoding: Encoding, dtype: torch.dtype) -> Function:
-    return Function(Variant("linear/expand.cu", "quantdock_expand", (dtype, encoding)), gpu)
+    size = block.shared_bytes(encoding)
+    if isinstance(block, ThreadBlock):
+        return function_of(gpu, "linear/multiply.cu", *arguments, most_shared_memory=False), size
+    # With less than half of it, two blocks could crowd onto one multiprocessor.
+    return function_of(gpu, "experts/grouped.cu", *arguments), max(size, gpu.shared_bytes * 3 // 5)
 
 
 def weight_maps(packed: Tiled, encoding: Encoding, tiles: int, halves: bool = False) -> bytes:
@@ -129,30 +114,17 @@ def weight_maps(packed: Tiled, encoding: Encoding, tiles: int, halves: bool = Fa
     return maps
 
 
-def multiply(
-    gpu: Gpu,
-    x: Tensor,
-    packed: Tiled,
-    layout: Layout,
-    encoding: Encoding,
-    schedule: Schedule,
-    bias: Tensor | None = None,
-    gate: Activation | None = None,
-) -> Tensor:
-    """``x`` is already transformed, and its rows are aligned to 16 bytes.
-
-    With a ``gate``, the result is that activation of the two halves of the outputs.
-    """
-    block, split = schedule
+def multiply(gpu: Gpu, x: Tensor, projection: Projection, schedule: Schedule) -> Tensor:
+    """``x`` is already transformed, and its rows are aligned to 16 bytes."""
+    (packed, layout, encoding, _, bias, epilogue, _), (block, split) = projection, schedule
     (tokens, columns), outputs = x.shape, layout.out_features
-    epilogue = Epilogue(gate, gated=bool(gate), routed=False)
-    function, shared_bytes = multiply_function(
+    function, shared_bytes = product_function(
         gpu, encoding, x.dtype, block, bool(layout.rotation), epilogue
     )
-    y, maps = x.new_empty(tokens, outputs // 2 if gate else outputs), b""
+    y, maps = x.new_empty(tokens, outputs // 2 if epilogue.gated else outputs), b""
     if block.tma:
         maps = tensor_map(gpu.ordinal, x.data_ptr(), (tokens, columns), (block.tokens, 64), True)
-        maps += weight_maps(packed, encoding, block.warps * block.tiles, bool(gate))
+        maps += weight_maps(packed, encoding, block.warps * block.tiles, epilogue.gated)
     function.launch(
         (split, -(-outputs // block.rows), -(-tokens // block.tokens)),
         block.threads,
@@ -181,7 +153,7 @@ def transform(
         rows, expert_count = experts.numel(), packed.count_of_experts
     launch = choose_transform(gpu, layout, rows, is_aligned(x), routed=experts is not None)
     result = x.new_empty(rows, padded_columns(layout))
-    _transform(gpu, launch.transform, x.dtype).launch(
+    function_of(gpu, "linear/transform.cu", x.dtype, *launch.transform).launch(
         launch.grid,
         launch.threads,
         (x, packed.gather, packed.factors, packed.first, experts, order, result),
@@ -191,25 +163,13 @@ def transform(
     return result
 
 
-def expand(
-    gpu: Gpu, packed: Tiled, encoding: Encoding, tile_rows: slice, dtype: torch.dtype
-) -> Tensor:
-    """Some rows of tiles as a dense matrix, padding included."""
-    codes, groups = packed.codes[tile_rows], packed.groups[tile_rows]
-    part = packed._replace(codes=codes, groups=groups, divisors=packed.divisors[tile_rows])
-    rows, units, _ = codes.shape
-    dense = codes.new_empty(rows * TILE_ROWS, units * TILE_COLUMNS, dtype=dtype)
-    expand_into(dense, gpu, part, encoding)
-    return dense
-
-
 def expand_into(
     dense: Tensor, gpu: Gpu, packed: Tiled, encoding: Encoding, ids: Tensor | None = None
 ) -> None:
     """Every row, or those of ``ids``, which are clamped. ``dense`` has an even width."""
     (rows, units, _), warps = packed.codes.shape, 8
     tiles = units * (rows if ids is None else len(ids))
-    _expand(gpu, encoding, dense.dtype).launch(
+    function_of(gpu, "linear/expand.cu", dense.dtype, encoding, most_shared_memory=False).launch(
         (-(-tiles // warps), 1, 1),
         32 * warps,
         (*packed.weights, ids, dense),

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from quantdock.kernels.activation import Activation
 from quantdock.kernels.base import DENSE_BITS
 from quantdock.kernels.cuda.large import persistent, rounding
 from quantdock.kernels.cuda.large.rounding import Normed, Rounded
 from quantdock.kernels.cuda.linear import exl3, launches, tiles
-from quantdock.kernels.cuda.linear.launches import Epilogue, Tiled, is_aligned
+from quantdock.kernels.cuda.linear.launches import Projection, is_aligned
 from quantdock.kernels.cuda.linear.schedule import HOPPER, choose_schedule, expands
-from quantdock.kernels.cuda.linear.tiles import TILE_ROWS, Encoding
+from quantdock.kernels.cuda.linear.tiles import TILE_COLUMNS, TILE_ROWS
 from quantdock.kernels.cuda.runtime.driver import Gpu
 from quantdock.weight import Layout
 
@@ -24,10 +23,11 @@ def _may_persist(gpu: Gpu, layout: Layout) -> bool:
 
 
 def prepared_inputs(
-    gpu: Gpu, x: Tensor, layer: Tiled, layout: Layout, may_round: bool, normed: Normed | None
+    gpu: Gpu, x: Tensor, projection: Projection, normed: Normed | None
 ) -> Tensor | Rounded:
     """Normalised, transformed and rounded, in as few launches as the layer allows."""
-    fewest = FEWEST_ROUNDED if rounding.is_quick(layout) else FEWEST_PERSISTENT
+    layer, layout, may_round = projection.packed, projection.layout, projection.rounding
+    fewest = FEWEST_ROUNDED if may_round and rounding.is_quick(layout) else FEWEST_PERSISTENT
     rounds = may_round and len(x) >= fewest and _may_persist(gpu, layout)
     is_plain = not (layout.has_gather or layout.rotation)
     if rounds and is_aligned(x) and (is_plain or rounding.fuses_rotation(layout)):
@@ -40,42 +40,32 @@ def prepared_inputs(
     return rounding.round_inputs(gpu, x, layout) if rounds else x
 
 
-def matmul(
-    gpu: Gpu,
-    x: Tensor | Rounded,
-    layer: Tiled,
-    layout: Layout,
-    encoding: Encoding,
-    bias: Tensor | None,
-    gate: Activation | None,
-) -> Tensor:
+def matmul(gpu: Gpu, x: Tensor | Rounded, projection: Projection) -> Tensor:
+    layer, layout, encoding, _, bias, epilogue, _ = projection
     if isinstance(x, Rounded) or (len(x) >= FEWEST_PERSISTENT and _may_persist(gpu, layout)):
-        epilogue = Epilogue(gate, gated=bool(gate), routed=False)
-        return persistent.multiply(gpu, x, layer, layout, encoding, bias, epilogue)
+        return persistent.multiply(gpu, x, projection)
     if expands(gpu, tokens := len(x)):
-        mixes_after = layout.is_exl3
-        y = _multiply_expanded(gpu, x, layer, layout, encoding, None if mixes_after else bias)
-    else:
-        schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens, bool(gate))
-        mixes_after = layout.is_exl3 and not schedule.block.mixes_exl3
-        own_bias = None if mixes_after else bias
-        y = launches.multiply(gpu, x, layer, layout, encoding, schedule, own_bias, gate)
-    return exl3.mix(gpu, y, layer, bias) if mixes_after else y
+        y = _multiply_expanded(gpu, x, projection)
+        if layout.is_exl3:
+            return exl3.mix(gpu, y, layer, bias)
+        return y if bias is None else y.add_(bias.detach())
+    schedule = choose_schedule(gpu, encoding, *tiles.tile_counts(layout), tokens, epilogue.gated)
+    if layout.is_exl3 and not schedule.block.mixes_exl3:
+        y = launches.multiply(gpu, x, projection._replace(bias=None), schedule)
+        return exl3.mix(gpu, y, layer, bias)
+    return launches.multiply(gpu, x, projection, schedule)
 
 
-def _multiply_expanded(
-    gpu: Gpu,
-    x: Tensor,
-    layer: Tiled,
-    layout: Layout,
-    encoding: Encoding,
-    bias: Tensor | None,
-) -> Tensor:
+def _multiply_expanded(gpu: Gpu, x: Tensor, projection: Projection) -> Tensor:
+    """By cuBLAS, some rows of tiles at a time, and without the bias."""
+    layer, layout, encoding, *_ = projection
     y = x.new_empty(x.shape[0], layout.out_features)
     step = max(1, _EXPANDED_AT_ONCE // (TILE_ROWS * layout.columns))
     for start in range(0, len(layer.codes), step):
-        outputs = slice(start * TILE_ROWS, (start + step) * TILE_ROWS)
-        part = y[:, outputs]
-        dense = launches.expand(gpu, layer, encoding, slice(start, start + step), x.dtype)
+        rows, part = slice(start, start + step), y[:, start * TILE_ROWS :][:, : step * TILE_ROWS]
+        codes, groups = layer.codes[rows], layer.groups[rows]
+        own = layer._replace(codes=codes, groups=groups, divisors=layer.divisors[rows])
+        dense = x.new_empty(len(codes) * TILE_ROWS, codes.shape[1] * TILE_COLUMNS)
+        launches.expand_into(dense, gpu, own, encoding)
         torch.mm(x.detach(), dense[: part.shape[1], : x.shape[1]].T, out=part)
-    return y if bias is None else y.add_(bias.detach())
+    return y

@@ -26,11 +26,12 @@ _NUMBER_TYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F
 logger = logging.getLogger("quantdock")
 
 
-def _call(function: Callable[..., Any], *arguments: object) -> list[Any]:
+def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """One of cuda-bindings' functions, which give a status before their result or results."""
     status, *results = function(*arguments)
     if status:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
-    return results
+        raise RuntimeError(f"CUDA error in {function.__name__}: {status.name}")
+    return results[0] if len(results) == 1 else results
 
 
 @cache
@@ -40,15 +41,19 @@ def known_capabilities() -> tuple[int, ...]:
         load_nvidia_dynamic_lib("nvrtc")
     except DynamicLibNotFoundError:
         raise QuantdockError("cannot find NVRTC: install a CUDA build of torch") from None
-    return tuple(*_call(nvrtc.nvrtcGetSupportedArchs))
+    return tuple(call(nvrtc.nvrtcGetSupportedArchs))
 
 
 class Variant(NamedTuple):
-    """One instance of a kernel template."""
+    """One instance of the kernel template that a source defines."""
 
     source: str  # a path from csrc
-    template: str
     arguments: tuple[object, ...] = ()
+
+    @property
+    def template(self) -> str:
+        [found] = re.findall(rb"(quantdock_\w+)\(", _texts(self.source)[self.source])
+        return str(found, "ascii")
 
     @property
     def name(self) -> str:
@@ -85,7 +90,7 @@ def _texts(source: str) -> dict[str, bytes]:
 
 
 def _cache_path(variant: Variant, options: list[str]) -> Path:
-    key = repr((_call(nvrtc.nvrtcVersion), variant.name, options, _texts(variant.source)))
+    key = repr((call(nvrtc.nvrtcVersion), variant.name, options, _texts(variant.source)))
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(root, "quantdock", "cuda", hashlib.sha256(key.encode()).hexdigest()[:32])
 
@@ -113,22 +118,21 @@ def build(variant: Variant, target: str) -> Module:
 def _compile(variant: Variant, options: list[str], kind: str) -> Module:
     headers = {path.encode(): text for path, text in _texts(variant.source).items()}
     main, name = headers.pop(source := variant.source.encode()), variant.name.encode()
-    [program] = _call(
+    program = call(
         nvrtc.nvrtcCreateProgram, main, source, len(headers), [*headers.values()], [*headers]
     )
 
     def fetch(what: str) -> bytes:
-        buffer = bytearray(*_call(getattr(nvrtc, f"nvrtcGet{what}Size"), program))
-        _call(getattr(nvrtc, f"nvrtcGet{what}"), program, buffer)
+        buffer = bytearray(call(getattr(nvrtc, f"nvrtcGet{what}Size"), program))
+        call(getattr(nvrtc, f"nvrtcGet{what}"), program, buffer)
         return bytes(buffer)
 
     try:
-        _call(nvrtc.nvrtcAddNameExpression, program, name)
+        call(nvrtc.nvrtcAddNameExpression, program, name)
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status:
             log = fetch("ProgramLog")[:-1].decode(errors="replace")
             raise RuntimeError(f"NVRTC could not compile {variant.name} ({options[0]}):\n{log}")
-        [symbol] = _call(nvrtc.nvrtcGetLoweredName, program, name)
-        return Module(symbol, fetch(kind))
+        return Module(call(nvrtc.nvrtcGetLoweredName, program, name), fetch(kind))
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -17,7 +17,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels.cuda.runtime.compiler import Module, Variant, build, known_capabilities
+from quantdock.kernels.cuda.runtime.compiler import Module, Variant, build, call, known_capabilities
 
 _TENSOR_MAP_BYTES = 128
 _MOST_COMPILERS = 16  # each takes a few hundred megabytes
@@ -33,17 +33,10 @@ class Gpu(NamedTuple):
     window_bytes: int = 0  # the most that one launch can give a policy in L2
 
 
-def _call(function: Callable[..., Any], *arguments: object) -> Any:
-    status, *results = function(*arguments)
-    if status:
-        raise RuntimeError(f"CUDA error in {function.__name__}: {status.name}")
-    return results[0] if results else None
-
-
 def _device(index: int) -> Any:
     torch.cuda.init()
-    _call(cu.cuInit, 0)
-    return _call(cu.cuDeviceGet, index)
+    call(cu.cuInit, 0)
+    return call(cu.cuDeviceGet, index)
 
 
 @cache
@@ -53,21 +46,21 @@ def gpu_at(index: int) -> Gpu:
         cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
         cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE,
     )
-    sizes = [_call(cu.cuDeviceGetAttribute, limit, _device(index)) for limit in limits]
+    sizes = [call(cu.cuDeviceGetAttribute, limit, _device(index)) for limit in limits]
     capability = 10 * properties.major + properties.minor
     return Gpu(index, capability, properties.multi_processor_count, *sizes)
 
 
 @cache
 def _context(index: int) -> Any:
-    return _call(cu.cuDevicePrimaryCtxRetain, _device(index))
+    return call(cu.cuDevicePrimaryCtxRetain, _device(index))
 
 
 def _call_on(index: int, function: Callable[..., Any], *arguments: object) -> Any:
     """Call in a device's context: the thread may have another's, or none."""
-    _call(cu.cuCtxPushCurrent, _context(index))
+    call(cu.cuCtxPushCurrent, _context(index))
     try:
-        return _call(function, *arguments)
+        return call(function, *arguments)
     finally:
         cu.cuCtxPopCurrent()
 
@@ -126,19 +119,16 @@ def tensor_map(
     return ctypes.string_at(description.getPtr(), _TENSOR_MAP_BYTES)
 
 
+@cache
 def float_argument(value: float) -> int:
     """Its bits, to stand among a launch's integers."""
     return int.from_bytes(struct.pack("<f", value), "little", signed=True)
 
 
 class Function:
-    """A kernel on one GPU. It takes one struct: tensor maps, then pointers, then integers.
+    """A kernel on one GPU. It takes one struct: tensor maps, then pointers, then integers."""
 
-    A multiprocessor must drain before it divides L1 and shared memory another way, so a kernel
-    that runs beside our products asks for ``most_shared_memory`` as they do.
-    """
-
-    def __init__(self, variant: Variant, gpu: Gpu, *, most_shared_memory: bool = False) -> None:
+    def __init__(self, variant: Variant, gpu: Gpu, most_shared_memory: bool) -> None:
         self.variant, self.gpu, self.most_shared_memory = variant, gpu, most_shared_memory
         self._handle: Any = None
 
@@ -194,6 +184,15 @@ class Function:
         arguments = maps + struct.pack(f"{len(pointers)}P{len(integers)}i64x", *pointers, *integers)
         parameters = ctypes.c_char_p(arguments)
         _call_on(index, cu.cuLaunchKernelEx, config, self._handle, ctypes.addressof(parameters), 0)
+
+
+@cache
+def function_of(
+    gpu: Gpu, source: str, *arguments: object, most_shared_memory: bool = True
+) -> Function:
+    """A multiprocessor must drain before it divides L1 and shared memory another way, so a kernel
+    that runs beside our products asks for ``most_shared_memory``, which they take anyway."""
+    return Function(Variant(source, arguments), gpu, most_shared_memory)
 
 
 _missing: ContextVar[set[Function] | None] = ContextVar("missing", default=None)
