@@ -12,6 +12,9 @@ enum {
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128;
 constexpr int STEPS = TILE_COLUMNS / 16;  // tensor-core instructions along a tile
 
+INLINE int tiles_down(int rows) { return u32(rows + TILE_ROWS - 1) / TILE_ROWS; }
+INLINE int tiles_across(int columns) { return u32(columns + TILE_COLUMNS - 1) / TILE_COLUMNS; }
+
 template <int bits, int decoding, int group, typename ScaleType, bool symmetric, int factorbits>
 struct Encoding {
   using Scale = ScaleType;

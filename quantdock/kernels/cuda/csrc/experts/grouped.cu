@@ -37,13 +37,6 @@ struct Arguments {
   int routing_is_old;  // it was complete before the previous kernel started
 };
 
-INLINE int row_tiles(const Arguments& args) {
-  return u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS;
-}
-INLINE int units(const Arguments& args) {
-  return u32(args.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
-}
-
 template <typename T, typename E, typename B, typename F, bool CONSTANTS>
 struct Grouped {
   static constexpr int TOKENS = B::TOKENS, STEP = B::STEP, BAND = B::BAND, STAGES = B::STAGES;
@@ -67,7 +60,7 @@ struct Grouped {
   // of BAND batches, so that an expert with several batches is read from memory once for them.
   template <typename Body>
   static INLINE void for_each_item(const Arguments& args, Body body) {
-    const u32 parts = u32(row_tiles(args) + BLOCK_TILES - 1) / BLOCK_TILES;
+    const u32 parts = u32(tiles_down(args.outputs) + BLOCK_TILES - 1) / BLOCK_TILES;
     const int total = BAND > 1 ? read_batch(args.batches).total : 0;
     Batch next;
     int next_part;
@@ -90,18 +83,14 @@ struct Grouped {
   }
 
   static INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
-    constexpr auto start = start_box<BAND == 1, true>;
     for_each_item(args, [&](Batch batch, int tile) {
       const int slot = slot_of(batch.expert, args.slots);
-      UNROLL_BY(1) for (int unit = 0; unit < units(args); ++unit, cursor.advance()) {
+      UNROLL_BY(1) for (int unit = 0; unit < tiles_across(args.columns); ++unit, cursor.advance()) {
         await_barrier(cursor.free(), cursor.lap ^ 1);
         if (!elect_one()) continue;
         const u32 target = shared + WEIGHTS_AT + cursor.slot * WEIGHT_BYTES;
         expect_bytes(cursor.full(), BLOCK_TILES * (D::CODE_BYTES + D::GROUP_BYTES));
-        start(target, &args.code_map, unit * (D::CODE_BYTES / 8), tile, cursor.full(), slot);
-        if constexpr (!D::UNGROUPED)
-          start(target + GROUPS_AT, &args.group_map, unit * (D::GROUP_BYTES / 8), tile,
-                cursor.full(), slot);
+        start_tiles<E, BAND == 1, true>(target, GROUPS_AT, args, unit, tile, cursor.full(), slot);
       }
     });
   }
@@ -121,7 +110,7 @@ struct Grouped {
         UNROLL for (int p = 0; p < PASSES; ++p) starts[p] /= u32(args.top_k);
       }
       UNROLL for (int p = 0; p < PASSES; ++p) starts[p] *= u32(args.columns) / 8;
-      UNROLL_BY(1) for (int unit = 0; unit < units(args); ++unit, cursor.advance()) {
+      UNROLL_BY(1) for (int unit = 0; unit < tiles_across(args.columns); ++unit, cursor.advance()) {
         await_barrier(cursor.free(), cursor.lap ^ 1);
         const int column = unit * TILE_COLUMNS + 8 * chunk;
         const uint4* x = opaque((const uint4*)(args.x + column));
@@ -148,7 +137,7 @@ struct Grouped {
     float bias[TILES][2] = {}, gains[TILES][2];
     UNROLL for (int i = 0; i < 2 * TILES; ++i) {
       const int row = min(tile * TILE_ROWS + 8 * i + int(lane / 4), args.outputs - 1);
-      const u64 rows_before = u64(batch.expert) * row_tiles(args) * TILE_ROWS;
+      const u64 rows_before = u64(batch.expert) * tiles_down(args.outputs) * TILE_ROWS;
       gains[i / 2][i % 2] =
           D::ROW_FACTORS ? D::row_gain(args.divisors[rows_before + row], gain) : gain;
     }
@@ -196,7 +185,7 @@ struct Grouped {
     if constexpr (CONSTANTS) constants = args.constants[batch.expert];
     float sums[TILES][WIDTH / 8][4] = {};
     A::start(sums);
-    UNROLL_BY(1) for (int unit = 0; unit < units(args); ++unit, cursor.advance()) {
+    UNROLL_BY(1) for (int unit = 0; unit < tiles_across(args.columns); ++unit, cursor.advance()) {
       const u8* weights = shared + WEIGHTS_AT + cursor.slot * WEIGHT_BYTES;
       const Stage stage = {shared + cursor.slot * INPUT_BYTES,
                            weights + warp * TILES * D::CODE_BYTES,

@@ -59,18 +59,14 @@ struct Persistent {
   static constexpr bool GATE_APART = GATED && !ROUTED;
   static constexpr int TILE_RUN = GATE_APART ? WARPS / 2 : WARPS;
 
-  static INLINE int row_tiles(const Arguments& args) {
-    return u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS;
-  }
-
   // Within its expert.
   static INLINE int first_row(const Arguments& args, int tile, u32 warp) {
-    const int tiles = row_tiles(args) >> GATE_APART;
+    const int tiles = tiles_down(args.outputs) >> GATE_APART;
     return (min(tile + int(warp % TILE_RUN), tiles - 1) + warp / TILE_RUN * tiles) * TILE_ROWS;
   }
 
   static INLINE u64 rows_before(const Arguments& args, Batch batch) {
-    return u64(batch.expert) * row_tiles(args) * TILE_ROWS;
+    return u64(batch.expert) * tiles_down(args.outputs) * TILE_ROWS;
   }
 
   // Calls body(piece, batch, first tile). Clusters that run together take the same 2,048 tokens,
@@ -104,12 +100,9 @@ struct Persistent {
 
   static INLINE void fetch_weights(const Arguments& args, u32 shared, Cursor cursor) {
     fetch(args, cursor, WEIGHT_BYTES, [&](u32 slot, u32 full, int unit, Batch batch, int tile) {
-      constexpr auto start = start_box<false, GATE_APART || ROUTED>;
       const u32 target = shared + WEIGHTS_AT + slot * WEIGHT_BYTES;
-      start(target, &args.code_map, unit * (E::CODE_BYTES / 8), tile, full, batch.expert);
-      if constexpr (!E::UNGROUPED)
-        start(target + GROUPS_AT, &args.group_map, unit * (E::GROUP_BYTES / 8), tile, full,
-              batch.expert);
+      start_tiles<E, false, GATE_APART || ROUTED>(target, GROUPS_AT, args, unit, tile, full,
+                                                  batch.expert);
     });
   }
 

@@ -43,7 +43,7 @@ struct Outputs {
   // What four neighbouring rows' sums are still to be multiplied by.
   static INLINE float4 row_gains(const Arguments& args, int expert, int output, float gain) {
     if constexpr (!E::ROW_FACTORS) return {gain, gain, gain, gain};
-    const int rows = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
+    const int rows = tiles_down(args.outputs) * TILE_ROWS;
     const float4 d = __ldg((const float4*)(args.divisors + u64(expert) * rows + output));
     return {E::row_gain(d.x, gain), E::row_gain(d.y, gain), E::row_gain(d.z, gain),
             E::row_gain(d.w, gain)};
@@ -138,8 +138,7 @@ quantdock_multiply(const __grid_constant__ Arguments<B::TMA> args) {
     if (batch.count == 0 || u32(batch.expert) >= args.expert_count) return await_previous_kernel();
   }
   const int expert = batch.expert;
-  const int units = u32(args.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
-  const int row_tiles = u32(args.outputs + TILE_ROWS - 1) / TILE_ROWS;
+  const int units = tiles_across(args.columns), row_tiles = tiles_down(args.outputs);
   const int begin = blockIdx.x * args.share;
   const int count = max(0, min(units - begin, args.share));
   const int turns = (count + TEAMS - 1 - team) / TEAMS;

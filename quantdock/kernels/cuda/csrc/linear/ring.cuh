@@ -99,12 +99,8 @@ struct EngineRing : S {
     const u32 target = shared_address(weights) + slot * S::WEIGHT_BYTES;
     const int unit = work.first_unit + turn * TEAMS;
     expect_bytes(full(slot), S::INPUT_BYTES + S::TEAM_TILES * (D::CODE_BYTES + D::GROUP_BYTES));
-    const auto start = [&](u32 to, const TensorMap& map, int bytes) {
-      start_box<S::STREAMED, S::GATE_APART>(to, &map, unit * (bytes / 8), work.first_tile,
-                                            full(slot));
-    };
-    start(target, args.code_map, D::CODE_BYTES);
-    if constexpr (!D::UNGROUPED) start(target + S::GROUPS_AT, args.group_map, D::GROUP_BYTES);
+    start_tiles<D, S::STREAMED, S::GATE_APART>(target, S::GROUPS_AT, args, unit, work.first_tile,
+                                               full(slot));
   }
 
   INLINE void start_inputs(int slot, int turn) const {

@@ -27,6 +27,16 @@ INLINE void start_box(u32 target, const void* map, int column, int row, u32 barr
 #undef COPY
 }
 
+// One unit of some tiles of the Encoding E: their codes, and `groups_at` further on any groups.
+template <typename E, bool READ_ONCE, bool STACK, typename Maps>
+INLINE void start_tiles(u32 target, int groups_at, const Maps& maps, int unit, int tile,
+                        u32 barrier, int level = 0) {
+  constexpr auto start = start_box<READ_ONCE, STACK>;
+  start(target, &maps.code_map, unit * (E::CODE_BYTES / 8), tile, barrier, level);
+  if constexpr (!E::UNGROUPED)
+    start(target + groups_at, &maps.group_map, unit * (E::GROUP_BYTES / 8), tile, barrier, level);
+}
+
 // A box into both blocks of a cluster, each of which counts it at its own barrier.
 INLINE void start_box_for_pair(u32 target, const void* map, int column, int row, u32 barrier) {
   asm volatile(
