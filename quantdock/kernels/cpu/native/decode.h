@@ -61,3 +61,41 @@ INLINE void decode(const char *from, int bits, Codebook codebook, const words *t
         steps[step] = codebook ? look_up(tables[0], codes) : codes;
     }
 }
+
+/* Where `bits` is no constant. At 8 bits, it joins the two planes. */
+INLINE void decode_any_width(const char *block, int bits, Codebook codebook, const words *tables,
+                             words steps[STEPS]) {
+    words high[STEPS];
+    if (bits == 2)
+        decode(block, 2, codebook, tables, steps);
+    else if (bits == 3)
+        decode(block, 3, codebook, tables, steps);
+    else if (bits == 5 && !codebook)
+        decode(block, 5, NO_CODEBOOK, tables, steps);
+    else if (bits == 6 && !codebook)
+        decode(block, 6, NO_CODEBOOK, tables, steps);
+    else
+        decode(block, 4, codebook, tables, steps);
+    if (bits == 8) {
+        decode(upper_plane(block, 8), 4, NO_CODEBOOK, tables, high);
+        UNROLL
+        for (int step = 0; step < STEPS; step++)
+            steps[step] |= high[step] << 4;
+    }
+}
+
+TARGET static void unpack_tiles(void *context, int64_t first, int64_t stop) {
+    const Codes call = *(const Codes *)context;
+    int bits = call.layer->bits;
+    for (int64_t row = first * TILE; row < stop * TILE; row += LANES) {
+        const uint32_t *block = words_of(&call, row);
+        for (int64_t column = 0; column < call.columns; column += BLOCK, block += bits * TILE) {
+            words steps[STEPS];
+            decode_any_width((const char *)block, bits, NO_CODEBOOK, NULL, steps);
+            for (int lane = 0; lane < LANES; lane++)
+                for (int step = 0; step < STEPS; step++)
+                    memcpy(call.codes + (row + lane) * call.columns + column + 4 * step,
+                           (const uint32_t *)&steps[step] + lane, 4);
+        }
+    }
+}

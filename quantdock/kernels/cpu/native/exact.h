@@ -15,23 +15,8 @@ INLINE void expand_block(const Matmul *matmul, const char *block, int first, int
     const words tables[2] = {repeat_table(matmul->tables[0]), repeat_table(matmul->tables[1])};
     int bits = matmul->layer->bits;
     for (int part = 0; part < PER_TILE; part++, block += sizeof(words)) {
-        words steps[STEPS], high[STEPS];
-        if (bits == 2)
-            decode(block, 2, codebook, tables, steps);
-        else if (bits == 3)
-            decode(block, 3, codebook, tables, steps);
-        else if (bits == 5 && !codebook)
-            decode(block, 5, NO_CODEBOOK, tables, steps);
-        else if (bits == 6 && !codebook)
-            decode(block, 6, NO_CODEBOOK, tables, steps);
-        else
-            decode(block, 4, codebook, tables, steps);
-        if (bits == 8) {
-            decode(upper_plane(block, 8), 4, NO_CODEBOOK, tables, high);
-            UNROLL
-            for (int step = 0; step < STEPS; step++)
-                steps[step] |= high[step] << 4;
-        }
+        words steps[STEPS];
+        decode_any_width(block, bits, codebook, tables, steps);
         const words *own = steps + first / 4;
         floats zero = terms->zeros[part] + (float)matmul->center;
         floats scale = terms->scales[part], offset = terms->offsets[part];

@@ -53,8 +53,7 @@ EXPORT Error qd_supports(const int64_t *wanted) {
 }
 
 EXPORT Error qd_select(const int64_t *wanted) {
-    Error error = qd_supports(wanted);
-    if (!error)
-        isa = if_supported(*wanted);
-    return error;
+    TRY(qd_supports(wanted));
+    isa = if_supported(*wanted);
+    return NULL;
 }

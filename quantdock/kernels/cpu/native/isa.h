@@ -3,11 +3,15 @@
 
 #include "common.h"
 
+#define EACH_LOOP(F)                                                                               \
+    F(prepare_tokens) F(multiply_tiles) F(multiply_exl3) F(mix_outputs) F(dense_rows)              \
+    F(look_up_rows) F(unpack_tiles) F(search_streams) F(write_tokens) F(attend_items)              \
+    F(write_low_bit) F(attend_low_bit_items) F(enter_layer) F(rotate_heads) F(enter_mlp)           \
+    F(gate_rows) F(leave_layer) F(round_expert_inputs) F(first_gpu_products) F(second_gpu_products)
+#define DECLARED(loop) Work *loop;
+
 typedef struct {
-    Work *prepare_tokens, *multiply_tiles, *multiply_exl3, *mix_outputs, *dense_rows, *look_up_rows;
-    Work *search_streams, *write_tokens, *attend_items, *write_low_bit, *attend_low_bit;
-    Work *enter_layer, *rotate_heads, *enter_mlp, *gate_rows, *leave_layer;
-    Work *round_expert_inputs, *first_gpu_products, *second_gpu_products;
+    EACH_LOOP(DECLARED)
     int token_step; /* a chunk of a multiple of this many tokens wastes nothing */
 } Isa;
 

@@ -1,4 +1,5 @@
 /* Checking a packed layer, and moving codes into and out of its blocks. */
+#include "isa.h"
 #include "layer.h"
 
 #ifdef __linux__
@@ -102,35 +103,6 @@ static inline void join_steps(const uint32_t *steps, uint32_t *words, int bits) 
     }
 }
 
-static inline uint32_t split_step(const uint32_t *words, int step, int bits) {
-    if (bits != 3 && bits != 8) {
-        int i = step * bits / 8, held = 8 - step * bits % 8;
-        uint32_t low = words[i * TILE] >> (8 - held) & in_each_byte(0, MIN(held, bits));
-        return held < bits ? low | (words[(i + 1) * TILE] << held & in_each_byte(held, bits)) : low;
-    }
-    int shift = 4 * (step % 2);
-    if (bits == 3 && step >= 6) {
-        uint32_t spare = (words[0] >> 3 & 0x11111111) | (words[TILE] >> 2 & 0x22222222) |
-                         (words[2 * TILE] >> 1 & 0x44444444);
-        return spare >> shift & 0x07070707;
-    }
-    uint32_t low = words[step / 2 * TILE] >> shift & (bits == 3 ? 0x07070707 : 0x0f0f0f0f);
-    return bits == 8 ? low | (words[(4 + step / 2) * TILE] >> shift & 0x0f0f0f0f) << 4 : low;
-}
-
-typedef struct {
-    Layer *layer;
-    int64_t layer_bytes;
-    uint8_t *codes; /* [rows, columns], padded to whole tiles and blocks */
-    int64_t rows, columns;
-} Codes;
-
-static inline uint32_t *words_of(const Codes *call, int64_t row) {
-    int64_t tile_words = call->columns / BLOCK * call->layer->bits * TILE;
-    return (uint32_t *)section(call->layer, call->layer->codes) + row / TILE * tile_words +
-           row % TILE;
-}
-
 static inline void pack_row(const Codes *call, int64_t row, int bits) {
     uint32_t *words = words_of(call, row), steps[STEPS];
     const uint8_t *codes = call->codes + row * call->columns, *end = codes + call->columns;
@@ -154,20 +126,6 @@ static void pack_tiles(void *context, int64_t first, int64_t stop) {
     }
 }
 
-static void unpack_tiles(void *context, int64_t first, int64_t stop) {
-    const Codes *call = context;
-    int bits = call->layer->bits;
-    for (int64_t row = first * TILE; row < stop * TILE; row++) {
-        const uint32_t *words = words_of(call, row);
-        for (int64_t column = 0; column < call->columns; column += BLOCK, words += bits * TILE) {
-            uint32_t steps[STEPS];
-            for (int step = 0; step < STEPS; step++)
-                steps[step] = split_step(words, step, bits);
-            memcpy(call->codes + row * call->columns + column, steps, BLOCK);
-        }
-    }
-}
-
 static Error move_codes(Codes *call, Work *work) {
     TRY(check_layer(call->layer, call->layer_bytes));
     REQUIRE(!is_exl3(call->layer), "EXL3 has no code for each weight");
@@ -179,7 +137,7 @@ static Error move_codes(Codes *call, Work *work) {
 }
 
 EXPORT Error qd_pack(Codes *call) { return move_codes(call, pack_tiles); }
-EXPORT Error qd_unpack(Codes *call) { return move_codes(call, unpack_tiles); }
+EXPORT Error qd_unpack(Codes *call) { return move_codes(call, isa->unpack_tiles); }
 
 typedef struct {
     uintptr_t start, bytes;

@@ -93,6 +93,13 @@ typedef struct {
     Rows weight, x, y;
 } Dense;
 
+typedef struct {
+    Layer *layer;
+    int64_t layer_bytes;
+    uint8_t *codes; /* [rows, columns], padded to whole tiles and blocks */
+    int64_t rows, columns;
+} Codes;
+
 /* Each array is followed by its length. */
 typedef struct {
     const float *weights; /* [streams][STREAM] */
@@ -118,6 +125,12 @@ Error qd_multiply(const Multiply *call);
 
 static inline const char *section(const Layer *layer, int64_t offset) {
     return (const char *)layer + offset;
+}
+
+static inline uint32_t *words_of(const Codes *call, int64_t row) {
+    int64_t tile_words = call->columns / BLOCK * call->layer->bits * TILE;
+    return (uint32_t *)section(call->layer, call->layer->codes) + row / TILE * tile_words +
+           row % TILE;
 }
 
 static inline int64_t zero_width(int64_t bits) { return bits == 8 ? 2 : 1; }

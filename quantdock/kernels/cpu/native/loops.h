@@ -11,26 +11,10 @@
 #include "stages.h"
 #include "tiles.h"
 
+#define DEFINED(loop) .loop = loop,
+
 const Isa ISA = {
-    .prepare_tokens = prepare_tokens,
-    .multiply_tiles = multiply_tiles,
-    .multiply_exl3 = multiply_exl3,
-    .mix_outputs = mix_outputs,
-    .search_streams = search_streams,
-    .dense_rows = dense_rows,
-    .look_up_rows = look_up_rows,
-    .write_tokens = write_tokens,
-    .attend_items = attend_items,
-    .write_low_bit = write_low_bit,
-    .attend_low_bit = attend_low_bit_items,
-    .enter_layer = enter_layer,
-    .rotate_heads = rotate_heads,
-    .enter_mlp = enter_mlp,
-    .gate_rows = gate_rows,
-    .leave_layer = leave_layer,
-    .round_expert_inputs = round_expert_inputs,
-    .first_gpu_products = first_gpu_products,
-    .second_gpu_products = second_gpu_products,
+    EACH_LOOP(DEFINED)
 #ifdef USES_AMX
     .token_step = AMX_TOKENS,
 #else

@@ -31,7 +31,7 @@ static Error run_step(LowBitStep *step, const Attention *call) {
         give_tickets(write, &call->batch, step->tickets);
         parallel_for(isa->write_low_bit, step, tokens * pages->heads, width * width / 8);
     }
-    parallel_for(isa->attend_low_bit, step, step->items.count,
+    parallel_for(isa->attend_low_bit_items, step, step->items.count,
                  step->items.cost / 2 + width * width);
     return NULL;
 }
