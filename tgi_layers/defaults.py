@@ -33,9 +33,14 @@ _TERAFLOPS = {
 }
 
 
+def stated_settings(config: Config) -> Config:
+    """TGI knows each setting by one spelling, in one place."""
+    stated = config.get("quantization_config")
+    return stated if isinstance(stated, Mapping) else {}
+
+
 def is_discarded(config: Config, path: Path) -> bool:
-    quantization = config.get("quantization_config")
-    label = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
+    label = stated_settings(config).get("quant_method")
     return label not in (None, *TGI_METHODS) or not _is_bare_utf8(path)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from quantdock.checkpoint.config.names import has_token_rows, is_embedding, is_expert, is_head
 from quantdock.checkpoint.config.scheme import WHOLE
@@ -14,6 +13,7 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.errors import QuantdockError
 from quantdock.weight.packing import unpack_bits
 from tgi_layers import defaults, models
+from tgi_layers.defaults import stated_settings
 from tgi_layers.methods import ANY_FORMAT, OUR_METHODS, TGI_METHODS
 
 _FORMAT_OF_TGI_METHOD = {"gptq": "gptq", "awq": "awq_gemm", "marlin": "marlin"}
@@ -37,7 +37,7 @@ def open_packed(folder: Path, quantize: str | None) -> Checkpoint | None:
     if not holds_packed_layers(folder):
         return None
     checkpoint = Checkpoint(folder)
-    own = _stated_settings(checkpoint).get("quant_method") if checkpoint.spec else None
+    own = stated_settings(checkpoint.config).get("quant_method") if checkpoint.spec else None
     if quantize not in (None, own, *_FORMAT_OF_TGI_METHOD):
         raise QuantdockError(
             f"{folder} is already quantized ({checkpoint.describe()}): drop --quantize {quantize}"
@@ -57,25 +57,14 @@ def checkpoint_refusal(checkpoint: Checkpoint, launch: Launch | None = None) -> 
     if checkpoint.spec is None:
         return None
     if launch is None:  # TGI's launcher takes --quantize from config.json
-        label = _stated_settings(checkpoint).get("quant_method")
+        label = stated_settings(checkpoint.config).get("quant_method")
         launch = Launch(label if label in TGI_METHODS else None)
     return next((f"TGI {each}" for each in _refusals(checkpoint, checkpoint.spec, launch)), None)
-
-
-def _stated_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """TGI knows each setting by one spelling, in one place."""
-    stated = checkpoint.config.get("quantization_config")
-    return stated if isinstance(stated, dict) else {}
 
 
 def _is_read_dense(layer: str) -> bool:
     is_table = is_head(layer) or is_embedding(layer) or has_token_rows(layer)
     return is_table or models.is_read_directly(layer)
-
-
-def _dense_modules(checkpoint: Checkpoint) -> list[str]:
-    stated = _stated_settings(checkpoint).get("modules_to_not_convert")
-    return list(map(str, stated)) if isinstance(stated, list) else []
 
 
 def _open_as(folder: Path, method: str) -> Checkpoint:
@@ -94,7 +83,7 @@ def _open_as(folder: Path, method: str) -> Checkpoint:
 
 def _refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[str]:
     """Cheapest first: the last ones read tensors."""
-    config, label = checkpoint.config, _stated_settings(checkpoint).get("quant_method")
+    config, label = checkpoint.config, stated_settings(checkpoint.config).get("quant_method")
     if label not in TGI_METHODS and (label or launch.quantize is None):
         yield f"does not know the method {label!r}" if label else "finds no method in config.json"
     if isinstance(checkpoint, Rearranged):
@@ -120,7 +109,7 @@ def _refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[st
 
 def _layout_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[str]:
     """For GPTQ, AWQ and Marlin."""
-    stated, layers = _stated_settings(checkpoint), checkpoint.layers
+    stated, layers = stated_settings(checkpoint.config), checkpoint.layers
     label = stated.get("quant_method")
     method = launch.quantize or label
     converts_awq = method == "gptq" and label == "awq" and spec.format == "awq_gemm"
@@ -152,8 +141,9 @@ def _scheme_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iter
 
 
 def _layer_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Iterator[str]:
+    skipped = stated_settings(checkpoint.config).get("modules_to_not_convert")
     for name, layer in checkpoint.layers.items():
-        if any(part in name for part in _dense_modules(checkpoint)):
+        if isinstance(skipped, list) and any(str(part) in name for part in skipped):
             yield f"would take {name} for one of modules_to_not_convert"
         size = layer.group_size
         if size < layer.in_features and layer.in_features % (size * launch.shards):
@@ -170,7 +160,7 @@ def _layer_refusals(checkpoint: Checkpoint, spec: Spec, launch: Launch) -> Itera
 
 def _tensor_refusals(checkpoint: Checkpoint, spec: Spec) -> Iterator[str]:
     zeros, config, headers = checkpoint.zero_points, checkpoint.config, checkpoint.files.headers
-    stated = _stated_settings(checkpoint)
+    stated = stated_settings(checkpoint.config)
     if zeros.convention == "v2" or zeros.all_ones:
         yield f"would misread these {zeros.convention} zero points"
     if checkpoint.has_act_order and stated.get("desc_act") is not True:

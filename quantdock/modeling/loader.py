@@ -147,14 +147,11 @@ def _refuse_gaps(model: PreTrainedModel, checkpoint: Checkpoint, report: dict[st
     for entry in report["mismatched_keys"]:
         name = entry if isinstance(entry, str) else entry[0]
         raise QuantdockError(f"{folder}: the shape of {name} contradicts config.json")
-    missing = sorted(report["missing_keys"])
-    if (
-        not model.can_generate() and model.base_model is not model
-    ):  # a new task's head starts random
+    missing = report["missing_keys"]
+    if not model.can_generate() and model.base_model is not model:  # a new head starts random
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
     if missing:
-        more = f" and {len(missing) - 1} more are" if len(missing) > 1 else " is"
-        raise QuantdockError(f"{folder}: the tensor {missing[0]}{more} missing")
+        raise QuantdockError(f"{folder}: the files are missing the tensor {some(missing)}")
     if checkpoint.layers:
         _account_for(sorted(report["unexpected_keys"]), model, checkpoint)
     else:

@@ -8,40 +8,32 @@ from torch import Tensor, nn
 from quantdock.errors import QuantdockError
 from quantdock.layers.experts import Expert, QuantExperts
 
+_PARTS = "gate_proj", "up_proj", "down_proj"
+
 
 class RoutedLayer(nn.Module):
     """Does the work of ``SparseMoELayer``. TGI sums the ranks' outputs."""
 
     def __init__(
         self,
-        *,
-        prefix: str,
-        weights: Any,
-        n_experts: int,
-        gate_proj_name: str = "gate_proj",
-        up_proj_name: str = "up_proj",
-        down_proj_name: str = "down_proj",
         scoring_func: str | None = None,
         e_score_correction_bias: Tensor | None = None,
-        **routing: Any,
+        **settings: Any,
     ) -> None:
+        """``settings`` are the other arguments, which ``DenseMoELayer`` takes too."""
         super().__init__()
+        prefix, weights = settings["prefix"], settings["weights"]
         if scoring_func not in (None, "softmax") or e_score_correction_bias is not None:
             raise QuantdockError(
                 f"{prefix}: {scoring_func} routing with a correction bias, as in DeepSeek-V3, "
                 "is not supported on packed experts in TGI: serve it with vLLM"
             )
-        self._routing = routing
+        self._routing = {name: value for name, value in settings.items() if name != "weights"}
         self.dense: nn.Module | None = None
-        parts = {
-            "gate_proj_name": gate_proj_name,
-            "up_proj_name": up_proj_name,
-            "down_proj_name": down_proj_name,
-        }
-        names = [[f"{prefix}.{i}.{part}" for part in parts.values()] for i in range(n_experts)]
+        parts = [settings.get(f"{part}_name", part) for part in _PARTS]
+        names = [[f"{prefix}.{i}.{part}" for part in parts] for i in range(settings["n_experts"])]
         if not all(weights.loader.packed_layer(weights, name) for each in names for name in each):
-            layout = {"prefix": prefix, "weights": weights, "n_experts": n_experts, **parts}
-            self.dense = tgi.DenseMoELayer(**layout, **routing)
+            self.dense = tgi.DenseMoELayer(**settings)
             return
         experts = (
             Expert(

@@ -49,11 +49,9 @@ class TensorSource:
         return _Slice(self, name)
 
     def shape(self, name: str) -> list[int]:
-        if (layer := self.packed_layer(name)) is None:
-            return list(self.checkpoint.files.headers[name].shape)
-        info = self.checkpoint.layers[layer]
-        shape = [info.out_features, info.in_features]
-        return shape[::-1] if is_embedding(layer) else shape
+        layer = self.packed_layer(name)
+        shape = list(self.checkpoint.shape(layer or name))
+        return shape[::-1] if layer and is_embedding(layer) else shape
 
 
 @dataclass(frozen=True)

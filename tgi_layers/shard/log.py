@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 from quantdock.errors import CheckpointWarning
 from tgi_layers.server import PACKAGE
@@ -25,9 +26,6 @@ class _TgiHandler(logging.Handler):
 @contextmanager
 def logging_to_tgi() -> Iterator[None]:
     """The launcher shows only what reaches TGI's own logger."""
-    handler, level, propagates = _TgiHandler(), logger.level, logger.propagate
-    logger.propagate = False
-    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     show = warnings.showwarning
 
@@ -37,11 +35,8 @@ def logging_to_tgi() -> Iterator[None]:
         else:
             show(message, category, *rest, **named)
 
-    warnings.showwarning = show_in_log
-    try:
+    with (
+        mock.patch.multiple(logger, handlers=[*logger.handlers, _TgiHandler()], propagate=False),
+        mock.patch.object(warnings, "showwarning", show_in_log),
+    ):
         yield
-    finally:
-        warnings.showwarning = show
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagates

@@ -118,8 +118,7 @@ def make_plan(
     """The plan, and the dtype for TGI: None where its own choice stands."""
     if not plan.enabled():
         return None, choices.dtype
-    stated = config.get("quantization_config")
-    method = launch.quantize or (stated.get("quant_method") if isinstance(stated, dict) else None)
+    method = launch.quantize or defaults.stated_settings(config).get("quant_method")
     engine = _engine(config, device, is_ours=is_ours, method=method, has_flash=launch.has_flash)
     if not launch.has_flash:
         choices = replace(choices, backend=None)

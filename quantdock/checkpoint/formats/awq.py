@@ -28,14 +28,7 @@ _OFFSETS = ("qzeros", "scaled_zeros")  # AutoAWQ's name and llm-awq's, for -scal
 def _weight(geometry: Geometry, codes: Tensor, scales: Tensor, zeros: Tensor) -> Weight:
     """From [N, K] codes, and scales and zeros that may be padded beyond G."""
     scales, zeros = narrowed(scales[:, : geometry.groups]), zeros[:, : geometry.groups]
-    return Weight(
-        4,
-        geometry.group_size,
-        geometry.in_features,
-        codes.contiguous(),
-        scales,
-        zeros.short().contiguous(),
-    )
+    return geometry.weight(codes.contiguous(), scales, zeros=zeros.short().contiguous())
 
 
 def _unpack_gemm(words: Tensor) -> Tensor:

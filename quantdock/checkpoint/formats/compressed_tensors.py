@@ -121,7 +121,7 @@ def group_index(layer: StoredLayer, geometry: Geometry) -> Tensor | None:
 
 
 def _weight(layer: StoredLayer, geometry: Geometry, codes: Tensor, straddles: bool) -> Weight:
-    bits, size, outputs, inputs = geometry
+    bits, outputs = geometry.bits, geometry.out_features
     middle = 1 << (bits - 1)
     by_row = scales.by_row(narrowed(layer.load("weight_scale")), layer, geometry)
     if _ZEROS not in layer.headers:
@@ -130,7 +130,7 @@ def _weight(layer: StoredLayer, geometry: Geometry, codes: Tensor, straddles: bo
         zeros = _unpack(layer.load(_ZEROS).T.contiguous(), bits, outputs, straddles).T.short()
     else:
         zeros = _unsigned(scales.by_row(layer.load(_ZEROS), layer, geometry), bits, _ZEROS)
-    weight = Weight(bits, size, inputs, codes, by_row.contiguous(), zeros.short().contiguous())
+    weight = geometry.weight(codes, by_row.contiguous(), zeros=zeros.short().contiguous())
     index = group_index(layer, geometry)
     return weight if index is None else sort_into_groups(weight, index)
 

@@ -48,14 +48,8 @@ def _read_fp8(layer: StoredLayer, geometry: Geometry) -> Weight:
     stored = layer.load(suffix := layer.one_of(_FP8_SCALES))
     if stored.dtype in _EXPONENTS:
         damage.check_finite(suffix, stored := floats.mxfp4_scales(stored))
-    return Weight(
-        8,
-        geometry.group_size,
-        geometry.in_features,
-        codes,
-        scales.by_row(narrowed(stored).float(), layer, geometry).contiguous(),
-        codebook=floats.float_codebook(8, codes.device),
-    )
+    by_row = scales.by_row(narrowed(stored).float(), layer, geometry).contiguous()
+    return geometry.weight(codes, by_row, codebook=floats.float_codebook(8, codes.device))
 
 
 def _fp4_codes(headers: Mapping[str, Header]) -> str:
@@ -76,8 +70,7 @@ def _fp4(layer: StoredLayer, geometry: Geometry, by_row: Tensor, divisors: Tenso
     damage.check_finite("weight_scale", by_row)
     codes = unpack_bits(layer.load(_fp4_codes(layer.headers)), 4)
     codebook = floats.float_codebook(4, codes.device)
-    size, inputs = geometry.group_size, geometry.in_features
-    return Weight(4, size, inputs, codes, by_row, codebook=codebook, divisors=divisors)
+    return geometry.weight(codes, by_row, codebook=codebook, divisors=divisors)
 
 
 def _measure_nvfp4(layer: StoredLayer) -> Geometry:

@@ -29,6 +29,9 @@ class Geometry(NamedTuple):
     def groups(self) -> int:
         return -(-self.in_features // self.group_size)
 
+    def weight(self, codes: Tensor, scales: Tensor, **parts: Any) -> Weight:
+        return Weight(self.bits, self.group_size, self.in_features, codes, scales, **parts)
+
 
 @dataclass(frozen=True)
 class StoredLayer:

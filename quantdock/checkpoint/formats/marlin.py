@@ -54,7 +54,7 @@ def _read(codes: str, scales: str, layer: StoredLayer, geometry: Geometry) -> We
     matrix = tiles.permute(_TO_MATRIX).reshape(geometry.out_features, geometry.in_features)
     steps = narrowed(_swap_scale_order(layer.load(scales)).T)
     zeros = torch.full_like(steps, ZERO, dtype=torch.int16)
-    return Weight(4, geometry.group_size, geometry.in_features, matrix, steps, zeros)
+    return geometry.weight(matrix, steps, zeros=zeros)
 
 
 def refusals(weight: Weight) -> list[str]:

@@ -96,13 +96,13 @@ def _check_rotation(rotation: Rotation) -> None:
 
 
 def read(layer: StoredLayer, geometry: Geometry) -> Weight:
-    bits, size, _, inputs = geometry
+    bits, size = geometry.bits, geometry.group_size
     kind, codebook = cast(RotationKind, layer.variant), layer.load("codebook")
     rotation = Rotation(kind, size, layer.load("input_scales"), layer.load("rotation"))
     (_check_tables if codebook.ndim == 2 else check_levels)(codebook)
     _check_rotation(rotation)
     codes, scales = unpack_bits(layer.load("codes"), bits), narrowed(layer.load("scales"))
-    return Weight(bits, size, inputs, codes, scales, codebook=codebook, rotation=rotation)
+    return geometry.weight(codes, scales, codebook=codebook, rotation=rotation)
 
 
 def refusals(weight: Weight) -> list[str]:

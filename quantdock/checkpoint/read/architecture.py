@@ -56,7 +56,7 @@ def check_against_model(checkpoint: Checkpoint, model: Any = None) -> Checkpoint
     strays = []
     for stored, name in unplaced:
         if stack := _stack_of(name, expected):
-            gathered[stack,][stored] = _shape(checkpoint, stored)
+            gathered[stack,][stored] = checkpoint.shape(stored)
             found.add(stack)
         elif _is_inside(name, modules) and not is_for_another_host(model, stored):
             strays.append(stored)
@@ -116,15 +116,9 @@ def model_of(checkpoint: Checkpoint) -> Any:
 def _tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, str, Shape]]:
     """Each tensor or packed layer: its name here, its name in the dense model, and its shape."""
     for stored in checkpoint.dense_names:
-        yield stored, stored, _shape(checkpoint, stored)
+        yield stored, stored, checkpoint.shape(stored)
     for stored in checkpoint.layers:
-        yield stored, f"{usual_name(stored)}.weight", _shape(checkpoint, stored)
-
-
-def _shape(checkpoint: Checkpoint, stored: str) -> Shape:
-    if (layer := checkpoint.layers.get(stored)) is not None:
-        return layer.out_features, layer.in_features
-    return checkpoint.files.headers[stored].shape
+        yield stored, f"{usual_name(stored)}.weight", checkpoint.shape(stored)
 
 
 def _check_tensor(checkpoint: Checkpoint, stored: str, shape: Shape, wanted: torch.Tensor) -> None:

@@ -137,6 +137,11 @@ class Checkpoint:
             damage.check_scales("it", scales, may_be_dead=is_expert(name) and tensor.ndim == 2)
             return fp8.dequantize(tensor, scales, self.spec.fp8_block if self.spec else None)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of a tensor, or of a packed layer's matrix."""
+        layer = self.layers.get(name)
+        return (layer.out_features, layer.in_features) if layer else self.files.headers[name].shape
+
     def checked(self, name: str, tensor: Tensor) -> Tensor:
         """The same tensor, whoever has read it, unless its values show damage."""
         with naming(self.folder):

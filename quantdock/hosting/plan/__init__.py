@@ -139,17 +139,11 @@ def _choose_attention(
             f"{engine.name} has no attention on {device} that applies {cap} ({listed}): "
             "lift one of these limits, or use another GPU or engine"
         )
-    preferred = choices.preferred_backend
-    for backend in usable:
-        if backend.name == preferred:
-            return _Attention(backend.name, f"preferred, and applies {cap}", backend.warning)
-    best = usable[0]
-    passed_over = engine.backends[: engine.backends.index(best)]
-    notes = {backend.name: f"{backend.name} {refusals[backend.name]}" for backend in passed_over}
-    if preferred:
-        why = refusals.get(preferred, "is not offered here")
-        notes[preferred] = f"the preferred {preferred} {why}"
-    return _Attention(best.name, ", ".join([f"applies {cap}", *notes.values()]), best.warning)
+    ranked = sorted(engine.backends, key=lambda each: each.name != choices.preferred_backend)
+    best = next(backend for backend in ranked if backend in usable)
+    notes = [f"{each.name} {refusals[each.name]}" for each in ranked[: ranked.index(best)]]
+    reason = "preferred, and " * (best.name == choices.preferred_backend) + f"applies {cap}"
+    return _Attention(best.name, ", ".join([reason, *notes]), best.warning)
 
 
 def _explicit_attention(

@@ -175,7 +175,7 @@ def _refuse_foreign_methods(configs: Configs) -> None:
             raise UnsupportedFormat(
                 f"{origin}: quant_method {value!r:.60} is not supported; "
                 "quantdock reads gptq, omniquant, awq, marlin, rotorquant, compressed-tensors, "
-                "auto-round, fp8 and exl3"
+                "auto-round, fp8, modelopt, mxfp4 and exl3"
             )
 
 

@@ -111,10 +111,9 @@ def _true_zeros(layer: StoredLayer, geometry: Geometry) -> Tensor:
 
 
 def read(layer: StoredLayer, geometry: Geometry) -> Weight:
-    bits, size, _, inputs = geometry
     scales = narrowed(layer.load("scales").T)
-    codes = unpack_bits(layer.load("qweight").T, bits)
-    weight = Weight(bits, size, inputs, codes, scales, _true_zeros(layer, geometry).T.contiguous())
+    codes = unpack_bits(layer.load("qweight").T, geometry.bits)
+    weight = geometry.weight(codes, scales, zeros=_true_zeros(layer, geometry).T.contiguous())
     index = _checked_group_index(layer, geometry)
     return weight if index is None else sort_into_groups(weight, index)
 

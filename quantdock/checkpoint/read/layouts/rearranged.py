@@ -91,9 +91,8 @@ class Rearranged(Checkpoint):
 
     def _add_tensor_of(self, name: str, parts: Sequence[str], pieces: Sequence[Piece]) -> None:
         source, headers = self._source, self.files.headers
-        shapes = [headers[n].shape if n in headers else weight_shape(source, n) for n in parts]
         first = next(part for part in parts if part not in source.layers)
-        shape = self._joined(name, [each or () for each in shapes], pieces)
+        shape = self._joined(name, list(map(source.shape, parts)), pieces)
         origin = headers[first].origin or Origin(first)
         headers[name] = replace(headers[first], shape=shape, origin=origin)
         self._made.add(name)

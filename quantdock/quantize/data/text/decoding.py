@@ -5,9 +5,7 @@ import io
 import json
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
@@ -28,16 +26,11 @@ def suffix_of(path: Path) -> str:
     return (Path(path.stem) if infer_compression(path.name) else path).suffix.lower()
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with path.open("rb") as file:
-        yield compr[infer_compression(path.name)](file, mode="r")
-
-
 def pieces(path: Path) -> Iterator[str]:
     """With line ends as ``\\n``, and without the byte-order marks that joined files have inside."""
     advice = "save it as UTF-8 text, CSV, JSON Lines or Parquet"
-    with _opened(path) as file:
+    with path.open("rb") as stored:
+        file = compr[infer_compression(path.name)](stored, mode="r")
         data, line = file.read(_PIECE_BYTES), 1
         refuse_lfs_pointer(path, data)
         characters = codecs.getincrementaldecoder(json.detect_encoding(data))()
