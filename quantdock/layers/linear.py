@@ -1,19 +1,25 @@
 """A quantized linear layer as a module, on the kernel that suits its device."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from quantdock.kernels import choose_kernel, kernel_named
-from quantdock.layers import gradients, operators
+from quantdock.layers import operators
 from quantdock.weight import Weight
-from quantdock.weight.sharding import join_outputs
+from quantdock.weight.sharding import cut_outputs, join_outputs
 
 # On the same packed tensors. Rounded activations put a model's gradients off by several percent.
 _EXACT_TWINS = {"cpu": "cpu-exact", "cuda-8bit": "cuda"}
+_DECODED_AT_ONCE = 1 << 24  # weights; bounds the scratch for a large vocabulary
+# An operator, which is what torch.compile can trace, takes a number but not a module.
+_layers: WeakValueDictionary[int, "KernelWeight"] = WeakValueDictionary()
+_handles = itertools.count()
 
 
 class KernelWeight(nn.Module):
@@ -24,12 +30,16 @@ class KernelWeight(nn.Module):
     def __init__(self, weight: Weight, dtype: torch.dtype, kernel: str | None = None) -> None:
         super().__init__()
         self._requested_kernel = kernel
-        self.handle = gradients.new_handle(self)
+        self._register()
         self._pack(weight, dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.handle = gradients.new_handle(self)  # a copy may move or outlive its original
+        self._register()  # a copy may move or outlive its original
+
+    def _register(self) -> None:
+        self.handle = next(_handles)
+        _layers[self.handle] = self
 
     def _pack(self, weight: Weight, dtype: torch.dtype) -> None:
         device, layout = weight.codes.device, weight.layout
@@ -64,12 +74,9 @@ class KernelWeight(nn.Module):
         if torch.is_grad_enabled() and (
             self.may_train or x.requires_grad or (bias is not None and bias.requires_grad)
         ):
-            result: Tensor = gradients.Multiply.apply(x, bias, self)
+            result: Tensor = _Frozen.apply(x, bias, self)
             return result
         return self._multiply(x, bias, self.kernel)
-
-    def multiply_exactly(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self._multiply(x, bias, _EXACT_TWINS.get(self.kernel, self.kernel))
 
     def _multiply(self, x: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
         if torch.compiler.is_compiling():
@@ -83,6 +90,46 @@ class KernelWeight(nn.Module):
         if (target.device, target.dtype) != (self.device, self.dtype):
             self._pack(self.unpack().to(target.device), target.dtype)
         return self
+
+
+class _Frozen(torch.autograd.Function):
+    """A packed layer is not trained, so only its input and its bias have gradients."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, bias: Tensor | None, layer: KernelWeight) -> Tensor:
+        context.layer = layer  # which also keeps it alive until the backward pass
+        return layer._multiply(x, bias, _EXACT_TWINS.get(layer.kernel, layer.kernel))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        layer, (of_input, of_bias, _) = context.layer, context.needs_input_grad
+        inputs = layer.layout.in_features
+        return (
+            _input_gradient(gradient, layer.handle, inputs) if of_input else None,
+            gradient.sum(0) if of_bias else None,
+            None,
+        )
+
+
+@torch.library.custom_op("quantdock::input_gradient", mutates_args=())
+def _input_gradient(gradient: Tensor, handle: int, in_features: int) -> Tensor:
+    """Decodes the layer anew, so that training holds one dense layer at a time."""
+    weight = _layers[handle].unpack()
+    dtype = gradient.dtype if gradient.is_cuda else torch.float32
+    result = gradient.new_zeros(len(gradient), in_features, dtype=torch.float32)
+    step = max(1, _DECODED_AT_ONCE // in_features)
+    with torch.autocast(gradient.device.type, enabled=False):
+        for start in range(0, weight.out_features, step):
+            stop = min(start + step, weight.out_features)
+            rows = weight if step >= weight.out_features else cut_outputs(weight, start, stop)
+            result += gradient[:, start:stop].to(dtype) @ rows.dequantize(dtype)
+    return result.to(gradient.dtype)
+
+
+@_input_gradient.register_fake
+def _input_gradient_shape(gradient: Tensor, handle: int, in_features: int) -> Tensor:
+    return gradient.new_empty(gradient.shape[0], in_features)
 
 
 class QuantLinear(nn.Module):

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from quantdock.layers import gradients
+from quantdock.layers import linear
 from quantdock.layers.linear import QuantLinear
 from quantdock.weight.sharding import cut_inputs
 from quantdock.weight.synthetic import random_weight
@@ -52,7 +52,7 @@ def test_gradients_on_the_gpu(kind, dtype):
 
 
 def test_fused_shards_in_bfloat16_decoded_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(gradients, "_DECODED_AT_ONCE", 1000)
+    monkeypatch.setattr(linear, "_DECODED_AT_ONCE", 1000)
     weights = [cut_inputs(weight_of(kind), 0, 64) for kind in ("act-order", "8-bit", "butterfly")]
     assert_gradients(QuantLinear(weights, dtype=torch.bfloat16), weights, torch.bfloat16, 1e-2)
 
