@@ -15,7 +15,7 @@ def register() -> None:
         gguf.let_other_plugin_register()
         patches.install()
         if "gptqmodel" in sys.modules:  # it is what starts this engine
-            patches.install(patches.GPTQMODEL)
+            patches.install(gptqmodel.generate)
             gptqmodel.stop_engines_at_exit()
         with features.failing_safe(features.PACKED):
             from vllm_plugin import config

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from quantdock.errors import QuantdockError
-from quantdock.hosting.patching import Features
+from quantdock.hosting.patching import Features, Original, Patch
 
 FEATURES = Features("vLLM", "0.35 and 0.36")
 require = FEATURES.require
@@ -92,6 +93,23 @@ def lose(feature: str, difference: str) -> None:
         FEATURES.lose([feature], difference)
         cost = _costs.get(feature, "what needs it is refused")
         logger.warning("quantdock: %s. Without it, %s", FEATURES.refusal(feature), cost)
+
+
+def patch(
+    target: str, *features: str, agrees: Callable[[Original], bool] | None = None
+) -> Callable[[Original], Patch]:
+    """Makes a function the `Patch` of ``target``, for the reason that its docstring gives.
+
+    It takes the original first. ``target`` must have its other named parameters, but for those
+    before a ``/``.
+    """
+
+    def of(function: Original) -> Patch:
+        _, *own = inspect.signature(function).parameters.values()
+        named = (p.name for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        return Patch(target, function, features, function.__doc__ or "", tuple(named), agrees)
+
+    return of
 
 
 @contextlib.contextmanager

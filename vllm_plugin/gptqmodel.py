@@ -5,11 +5,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from vllm_plugin import features
+
 _RENAMED = {"max_length": "max_tokens", "min_length": "min_tokens", "num_return_sequences": "n"}
 
 
-def generate(original: Callable[..., Any], model: Any, *inputs: Any, **options: Any) -> Any:
-    """The older call, ``prompts=`` with ``max_length=``, samples and gives request outputs."""
+@features.patch("gptqmodel.models.base:BaseQModel.generate", features.OLDER_CALLS)
+def generate(original: Callable[..., Any], model: Any, /, *inputs: Any, **options: Any) -> Any:
+    """GPTQModel refuses the call that its own examples for vLLM once made.
+
+    That one, ``prompts=`` with ``max_length=``, samples and gives request outputs.
+    """
     from vllm import LLM, SamplingParams
 
     is_older = "prompts" in options and options.get("max_length") is not None

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
 from quantdock import __version__
 from quantdock.hosting import plan
-from quantdock.hosting.patching import Patch
+from quantdock.hosting.patching import Original
 from vllm_plugin import features, metrics, patches
 from vllm_plugin.metrics import Reading
 from vllm_plugin.speed import ATTENTION_VARIABLE, draft_heads, steps
-
-Original = Callable[..., Any]
 
 PATIENCE = 2  # seconds. A scrape during a longer step shows the readings before it
 _SWITCHES = {
@@ -152,17 +150,21 @@ def _appending(app: Any) -> Any:
     return handle
 
 
+@features.patch("vllm.entrypoints.serve.instrumentator.metrics:attach_router", features.METRICS)
 def _attach_router(original: Original, app: Any) -> None:
+    """vLLM's own metrics come from its scheduler, and none from its workers."""
     original(app)
     app.add_middleware(_appending)
 
 
+@features.patch("vllm.engine.arg_utils:EngineArgs.create_engine_config", features.METRICS)
 def _announce(
-    original: Original, args: Any, usage_context: Any = None, *more: Any, **named: Any
+    original: Original, args: Any, /, usage_context: Any = None, *more: Any, **named: Any
 ) -> Any:
+    """A plugin is loaded in every process, and is not told which of them is the server."""
     features.logger.info("quantdock %s", __version__)
     if getattr(usage_context, "name", "") == "OPENAI_API_SERVER":
-        patches.install(_SERVER)
+        patches.install(_attach_router)
     return original(args, usage_context, *more, **named)
 
 
@@ -170,21 +172,7 @@ def register() -> None:
     from vllm.v1.worker.worker_base import WorkerBase
 
     WorkerBase.quantdock_readings = _read_worker
-    patches.install(_ANNOUNCE)
+    patches.install(_announce)
 
 
-_ANNOUNCE = Patch(
-    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-    _announce,
-    (features.METRICS,),
-    "A plugin is loaded in every process, and is not told which of them is the server.",
-    ("usage_context",),
-)
-_SERVER = Patch(
-    "vllm.entrypoints.serve.instrumentator.metrics:attach_router",
-    _attach_router,
-    (features.METRICS,),
-    "vLLM's own metrics come from its scheduler, and none from its workers.",
-    ("app",),
-)
-PATCHES = _ANNOUNCE, _SERVER
+PATCHES = _announce, _attach_router

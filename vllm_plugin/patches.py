@@ -1,8 +1,7 @@
-"""The functions of vLLM that the plugin wraps. The table is at the end."""
+"""The functions of vLLM that the plugin wraps. Each says why, and the end says when."""
 
 import contextlib
 import functools
-from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,18 @@ import torch
 
 from quantdock.checkpoint.store.files import read_json
 from quantdock.errors import QuantdockError
-from quantdock.hosting.patching import Patch
+from quantdock.hosting.patching import Original, Patch
 from quantdock.hosting.plan import Model, enabled
 from quantdock.hosting.plan.facts import AMPERE
-from vllm_plugin import features, gptqmodel
-from vllm_plugin.features import failing_safe
+from vllm_plugin import features
+from vllm_plugin.features import failing_safe, patch
 from vllm_plugin.loading import sources
 from vllm_plugin.offload import settings as offloading
 from vllm_plugin.routing import decision, gguf
 from vllm_plugin.speed import draft_heads, steps, verification
 
-Original = Callable[..., Any]
+_LOADERS = "vllm.model_executor.model_loader"
+_GPU_WORKER = "vllm.v1.worker.gpu"
 
 _engine_args: ContextVar[Any] = ContextVar("engine_args", default=None)
 _target: ContextVar[Any] = ContextVar("target", default=None)  # while its draft is configured
@@ -29,12 +29,12 @@ _target: ContextVar[Any] = ContextVar("target", default=None)  # while its draft
 
 def install(*patches: Patch) -> None:
     """By default, those that every process gets. Safe to call again, and does not start CUDA."""
-    for patch in patches or EVERYWHERE:
-        if difference := patch.probe():
-            for feature in patch.features:
+    for each in patches or EVERYWHERE:
+        if difference := each.probe():
+            for feature in each.features:
                 features.lose(feature, difference)
         else:
-            patch.apply()
+            each.apply()
 
 
 def require_soft_cap(hf_config: Any) -> None:
@@ -43,8 +43,12 @@ def require_soft_cap(hf_config: Any) -> None:
         features.require(features.ATTENTION)
 
 
-def _with_engine_args(original: Original, args: Any, *more: Any, **named: Any) -> Any:
-    """Lets the patches inside see ``args``, and takes our errors out of pydantic's."""
+@patch("vllm.engine.arg_utils:EngineArgs.create_model_config", features.ROUTING, features.FLOAT16)
+def _with_engine_args(original: Original, args: Any, /, *more: Any, **named: Any) -> Any:
+    """A model's config knows neither how its files are to be read nor which GPUs are in use.
+
+    This lets the patches inside see ``args``, and takes our errors out of pydantic's.
+    """
     from pydantic import ValidationError
 
     gguf.take_files(args)
@@ -60,7 +64,9 @@ def _with_engine_args(original: Original, args: Any, *more: Any, **named: Any) -
         _engine_args.reset(token)
 
 
-def _verify_quantization(original: Original, model_config: Any) -> None:
+@patch("vllm.config.model:ModelConfig._verify_quantization", features.ROUTING)
+def _verify_quantization(original: Original, model_config: Any, /) -> None:
+    """vLLM asks plugins only about a config's label; the files matter too."""
     if features.has(features.ROUTING):
         if _is_packed_beside_ours(model_config):
             model_config.quantization = "quantdock"
@@ -68,9 +74,11 @@ def _verify_quantization(original: Original, model_config: Any) -> None:
     original(model_config)
 
 
+@patch("vllm.engine.arg_utils:EngineArgs.create_speculative_config", features.PACKED_DRAFTS)
 def _configure_draft(
-    original: Original, args: Any, target_model_config: Any, *more: Any, **named: Any
+    original: Original, args: Any, /, target_model_config: Any, *more: Any, **named: Any
 ) -> Any:
+    """A draft's config does not know who serves its target."""
     token = _target.set(target_model_config)
     try:
         return original(args, target_model_config, *more, **named)
@@ -86,8 +94,10 @@ def _is_packed_beside_ours(draft: Any) -> bool:
     return False
 
 
-def _create_engine_config(original: Original, args: Any, *more: Any, **named: Any) -> Any:
-    config = _with_engine_args(original, args, *more, **named)  # a draft's config is made in here
+@patch("vllm.engine.arg_utils:EngineArgs.create_engine_config", features.ATTENTION)
+def _create_engine_config(original: Original, args: Any, /, *more: Any, **named: Any) -> Any:
+    """vLLM's choice of attention never looks at the soft cap."""
+    config = _with_engine_args.replacement(original, args, *more, **named)  # for a draft's config
     offloading.check_served(config, by_us=config.model_config.quantization in decision.OUR_METHODS)
     if enabled():
         with failing_safe(features.ATTENTION):
@@ -99,9 +109,11 @@ def _create_engine_config(original: Original, args: Any, *more: Any, **named: An
     return config
 
 
+@patch("vllm.config.model:_get_and_verify_dtype", features.FLOAT16)
 def _get_and_verify_dtype(
     original: Original, model_id: str, config: Any, dtype: Any, **options: Any
 ) -> Any:
+    """It alone sees the config with its overrides before the ban on float16 applies."""
     verify = functools.partial(original, model_id, config, **options)
     if enabled() and features.has(features.FLOAT16):
 
@@ -119,7 +131,9 @@ def _get_and_verify_dtype(
     return verify(dtype)
 
 
+@patch(f"{_LOADERS}.utils:record_metadata_for_reloading", features.FLOAT16, features.LARGE_HEADS)
 def _prepare_model(original: Original, model: torch.nn.Module) -> None:
+    """Every loader and model backend passes here, with the model built and not yet loaded."""
     from vllm.platforms import current_platform
 
     from vllm_plugin.planning import guard, host
@@ -129,16 +143,20 @@ def _prepare_model(original: Original, model: torch.nn.Module) -> None:
     with failing_safe(features.LARGE_HEADS):
         on_nvidia = enabled() and current_platform.is_cuda()
         if on_nvidia and (host.capability(torch.cuda.current_device()) or AMPERE) < AMPERE:
-            install(TRITON_TILES)
+            install(small_tiles)
     original(model)
 
 
-def _get_tile_size(original: Original, head_size: int, *args: Any, **kwargs: Any) -> Any:
+@patch("vllm.v1.attention.ops.triton_unified_attention:_get_tile_size", features.LARGE_HEADS)
+def small_tiles(original: Original, head_size: int, *args: Any, **kwargs: Any) -> Any:
+    """Above head size 256, Triton's attention asks for more than Turing's 64 KiB."""
     tile = original(head_size, *args, **kwargs)
     return min(tile, 16) if head_size > 256 else tile
 
 
-def _maybe_untie(original: Original, config: Any) -> None:
+@patch("vllm.config.model:ModelConfig.maybe_untie_word_embeddings", features.PACKED)
+def _maybe_untie(original: Original, config: Any, /) -> None:
+    """vLLM unties the head for a stray file that holds one, and not for a packed one."""
     if config.quantization not in decision.OUR_METHODS:
         return original(config)
     head = getattr(config, "quantdock_head", None)
@@ -152,7 +170,9 @@ def _maybe_untie(original: Original, config: Any) -> None:
     return None
 
 
+@patch("transformers:PreTrainedConfig._dict_from_json_file", features.UNTIDY_CONFIGS)
 def _read_config(original: Original, json_file: str | Path) -> Any:
+    """Transformers fails on a byte-order mark, and vLLM on a null quant_method."""
     try:
         config = original(json_file)
     except ValueError as error:
@@ -166,68 +186,83 @@ def _read_config(original: Original, json_file: str | Path) -> Any:
     return config
 
 
+@patch(f"{_LOADERS}.base_loader:BaseModelLoader.create_model", features.PACKED)
 def _create_model(
-    original: Original, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+    original: Original, loader: Any, /, vllm_config: Any, model_config: Any, *args: Any, **more: Any
 ) -> Any:
-    if model_config.quantization in decision.OUR_METHODS:
-        with failing_safe(features.OVERLAP):
-            _overlap_launches(vllm_config)
-        install(FUSE)
-        if vllm_config.device_config.device_type == "cuda" and not torch.version.hip:
-            with failing_safe(features.QUICK_ATTENTION):
-                from vllm_plugin.speed.attention import allow_fusion
-
-                allow_fusion(vllm_config.compilation_config.splitting_ops)
-        if vllm_config.device_config.device_type == "cuda" and enabled(steps.SWITCH_VARIABLE):
-            with failing_safe(features.QUICK_STEPS):
-                install(*QUICK_STEPS)
-        if vllm_config.speculative_config is not None:
-            install(*DRAFTS)
-        if offloading.expert_memory(vllm_config.additional_config) == offloading.AUTO:
-            install(SHARE_MEMORY)
-    is_ours = model_config.quantization in decision.OUR_METHODS
-    with offloading.experts_first(is_ours and offloading.is_asked(vllm_config, model_config)):
-        model = original(loader, vllm_config, model_config, *args, **kwargs)
-    if model_config.quantization in decision.OUR_METHODS:
-        with failing_safe(features.PACKED):
-            from vllm_plugin.loading.loader import ModelLoader
-        features.require(features.PACKED)
-        sources.check_load_format(loader.load_config.load_format)
-        ours = ModelLoader(model, vllm_config, model_config, loader.load_config)
-        if loader.load_config.load_format == "dummy":
-            ours.load_random_weights()
+    """A quantization method never sees the model, whose load_weights we stand in front of."""
+    if model_config.quantization not in decision.OUR_METHODS:
+        return original(loader, vllm_config, model_config, *args, **more)
+    _speed_up(vllm_config)
+    with offloading.experts_first(offloading.is_asked(vllm_config, model_config)):
+        model = original(loader, vllm_config, model_config, *args, **more)
+    with failing_safe(features.PACKED):
+        from vllm_plugin.loading.loader import ModelLoader
+    features.require(features.PACKED)
+    sources.check_load_format(loader.load_config.load_format)
+    ours = ModelLoader(model, vllm_config, model_config, loader.load_config)
+    if loader.load_config.load_format == "dummy":
+        ours.load_random_weights()
     return model
 
 
-def _share_memory(original: Original, worker: Any) -> int:
+def _speed_up(config: Any) -> None:
+    install(_compile_graph)
+    is_on_gpu = config.device_config.device_type == "cuda"
+    if is_on_gpu and not torch.version.hip:
+        # From Hopper on, Inductor's norms and activations can start while our kernels drain.
+        with failing_safe(features.OVERLAP):
+            install(wait_first)
+            if features.has(features.OVERLAP):
+                options = config.compilation_config.inductor_compile_config
+                options.setdefault("triton.enable_pdl", True)
+        with failing_safe(features.QUICK_ATTENTION):
+            from vllm_plugin.speed.attention import allow_fusion
+
+            allow_fusion(config.compilation_config.splitting_ops)
+    if is_on_gpu and enabled(steps.SWITCH_VARIABLE):
+        with failing_safe(features.QUICK_STEPS):
+            install(*QUICK_STEPS)
+    if config.speculative_config is not None:
+        install(*DRAFTS)
+    if offloading.expert_memory(config.additional_config) == offloading.AUTO:
+        install(_share_memory)
+
+
+@patch(
+    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory", features.MEASURED_EXPERT_MEMORY
+)
+def _share_memory(original: Original, worker: Any, /) -> int:
+    """Only here is it known what the model leaves, and no graph holds the cache's address yet."""
     available: int = original(worker)
     hook = getattr(worker.get_model(), "quantdock", None)
     placement = hook and hook.loader.placement
     return placement.grow(available) if placement else available
 
 
-def _load_draft(original: Original, speculator: Any, *args: Any, **kwargs: Any) -> None:
+@patch(
+    f"{_GPU_WORKER}.spec_decode.speculator:DraftModelSpeculator.load_model", features.DRAFT_HEADS
+)
+def _load_draft(original: Original, speculator: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Only here is it settled whose head a draft multiplies by."""
     original(speculator, *args, **kwargs)
     if features.has(features.DRAFT_HEADS) and enabled(draft_heads.SWITCH_VARIABLE):
         with failing_safe(features.DRAFT_HEADS):
             draft_heads.shortlist_heads(speculator)
 
 
-def _replace_weights(original: Original, runner: Any) -> None:
+@patch(
+    f"{_GPU_WORKER}.model_runner:GPUModelRunner.on_target_weights_replaced", features.DRAFT_HEADS
+)
+def _replace_weights(original: Original, runner: Any, /) -> None:
+    """The copy of a head must follow it."""
     original(runner)
     draft_heads.refresh(runner.speculator)
 
 
-def _overlap_launches(vllm_config: Any) -> None:
-    """From Hopper on, Inductor's norms and activations can start while our kernels drain."""
-    if vllm_config.device_config.device_type == "cuda" and not torch.version.hip:
-        install(INDUCTOR_WAITS)
-        if features.has(features.OVERLAP):
-            options = vllm_config.compilation_config.inductor_compile_config
-            options.setdefault("triton.enable_pdl", True)
-
-
-def _wait_first(original: Original, kernel: Any, code: Any) -> None:
+@patch("torch._inductor.codegen.triton:TritonKernel._filter_pdl", features.OVERLAP)
+def wait_first(original: Original, kernel: Any, /, code: Any) -> None:
+    """Inductor skips the wait where it sees no need, but older kernels may still be running."""
     from torch._inductor.virtualized import V
 
     original(kernel, code)
@@ -239,7 +274,11 @@ def _wait_first(original: Original, kernel: Any, code: Any) -> None:
         code._lines[:0] = lines[::-1] if is_output and not kernel.features.is_reduction() else lines
 
 
-def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+@patch("vllm.compilation.backends:VllmBackend.__call__", features.FUSION, features.QUICK_ATTENTION)
+def _compile_graph(
+    original: Original, backend: Any, /, graph: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """vLLM keeps Inductor's early hook for itself, and later ones see an activation in pieces."""
     with failing_safe(features.FUSION):
         from vllm_plugin.speed.fusion import fuse_gates
         from vllm_plugin.speed.norms import fuse_norms
@@ -258,168 +297,29 @@ def _compile_graph(original: Original, backend: Any, graph: Any, *args: Any, **k
     return original(backend, graph, *args, **kwargs)
 
 
-def _get_all_weights(original: Original, loader: Any, model_config: Any, model: Any) -> Any:
+def _get_all_weights(original: Original, loader: Any, /, model_config: Any, model: Any) -> Any:
+    """vLLM reads every weight file in a folder, and a reload must be checked before it starts."""
     if (hook := getattr(model, "quantdock", None)) is None:
         return original(loader, model_config, model)
     return hook.loader.open(model_config, lambda chosen: original(loader, chosen, model))
 
 
-_LOADERS = "vllm.model_executor.model_loader"
-_SPECULATION = "vllm.v1.worker.gpu.spec_decode"
+_FOLDER_LOADER = f"{_LOADERS}.default_loader:DefaultModelLoader"
+_STORAGE_LOADER = f"{_LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader"
 EVERYWHERE = (
-    Patch(
-        "vllm.engine.arg_utils:EngineArgs.create_model_config",
-        _with_engine_args,
-        (features.ROUTING, features.FLOAT16),
-        "A model's config knows neither how its files are to be read nor which GPUs are in use.",
-    ),
-    Patch(
-        "vllm.engine.arg_utils:get_model_path",
-        gguf.keep_name,
-        (features.OFFLINE_GGUF,),
-        "Offline, vLLM takes ORG/REPO:QUANT for the name of a repository.",
-        ("model",),
-    ),
-    Patch(
-        "vllm.config.model:ModelConfig._verify_quantization",
-        _verify_quantization,
-        (features.ROUTING,),
-        "vLLM asks plugins only about a config's label; the files matter too.",
-    ),
-    Patch(
-        "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
-        _configure_draft,
-        (features.PACKED_DRAFTS,),
-        "A draft's config does not know who serves its target.",
-        ("target_model_config",),
-    ),
-    Patch(
-        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-        _create_engine_config,
-        (features.ATTENTION,),
-        "vLLM's choice of attention never looks at the soft cap.",
-    ),
-    Patch(
-        "vllm.config.model:_get_and_verify_dtype",
-        _get_and_verify_dtype,
-        (features.FLOAT16,),
-        "It alone sees the config with its overrides before the ban on float16 applies.",
-        ("model_id", "config", "dtype"),
-    ),
-    Patch(
-        f"{_LOADERS}.utils:record_metadata_for_reloading",
-        _prepare_model,
-        (features.FLOAT16, features.LARGE_HEADS),
-        "Every loader and model backend passes here, with the model built and not yet loaded.",
-        ("model",),
-    ),
-    Patch(
-        "vllm.config.model:ModelConfig.maybe_untie_word_embeddings",
-        _maybe_untie,
-        (features.PACKED,),
-        "vLLM unties the head for a stray file that holds one, and not for a packed one.",
-    ),
-    Patch(
-        "transformers:PreTrainedConfig._dict_from_json_file",
-        _read_config,
-        (features.UNTIDY_CONFIGS,),
-        "Transformers fails on a byte-order mark, and vLLM on a null quant_method.",
-        ("json_file",),
-    ),
-    Patch(
-        f"{_LOADERS}.base_loader:BaseModelLoader.create_model",
-        _create_model,
-        (features.PACKED,),
-        "A quantization method never sees the model, whose load_weights we stand in front of.",
-        ("vllm_config", "model_config"),
-    ),
-    Patch(
-        f"{_LOADERS}.default_loader:DefaultModelLoader.get_all_weights",
-        _get_all_weights,
-        (features.PACKED,),
-        "vLLM reads every weight file in a folder, and a reload must be checked before it starts.",
-        ("model_config", "model"),
-    ),
-    Patch(
-        f"{_LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader.get_all_weights",
-        _get_all_weights,
-        (features.STREAMER,),
-        "The same, for object storage.",
-        ("model_config", "model"),
-    ),
+    _with_engine_args,
+    gguf.keep_name,
+    _verify_quantization,
+    _configure_draft,
+    _create_engine_config,
+    _get_and_verify_dtype,
+    _prepare_model,
+    _maybe_untie,
+    _read_config,
+    _create_model,
+    patch(f"{_FOLDER_LOADER}.get_all_weights", features.PACKED)(_get_all_weights),
+    patch(f"{_STORAGE_LOADER}.get_all_weights", features.STREAMER)(_get_all_weights),
 )
-TRITON_TILES = Patch(
-    "vllm.v1.attention.ops.triton_unified_attention:_get_tile_size",
-    _get_tile_size,
-    (features.LARGE_HEADS,),
-    "Above head size 256, Triton's attention asks for more than Turing's 64 KiB.",
-    ("head_size",),
-)
-INDUCTOR_WAITS = Patch(
-    "torch._inductor.codegen.triton:TritonKernel._filter_pdl",
-    _wait_first,
-    (features.OVERLAP,),
-    "Inductor skips the wait where it sees no need, but older kernels may still be running.",
-    ("code",),
-)
-FUSE = Patch(
-    "vllm.compilation.backends:VllmBackend.__call__",
-    _compile_graph,
-    (features.FUSION, features.QUICK_ATTENTION),
-    "vLLM keeps Inductor's early hook for itself, and the later ones see an activation in pieces.",
-    ("graph",),
-)
-SHARE_MEMORY = Patch(
-    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory",
-    _share_memory,
-    (features.MEASURED_EXPERT_MEMORY,),
-    "Only here is it known what the model leaves, and no graph holds the cache's address yet.",
-)
-QUICK_STEPS = (
-    Patch(
-        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs",
-        steps.prepare_inputs,
-        (features.QUICK_STEPS,),
-        "vLLM describes the batch to the GPU anew at each step, though it seldom changes.",
-    ),
-    Patch(
-        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample",
-        steps.sample,
-        (features.QUICK_STEPS,),
-        "vLLM gathers the tokens that need logits even when all of them do.",
-    ),
-    Patch(
-        f"{_SPECULATION}.rejection_sampler:RejectionSampler.__call__",
-        verification.verify,
-        (features.REPLAYED_VERIFICATION,),
-        "vLLM launches each of its kernels from Python.",
-        ("logits", "input_batch"),
-    ),
-)
-DRAFTS = (
-    Patch(
-        f"{_SPECULATION}.speculator:DraftModelSpeculator.load_model",
-        _load_draft,
-        (features.DRAFT_HEADS,),
-        "Only here is it settled whose head a draft multiplies by.",
-    ),
-    Patch(
-        "vllm.v1.worker.gpu.model_runner:GPUModelRunner.on_target_weights_replaced",
-        _replace_weights,
-        (features.DRAFT_HEADS,),
-        "The copy of a head must follow it.",
-    ),
-    Patch(
-        f"{_SPECULATION}.eagle.utils:_should_share",
-        draft_heads.should_share,
-        (features.PACKED_DRAFTS,),
-        "vLLM takes any two packed heads for the same one.",
-    ),
-)
-GPTQMODEL = Patch(
-    "gptqmodel.models.base:BaseQModel.generate",
-    gptqmodel.generate,
-    (features.OLDER_CALLS,),
-    "GPTQModel refuses the call that its own examples for vLLM once made.",
-)
-PATCHES = (*EVERYWHERE, TRITON_TILES, INDUCTOR_WAITS, FUSE, SHARE_MEMORY, *QUICK_STEPS, *DRAFTS)
+QUICK_STEPS = steps.prepare_inputs, steps.sample, verification.verify
+DRAFTS = _load_draft, _replace_weights, draft_heads.should_share
+PATCHES = *EVERYWHERE, small_tiles, wait_first, _compile_graph, _share_memory, *QUICK_STEPS, *DRAFTS

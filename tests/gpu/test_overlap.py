@@ -29,12 +29,12 @@ def accesses_before_the_wait(columns):
 
 def test_every_kernel_waits_first(monkeypatch):
     from quantdock.hosting.patching import locate
-    from vllm_plugin.patches import INDUCTOR_WAITS
+    from vllm_plugin.patches import wait_first
 
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("launches overlap from Hopper on")
-    owner, name = locate(INDUCTOR_WAITS.target)
+    owner, name = locate(wait_first.target)
     monkeypatch.setattr(owner, name, getattr(owner, name))  # to be put back
     assert accesses_before_the_wait(256) > 0
-    INDUCTOR_WAITS.apply()
+    wait_first.apply()
     assert [accesses_before_the_wait(columns) for columns in (256, 8192)] == [0, 0]

@@ -109,7 +109,7 @@ def replays_of(monkeypatch, choose):
         batch = SimpleNamespace(idx_mapping=torch.arange(size))
         for step in range(20):
             logits = torch.randn(size, 50, generator=torch.manual_seed(step))
-            ours = verification.verify(verify, verifier, logits, batch)
+            ours = verification.verify.replacement(verify, verifier, logits, batch)
             verdicts.append((ours, verify(verifier, logits, batch)))
     assert all(torch.equal(a.sampled_token_ids, b.sampled_token_ids) for a, b in verdicts)
     return verifier.quantdock_recording.replays, features.has(features.REPLAYED_VERIFICATION)

@@ -39,15 +39,15 @@ def early_accesses(kernels):
 
 @pytest.mark.slow
 def test_no_kernel_touches_memory_before_it_waits(monkeypatch):
-    from vllm_plugin.patches import INDUCTOR_WAITS
+    from vllm_plugin.patches import wait_first
 
     def two_kernels(x, other):
         return other * x.sum(0)
 
-    owner, name = locate(INDUCTOR_WAITS.target)
+    owner, name = locate(wait_first.target)
     monkeypatch.setattr(owner, name, getattr(owner, name))  # to be put back
     assert early_accesses(kernels_of(two_kernels, monkeypatch)) > 0
-    INDUCTOR_WAITS.apply()
+    wait_first.apply()
     kernels = kernels_of(two_kernels, monkeypatch)
     assert len(kernels) >= 2 and early_accesses(kernels) == 0
     for kernel in kernels:  # and it waits outside any loop or branch

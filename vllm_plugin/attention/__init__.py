@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from quantdock.cache import CACHE_BITS
-from quantdock.hosting.patching import Original, Patch
+from quantdock.hosting.patching import Original
 from vllm_plugin import features, patches
 
 
@@ -16,7 +16,7 @@ def register() -> None:
     for name in CACHE_BITS:
         if not is_known_kv_cache_dtype(name):
             register_kv_cache_dtype(name)(type(name, (_CacheDtype,), {"name": name}))
-    patches.install(*PATCHES)
+    patches.install(_check_config, _init_device)
 
 
 class _CacheDtype:
@@ -29,7 +29,9 @@ class _CacheDtype:
         return KVQuantMode.CUSTOM
 
 
+@features.patch("vllm.engine.arg_utils:EngineArgs.create_engine_config", features.LOW_BIT_CACHE)
 def _check_config(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """What the cache cannot do is refused before any worker starts."""
     config = original(*args, **kwargs)
     if config.cache_config.cache_dtype in CACHE_BITS:
         from vllm_plugin.attention.support import check_config
@@ -39,25 +41,11 @@ def _check_config(original: Original, *args: Any, **kwargs: Any) -> Any:
     return config
 
 
-def _init_device(original: Original, wrapper: Any) -> None:
+@features.patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", features.LOW_BIT_CACHE)
+def _init_device(original: Original, wrapper: Any, /) -> None:
+    """Every kind of worker passes here before it builds its model."""
     original(wrapper)
     if wrapper.vllm_config.cache_config.cache_dtype in CACHE_BITS:
         from vllm_plugin.attention.worker import equip
 
         equip(wrapper.worker)
-
-
-PATCHES = (
-    Patch(
-        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-        _check_config,
-        (features.LOW_BIT_CACHE,),
-        "What the cache cannot do is refused before any worker starts.",
-    ),
-    Patch(
-        "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
-        _init_device,
-        (features.LOW_BIT_CACHE,),
-        "Every kind of worker passes here before it builds its model.",
-    ),
-)

@@ -8,7 +8,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from quantdock.cache import CACHE_BITS
 from quantdock.cache.layout import copies_for
 from quantdock.cache.state import CacheState
-from quantdock.hosting.patching import Original, Patch
+from quantdock.hosting.patching import Original
 from vllm_plugin import features, patches
 from vllm_plugin.attention import backend
 from vllm_plugin.attention.calibration import calibrate
@@ -22,30 +22,16 @@ def equip(worker: Any) -> None:
         AttentionBackendEnum.register(backend.NAME, f"{backend.__name__}.RotorQuantBackend")
     owner, needed = f"{type(worker).__module__}:{type(worker).__qualname__}", features.LOW_BIT_CACHE
     patches.install(
-        Patch(
-            "vllm.v1.attention.selector:_cached_get_attn_backend",
-            _select,
-            (needed,),
-            "vLLM chooses only among its own back ends, and one that is named gets every layer.",
-            ("backend", "attn_selector_config"),
-        ),
-        Patch(
-            f"{owner}.determine_available_memory",
-            _share_memory,
-            (needed,),
-            "The copies of recent tokens are paid for from the cache's memory.",
-        ),
-        Patch(
-            f"{owner}.compile_or_warm_up_model",
-            _warm_up,
-            (needed,),
-            "Here the model can run, and has neither CUDA graphs nor requests yet.",
-        ),
+        _select,
+        features.patch(f"{owner}.determine_available_memory", needed)(_share_memory),
+        features.patch(f"{owner}.compile_or_warm_up_model", needed)(_warm_up),
     )
     features.require(needed)
 
 
+@features.patch("vllm.v1.attention.selector:_cached_get_attn_backend", features.LOW_BIT_CACHE)
 def _select(original: Original, *, attn_selector_config: Any, **options: Any) -> Any:
+    """vLLM chooses only among its own back ends, and one that is named gets every layer."""
     if attn_selector_config.kv_cache_dtype in CACHE_BITS:
         return backend.backend_for(attn_selector_config)
     return original(attn_selector_config=attn_selector_config, **options)
@@ -64,7 +50,8 @@ def _layers(config: Any) -> dict[str, LowBitAttention]:
     return found
 
 
-def _share_memory(original: Original, worker: Any) -> int:
+def _share_memory(original: Original, worker: Any, /) -> int:
+    """The copies of recent tokens are paid for from the cache's memory."""
     config = worker.vllm_config
     layers, states = _layers(config), {}
     for name, layer in layers.items():  # in the model's order, so a shared layer comes first
@@ -88,7 +75,8 @@ def _share_memory(original: Original, worker: Any) -> int:
     return available - copies * copy_bytes
 
 
-def _warm_up(original: Original, worker: Any) -> Any:
+def _warm_up(original: Original, worker: Any, /) -> Any:
+    """Here the model can run, and has neither CUDA graphs nor requests yet."""
     if worker.vllm_config.cache_config.cache_dtype in CACHE_BITS:
         calibrate(worker, _layers(worker.vllm_config))
     return original(worker)

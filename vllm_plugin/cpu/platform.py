@@ -106,7 +106,7 @@ def _allow_speculation(config: VllmConfig) -> None:
 
     if obstacle := speculation.obstacle(config):
         raise _refusal(f"speculative decoding with {obstacle}")
-    patches.install(speculation.ALLOW)
+    patches.install(speculation.allow)
     features.require(features.CPU_SPECULATION)
 
 

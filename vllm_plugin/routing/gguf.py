@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.store.gguf import is_gguf
 from quantdock.errors import UnsupportedFormat
+from vllm_plugin import features
 
 OTHER_PLUGIN = "vllm_gguf_plugin"
 
@@ -62,5 +63,7 @@ def take_files(args: Any) -> None:
         args.speculative_config = draft | {"model": folder(draft["model"], draft.get("revision"))}
 
 
+@features.patch("vllm.engine.arg_utils:get_model_path", features.OFFLINE_GGUF)
 def keep_name(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Offline, vLLM takes ORG/REPO:QUANT for the name of a repository."""
     return model if is_gguf(model) else original(model, *args, **kwargs)

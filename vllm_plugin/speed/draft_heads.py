@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from quantdock.layers.linear import QuantLinear
 from quantdock.layers.warmup import compile_kernels
+from vllm_plugin import features
 
 SWITCH_VARIABLE = "QUANTDOCK_DRAFT_HEADS"
 LISTED = 64  # one token for each remainder of its number: common tokens have neighbouring ones
@@ -103,7 +104,8 @@ def _rounded(head: Any) -> QuantLinear:
     return QuantLinear(parts, dtype=weight.dtype)
 
 
-def should_share(original: Any, model: Any, flag: str, own: Any, targets: Any) -> bool:
+@features.patch("vllm.v1.worker.gpu.spec_decode.eagle.utils:_should_share", features.PACKED_DRAFTS)
+def should_share(original: Any, model: Any, flag: str, own: Any, targets: Any, /) -> bool:
     """vLLM compares two tables by their ``weight``, which is empty in every packed one."""
     if not (getattr(model, flag, False) and hasattr(own, "packed") and hasattr(targets, "packed")):
         return bool(original(model, flag, own, targets))

@@ -38,8 +38,14 @@ class _Watched:
         return getattr(self._watched, name)
 
 
-def prepare_inputs(original: Any, runner: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-    """While the same requests go on decoding, only their tokens and positions change."""
+@features.patch(
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs", features.QUICK_STEPS
+)
+def prepare_inputs(original: Any, runner: Any, scheduled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """vLLM describes the batch to the GPU anew at each step.
+
+    While the same requests go on decoding, only their tokens and positions change.
+    """
     memory, batch = _memory(runner), None
     if features.has(features.QUICK_STEPS):
         with features.failing_safe(features.QUICK_STEPS):
@@ -50,8 +56,9 @@ def prepare_inputs(original: Any, runner: Any, scheduled: Any, *args: Any, **kwa
     return batch
 
 
-def sample(original: Any, runner: Any, hidden_states: Any, batch: Any, *rest: Any) -> Any:
-    """Where every token needs logits, three gathers become views."""
+@features.patch("vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample", features.QUICK_STEPS)
+def sample(original: Any, runner: Any, hidden_states: Any, batch: Any, /, *rest: Any) -> Any:
+    """vLLM gathers the tokens that need logits even when all do. Three views then serve."""
     memory = _memory(runner)
     is_quick = features.has(features.QUICK_STEPS) and batch is memory.batch
     # The verification of drafts hands the indices to a kernel.

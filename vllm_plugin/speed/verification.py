@@ -50,23 +50,28 @@ class _HostWatch(TorchDispatchMode):
         return result
 
 
-def verify(original: Any, verifier: Any, logits: Tensor, batch: Any, *rest: Any) -> Any:
+@features.patch(
+    "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler.__call__",
+    features.REPLAYED_VERIFICATION,
+)
+def verify(original: Any, verifier: Any, /, logits: Tensor, input_batch: Any, *rest: Any) -> Any:
+    """vLLM launches each of its kernels from Python."""
     if not features.has(features.REPLAYED_VERIFICATION):
-        return original(verifier, logits, batch, *rest)
+        return original(verifier, logits, input_batch, *rest)
     recording = vars(verifier).setdefault("quantdock_recording", _Recording())
-    if recording.requests is not batch.idx_mapping:
-        recording.requests, recording.steps = batch.idx_mapping, 0
+    if recording.requests is not input_batch.idx_mapping:
+        recording.requests, recording.steps = input_batch.idx_mapping, 0
         recording.logits = recording.output = None
     recording.steps += 1
 
     def vllms_own(given: Tensor) -> Any:
-        return original(verifier, given, batch, *rest)
+        return original(verifier, given, input_batch, *rest)
 
     if recording.output is not None:
         return _replay(recording, vllms_own, logits)
     if recording.steps == _STEADY_STEPS and len(logits) <= _MOST_ROWS:
         with features.failing_safe(features.REPLAYED_VERIFICATION):
-            if _runs_on_the_card(verifier.sampler, batch):
+            if _runs_on_the_card(verifier.sampler, input_batch):
                 _record(recording, vllms_own, logits)
     return vllms_own(logits)
 

@@ -140,7 +140,7 @@ def attention_shared_bytes(head_size, queries, window, cap, image_prefix):
     from vllm_plugin import patches
 
     fake_gpu.plug_in((7, 5))
-    patches.install(patches.TRITON_TILES)
+    patches.install(patches.small_tiles)
     compiled, run = [], JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):

@@ -3,23 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from quantdock.hosting.patching import Patch
 from vllm_plugin import features
 
 NGRAMS = ("ngram", "ngram_gpu")
 _DRAFT_MODELS = ("draft_model", "eagle", "eagle3", "mtp")
 
 
-def _unsupported(original: Callable[..., list[str]], config: Any) -> list[str]:
-    return [feature for feature in original(config) if feature != "speculative decoding"]
-
-
-ALLOW = Patch(
+@features.patch(
     "vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features",
-    _unsupported,
-    (features.CPU_SPECULATION,),
-    "Our worker brings a runner that speculates.",
+    features.CPU_SPECULATION,
 )
+def allow(original: Callable[..., list[str]], config: Any, /) -> list[str]:
+    """Our worker brings a runner that speculates."""
+    return [feature for feature in original(config) if feature != "speculative decoding"]
 
 
 def obstacle(config: Any) -> str | None:
