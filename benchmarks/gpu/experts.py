@@ -158,9 +158,9 @@ def marlin(shape: Shape, weights: Weights) -> tuple[Run, list[Tensor]]:
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.scalar_type import scalar_types
 
-    from vllm_plugin.peers import MARLIN
+    from vllm_plugin import peers
 
-    packed = [[MARLIN.pack(weight, torch.float16)[1:] for weight in each] for each in weights]
+    packed = [[peers.marlin(weight, torch.float16)[1] for weight in each] for each in weights]
     locks = packed[0][0][3].repeat(4)
 
     def run(x: Tensor, ids: Tensor, shares: Tensor, tensors: Sequence[Tensor]) -> Tensor:
