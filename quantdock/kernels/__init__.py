@@ -13,7 +13,7 @@ from quantdock.weight import RINGS, Layout
 
 KERNEL_VARIABLE = "QUANTDOCK_KERNEL"
 
-# In order of preference: name -> (device types, where it is defined). Imported on first use.
+# name -> (device types, where it is defined). Imported on first use.
 _KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "cuda-8bit": (("cuda",), "quantdock.kernels.cuda:EIGHT_BIT"),
     "cuda": (("cuda",), "quantdock.kernels.cuda:KERNEL"),
@@ -22,6 +22,8 @@ _KERNELS: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "ipex": (("cpu", "xpu"), "quantdock.kernels.ipex:KERNEL"),
     "reference": (None, "quantdock.kernels.reference:KERNEL"),
 }
+# Those that run without being asked for by name, in order of preference.
+_DEFAULTS = {"cuda": ("cuda-8bit", "cuda"), "cpu": ("cpu",), "xpu": ("ipex",)}
 
 logger = logging.getLogger("quantdock")
 
@@ -58,17 +60,12 @@ def choose_kernel(
         if forced.stacks or not routed:
             return forced
     refusals = []
-    for candidate, (device_types, _) in _KERNELS.items():
-        if device_types is None or device.type not in device_types:
-            continue
-        kernel = kernel_named(candidate)
-        if kernel.rounds and not rounds:
-            continue
-        if not kernel.is_default(layout, device) or (routed and not kernel.stacks):
+    for kernel in map(kernel_named, _DEFAULTS.get(device.type, ())):
+        if (kernel.rounds and not rounds) or (routed and not kernel.stacks):
             continue
         if (reason := kernel.refusal(layout, device, dtype)) is None:
             return kernel
-        refusals.append(f"{candidate}: {reason}")
+        refusals.append(f"{kernel.name}: {reason}")
     _warn_slow("; ".join(refusals) or f"no fast kernel runs on {device.type}")
     return kernel_named("reference")
 

@@ -9,10 +9,32 @@ import torch
 from torch import Tensor
 
 from quantdock.kernels.activation import Activation
-from quantdock.weight import INTEGER_LEVELS, NO_ROTATION, Layout, Weight, check_levels
+from quantdock.weight import (
+    AFFINE,
+    EXL3_HASHES,
+    FP8,
+    INTEGER_LEVELS,
+    MXFP4,
+    NO_ROTATION,
+    NVFP4,
+    OFFSETS,
+    TRELLIS,
+    WIDE_LEVELS,
+    Layout,
+    Weight,
+    check_levels,
+)
 
 DENSE_BITS = 16
 GATE_ROWS = 8  # for run_experts, so many rows of the gate and of `up` take turns
+# By decoding, those that our CPU kernel has. The GPU's differ only a little.
+DECODED_WIDTHS: dict[int, Sequence[int]] = {
+    **dict.fromkeys((AFFINE, OFFSETS), (2, 3, 4, 5, 6, 8)),
+    **dict.fromkeys((INTEGER_LEVELS, TRELLIS), (2, 3, 4)),
+    **dict.fromkeys((NVFP4, MXFP4, WIDE_LEVELS), (4,)),
+    **dict.fromkeys(EXL3_HASHES, range(1, 9)),
+    FP8: (8,),
+}
 
 Unpacked = dict[str, Any]  # fields of a Weight
 
@@ -62,10 +84,6 @@ class Kernel(ABC):
     @abstractmethod
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why it cannot run such a layer on activations of ``device`` and ``dtype``, or None."""
-
-    def is_default(self, layout: Layout, device: torch.device) -> bool:
-        """Whether to use it without being asked for by name."""
-        return True
 
     @abstractmethod
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:

@@ -107,9 +107,6 @@ class IpexKernel(Kernel):
             layout.out_features, layout.columns, size, device
         )
 
-    def is_default(self, layout: Layout, device: torch.device) -> bool:
-        return device.type == "xpu" and _installed_version() is not None
-
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
         assert weight.zeros is not None
         quantization = import_module("intel_extension_for_pytorch").llm.quantization

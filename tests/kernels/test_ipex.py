@@ -72,7 +72,6 @@ def test_other_weights_are_refused_by_name(options):
 
 
 def test_a_working_ipex_is_the_default_only_on_an_intel_gpu(monkeypatch):
-    monkeypatch.setattr(ipex, "_installed_version", lambda: "2.8.0")
     monkeypatch.setattr(ipex.KERNEL, "refusal", lambda *_: None)
     layout = WEIGHTS["group 32"]().layout
     assert choose_kernel(layout, CPU, torch.float32).name == "cpu"

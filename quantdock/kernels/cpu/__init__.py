@@ -5,34 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantdock.kernels.base import Kernel, Unpacked, check_codebook
+from quantdock.kernels.base import DECODED_WIDTHS, Kernel, Unpacked, check_codebook
 from quantdock.kernels.cpu.exl3 import pack_exl3, unpack_exl3
 from quantdock.kernels.cpu.fields import FLOAT_TYPES, Fields, array, rows
 from quantdock.kernels.cpu.library import library
 from quantdock.kernels.cpu.tiling import BLOCK, pack_layer, unpack_layer
-from quantdock.weight import (
-    AFFINE,
-    BUTTERFLY,
-    EXL3_HASHES,
-    FP8,
-    INTEGER_LEVELS,
-    MXFP4,
-    NVFP4,
-    OFFSETS,
-    TRELLIS,
-    WIDE_LEVELS,
-    Layout,
-    Weight,
-)
+from quantdock.weight import BUTTERFLY, Layout, Weight
 from quantdock.weight.exl3 import Exl3Weight
-
-_WIDTHS: dict[int, Sequence[int]] = {
-    **dict.fromkeys((AFFINE, OFFSETS), (2, 3, 4, 5, 6, 8)),
-    **dict.fromkeys((INTEGER_LEVELS, TRELLIS), (2, 3, 4)),
-    **dict.fromkeys((NVFP4, MXFP4, WIDE_LEVELS), (4,)),
-    **dict.fromkeys(EXL3_HASHES, range(1, 9)),
-    FP8: (8,),
-}
 
 
 class CpuKernel(Kernel):
@@ -42,7 +21,7 @@ class CpuKernel(Kernel):
     def refusal(self, layout: Layout, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in FLOAT_TYPES:
             return f"it takes float32, float16 or bfloat16 activations, not {dtype}"
-        if layout.bits not in _WIDTHS.get(layout.decoding, ()):
+        if layout.bits not in DECODED_WIDTHS.get(layout.decoding, ()):
             return f"it has no {layout.bits}-bit decoder for this format"
         if layout.rotation == BUTTERFLY and layout.group_size < BLOCK:
             return f"its butterfly needs groups of {BLOCK} or more, not {layout.group_size}"
@@ -51,9 +30,6 @@ class CpuKernel(Kernel):
         except OSError as error:
             return f"reinstall quantdock with GCC or Clang at hand to build it ({error})"
         return None
-
-    def is_default(self, layout: Layout, device: torch.device) -> bool:
-        return not self._exact
 
     def pack(self, weight: Weight, dtype: torch.dtype) -> list[Tensor]:
         check_codebook(weight)

@@ -13,7 +13,8 @@ from quantdock.kernels.cpu import fields
 from quantdock.kernels.cpu.fields import FLOAT_TYPES
 from quantdock.kernels.cpu.library import library
 from quantdock.kernels.cpu.scales import MULTIPLES, NIBBLE_MULTIPLES, HeldScales
-from quantdock.weight import AFFINE, OFFSETS, TRELLIS, Layout, Weight
+from quantdock.kernels.reference import pack_transform
+from quantdock.weight import AFFINE, OFFSETS, SMALL_BLOCKS, TRELLIS, Layout, Weight
 from quantdock.weight.packing import round_up
 from quantdock.weight.rotation import TAPS
 
@@ -53,9 +54,9 @@ class Sections(NamedTuple):
 
 def buffer_without_codes(weight: Weight, rows: int, scales: HeldScales, levels: Tensor) -> Tensor:
     """``scales`` and ``levels`` are in the order of their sections."""
-    layout, absent = weight.layout, levels.new_empty(0)
-    gather = absent if weight.gather is None else weight.gather.int()
-    sections = [scales.numbers, levels, scales.supers, gather, _rotation_factors(weight, absent)]
+    layout, (gather, factors, first) = weight.layout, pack_transform(weight)
+    factors = _as_bands(factors, first) if layout.rotation == SMALL_BLOCKS else factors
+    sections = [scales.numbers, levels, scales.supers, gather.int(), factors.float()]
     code_bytes = int(rows * round_up(layout.columns, BLOCK) // 8 * layout.width)
     sizes = [_HEADER_BYTES, code_bytes, *(part.nbytes for part in sections)]
     *offsets, total = accumulate(round_up(size, _CACHE_LINE) for size in sizes)
@@ -149,13 +150,7 @@ def _from_tiles(values: Tensor, rows: int, *shape: int) -> Tensor:
     return values[: math.prod(tiled)].view(tiled).movedim(-1, 1).flatten(0, 1)[:rows].clone()
 
 
-def _rotation_factors(weight: Weight, absent: Tensor) -> Tensor:
-    if weight.rotation is None:
-        return absent
-    if weight.rotation.kind == "butterfly":
-        return weight.rotation.multipliers().float()
-    first, coefficients = weight.rotation.taps()
+def _as_bands(taps: Tensor, first: Tensor) -> Tensor:
     columns = torch.arange(len(first), device=first.device)
     band = (first - columns)[:, None] + torch.arange(TAPS - 1, 2 * TAPS - 1, device=first.device)
-    bands = coefficients.new_zeros(len(first), 2 * TAPS - 1).scatter_(1, band, coefficients)
-    return bands.T.float()
+    return taps.new_zeros(len(first), 2 * TAPS - 1).scatter_(1, band, taps).T

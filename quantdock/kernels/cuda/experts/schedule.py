@@ -127,10 +127,6 @@ def _grouped(gpu: Gpu, encoding: Encoding, load: int) -> GroupedBlock:
         block = GroupedBlock(64, 16, wgmma=1)
     else:  # as many as the registers hold sums for
         block = GroupedBlock(160, 16, wgmma=1, band=4)
-    return with_longest_ring(block, gpu, encoding)
-
-
-def with_longest_ring(block: GroupedBlock, gpu: Gpu, encoding: Encoding) -> GroupedBlock:
     while block.shared_bytes(encoding) > gpu.shared_bytes:
         block = block._replace(stages=block.stages - 1)
     return block

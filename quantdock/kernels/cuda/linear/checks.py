@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantdock.errors import QuantdockError
-from quantdock.kernels.base import DENSE_BITS
+from quantdock.kernels.base import DECODED_WIDTHS, DENSE_BITS
 from quantdock.kernels.cuda.linear import tiles
 from quantdock.kernels.cuda.linear.exl3 import padded_layout
 from quantdock.kernels.cuda.linear.launches import Tiled
@@ -14,31 +14,13 @@ from quantdock.kernels.cuda.linear.tiles import Encoding
 from quantdock.kernels.cuda.linear.transform import MAX_SPAN, padded_columns
 from quantdock.kernels.cuda.runtime import driver
 from quantdock.kernels.cuda.runtime.driver import Gpu
-from quantdock.weight import (
-    AFFINE,
-    BUTTERFLY,
-    FP8,
-    INTEGER_LEVELS,
-    MXFP4,
-    NVFP4,
-    OFFSETS,
-    SMALL_BLOCKS,
-    TRELLIS,
-    WIDE_LEVELS,
-    Layout,
-)
+from quantdock.weight import AFFINE, BUTTERFLY, OFFSETS, SMALL_BLOCKS, Layout
 from quantdock.weight.rotation import TAPS
 
 OLDEST_CAPABILITY = 75
 CONSTANT_BYTES = 32
 CACHED_TENSORS = 2  # the codes and the groups
-_WIDTHS = {
-    AFFINE: (2, 3, 4, 5, 6, 8, DENSE_BITS),
-    OFFSETS: (2, 3, 4, 5, 6),
-    **dict.fromkeys((INTEGER_LEVELS, TRELLIS), (2, 3, 4)),
-    **dict.fromkeys((WIDE_LEVELS, NVFP4, MXFP4), (4,)),
-    FP8: (8,),
-}
+_WIDTHS = DECODED_WIDTHS | {AFFINE: (*DECODED_WIDTHS[AFFINE], DENSE_BITS), OFFSETS: range(2, 7)}
 
 
 def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
@@ -53,7 +35,7 @@ def gpu_refusal(capability: int, dtype: torch.dtype) -> str | None:
 def layout_refusal(layout: Layout, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 or bfloat16 activations, not {dtype}"
-    if not layout.is_exl3 and layout.bits not in _WIDTHS.get(layout.decoding, ()):
+    if layout.bits not in _WIDTHS.get(layout.decoding, ()):
         return f"it has no {layout.bits}-bit decoder for this format"
     if tiles.stored_group(layout) < tiles.STEP_COLUMNS:
         return f"group size {layout.group_size} is not a multiple of {tiles.STEP_COLUMNS}"
