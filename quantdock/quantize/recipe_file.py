@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from quantdock.checkpoint.store.files import read_text
 from quantdock.errors import QuantdockError

@@ -65,7 +65,8 @@ def apply_plan(args: Any, config: Any) -> None:
         return
     per_kind = [backend.name for backend in attention.backend_per_kind.values()]
     if model.soft_cap and engine.backends:
-        engine = _with_named_backends(engine, {choices.backend, *per_kind})
+        named = [Backend(name) for name in NAMED_BACKENDS if name in (choices.backend, *per_kind)]
+        engine = replace(engine, backends=(*engine.backends, *named))
     plan = make_plan(model, device, engine, choices)
     for name in per_kind:
         make_plan(model, device, engine, replace(choices, backend=name))  # refuses what drops a cap
@@ -74,11 +75,6 @@ def apply_plan(args: Any, config: Any) -> None:
     if model.soft_cap and any(FLASHINFER in name for name in [plan.attention or "", *per_kind]):
         _keep_cap_in_flashinfer(attention, model.soft_cap)
     _log(plan)
-
-
-def _with_named_backends(engine: Engine, names: set[str | None]) -> Engine:
-    others = [name for name in NAMED_BACKENDS if name in names]
-    return replace(engine, backends=(*engine.backends, *map(Backend, others)))
 
 
 def _is_low_bit(cache: Any) -> bool:

@@ -8,6 +8,7 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 from quantdock.errors import QuantdockError
+from quantdock.hosting.patching import Original, wrap
 from quantdock.hosting.plan import enabled
 from quantdock.hosting.plan.facts import GUARDED_FAMILIES
 from quantdock.hosting.plan.float16 import fitting_float16
@@ -34,7 +35,8 @@ def protect(model: nn.Module) -> None:
     # A worker on another host may have another environment, so the family decides as well.
     if enabled() or model_config.hf_config.model_type in GUARDED_FAMILIES:
         guard_residuals(model, model_config)
-        _check_weights_on_load(model)
+        if hasattr(model, "load_weights"):
+            wrap(model, "load_weights", _checking_weights)
 
 
 def guard_residuals(model: nn.Module, model_config: Any) -> None:
@@ -59,14 +61,8 @@ def guard_residuals(model: nn.Module, model_config: Any) -> None:
         )
 
 
-def _check_weights_on_load(model: Any) -> None:
-    if (load := getattr(model, "load_weights", None)) is None:
-        return
-
-    def load_weights(weights: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(fitting_float16(weights), *args, **kwargs)
-
-    model.load_weights = load_weights
+def _checking_weights(original: Original, weights: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(fitting_float16(weights), *args, **kwargs)
 
 
 def _family(module: nn.Module) -> str | None:

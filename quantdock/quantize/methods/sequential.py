@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from quantdock.quantize.methods.task import Task
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.block import Block
 from quantdock.quantize.model.observe import Reference, Watcher, topping_up, watching
-from quantdock.quantize.model.streams import Call, StopForward, kept_on, replaced_forward
+from quantdock.quantize.model.streams import Call, StopForward, kept_on
 from quantdock.quantize.rounding.hessian import SecondMoment, correction, hessian_of
 from quantdock.quantize.rounding.matrix import Rounding
 from quantdock.weight import Weight
@@ -86,7 +87,7 @@ class _Runner:
                     continue
                 if name in self._outputs:
                     recall = partial(self._recall, iter(self._outputs[name]))
-                    stack.enter_context(replaced_forward(part, recall))
+                    stack.enter_context(patch.object(part, "forward", recall))
                 elif layer and self._is_settled(name):
                     remember = partial(self._remember, seen[name])
                     stack.enter_context(part.register_forward_hook(remember))

@@ -54,9 +54,8 @@ def _name_and_shape(source: Checkpoint, stored: str) -> tuple[str, tuple[int, ..
         return stored, source.files.headers[stored].shape
     shape = layer.out_features, layer.in_features
     is_conv1d = source.config.get("model_type") == "gpt2" and ".c_" in stored
-    return f"{usual_name(stored)}.weight", shape[::-1] if is_embedding(
-        stored
-    ) or is_conv1d else shape
+    is_transposed = is_embedding(stored) or is_conv1d
+    return f"{usual_name(stored)}.weight", shape[::-1] if is_transposed else shape
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

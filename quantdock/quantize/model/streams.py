@@ -7,11 +7,12 @@ masks, positions, a token's own embeddings for that block, or keys that an earli
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -24,15 +25,6 @@ from quantdock.quantize.model.streamed_model import StreamedModel
 
 class StopForward(Exception):
     """Ends a forward pass that has given what was wanted."""
-
-
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
 
 
 def run_on(model: StreamedModel, windows: Tensor) -> Tensor:
@@ -157,7 +149,7 @@ class Streams:
                 stack.enter_context(self._model.loaded(None))
                 stack.enter_context(self._model.holding(embeddings))
             for name, module in self._pauses.items():
-                stack.enter_context(replaced_forward(module, partial(_pause, name, module)))
+                stack.enter_context(patch.object(module, "forward", partial(_pause, name, module)))
             for each, answer in zip(self._passes, answers, strict=True):
                 self._receive(each.switch(*answer))
 

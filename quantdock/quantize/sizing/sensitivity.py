@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from quantdock.errors import QuantdockError
 from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.streamed_model import StreamedModel
-from quantdock.quantize.model.streams import replaced_forward, run_on
+from quantdock.quantize.model.streams import run_on
 from quantdock.quantize.model.survey import Survey
 from quantdock.quantize.rounding.channel_scales import balanced_scale
 from quantdock.quantize.rounding.folds import per_column
@@ -91,7 +92,7 @@ class Sensitivity:
             stack.enter_context(model.loaded(None))
             for name in self._survey.blocks:
                 forward = partial(recomputed, model, name, spill, model.blocks[name].forward)
-                stack.enter_context(replaced_forward(model.blocks[name], forward))
+                stack.enter_context(patch.object(model.blocks[name], "forward", forward))
             for path in {*self._open, *self._survey.embeddings, *filter(None, [self._survey.head])}:
                 tap = partial(self._tap, path)
                 stack.enter_context(model.module.get_submodule(path).register_forward_hook(tap))
