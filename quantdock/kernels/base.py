@@ -77,6 +77,7 @@ class Kernel(ABC):
 
     name: str
     stacks = True  # whether experts' packed tensors can be stacked for multiply_routed
+    routes_on_host = True  # multiply_routed reads the routing there, which no CUDA graph can
     fuses_experts = False  # whether it has run_experts
     cached_tensors = 0  # how many of pack's first tensors it can read from a cache of experts
     rounds = False  # whether it is only for those who ask for 8-bit activations
@@ -171,7 +172,6 @@ class Kernel(ABC):
         """Row m times each expert in ``experts[m]`` (int32 [M, top_k]), giving [M, top_k, N].
 
         ``stacked`` and ``slots`` are as in ``StackedProjection``. A negative expert gives zeros.
-        This version reads the routing on the host, so a CUDA graph cannot capture it.
         """
         result = x.new_zeros(*experts.shape, layout.out_features)
         for expert in experts[experts >= 0].unique().tolist():

@@ -28,6 +28,7 @@ from quantdock.checkpoint.read.stream import Assembler, PackedLayer
 from quantdock.checkpoint.store.leftovers import is_cache_scale
 from quantdock.errors import QuantdockError
 from quantdock.hosting.packed_view import PackedView
+from quantdock.kernels import kernel_named
 from quantdock.layers.embedding import RowEmbedding
 from quantdock.layers.experts import StackedWeight
 from quantdock.layers.warmup import compile_kernels
@@ -265,9 +266,10 @@ class ModelLoader:
 
 def _give_up_graphs_that_would_fail(model: nn.Module, compilation: Any) -> None:
     kernels = {module.kernel for module in model.modules() if isinstance(module, StackedWeight)}
-    if "reference" in kernels and compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+    on_host = sorted(name for name in kernels if kernel_named(name).routes_on_host)
+    if on_host and compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
-        logger.warning("quantdock: no CUDA graphs, as the reference kernel routes on the host")
+        logger.warning("quantdock: no CUDA graphs, as the %s kernel routes on the host", on_host[0])
 
 
 def _key_compile_cache(config: Any, constants: object) -> None:

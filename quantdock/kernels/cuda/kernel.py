@@ -44,6 +44,7 @@ _MAX_ROWS = 1 << 18  # in one launch; a grid is at most 65,535 batches deep
 class CudaKernel(Kernel):
     """One that ``rounds`` runs large batches in int8. The other can run what it packs."""
 
+    routes_on_host = False
     fuses_experts = True
     cached_tensors = CACHED_TENSORS
 
@@ -179,7 +180,7 @@ class CudaKernel(Kernel):
         layout: Layout,
         slots: Tensor | None = None,
     ) -> Tensor:
-        """Routes on the GPU, so CUDA graphs can capture it. Unknown experts give zeros."""
+        """Unknown experts give zeros too."""
         stack = StackedProjection(list(stacked), layout, None, slots)
         gpu, projection = self._projection(x, stack, Epilogue(), Tiled(*stacked).count_of_experts)
         rows = _run_routed(gpu, x, experts, None, [projection])
