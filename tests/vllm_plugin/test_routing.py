@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers import MixtralConfig
 
 from quantdock.checkpoint.read.reader import Checkpoint
 from tests import engines
@@ -309,21 +310,37 @@ def test_no_other_loader_of_vllms_asks_whether_a_weight_is_fp8():
     assert found <= {"mimo_v2", "mimo_v2_mtp", "llama4"}  # Llama 4 asks it of scales
 
 
-def test_a_hub_model_that_its_config_leaves_to_vllm_is_not_fetched():
-    def fetched():
+def test_a_hub_model_that_its_config_leaves_to_vllm_is_not_fetched(tmp_path):
+    """A rank's part of an expert may be one group, which only its tensors confirm."""
+    cases = [(FOLDERS["ct-w4"], 1)]
+    settings = Checkpoint(FOLDERS["ct-w4"]).config["quantization_config"]
+    for inner, ranks in (512, 1), (512, 2), (512, 4), (128, 1):
+        folder = tmp_path / f"{inner}-{ranks}"
+        sizes = {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": inner}
+        MixtralConfig(
+            architectures=["MixtralForCausalLM"], quantization_config=settings, **sizes
+        ).save_pretrained(folder)
+        cases.append((folder, ranks))
+
+    def is_fetched(folder, ranks):
+        from vllm import EngineArgs
         from vllm.config import ModelConfig
 
         from vllm_plugin.loading import sources
         from vllm_plugin.routing import decision
 
         fake_operators()
-        model = ModelConfig(str(FOLDERS["ct-w4"]), dtype="float16")
+        with patch.object(decision, "route"):
+            model = ModelConfig(str(folder), dtype="float16", skip_tokenizer_init=True)
+        arguments = EngineArgs(str(folder), tensor_parallel_size=ranks)
         model.model, model.quantization = "someone/tiny", None
-        with patch.object(sources, "checkpoint") as opened:
-            decision.route(model, None)
-        return opened.called, model.quantization
+        with patch.object(sources, "checkpoint", return_value=None) as opened:
+            decision.route(model, arguments)
+        assert opened.called or model.quantization is None
+        return opened.called
 
-    assert engines.run(fetched).value == (False, None)
+    fetched = engines.run(lambda: [is_fetched(*case) for case in cases]).value
+    assert fetched == [False, False, False, True, True]
 
 
 def test_a_hub_name_at_a_revision(tmp_path):

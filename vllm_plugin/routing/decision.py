@@ -128,7 +128,8 @@ def _needs_reading(model: Any, settings: Mapping[str, Any], load: Any) -> bool:
     is_local = Path(model.model).is_dir() and not model.model_weights
     if is_local or model.quantization in OUR_METHODS or not label_of(settings):
         return True
-    if _expert_ranks(model, load) > 1:  # their sizes decide
+    text, ranks = model.hf_text_config, _expert_ranks(model, load)
+    if model.is_moe and vllm_alone.may_have_one_group(text.to_dict(), ranks):  # its layers decide
         return True
     has_odd_width = any(32 % scheme.bits for scheme in parse_spec(settings).schemes if scheme.bits)
     return has_odd_width or not _has_operators() or bool(vllm_alone.refusal(settings, None))

@@ -31,6 +31,7 @@ _KEYS: dict[str, list[tuple[tuple[str, ...], type]]] = {
 _AUTO_ROUND = tuple(
     f"auto_round:{each}" for each in ("auto_gptq", "auto_awq", "fp8", "llm_compressor")
 )
+_INNER_SIZE = re.compile(r"(intermediate|ffn|moe|expert).*_(size|dim)")
 _KEPT_DENSE = re.compile(r"(embed_tokens|block_sparse_moe\.gate|\.rows)$")
 _FUSED = re.compile(r"\.([qkv]_proj)$|\.((?:gate|up)_proj|w[13])$")
 
@@ -84,6 +85,12 @@ def _is_one_group(name: str, layer: LayerInfo, ranks: int) -> bool:
     """vLLM orders the scales of gate and up by the inner size, and its kernel by their inputs."""
     is_down = is_expert(name) and name.endswith(("down_proj", "w2")) and layer.decoding == AFFINE
     return is_down and layer.in_features // ranks == layer.group_size < layer.out_features
+
+
+def may_have_one_group(config: Mapping[str, Any], ranks: int) -> bool:
+    """`_is_one_group` for a mixture, by its config. Families name the inner size in many ways."""
+    sizes = [size for key, size in config.items() if size and _INNER_SIZE.search(key)]
+    return not sizes or any(not isinstance(n, int) or n // ranks in _GROUP_SIZES for n in sizes)
 
 
 def misreading(checkpoint: Checkpoint, method: str | None = None) -> str | None:
