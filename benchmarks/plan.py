@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="more for vllm serve")
     parser.add_argument("--gate", type=Path, help="once all have started, wait for this file")
     args = parser.parse_args()
-    machine, stack = describe(None, False, None, None), ExitStack()
+    machine, stack = describe(), ExitStack()
     machine = replace(machine, memory=args.memory or machine.memory)
     print(machine, flush=True)
 
@@ -85,7 +85,7 @@ def main() -> None:
         ways = fitting_ways(source, machine, Load(users, context))
         wanted = Rounding(bits), cache_bits
         way = next(w for w in ways if (w.rounding, w.parts.setup.cache_bits) == wanted)
-        flags = [*server_flags(source, way, None, False), "--skip-tokenizer-init"]
+        flags = [*server_flags(source, way), "--skip-tokenizer-init"]
         server = stack.enter_context(serving(folder, flags + args.flags.split()))
         most = most_at_once(server, way.parts.load)
         preempted = metric(server, "num_preemptions_total")

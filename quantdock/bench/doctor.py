@@ -45,7 +45,8 @@ def without_paths(text: str) -> str:
     """A folder's name can be a user's or a project's. Known ones go first: they may hold spaces."""
     known = {os.path.expanduser("~"), os.getcwd(), sys.prefix, *sys.path}
     known |= {part for value in os.environ.values() for part in value.split(os.pathsep)}
-    for path in sorted((each for each in known if each[:1] == "/" and each[1:]), key=len)[::-1]:
+    folders = [each for each in known if each.startswith("/") and each != "/"]
+    for path in sorted(folders, key=len, reverse=True):
         text = text.replace(path, "/_")
     text = re.sub(r"""(['"])(?:~|\.{0,2})/.*?\1""", "<path>", text)
     return re.sub(r"(?<![\w>])(?:~|\.{0,2})/[^\s,;)]+", "<path>", text)
@@ -77,10 +78,14 @@ def _machine() -> Section:
 
 
 def _settings() -> Section:
-    """Only words and numbers are shown."""
     names = sorted(name for name in os.environ if re.fullmatch(_SETTINGS, name))
-    is_plain = re.compile(r"[\w.,-]*").fullmatch
-    return {name: os.environ[name] if is_plain(os.environ[name]) else "<path>" for name in names}
+    return {name: os.environ[name] if _is_harmless(name) else "<hidden>" for name in names}
+
+
+def _is_harmless(name: str) -> bool:
+    """Short words and numbers. A user's own variable can have our prefix, and hold a secret."""
+    is_plain = all(re.fullmatch(r"[\w.-]{,24}", word) for word in os.environ[name].split(","))
+    return is_plain and not re.search("TOKEN$|KEY|SECRET|PASS", name)
 
 
 def _engine(name: str) -> Section:

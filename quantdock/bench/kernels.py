@@ -121,7 +121,7 @@ def _compare_on_gpu(shapes: Shapes, bits: int) -> dict[str, Timing | str]:
                 found[name] = worker.result(_PATIENCE)
             except QuantdockError as error:
                 found[name] = str(error)
-                worker.__exit__()
+                worker.stop()
         for name in [name for name, failure in found.items() if not failure]:
             with workers[name] as worker:
                 worker.begin(_time, name, shapes, bits)

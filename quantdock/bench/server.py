@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from quantdock.errors import QuantdockError
 
 VLLM_MODULE = "vllm.entrypoints.cli.main"
@@ -27,6 +29,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 TIMEOUT = 900  # seconds
+_SECONDS_TO_STOP = 20
 
 
 @dataclass
@@ -42,9 +45,8 @@ class Server:
 
     def open(self, path: str, **body: Any) -> Any:
         data = json.dumps({"model": self.model, **body}).encode() if body else None
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key()}"}
+        request = urllib.request.Request(self.url + path, data, headers)
         no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return no_proxy.open(request, timeout=TIMEOUT)
 
@@ -56,6 +58,11 @@ class Server:
         with contextlib.suppress(OSError), self.open("/health"):
             return True
         return False
+
+
+def api_key() -> str:
+    """A server that we start inherits it."""
+    return os.environ.get("VLLM_API_KEY", "")
 
 
 def free_port() -> int:
@@ -91,5 +98,20 @@ def running(
                 time.sleep(0.1)
             yield server
         finally:
-            process.terminate()
-            process.wait()
+            _stop(process)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """With its engines, even if it hangs or Ctrl-C is pressed again."""
+    if process.poll() is not None:
+        return
+    family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+    try:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_SECONDS_TO_STOP)
+    finally:
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()

@@ -12,9 +12,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantdock.bench.isolation import Isolated
-from quantdock.bench.server import ENVIRONMENT, TIMEOUT, VLLM, VLLM_MODULE, Server, failure, running
+from quantdock.bench.server import (
+    ENVIRONMENT,
+    TIMEOUT,
+    VLLM,
+    VLLM_MODULE,
+    Server,
+    api_key,
+    failure,
+    running,
+)
 from quantdock.checkpoint.formats import quantization_config
-from quantdock.checkpoint.store.files import locate
 from quantdock.errors import QuantdockError, naming
 from quantdock.fit.flags import serving_flags
 from quantdock.fit.machine import Load, Machine
@@ -37,6 +45,19 @@ class Traffic(NamedTuple):
         return Load(max(self.users), self.prompt * 9 // 8 + 16 + self.answer)
 
 
+def traffic_for(
+    source: Source,
+    machine: Machine,
+    users: Sequence[int] | None,
+    prompt: int | None,
+    answer: int | None,
+) -> Traffic:
+    """What is not given is the device's usual."""
+    usual = Traffic((1, 8), 1024, 256, 4) if machine.is_gpu else Traffic((1, 8), 64, 32, 2)
+    prompt = prompt or min(usual.prompt, source.shape.longest_context // 2)
+    return Traffic(sorted({*(users or usual.users)}), prompt, answer or usual.answer, usual.rounds)
+
+
 def way_to_serve(source: Source, machine: Machine, load: Load, bits: int | None) -> Way:
     """The best with that width, and with the usual cache if there is room for it."""
     if load.context > source.shape.longest_context:
@@ -53,9 +74,9 @@ def way_to_serve(source: Source, machine: Machine, load: Load, bits: int | None)
     return min(ways, key=lambda way: (way.parts.setup.cache_bits != DENSE, way.rank()))
 
 
-def server_flags(source: Source, way: Way, revision: str | None, is_stock: bool) -> list[str]:
+def server_flags(source: Source, way: Way, is_stock: bool = False) -> list[str]:
     """A width that the model does not have yet is served with random weights."""
-    flags = serving_flags(source, way) + (["--revision", revision] if revision else [])
+    flags = serving_flags(source, way)
     if is_stock and flags[0] == "--quantization":
         del flags[:2]
     if (bits := way.rounding.bits) is None:
@@ -69,21 +90,21 @@ def server_flags(source: Source, way: Way, revision: str | None, is_stock: bool)
 
 def serving(model: str, flags: Sequence[str]) -> AbstractContextManager[Server]:
     routes = _RANDOM_ROUTES if "dummy" in flags else {}
-    return running([*VLLM, "serve", model, *flags], model, routes)
+    return running([*VLLM, "serve", model, *flags, "--served-model-name", model], model, routes)
 
 
 def measure(
-    model: str, revision: str | None, flags: Sequence[str], traffic: Traffic
+    model: str, tokenizer: Path, flags: Sequence[str], traffic: Traffic
 ) -> Iterator[dict[str, Any]]:
     """For each number of users."""
-    tokenizer = locate(model, revision, weights=False)
+    trusting = [flag for flag in flags if flag == "--trust-remote-code"]
     with ExitStack() as stack:
         client = stack.enter_context(Isolated())
         client.begin(_bench_serve, "--help")  # it imports while the server starts
         server = stack.enter_context(serving(model, flags))
         client.result(TIMEOUT)
         for users in traffic.users:
-            result = _send(client, server, tokenizer, users, traffic)
+            result = _send(client, server, users, traffic, f"--tokenizer={tokenizer}", *trusting)
             with server.open("/metrics") as response:
                 metrics = response.read().decode()
             kernels = re.findall(r'^quantdock:kernel_layers\{.*kernel="([^"]+)"', metrics, re.M)
@@ -97,14 +118,13 @@ def measure(
 
 
 def _send(
-    client: Isolated, server: Server, tokenizer: Path, users: int, traffic: Traffic
+    client: Isolated, server: Server, users: int, traffic: Traffic, *flags: str
 ) -> dict[str, Any]:
     requests = users * traffic.rounds
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "base-url": server.url,
             "model": server.model,
-            "tokenizer": tokenizer,
             "dataset-name": "random",
             "random-input-len": traffic.prompt,
             "random-output-len": traffic.answer,
@@ -114,9 +134,12 @@ def _send(
             "seed": users,  # or one load would find another's prompts in the prefix cache
             "result-filename": (saved := Path(scratch, "result.json")),
         }
-        words = [f"--{name}={value}" for name, value in settings.items()]
+        words = [*flags, *(f"--{name}={value}" for name, value in settings.items())]
         warm_up = [[1] * traffic.prompt] + [[1]] * (users - 1)
-        server.post("/v1/completions", prompt=warm_up, max_tokens=4, ignore_eos=True)
+        try:
+            server.post("/v1/completions", prompt=warm_up, max_tokens=4, ignore_eos=True)
+        except OSError as error:
+            raise failure(f"the first request failed with {error}", server.log) from error
         client.begin(_bench_serve, *words, "--ignore-eos", "--save-result", "--disable-tqdm")
         with naming("`vllm bench serve` failed"):
             client.result(TIMEOUT * traffic.rounds)
@@ -130,7 +153,7 @@ def _send(
 
 def _bench_serve(*words: str) -> None:
     """As the command, but in a process that stays: importing vLLM takes longer than a load."""
-    os.environ.update(ENVIRONMENT, no_proxy="127.0.0.1")
+    os.environ.update(ENVIRONMENT, no_proxy="127.0.0.1", OPENAI_API_KEY=api_key())
     sys.argv = ["vllm", "bench", "serve", *words]
     try:
         runpy.run_module(VLLM_MODULE, run_name="__main__")

@@ -8,7 +8,14 @@ from typing import Annotated
 import typer
 
 from quantdock.cli.parts.checks import find_model
-from quantdock.cli.parts.options import Model, Revision, RunDtype, TrustRemoteCode, ZeroPoints
+from quantdock.cli.parts.options import (
+    Model,
+    Revision,
+    RunDtype,
+    TrustRemoteCode,
+    ZeroPoints,
+    tokens_option,
+)
 
 EXAMPLES = ["chat my-model", 'chat my-model --prompt "Hello"']
 
@@ -19,9 +26,7 @@ def chat(
         str | None, typer.Option(help="Answer this message and stop.", metavar="TEXT")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")] = None,
-    max_new_tokens: Annotated[
-        int, typer.Option(min=1, help="The longest answer.", metavar="N")
-    ] = 128,
+    max_new_tokens: Annotated[int, tokens_option("The longest answer.", 1)] = 128,
     dtype: RunDtype = None,
     revision: Revision = None,
     zero_points: ZeroPoints = None,
@@ -32,13 +37,7 @@ def chat(
 
     from quantdock.cli.parts.generation import Conversation, Generator
 
-    generator = Generator(
-        model,
-        dtype=dtype and dtype.value,
-        revision=revision,
-        zero_points=zero_points,
-        trust_remote_code=trust_remote_code,
-    )
+    generator = Generator(model, revision, trust_remote_code, dtype=dtype, zero_points=zero_points)
     conversation = Conversation(generator, system)
     for message in _typed_lines() if prompt is None else [prompt]:
         print(conversation.answer(message, max_new_tokens), flush=True)
@@ -52,5 +51,5 @@ def _typed_lines() -> Iterator[str]:
         print("Type a message, or press Ctrl-D to leave.", file=sys.stderr)
     with suppress(EOFError):
         while True:
-            if (line := input("> " * is_typed)).strip():
+            if (line := input("> " if is_typed else "")).strip():
                 yield line

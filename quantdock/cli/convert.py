@@ -96,7 +96,8 @@ def convert(
         hub_name=hub_name_of(source),
         repo_id=repo_id,
     )
-    print(f"Wrote {output} as {to}{' and verified it' * verify}, from {checkpoint.describe()}")
+    verified = " and verified it" if verify else ""
+    print(f"Wrote {output} as {to}{verified}, from {checkpoint.describe()}")
     widths = {written_bits(layer.bits) for layer in checkpoint.layers.values()}
     if to is OutputFormat.compressed_tensors and len(widths) > 1 and not mixed_widths:
         print(

@@ -7,6 +7,8 @@ import typer
 from quantdock.cli.parts.allocator import grow_gpu_memory_in_place
 from quantdock.cli.parts.checks import check_output, find_model
 from quantdock.cli.parts.options import (
+    Columns,
+    Device,
     Model,
     Output,
     Overwrite,
@@ -14,8 +16,8 @@ from quantdock.cli.parts.options import (
     Revision,
     TrustRemoteCode,
     ZeroPoints,
+    tokens_option,
 )
-from quantdock.errors import QuantdockError
 
 EXAMPLES = [
     "distill my-gptq-model --original my-run -o my-model",
@@ -31,10 +33,8 @@ def distill(
     ],
     output: Output,
     tokens: Annotated[
-        str | None,
-        typer.Option(
-            help="To train on, such as 500k; on a GPU, 1M to 4M unless given.", metavar="N"
-        ),
+        int | None,
+        tokens_option("To train on, such as 500k; on a GPU, 1M to 4M unless given.", 0, 1000),
     ] = None,
     calibration: Annotated[
         list[str] | None,
@@ -42,14 +42,8 @@ def distill(
             help="Text to mix with the original's own, as `quantize` reads it.", metavar="SOURCE"
         ),
     ] = None,
-    column: Annotated[
-        list[str] | None,
-        typer.Option(help="The column that holds the text, as for `quantize`.", metavar="NAME"),
-    ] = None,
-    device: Annotated[
-        str | None,
-        typer.Option(help="cpu, cuda or cuda:N; the GPU if there is one.", metavar="NAME"),
-    ] = None,
+    columns: Columns = None,
+    device: Device = None,
     repo_id: RepoId = None,
     overwrite: Overwrite = False,
     revision: Revision = None,
@@ -60,28 +54,22 @@ def distill(
     from quantdock.quantize.data.text import sources_of
 
     grow_gpu_memory_in_place()
-    texts = sources_of(calibration or [], column or [])
+    texts = sources_of(calibration or [], columns or [])
     for found in find_model(model, revision), find_model(original):
         check_output(output, overwrite, found, repo_id)
     for text in texts:
         text.check()
 
-    from quantdock.quantize.recipe_file import load_recipe
-
-    try:
-        recipe = load_recipe(distill=tokens)
-    except QuantdockError as error:
-        raise QuantdockError(str(error).replace("--distill", "--tokens", 1)) from None
-
     from quantdock.cli.parts.progress import progress_bars
     from quantdock.quantize.distillation.run import distil_folder
+    from quantdock.quantize.recipe import Recipe
 
     with progress_bars() as progress:
         lines = distil_folder(
             model,
             original,
             output,
-            recipe,
+            Recipe(distill=tokens),
             calibration=texts,
             overwrite=overwrite,
             repo_id=repo_id,

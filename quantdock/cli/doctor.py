@@ -13,8 +13,8 @@ def doctor(as_json: AsJson = False) -> None:
 
     report = examine()
     if as_json:
-        return print(json.dumps(report, indent=2))
+        print(json.dumps(report, indent=2))
+        return
     for title, section in report.items():
         lines = [f"  {name + ':':<17} {value}" for name, value in section.items()]
         print(title, *lines or ["  none"], sep="\n")
-    return None

@@ -1,8 +1,10 @@
 """``quantdock lm-eval``."""
 
 import json
+import os
 import sys
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import typer
@@ -25,7 +27,7 @@ def lm_eval(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Run lm-evaluation-harness on a model. Other flags, such as --tasks, go to it."""
-    if model.startswith("-"):
+    if model.startswith("-") and not os.path.exists(model):
         raise QuantdockError(f"name the model first, as in: quantdock {EXAMPLES[0]}")
     flags = {argument.partition("=")[0] for argument in context.args}
     if taken := sorted(flags & {"--model", "-M", "--device"}):
@@ -40,19 +42,26 @@ def lm_eval(
     from lm_eval.api.registry import register_model
     from lm_eval.models.huggingface import HFLM
 
-    from quantdock.cli.parts.loading import load_to_run
-    from quantdock.modeling.evaluation import load_tokenizer
+    from quantdock.cli.parts.loading import load_to_run, require_tokenizer
 
-    if (tokenizer := load_tokenizer(folder, trust_remote_code)) is None:
-        raise QuantdockError(f"{model} has no tokenizer files: copy them from the base model")
+    tokenizer = require_tokenizer(model, folder, trust_remote_code)
+    for_loading = signature(HFLM._create_model).parameters.keys() - {"trust_remote_code"}
+    heeded = signature(HFLM).parameters.keys() - for_loading
 
     # Its own `hf` asks Transformers what the quantization config means, before any loader of ours.
     @register_model("quantdock")
     class Quantized(HFLM):
         def __init__(self, pretrained: str, **options: Any) -> None:
+            # The harness would record these with the results, as if they had been applied.
+            ignored = sorted(options.keys() - heeded) if pretrained == model else ["pretrained"]
+            if ignored:
+                raise QuantdockError(
+                    f"quantdock loads the model, so {ignored[0]} in --model_args has no effect: "
+                    "see `quantdock lm-eval --help`"
+                )
             loaded = load_to_run(
-                locate(pretrained, revision),
-                dtype and dtype.value,
+                locate(model, revision),
+                dtype,
                 to_score=True,
                 zero_points=zero_points,
                 trust_remote_code=trust_remote_code,
@@ -61,4 +70,7 @@ def lm_eval(
 
     named = ["--model", "quantdock", "--model_args", json.dumps({"pretrained": model})]
     sys.argv = ["quantdock lm-eval", "run", *named, *context.args]
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except ValueError as error:  # how it refuses a task's name, among other things
+        raise QuantdockError(str(error)) from error

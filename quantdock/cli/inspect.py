@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from quantdock.cli.parts.checks import find_model
+from quantdock.cli.parts.checks import find_model, has_weights
+from quantdock.cli.parts.commands import reading_flags, serve_command
 from quantdock.cli.parts.options import AsJson, Model, Revision, ZeroPoints
-from quantdock.cli.parts.serving import serve_command
 from quantdock.errors import QuantdockError
 
 EXAMPLES = ["inspect my-model", "inspect google/gemma-2-9b-it --capability 7.5"]
@@ -28,7 +28,8 @@ def inspect(
 ) -> None:
     """Check a checkpoint, and show what it is and how it would be served."""
     if capability is not None:
-        return _show_plan(source, revision, capability, as_json)
+        _show_plan(source, revision, zero_points, capability, as_json)
+        return
     find_model(source, revision, needs_config=False)
 
     import torch
@@ -38,13 +39,12 @@ def inspect(
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     summary = summarize(Checkpoint(source, revision, zero_points), device)
-    flags = ["--revision", revision] if revision else []
+    flags = reading_flags(revision)
     summary["serve"] = serve_command(source, *flags)
     if zero_points:  # which only we would heed
         command = serve_command(source, *flags, "--quantization", "quantdock")
         summary["serve"] = f"QUANTDOCK_ZERO_POINTS={zero_points} {command}"
     print(json.dumps(summary, indent=2) if as_json else _as_text(summary))
-    return None
 
 
 def _as_text(summary: dict[str, Any]) -> str:
@@ -67,9 +67,12 @@ def _as_text(summary: dict[str, Any]) -> str:
     return "\n".join(f"{label + ':':<17}{value}" for label, value in rows.items())
 
 
-def _show_plan(source: str, revision: str | None, capability: str, as_json: bool) -> None:
+def _show_plan(
+    source: str, revision: str | None, zero_points: str | None, capability: str, as_json: bool
+) -> None:
     from importlib.metadata import entry_points
 
+    from quantdock.checkpoint.read.reader import Checkpoint
     from quantdock.checkpoint.store.files import locate, read_config
     from quantdock.cli.parts.summary import kernel_on
 
@@ -78,7 +81,8 @@ def _show_plan(source: str, revision: str | None, capability: str, as_json: bool
         raise QuantdockError(f"{source} has no config.json to plan from")
     # The engine's adapter knows what the engine offers; the core does not.
     plan = entry_points(group="quantdock.planners")["vllm"].load()(config, capability)
-    kernel, reason = kernel_on(folder, capability, plan.dtype)
+    stored = Checkpoint(folder, zero_points=zero_points) if has_weights(source, revision) else None
+    kernel, reason = kernel_on(folder, stored, capability, plan.dtype)
     if as_json:
         print(json.dumps(vars(plan) | {"kernel": kernel, "kernel_reason": reason}, indent=2))
     else:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import math
 import re
-import shlex
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from quantdock.cli.parts.options import AsJson, Model, Revision
-from quantdock.cli.parts.serving import serve_command
+from quantdock.cli.parts.commands import own_command, reading_flags, serve_command
+from quantdock.cli.parts.options import AsJson, Model, Revision, TrustRemoteCode, tokens_option
 
 if TYPE_CHECKING:
     from quantdock.fit.machine import Load, Machine
@@ -35,8 +35,7 @@ def plan(
         ),
     ] = None,
     context: Annotated[
-        str | None,
-        typer.Option(help="Each user's prompt and answer; 8k unless given.", metavar="TOKENS"),
+        int | None, tokens_option("Each user's prompt and answer; 8k unless given.", 2)
     ] = None,
     users: Annotated[
         int, typer.Option(help="Requests at once.", metavar="N", min=1, max=1 << 16)
@@ -50,18 +49,18 @@ def plan(
     ] = None,
     as_json: AsJson = False,
     revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Find the best ways to fit a model in memory, without downloading its weights."""
-    from quantdock.fit.machine import describe, load_for, tokens_in
+    from quantdock.fit.machine import describe, load_for
     from quantdock.fit.source import open_source
     from quantdock.fit.ways import GOOD_BITS, best_ways, fitting_ways, what_would_fit
 
-    tokens = None if context is None else tokens_in(context)
     machine = describe(memory, cpu, bandwidth, host_memory)
-    source = open_source(model, revision)
-    load = load_for(source.shape, users, tokens)
+    source = open_source(model, revision, trust_remote_code)
+    load = load_for(source.shape, users, context)
     ways = [
-        _figures(source, way) | {"commands": _commands(source, way, revision)}
+        (way, _commands(source, way, revision, trust_remote_code))
         for way in best_ways(source, machine, load)
     ]
     would_fit = {
@@ -71,12 +70,14 @@ def plan(
     }
     if as_json:
         setting = {"model": model, "weights": source.shape.weights, "machine": vars(machine)}
-        answer = setting | load._asdict() | {"ways": ways, "would_fit": would_fit}
+        found = [_figures(source, way) | {"commands": commands} for way, commands in ways]
+        answer = setting | load._asdict() | {"ways": found, "would_fit": would_fit}
         print(json.dumps(answer, indent=2))
     else:
         print(_heading(source, machine, load))
-        for number, way in enumerate(ways, 1):
-            print(f"\n{number}.", "\n   ".join(_lines(way, machine, load)))
+        for number, (way, commands) in enumerate(ways, 1):
+            lines = _lines(source, way) + [f"$ {command}" for command in commands]
+            print(f"\n{number}.", "\n   ".join(lines))
         print(f"\n{_caveats(source, machine) if ways else 'Nothing fits.'}")
         for bits, changes in would_fit.items():
             print(f"At {bits} bits it would fit with {_remedies(changes)}.")
@@ -99,10 +100,10 @@ def _figures(source: Source, way: Way) -> dict[str, Any]:
     }
 
 
-def _commands(source: Source, way: Way, revision: str | None) -> list[str]:
+def _commands(source: Source, way: Way, revision: str | None, trusted: bool) -> list[str]:
     from quantdock.fit.flags import serving_flags
 
-    at, serving = ["--revision", revision] if revision else [], serving_flags(source, way)
+    at, serving = reading_flags(revision, trust_remote_code=trusted), serving_flags(source, way)
     if (bits := way.rounding.bits) is None:
         return [serve_command(source.name, *at, *serving)]
     name = re.sub(r"(?i)\.gguf$|[^\w.-].*", "", source.name.rstrip("/").rpartition("/")[2])
@@ -110,8 +111,10 @@ def _commands(source: Source, way: Way, revision: str | None) -> list[str]:
     flags = [*at, "--method", way.rounding.method, "--bits", str(bits)]
     if tables := way.rounding.table_bits:
         flags += ["--head-bits", str(tables), "--embedding-bits", str(tables)]
-    quantize = ["quantdock", "quantize", source.name, *flags, "--output", output]
-    return [shlex.join(quantize), serve_command(output, *serving)]
+    return [
+        own_command("quantize", source.name, *flags, "--output", output),
+        serve_command(output, *reading_flags(trust_remote_code=trusted), *serving),
+    ]
 
 
 def _gigabytes(size: float) -> str:
@@ -126,49 +129,58 @@ def _heading(source: Source, machine: Machine, load: Load) -> str:
     )
 
 
-def _lines(way: dict[str, Any], machine: Machine, load: Load) -> list[str]:
-    bits, ranks = way["weight_bits"], way["tensor_parallel"] * way["pipeline_parallel"]
-    is_new = way["needs_quantizing"]
-    choices = {
-        f"{bits}-bit weights" if is_new else f"The weights as they are ({bits:g} bits)": True,
-        f"{way['head_and_embedding_bits']}-bit head and embedding": way["head_and_embedding_bits"],
-        f"{way['cache_bits']}-bit cache": True,
-        "experts in host memory": way["host_memory"],
-        f"{ranks} GPU{'s' * (ranks > 1)}": machine.count > 1,
-    }
-    parts = ", ".join(f"{part} {_gigabytes(size)}" for part, size in way["memory"].items())
-    host = f"; {_gigabytes(way['host_memory'])} GB of the host's" * bool(way["host_memory"])
-    each, alone = (f"{float(f'{r:.2g}'):,g}" for r in way["estimated_tokens_per_second"].values())
-    full = "for each user at full context" if load.users > 1 else "at full context"
+def _lines(source: Source, way: Way) -> list[str]:
+    bits, tables, cache_bits = (
+        way.rounding.bits,
+        way.rounding.table_bits,
+        way.parts.setup.cache_bits,
+    )
+    as_they_are = f"The weights as they are ({round(source.bits, 1):g} bits)"
+    choices = [f"{bits}-bit weights" if bits else as_they_are]
+    if tables:
+        choices.append(f"{tables}-bit head and embedding")
+    choices.append(f"{cache_bits}-bit cache")
+    total = f"{_gigabytes(sum(way.memory.values()))} GB{' each' if way.ranks > 1 else ''}"
+    parts = ", ".join(f"{part} {_gigabytes(size)}" for part, size in way.memory.items() if size)
+    memory = f"memory:  {total} ({parts})"
+    if way.host_memory:
+        choices.append("experts in host memory")
+        memory += f"; {_gigabytes(way.host_memory)} GB of the host's"
+    if way.parts.machine.count > 1:
+        choices.append(f"{way.ranks} GPUs" if way.ranks > 1 else "1 GPU")
+    full = "for each user at full context" if way.parts.load.users > 1 else "at full context"
     lines = [
-        ", ".join(choice for choice, applies in choices.items() if applies),
-        f"memory:  {_gigabytes(way['total_memory'])} GB{' each' * (ranks > 1)} ({parts}){host}",
-        f"speed:   an estimated {each} tokens/s {full}, and {alone} for one short request",
+        ", ".join(choices),
+        memory,
+        f"speed:   an estimated {_two_digits(way.rate)} tokens/s {full}, and "
+        f"{_two_digits(way.rate_alone)} for one short request",
     ]
-    if (narrowest := min(bits if is_new else 16, way["cache_bits"])) < 4:
+    if (narrowest := min(bits or cache_bits, cache_bits)) < 4:
         loss = "much" if narrowest == 2 else "some"
         lines.append(f"quality: {narrowest} bits lose {loss}; measure it with `quantdock eval`")
-    return lines + [f"$ {command}" for command in way["commands"]]
+    return lines
+
+
+def _two_digits(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,g}"
 
 
 def _caveats(source: Source, machine: Machine) -> str:
     assumed = "" if machine.is_bandwidth_known else " (assumed: give --bandwidth)"
+    towers = "\nOnly the text model is counted and served." if source.has_towers else ""
     return (
         f"Speeds follow from a bandwidth of {machine.bandwidth / 1e9:,.0f} GB/s{assumed}. "
-        "`quantdock bench` measures them."
-    ) + "\nOnly the text model is counted and served." * source.has_towers
-
-
-def _remedies(would_fit: dict[str, int | None]) -> str:
-    users, context, memory, gpus, host = would_fit.values()
-    changes = [
-        users and f"--users {users}",
-        context and f"--context {context}",
-        memory and f"{math.ceil(memory / 1e8) / 10:,} GB on each device",
-        gpus and f"{gpus} such GPUs",
-        host and f"--host-memory {math.ceil(host / 1e9)}GB",
-    ]
-    return (
-        ", or ".join(change for change in changes if change)
-        or "more of both its own and the host's memory"
+        f"`quantdock bench` measures them.{towers}"
     )
+
+
+def _remedies(changes: dict[str, int | None]) -> str:
+    wordings: dict[str, Callable[[int], str]] = {
+        "users": lambda count: f"--users {count}",
+        "context": lambda tokens: f"--context {tokens}",
+        "memory": lambda size: f"{math.ceil(size / 1e8) / 10:,} GB on each device",
+        "gpus": lambda count: f"{count} such GPUs",
+        "host_memory": lambda size: f"--host-memory {math.ceil(size / 1e9)}GB",
+    }
+    found = [wordings[key](value) for key, value in changes.items() if value]
+    return ", or ".join(found) or "more of both its own and the host's memory"

@@ -2,15 +2,18 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from quantdock.checkpoint.store.files import locate
 from quantdock.checkpoint.write.model_files import some_of
 from quantdock.cli.parts.allocator import grow_gpu_memory_in_place
-from quantdock.cli.parts.checks import check_output, find_model
+from quantdock.cli.parts.checks import check_output, find_model, has_weights
+from quantdock.cli.parts.commands import argument, reading_flags, serve_command
 from quantdock.cli.parts.options import (
+    Columns,
+    Device,
     Model,
     Overwrite,
     RepoId,
@@ -18,11 +21,7 @@ from quantdock.cli.parts.options import (
     TrustRemoteCode,
     ZeroPoints,
 )
-from quantdock.cli.parts.serving import serve_command
 from quantdock.errors import QuantdockError
-
-if TYPE_CHECKING:
-    from quantdock.quantize.recipe import Recipe
 
 EXAMPLES = [
     "quantize my-run --calibration train.jsonl -o my-model",
@@ -106,14 +105,7 @@ def quantize(
             metavar="SOURCE",
         ),
     ] = None,
-    column: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="The column that holds the text or chat, or PROMPT,ANSWER for a pair of columns. "
-            "Give it once for all sources, or once for each.",
-            metavar="NAME",
-        ),
-    ] = None,
+    columns: Columns = None,
     samples: Annotated[
         int | None,
         typer.Option(
@@ -142,10 +134,7 @@ def quantize(
             help="Apply upstream's omni_parameters.pth and train nothing.", metavar="FILE"
         ),
     ] = None,
-    device: Annotated[
-        str | None,
-        typer.Option(help="cpu, cuda or cuda:N; the GPU if there is one.", metavar="NAME"),
-    ] = None,
+    device: Device = None,
     allow_damage: Annotated[
         bool, typer.Option("--allow-damage", help="Write the model even if rounding destroyed it.")
     ] = False,
@@ -163,7 +152,7 @@ def quantize(
     if replay is not None and not replay.expanduser().is_file():
         raise QuantdockError(f"{replay}: no such file")
     grow_gpu_memory_in_place()
-    texts = sources_of(calibration or [], column or [])
+    texts = sources_of(calibration or [], columns or [])
     if output is not None and not dry_run:
         check_output(output, overwrite, find_model(model, revision), repo_id)
 
@@ -177,14 +166,16 @@ def quantize(
     check_settings(settings, replay is not None)
     for text in texts:
         text.check()
-    if dry_run:
-        if estimate := _estimate(model, revision, settings, trust_remote_code):
-            return _print_lines(estimate)
-        find_model(model, revision)
 
+    from quantdock.cli.parts.estimate import estimate
     from quantdock.cli.parts.progress import progress_bars
     from quantdock.quantize import driver
+    from quantdock.quantize.sizing.choices import check_widths
 
+    check_widths(settings, [])
+    if dry_run and not has_weights(model, revision):
+        _print_lines(estimate(model, revision, settings, trust_remote_code))
+        return
     progress, stock = progress_bars(), stock_of(settings)
     run = driver.Run(
         model,
@@ -202,7 +193,8 @@ def quantize(
     locate(model, revision)  # under our own bars, the hub's would be drawn again and again
     with progress:
         if dry_run or output is None:
-            return _print_lines(run.dry_run())
+            _print_lines(run.dry_run())
+            return
         report = run.quantize(output, overwrite, repo_id, _print_lines, allow_damage)
     print(f"Wrote {output}", *report.lines(), sep="\n")
     if report.left_out:
@@ -214,39 +206,19 @@ def quantize(
         flags_for = " or ".join(f"--target {engine.lower()}" for engine in needing)
         print(f"For a model that loads without quantdock, add {flags_for}")
     if not report.damage:
-        print(_how_to_use(output, settings.target))
-    return None
+        print(_how_to_use(argument(output), settings.target, trust_remote_code))
 
 
-def _estimate(model: str, revision: str | None, recipe: "Recipe", trusted: bool) -> list[str]:
-    """From the config, so that a dry run downloads nothing. Empty if the weights are here."""
-    from quantdock.fit import file_size, source
-
-    if file_size.has_weights(model, revision):
-        return []
-    tables: tuple[int | None, int | None] = recipe.head_bits, recipe.embedding_bits
-    if recipe.target:
-        import torch
-
-        from quantdock.quantize.model.streamed_model import StreamedModel
-        from quantdock.quantize.sizing.targets import check_model
-
-        check_model(
-            recipe, StreamedModel(find_model(model, revision), torch.device("cpu"), trusted)
-        )
-        tables = recipe.head_bits or source.DENSE, source.DENSE
-    asked = recipe.bits, recipe.size, recipe.group_size, recipe.method == "rotorquant"
-    return file_size.estimate(source.open_source(model, revision), *asked, tables)
-
-
-def _how_to_use(output: Path, target: str | None) -> str:
+def _how_to_use(output: str, target: str | None, trust_remote_code: bool) -> str:
     if target == "transformers":
-        call = f"AutoModelForCausalLM.from_pretrained({str(output)!r})"
+        trusting = ", trust_remote_code=True" if trust_remote_code else ""
+        call = f"AutoModelForCausalLM.from_pretrained({output!r}{trusting})"
         return f"With compressed-tensors installed, load it by: {call}"
+    flags = reading_flags(trust_remote_code=trust_remote_code)
     if target == "tgi":
         command = ["text-generation-launcher", f"--model-id={output}", "--hostname", "127.0.0.1"]
-        return f"Serve it with: {shlex.join(command)}"
-    return f"Serve it with: {serve_command(output)}"
+        return f"Serve it with: {shlex.join(command + flags)}"
+    return f"Serve it with: {serve_command(output, *flags)}"
 
 
 def _print_lines(lines: list[str]) -> None:

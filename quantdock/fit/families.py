@@ -38,9 +38,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def read_shape(config: dict[str, Any], folder: Path | None) -> Shape:
+def read_shape(config: dict[str, Any], folder: Path | None, trusted: bool = False) -> Shape:
     """Without a ``folder`` that holds it, the config is taken to be complete."""
-    text = config.get("text_config", config)
+    text = config.get("text_config") or config
     if not isinstance(text, dict):
         raise QuantdockError("text_config is not an object")
     if "tie_word_embeddings" in config:
@@ -53,16 +53,16 @@ def read_shape(config: dict[str, Any], folder: Path | None) -> Shape:
             return shape_of(unsaid | text)
     except Unstated:
         pass
-    return counted_shape(folder)
+    return counted_shape(folder, trusted)
 
 
-def counted_shape(folder: Path) -> Shape:
+def counted_shape(folder: Path, trust_remote_code: bool = False) -> Shape:
     import torch
 
     from quantdock.checkpoint.read.skeleton import empty_model
 
     with torch.device("meta"):  # or each tensor is allocated for a moment
-        model = empty_model(folder)
+        model = empty_model(folder, trust_remote_code)
     if not model.can_generate():
         raise QuantdockError(f"{type(model).__name__} writes no text")
     model.tie_weights()

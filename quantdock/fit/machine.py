@@ -43,25 +43,29 @@ class Machine:
 
 
 def describe(
-    memory: str | None, cpu: bool, bandwidth: str | None, host_memory: str | None
+    memory: str | None = None,
+    cpu: bool = False,
+    bandwidth: str | None = None,
+    host_memory: str | None = None,
 ) -> Machine:
     """From the flags of these names. What they leave open is this machine's, or is assumed."""
-    speed = bandwidth and parse_size(re.sub(r"(?i)\s*(/s|ps)\s*$", "", bandwidth), "--bandwidth")
-    if bandwidth is not None and (speed or 0) < 1e9:
-        raise QuantdockError(f"--bandwidth is {bandwidth!r}: give it a unit, as in 900GB/s")
+    speed = 0 if bandwidth is None else _bytes_a_second(bandwidth)
     host = None if host_memory is None else _amount(host_memory, "--host-memory")
-    if memory is None and not cpu and (cards := _cards(speed or 0, host)):
+    if memory is None and not cpu and (cards := _cards(speed, host)):
         return cards
     count, size = 1, free_host_bytes()
     if memory is not None:
-        times = re.fullmatch(r"\s*(\d{1,4})\s*[xX*\u00d7]\s*(.*)", memory)
-        count, size = (
-            int(times[1]) if times else 1,
-            _amount(times[2] if times else memory, "--memory"),
-        )
+        times = re.match(r"\s*(\d{1,4})\s*[xX*\u00d7]", memory)
+        count, each = (int(times[1]), memory[times.end() :]) if times else (1, memory)
+        size = _amount(each, "--memory")
     if count < 1 or (cpu and count > 1):
         raise QuantdockError(f"--memory is {memory!r}: give 24GB, or 2x24GB for two GPUs")
     if cpu or memory is None:
+        if host:
+            raise QuantdockError(
+                "--host-memory is beside a GPU's, and this plan is for a CPU: give --memory, "
+                "with --cpu or without"
+            )
         cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
         usual = min(_HOST_BANDWIDTH, _CORE_BANDWIDTH * cores)
         return Machine(False, 1, size, speed or usual, bool(speed), _CORE_OPERATIONS * cores)
@@ -79,14 +83,11 @@ def load_for(shape: Shape, users: int, context: int | None) -> Load:
     return Load(users, context or min(_USUAL_CONTEXT, shape.longest_context))
 
 
-def tokens_in(text: str) -> int:
-    found = re.fullmatch(
-        r"(\d{1,9}(?:\.\d+(?=\s*[km]))?)\s*([km]?)",
-        re.sub(r"[,_](?=\d{3})", "", text.strip().lower()),
-    )
-    if not found or (tokens := int(float(found[1]) * 1024 ** " km".index(found[2] or " "))) < 2:
-        raise QuantdockError(f"--context is {text!r}, not a number of tokens such as 4096 or 32k")
-    return tokens
+def _bytes_a_second(text: str) -> int:
+    """A data sheet's Gbps are bits, and of one pin."""
+    if (speed := parse_size(re.sub(r"\s*(/[sS]|(?<=B)ps)\s*$", "", text), "--bandwidth")) < 1e9:
+        raise QuantdockError(f"--bandwidth is {text!r}: give it a unit, as in 900GB/s")
+    return speed
 
 
 def _amount(text: str, flag: str) -> int:

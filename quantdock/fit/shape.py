@@ -77,7 +77,7 @@ class Shape:
 
     @property
     def weights(self) -> int:
-        tables = self.table_weights * (2 - self.is_tied)
+        tables = self.table_weights * (1 if self.is_tied else 2)
         return self.layer_weights + self.expert_weights + self.small_weights + tables
 
     def splits(self, ranks: int) -> bool:
@@ -130,7 +130,7 @@ def shape_of(config: Mapping[str, Any], has_gates: bool = True) -> Shape:
             mixer = mixer._replace(window=window)
         else:
             raise QuantdockError(f"a layer of type {kind!r:.40} is not known")
-        blocks.append(_with_mlp(mixer, keys, experts * _is_routed(keys, index), has_gates))
+        blocks.append(_with_mlp(mixer, keys, experts if _is_routed(keys, index) else 0, has_gates))
     return Shape(
         tuple(blocks),
         hidden,
@@ -224,7 +224,7 @@ def _with_mlp(mixer: Block, keys: _Keys, experts: int, has_gates: bool) -> Block
     hidden = keys("hidden_size")
 
     def mlp(name: str, inner: int) -> tuple[Matrix, ...]:
-        first = Matrix(f"{name}.gate_proj", inner * (1 + has_gates), hidden)
+        first = Matrix(f"{name}.gate_proj", 2 * inner if has_gates else inner, hidden)
         return (first, Matrix(f"{name}.down_proj", hidden, inner)) if inner else ()
 
     shared = keys("shared_expert_intermediate_size", "shared_intermediate_size", default=0)

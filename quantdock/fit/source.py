@@ -46,22 +46,24 @@ class Source(NamedTuple):
         return self.widths.experts if has_experts else self.widths.layers
 
 
-def open_source(name: str, revision: str | None = None) -> Source:
+def open_source(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Source:
     """A folder, its config.json, a GGUF file or a hub name. Only configs and headers are read."""
     name = os.path.expanduser(name)
     if gguf.is_gguf(name):
         return _open_gguf(name, revision)
     if os.path.basename(name) == "config.json" and os.path.isfile(name):
         name = os.path.dirname(name) or "."
-    folder = locate(name, revision, weights=False, small_files=["*config.json", params.FILE])
+    code = ["*.py"] if trust_remote_code else []
+    folder = locate(name, revision, weights=False, small_files=["*config.json", params.FILE, *code])
     if not (config := read_config(folder)):
         raise QuantdockError(f"{name} has no config.json: give a model's folder{gguf.hint(folder)}")
     with naming(f"{name} cannot be sized"):
-        shape, widths = read_shape(config, folder), Widths()
+        shape, widths = read_shape(config, folder, trust_remote_code), Widths()
         if _may_be_packed(config, folder):
             has_weights = os.path.isdir(name) and any(folder.glob("*.safetensors"))
             widths = _packed_widths(folder, shape, has_weights)
-    return Source(name, shape, widths, "text_config" in config, _is_16_bit(config))
+    has_towers = any(config.get(f"{part}_config") for part in ("text", "vision", "audio"))
+    return Source(name, shape, widths, has_towers, _is_16_bit(config))
 
 
 def _is_16_bit(config: dict[str, Any]) -> bool:
@@ -70,7 +72,7 @@ def _is_16_bit(config: dict[str, Any]) -> bool:
 
 def _may_be_packed(config: dict[str, Any], folder: Path) -> bool:
     """The readers that know for sure need torch."""
-    keys = [*config, *config.get("text_config", ())]
+    keys = [*config, *(config.get("text_config") or ())]
     has_key = any(re.search("(?i)(quantization|compression)_config", key) for key in keys)
     return has_key or any(folder.glob("*quant*config.json"))
 

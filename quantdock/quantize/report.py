@@ -36,7 +36,7 @@ class Distilled:
 
 def text_seen(sources: Sequence[TextSource], has_own: bool = True, public: bool = False) -> str:
     given = ", ".join(names_of(sources, public))
-    return ", and ".join(filter(None, [given, OWN_TEXT * has_own]))
+    return ", and ".join(filter(None, [given, OWN_TEXT if has_own else ""]))
 
 
 def quality_lines(by_text: Mapping[str, Quality], distilled: Distilled | None) -> list[str]:
@@ -123,7 +123,7 @@ class Report:
 
 def _kinds(layers: list[str]) -> str:
     kinds = list(dict.fromkeys(map(without_numbers, layers)))
-    more = f" and {len(kinds) - _KINDS_SHOWN} more kinds" * (len(kinds) > _KINDS_SHOWN)
+    more = f" and {len(kinds) - _KINDS_SHOWN} more kinds" if len(kinds) > _KINDS_SHOWN else ""
     return ", ".join(kinds[:_KINDS_SHOWN]) + more
 
 

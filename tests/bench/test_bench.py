@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 
+import psutil
 import pytest
 import torch
 
-from quantdock.bench import kernels
-from quantdock.bench.doctor import without_paths
+from quantdock.bench import kernels, server
+from quantdock.bench.doctor import _settings, without_paths
 from quantdock.bench.isolation import Isolated
 from quantdock.errors import QuantdockError
 from tests.fit.configs import saved
@@ -59,6 +61,45 @@ def test_bad_flags_are_refused_before_any_work(bench, flags):
     assert (code, output) == (1, "") and flags.split()[0] in error
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--users 1 8", "8 is no flag"),
+        ("-- --host=localhost", "drop --host"),
+        ("-- --enforce-eager --ssl_keyfile a", "drop --ssl_keyfile"),
+        ("--serving", "no tokenizer files"),
+    ],
+)
+def test_a_server_that_could_not_be_measured_is_refused_before_any_work(bench, flags, message):
+    code, output, error = bench(*flags.split())
+    assert (code, output) == (1, "") and message in error
+
+
+STUBBORN_SERVER = """
+import http.server, os, signal, subprocess, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        key = self.headers["Authorization"].removeprefix("Bearer ")
+        self.send_response(200 if self.path == "/health" or key == "mine" else 401)
+        self.end_headers()
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+subprocess.Popen(["sleep", "60"])
+http.server.HTTPServer((sys.argv[2], int(sys.argv[4])), Handler).serve_forever()
+"""
+
+
+def test_a_server_gets_its_key_and_leaves_nothing_behind_if_it_will_not_stop(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "mine")
+    monkeypatch.setattr(server, "_SECONDS_TO_STOP", 0.1)
+    with server.running([sys.executable, "-c", STUBBORN_SERVER], "model") as running:
+        assert running.open("/v1/models").status == 200
+        family = [root := psutil.Process(running.pid), *root.children()]
+    _, alive = psutil.wait_procs(family, timeout=1)
+    assert len(family) == 2 and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
 def test_a_crash_is_an_error_and_no_hang():
     with Isolated() as worker:
         worker.begin(os._exit, 7)
@@ -79,6 +120,13 @@ def test_no_path_is_left(text, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "/srv/the heron/cache")
     assert "heron" not in without_paths(text) and "<path>" in without_paths(text)
     assert without_paths("3.35 TB/s and/or 7.5") == "3.35 TB/s and/or 7.5"
+
+
+def test_no_secret_is_left(monkeypatch):
+    secrets = {"QUANTDOCK_API_KEY": "heron", "QUANTDOCK_HF": "hf_" + "heron" * 7}
+    for name, value in (secrets | {"VLLM_PLUGINS": "quantdock,lora_filesystem_resolver"}).items():
+        monkeypatch.setenv(name, value)
+    assert "heron" not in str(_settings()) and "quantdock,lora" in _settings()["VLLM_PLUGINS"]
 
 
 @pytest.mark.slow

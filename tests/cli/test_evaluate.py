@@ -74,7 +74,16 @@ def test_windows_fit_the_model_and_the_text(cli, folders, tmp_path):
     dense, _, text = folders
     assert "(3 windows of up to 256 tokens)" in cli("eval", dense, "--text", text)[1]
     (tmp_path / "short.txt").write_text("Hello")
-    assert "(1 window of up to 5 tokens)" in cli("eval", dense, "--text", tmp_path / "short.txt")[1]
+    assert "(1 window of 5 tokens)" in cli("eval", dense, "--text", tmp_path / "short.txt")[1]
+
+
+def test_each_of_several_texts_gets_the_figures_that_it_gets_alone(cli, folders):
+    dense, _, text = folders
+    flags = "eval", dense, "--window-length", "0.125k", "--json", "--text", text
+    alone = json.loads(cli(*flags, "--windows", 2)[1])
+    both = json.loads(cli(*flags, "--text", __file__, "--windows", 4)[1])
+    assert list(both["by_text"]) == [str(text), __file__] and both["tokens"] == 4 * 127
+    assert both["by_text"][str(text)]["perplexity"] == alone["perplexity"]
 
 
 def test_every_window_opens_with_bos_if_the_tokenizer_adds_it(folders):

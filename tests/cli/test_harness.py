@@ -45,3 +45,22 @@ def test_the_harness_gives_the_models_own_likelihood(tmp_path, layout):
 def test_flags_that_would_be_ignored_are_refused(cli, arguments):
     code, _, error = cli("lm-eval", *arguments.split())
     assert code == 1 and ("model first" in error or "drop --" in error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tasks absent", "absent"),
+        ("--model_args peft=adapter", "peft in --model_args has no effect"),
+        ("--model_args load_in_4bit=True", "load_in_4bit in --model_args has no effect"),
+        ("--model_args pretrained=other", "pretrained in --model_args has no effect"),
+    ],
+)
+def test_what_the_harness_would_ignore_or_lacks_is_one_line(tmp_path, flags, message):
+    pytest.importorskip("lm_eval")
+    command = [sys.executable, "-m", "quantdock", "lm-eval", save_dense(tiny_model(), tmp_path)]
+    tasks = [] if "--tasks" in flags else ["--tasks", "hellaswag"]
+    done = subprocess.run([*command, *tasks, *flags.split()], capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert message in done.stderr.partition("error: ")[2]

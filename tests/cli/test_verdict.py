@@ -42,6 +42,17 @@ def test_intervals_cover_the_truth_19_times_in_20():
     assert 0.92 < np.mean(covered) < 0.98
 
 
+def test_windows_of_one_document_do_not_pass_for_independent():
+    """They share half their variance, as in WikiText. Taken one by one, they cover 7 in 10."""
+    random, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        documents = np.cumsum(random.random(32) < 1 / 4)
+        levels = random.normal(size=33)[documents] + random.normal(size=32)
+        low, high = estimate([torch.from_numpy(levels).split(1)]).bounds()
+        covered.append(low < 0 < high)
+    assert np.mean(covered) > 0.88
+
+
 def test_each_of_several_models_gets_the_figures_that_it_gets_alone(cli, models):
     dense, *packed = models
     code, printed, error = cli("eval", *packed, "--baseline", dense, *FEW, "--json")
@@ -76,11 +87,14 @@ def test_equal_models_are_not_ranked(cli, models):
     assert code == 0 and "cannot tell" in printed and "Try next" not in printed
 
 
-def test_the_advice_can_be_run(cli, models):
-    dense, _, narrow = models
-    printed = cli("eval", narrow, "--baseline", dense, *FEW)[1]
+def test_the_advice_can_be_run(cli, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "-a run").symlink_to(models[0])
+    (tmp_path / "-w3").symlink_to(models[2])
+    printed = cli("eval", "--baseline=-a run", *FEW, "--zero-points", "v1", "--", "-w3")[1]
+    assert "quantdock distill ./-w3 --original './-a run' --zero-points v1 -o NEW" in printed
     commands = re.findall(r": quantdock (quantize .*) -o NEW", printed)
-    assert len(commands) == 2 and f"quantdock distill {narrow} --original {dense}" in printed
+    assert len(commands) == 2
     for command in commands:
         flags = "--dry-run", "--calibration", __file__, "--samples", 2
         code, _, error = cli(*shlex.split(command), *flags)

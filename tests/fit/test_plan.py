@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
+from quantdock.counts import parse_count
 from quantdock.fit.footprint import Footprint, Setup
-from quantdock.fit.machine import Load, describe, tokens_in
+from quantdock.fit.machine import Load, describe
 from quantdock.fit.source import open_source
 from tests.fit.configs import CONFIGS, saved
 
@@ -45,10 +46,7 @@ def test_a_dense_config_needs_neither_torch_nor_transformers(tmp_path):
     ],
 )
 def test_the_cache_grows_only_in_layers_that_keep_every_token(name, per_token, tmp_path):
-    source, machine = (
-        open_source(str(saved(CONFIGS[name], tmp_path))),
-        describe("80GB", False, None, None),
-    )
+    source, machine = open_source(str(saved(CONFIGS[name], tmp_path))), describe("80GB")
     short, long = (
         Footprint(source.shape, Setup(source.widths), Load(4, tokens), machine).cache
         for tokens in (20480, 40960)
@@ -96,11 +94,9 @@ def test_experts_go_to_the_host_only_if_it_has_room(plan):
 
 
 def test_amounts_as_people_write_them():
-    assert [*map(tokens_in, ["32k", " 32K", "32,768", "0.5k", "1m"])] == [
-        *[32768] * 3,
-        512,
-        1 << 20,
-    ]
+    lengths = {"32k": 32768, " 32K": 32768, "32,768": 32768, "0.5k": 512, "1m": 1048576}
+    assert {text: parse_count(text, 1024) for text in lengths} == lengths
+    assert parse_count("1.5M") == parse_count("1_500_000") == 1_500_000
     for text in "2x24GB", "2 X 24 gb", "2\u00d724G":
         machine = describe(text, False, "1008 GB/s", None)
         assert (machine.count, machine.memory, machine.bandwidth) == (2, 24e9, 1008e9)
@@ -116,11 +112,49 @@ def test_amounts_as_people_write_them():
         ("--memory 2x24GB --cpu", "2x24GB for two GPUs"),
         ("--bandwidth 900", "as in 900GB/s"),
         ("--host-memory lots", "--host-memory is 'lots'"),
-        ("--context 32kB", "not a number of tokens"),
-        ("--context 1.5", "not a number of tokens"),
+        ("--bandwidth 21Gbps", "not a size"),
+        ("--cpu --host-memory 64GB", "this plan is for a CPU"),
         ("--context 128k", "allows 40,960"),
     ],
 )
 def test_bad_amounts_are_named(cli, tmp_path, flags, message):
     code, _, error = cli("plan", saved(CONFIGS["Qwen3-32B"], tmp_path), *flags.split())
     assert code == 1 and message in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize("text", ["32kB", "1.5", "1,5k", "1", "-8", ""])
+def test_a_bad_length_is_named(cli, text):
+    code, _, error = cli("plan", "model", f"--context={text}")
+    assert code == 2 and f"'--context': {text!r} should be" in error
+
+
+def test_a_tower_beside_a_flat_config_is_not_served(cli, tmp_path):
+    """As in Qwen2.5-VL's. It is not counted, so loading it would break the promise."""
+    for change, has_tower in (
+        ({"vision_config": {"depth": 32}}, True),
+        ({"text_config": None}, False),
+    ):
+        printed = cli("plan", saved(CONFIGS["Qwen3-32B"] | change, tmp_path), "--memory", "80GB")[1]
+        assert "$ vllm" in printed and ("--language-model-only" in printed) == has_tower
+
+
+def test_the_commands_read_the_model_as_the_plan_did(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own_code = {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
+    }
+    folder = saved(CONFIGS["Qwen3-32B"] | own_code | {"num_hidden_layers": 2}, tmp_path / "-a b")
+    (folder / "own.py").write_text(
+        "from transformers import Qwen3Config, Qwen3ForCausalLM\n"
+        "class Config(Qwen3Config): model_type = 'own'\n"
+        "class Model(Qwen3ForCausalLM): config_class = Config\n"
+    )
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = "--memory", "5GB", "--json", "--", folder.name
+    assert "pass --trust-remote-code" in cli("plan", *flags)[2]
+    (way, *_) = json.loads(cli("plan", "--trust-remote-code", *flags)[1])["ways"]
+    quantize, serve = map(shlex.split, way["commands"])
+    code, printed, error = cli(*quantize[1:], "--dry-run")
+    assert code == 0 and "Plan: about" in printed and "--trust-remote-code" in serve, error

@@ -39,7 +39,7 @@ def test_it_holds_its_users(tmp_path, kind, cache_bits, load, ranks):
         pytest.skip("it needs two GPUs")
     ways = (way for way in fitting_ways(source, machine, load) if way.rounding == Rounding(4))
     way = next(way for way in ways if way.parts.setup[1:] == (cache_bits, *ranks))
-    flags = server_flags(source, way, None, False)
+    flags = server_flags(source, way)
     with engines.serve(tmp_path, *flags, "--skip-tokenizer-init") as server:
         assert most_at_once(server, load) == load.users
         assert metric(server, "num_preemptions_total") == 0

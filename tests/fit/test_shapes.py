@@ -11,7 +11,6 @@ from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.store.gguf.header import read_contents
 from quantdock.errors import QuantdockError
 from quantdock.fit.families import FAMILIES, counted_shape
-from quantdock.fit.file_size import estimate
 from quantdock.fit.footprint import Footprint, Setup
 from quantdock.fit.source import open_source
 from tests.fit.configs import BILLIONS, CONFIGS, saved
@@ -89,8 +88,6 @@ def test_a_packed_folder_weighs_the_same_by_headers_and_by_config(family, tmp_pa
     for path in packed.glob("*.safetensors"):
         path.unlink()
     assert open_source(str(packed)).widths == pytest.approx(by_headers, rel=0.1)
-    line, _ = estimate(open_source(str(dense)), 3, None, 128, False, (3, None))
-    assert float(line.split()[2]) * 1e3 == pytest.approx(on_disk.total_bytes, rel=0.06)
 
 
 @pytest.mark.parametrize("experts", [False, True])
@@ -115,18 +112,3 @@ def test_a_gguf_file_is_sized_from_its_header_here_or_on_the_hub(experts, tmp_pa
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert open_source("org/repo:Q4_K_M")[1:] == source[1:]
     assert read[0] <= min(tensor.offset for tensor in stored)
-
-
-def test_a_dry_run_downloads_no_weights(cli, tmp_path, monkeypatch):
-    asked = []
-
-    def snapshot(_, allow_patterns, **__):
-        asked.extend(allow_patterns)
-        return saved(CONFIGS["Qwen3-32B"], tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    # Qwen3-32B-AWQ, which is packed alike, takes 19.3 GB.
-    assert "about 19.3" in cli("quantize", "Qwen/Qwen3-32B", "--dry-run")[1]
-    assert "with 3.5" in cli("quantize", "Qwen/Qwen3-32B", "--size", "15GB", "--dry-run")[1]
-    assert "is about 8.7" in cli("quantize", "Qwen/Qwen3-32B", "--size", "5GB", "--dry-run")[2]
-    assert not [pattern for pattern in asked if pattern.endswith((".safetensors", ".bin"))]

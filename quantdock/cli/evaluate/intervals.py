@@ -1,6 +1,7 @@
 """95% confidence intervals for a mean over tokens.
 
-Neighbouring tokens are alike, so it is whole windows that count as independent draws.
+Neighbouring tokens are alike, and so are the windows of one document. So it is runs of windows
+that count as independent draws: the method of batch means.
 """
 
 import math
@@ -11,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 _CONFIDENCE = 0.95
+_FEWEST_RUNS = 4
 
 
 class Estimate(NamedTuple):
@@ -32,8 +34,8 @@ def estimate(texts: Sequence[Sequence[Tensor]]) -> Estimate:
     """From each token's figure, by text and window. The texts' shares are taken as given."""
     if any(len(windows) < 2 for windows in texts):
         texts = [[window for windows in texts for window in windows]]
-    sums = [np.array([float(window.sum()) for window in windows]) for windows in texts]
-    counts = [np.array([len(window) for window in windows]) for windows in texts]
+    sums = [_in_runs([float(window.sum()) for window in windows]) for windows in texts]
+    counts = [_in_runs([len(window) for window in windows]) for windows in texts]
     tokens = np.concatenate(counts).sum()
     mean = float(np.concatenate(sums).sum() / tokens)
     if len(texts[0]) < 2:
@@ -49,6 +51,12 @@ def estimate(texts: Sequence[Sequence[Tensor]]) -> Estimate:
     # Satterthwaite's: a text that varies far more than the others counts as if it were alone.
     freedom = 1 / ((spreads / spreads.sum()) ** 2 / [len(s) - 1 for s in sums]).sum()
     return Estimate(mean, float(student_t(freedom) * math.sqrt(spreads.sum()) / tokens))
+
+
+def _in_runs(values: Sequence[float]) -> np.ndarray:
+    """Their sums. With more windows, the runs get both longer and more."""
+    runs = min(len(values), max(_FEWEST_RUNS, math.isqrt(len(values)) // 2))
+    return np.array([run.sum() for run in np.array_split(values, runs)])
 
 
 def student_t(freedom: float) -> float:

@@ -101,7 +101,7 @@ def _cells(result: Result) -> dict[str, str]:
 
     def ranged(key: str, style: str) -> str:
         bounds = [format(each, style) for each in figures.get(f"{key}_interval", ())]
-        return format(figures[key], style) + f" ({'-'.join(bounds)})" * bool(bounds)
+        return format(figures[key], style) + (f" ({'-'.join(bounds)})" if bounds else "")
 
     def with_margin(key: str, style: str) -> str:
         margins = [abs(each - figures[key]) for each in figures.get(f"{key}_interval", ())]

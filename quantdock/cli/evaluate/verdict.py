@@ -1,14 +1,15 @@
 """What the figures mean, which model is better, and what to try next."""
 
 import math
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from quantdock.cache import CACHE_BITS
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import recorded_meta
 from quantdock.cli.evaluate.results import Result, loss_at
+from quantdock.cli.parts.commands import argument, own_command
 from quantdock.memory import size_text
 from quantdock.modeling.evaluation import DIVERGENCE, LOSS
 
@@ -23,23 +24,27 @@ _STEP = 1.2  # of size: about from three bits a weight to four
 _UNEVEN = 1.5  # times the mean divergence, from which one text stands out
 
 
+class Asked(NamedTuple):
+    baseline: str | None  # None if each model is its own, or there is none
+    cache: str | None
+    limit: float | None
+    model_flags: Sequence[str]  # with which to read the models,
+    baseline_flags: Sequence[str]  # and the baseline
+
+
 def lines(
-    results: Sequence[Result],
-    files: Mapping[str, Checkpoint],
-    baseline: str | None,
-    cache: str | None,
-    limit: float | None,
+    results: Sequence[Result], files: Mapping[str, Checkpoint], asked: Asked
 ) -> Iterator[str]:
     """The verdict and the advice are for the best of the models."""
     yield from _comparisons(results)
-    if not (baseline or cache):
+    if not (asked.baseline or asked.cache):
         yield "For a verdict, add --baseline with the original: perplexity alone can hide a loss."
         return
     best = _ranked(results)[0]
     yield from _meaning(best)
-    if limit is not None:
-        yield from _within(results, limit)
-    if steps := list(_next_steps(best, files[best.name], baseline, cache, limit)):
+    if asked.limit is not None:
+        yield from _within(results, asked.limit)
+    if steps := list(_next_steps(best, files[best.name], asked)):
         yield "\n  ".join(["Try next:", *steps])
 
 
@@ -56,9 +61,10 @@ def _comparisons(results: Sequence[Result]) -> Iterator[str]:
             yield f"This text cannot tell {better.name} and {worse.name} apart."
             continue
         claim = "is closer to the baseline" if has_baseline else "predicts this text better"
+        size = ", and no larger" if better.nbytes <= worse.nbytes else ""
         yield (
             f"{better.name} {claim} than {worse.name}, by {excess:.4f} ± {margin:.4f} nats a "
-            f"token{', and no larger' * (better.nbytes <= worse.nbytes)}."
+            f"token{size}."
         )
 
 
@@ -81,13 +87,10 @@ def _within(results: Sequence[Result], limit: float) -> Iterator[str]:
         yield f"The smallest within --max-kl is {min(passed, key=lambda r: r.nbytes).name}."
 
 
-def _next_steps(
-    result: Result, model: Checkpoint, original: str | None, cache: str | None, limit: float | None
-) -> Iterator[str]:
-    """``original`` is the baseline's name, or None if the model is its own."""
-    divergence = result.divergence.mean
-    word, is_over = loss_at(divergence), limit is not None and divergence > limit
-    wants_better = is_over or word != "negligible"
+def _next_steps(result: Result, model: Checkpoint, asked: Asked) -> Iterator[str]:
+    original, cache, divergence = asked.baseline, asked.cache, result.divergence.mean
+    is_over = asked.limit is not None and divergence > asked.limit
+    wants_better = is_over or loss_at(divergence) != "negligible"
     if cache and wants_better:
         wider = [name for name, bits in CACHE_BITS.items() if bits == CACHE_BITS[cache] + 1]
         yield f"A better cache: {f'--kv-cache-dtype {wider[0]}' if wider else 'the usual one'}"
@@ -96,25 +99,24 @@ def _next_steps(
     meta = recorded_meta(model) or {}
     target = meta["recipe"].get("target") if isinstance(meta.get("recipe"), dict) else None
 
-    def quantize(size: float, *flags: str) -> str:
-        flags += ("--target", str(target)) if target else ()
-        stated = size_text(size).replace(" ", "").replace(",", "")
-        return shlex.join(
-            ["quantdock", "quantize", original, "--size", stated, *flags, "-o", "NEW"]
-        )
-
-    trellis = ("--method", "rotorquant", "--codebook", "trellis")
     has_trellis = bool(model.spec and model.spec.has_trellis)
+
+    def quantize(size: float, trellis: bool = has_trellis) -> str:
+        flags = ["--size", size_text(size).replace(" ", "").replace(",", "")]
+        flags += ["--method", "rotorquant", "--codebook", "trellis"] if trellis else []
+        flags += ["--target", str(target)] if target else []
+        return own_command("quantize", original, *flags, *asked.baseline_flags, "-o", "NEW")
+
     if not wants_better:
-        yield f"Smaller: {quantize(result.nbytes / _STEP, *trellis * has_trellis)}"
+        yield f"Smaller: {quantize(result.nbytes / _STEP)}"
         return
     if not (meta.get("distillation") or model.files.is_translated):
-        command = ["quantdock", "distill", result.name, "--original", original, "-o", "NEW"]
-        yield f"Better in the same format, on a GPU: {shlex.join(command)}"
+        flags = "--original", argument(original), *asked.model_flags, "-o", "NEW"
+        yield f"Better in the same format, on a GPU: {own_command('distill', result.name, *flags)}"
     is_narrow = min(layer.bits for layer in model.layers.values()) <= 4
     if is_narrow and not (has_trellis or target):
-        yield f"Better at this size, for quantdock only: {quantize(result.nbytes, *trellis)}"
-    yield f"Better and larger: {quantize(result.nbytes * _STEP, *trellis * has_trellis)}"
+        yield f"Better at this size, for quantdock only: {quantize(result.nbytes, trellis=True)}"
+    yield f"Better and larger: {quantize(result.nbytes * _STEP)}"
     for part in result.by_text():
         if part.divergence.mean > _UNEVEN * divergence:
             yield f"It loses most on {part.name}: if that is your use, calibrate on such text"

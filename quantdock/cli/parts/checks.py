@@ -1,10 +1,11 @@
 """Mistakes that show without torch and without the weights, so that they are found at once."""
 
+import os
 import re
 from pathlib import Path
 
 from quantdock.checkpoint.store import gguf
-from quantdock.checkpoint.store.files import locate, read_config
+from quantdock.checkpoint.store.files import locate, read_config, read_json
 from quantdock.checkpoint.write.destination import Destination
 from quantdock.errors import QuantdockError
 
@@ -19,6 +20,20 @@ def find_model(source: str, revision: str | None = None, *, needs_config: bool =
         such = f", such as {inside[-1]}" if inside else gguf.hint(folder)
         raise QuantdockError(f"{source} has no config.json: give a model's folder{such}")
     return folder
+
+
+def has_weights(source: str, revision: str | None) -> bool:
+    """All of them, on this machine."""
+    if gguf.is_gguf(source := os.path.expanduser(source)):
+        try:
+            return os.path.exists(source) or bool(locate(source, revision, local_files_only=True))
+        except QuantdockError:
+            return False
+    folder = locate(source, revision, weights=False)
+    for index in [] if os.path.isdir(source) else sorted(folder.glob("*.index.json")):
+        if isinstance(files := read_json(index).get("weight_map"), dict):
+            return all((folder / str(file)).exists() for file in set(files.values()))
+    return any(path.suffix in (".safetensors", ".bin", ".pt") for path in folder.iterdir())
 
 
 def check_output(output: Path, overwrite: bool, source: Path, repo_id: str | None) -> None:

@@ -2,45 +2,34 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from quantdock.checkpoint.read.skeleton import empty_model
 from quantdock.checkpoint.store.files import locate
-from quantdock.cli.parts.loading import load_to_run
+from quantdock.cli.parts.loading import load_to_run, require_tokenizer
 from quantdock.errors import QuantdockError
-from quantdock.modeling.evaluation import encode, load_tokenizer, render_chat
+from quantdock.modeling.evaluation import encode, render_chat
 
 
 class Generator:
     def __init__(
-        self,
-        source: str | Path,
-        *,
-        dtype: str | None = None,
-        revision: str | None = None,
-        zero_points: str | None = None,
-        trust_remote_code: bool = False,
+        self, source: str | Path, revision: str | None = None, trusted: bool = False, **options: Any
     ) -> None:
+        """``options`` are for loading."""
         folder = locate(source, revision, weights=False)
-        config = empty_model(folder, trust_remote_code).config.get_text_config()
+        config = empty_model(folder, trusted).config.get_text_config()
         self.context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        self.tokenizer = load_tokenizer(folder, trust_remote_code)
-        if self.tokenizer is None:
-            raise QuantdockError(f"{source} has no tokenizer files: copy them from the base model")
-        self.model = load_to_run(
-            locate(source, revision),
-            dtype,
-            zero_points=zero_points,
-            trust_remote_code=trust_remote_code,
-        )
+        self.tokenizer = require_tokenizer(source, folder, trusted)
+        self.model = load_to_run(locate(source, revision), trust_remote_code=trusted, **options)
 
     def complete(self, text: str, max_new_tokens: int, add_special_tokens: bool = True) -> str:
         ids = self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
         room = self.context - len(ids)
         if not ids or room < 1:
             raise QuantdockError(
-                f"the prompt has {len(ids)} tokens; the model takes 1 to {len(ids) + room - 1}"
+                f"the prompt has {len(ids)} tokens; the model takes 1 to {self.context - 1}"
             )
         tokens = torch.tensor([ids], device=self.model.device)
         output = self.model.generate(

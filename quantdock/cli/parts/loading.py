@@ -6,10 +6,20 @@ from typing import Any
 import torch
 import transformers
 
+from quantdock.errors import QuantdockError
 from quantdock.modeling import load_model
+from quantdock.modeling.evaluation import load_tokenizer
 
 
-def load_to_run(folder: Path, dtype: str | None, *, to_score: bool = False, **options: Any) -> Any:
+def require_tokenizer(name: str | Path, folder: Path, trust_remote_code: bool) -> Any:
+    if (tokenizer := load_tokenizer(folder, trust_remote_code)) is None:
+        raise QuantdockError(f"{name} has no tokenizer files: copy them from the base model")
+    return tokenizer
+
+
+def load_to_run(
+    folder: Path, dtype: str | None = None, *, to_score: bool = False, **options: Any
+) -> Any:
     """``options`` are those of ``load_model``."""
     on_gpu = torch.cuda.is_available()
     transformers.logging.disable_progress_bar()

@@ -2,15 +2,30 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from quantdock.counts import parse_count
 
 
 class Dtype(StrEnum):
     float16 = "float16"
     bfloat16 = "bfloat16"
     float32 = "float32"
+
+
+def tokens_option(meaning: str, least: int, thousand: int = 1024) -> Any:
+    def parse(text: object) -> int:
+        try:
+            count = parse_count(str(text), thousand)
+        except ValueError as error:
+            raise typer.BadParameter(f"{text!r} {error}") from None
+        if count < least:
+            raise typer.BadParameter(f"{text!r} should be at least {least}")
+        return count
+
+    return typer.Option(help=meaning, metavar="TOKENS", parser=parse)
 
 
 Model = Annotated[
@@ -35,6 +50,18 @@ ZeroPoints = Annotated[
     str | None,
     typer.Option(
         help="Read GPTQ zero points as v1, v1-borrow or v2, whatever the config and tensors say.",
+        metavar="NAME",
+    ),
+]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N; the GPU if there is one.", metavar="NAME")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        help="The column that holds the text or chat, or PROMPT,ANSWER for a pair of columns. "
+        "Give it once for all sources, or once for each.",
         metavar="NAME",
     ),
 ]

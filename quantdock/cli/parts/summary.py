@@ -10,12 +10,9 @@ from quantdock.checkpoint.config.reading import read_spec
 from quantdock.checkpoint.read.architecture import check_against_model
 from quantdock.checkpoint.read.overview import Sizes, refusals_of_engines_alone
 from quantdock.checkpoint.read.reader import Checkpoint
-from quantdock.checkpoint.store import gguf
 from quantdock.hosting.plan import Device
 from quantdock.kernels import choose_kernel
 from quantdock.kernels.base import dense_layout
-
-_WEIGHT_FILES = "*.safetensors", "*.bin", "*.pt", gguf.LINK
 
 
 def summarize(checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
@@ -54,12 +51,13 @@ def summarize(checkpoint: Checkpoint, device: torch.device) -> dict[str, Any]:
     }
 
 
-def kernel_on(folder: Path, capability: str, dtype_name: str) -> tuple[str | None, str]:
+def kernel_on(
+    folder: Path, checkpoint: Checkpoint | None, capability: str, dtype_name: str
+) -> tuple[str | None, str]:
     """For a GPU that is not here, with the reason. Layers count only if their files are here."""
     from quantdock.kernels.cuda.linear.checks import gpu_refusal, layout_refusal
 
-    if any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-        checkpoint = Checkpoint(folder)
+    if checkpoint:
         kinds = {(i.bits, i.group_size, i.decoding): n for n, i in checkpoint.layers.items()}
         layouts = [checkpoint.weight(name).layout for name in kinds.values()]
     else:

@@ -49,10 +49,11 @@ def _chat_windows(chat: Chat, tokenizer: Any, length: int) -> Iterator[Window]:
         first = _shared(encode(tokenizer, text[:start]), ids)
         last = len(encode(tokenizer, text[:end]))
         # Knowing when to stop is part of an answer.
-        last += last < len(ids) and ids[last] in tokenizer.added_tokens_decoder
+        if last < len(ids) and ids[last] in tokenizer.added_tokens_decoder:
+            last += 1
         counted[first:last] = [True] * len(counted[first:last])
     step = length - len(leading)
-    for start in range(len(leading) * (ids[:1] == leading), len(ids), step):
+    for start in range(len(leading) if ids[:1] == leading else 0, len(ids), step):
         mask = [False] * len(leading) + counted[start : start + step]
         if any(mask[1:]):
             yield Window(torch.tensor(leading + ids[start : start + step]), torch.tensor(mask))

@@ -27,7 +27,7 @@ def allocate(model: StreamedModel, survey: Survey, recipe: Recipe) -> Allocation
     _check_stacks(model, layers)
     vocabulary, tied = _vocabulary(model, survey, recipe)
     matrices = [*layers, *vocabulary]
-    _check_widths(recipe, matrices)
+    check_widths(recipe, matrices)
     if recipe.method == "awq":
         size = _awq_group_size(recipe.group_size, [m.shape[1] for m in matrices if any(m.choices)])
         recipe = recipe.model_copy(update={"group_size": size})
@@ -161,7 +161,7 @@ def _vocabulary_choices(
     return (Precision(bits, recipe.group_size),)
 
 
-def _check_widths(recipe: Recipe, matrices: list[Matrix]) -> None:
+def check_widths(recipe: Recipe, matrices: list[Matrix]) -> None:
     if recipe.method == "awq" and recipe.has_budget:
         raise QuantdockError("AWQ's layout has 4 bits only, so it cannot mix: use another --method")
     stated = [(each.name, setting) for each in matrices for setting in each.choices if setting]

@@ -37,7 +37,7 @@ def check_model(recipe: Recipe, model: StreamedModel) -> None:
     kind = model.module.config.model_type
     if any(isinstance(module, Conv1D) for module in model.module.modules()):
         raise stock.refusal(f"cannot load a quantized {kind}, whose layers are transposed")
-    if recipe.head_bits and not _packs_head(stock, model):
+    if recipe.head_bits and not packs_head(stock, model):
         raise stock.refusal(f"keeps the head of this {kind} dense", "drop --head-bits")
     if recipe.group_size == -1 and _has_experts(model):
         raise stock.refusal("needs groups in experts", "drop --group-size")
@@ -50,7 +50,7 @@ def _has_experts(model: StreamedModel) -> bool:
     return any(name.endswith(".experts") or Stacking.of(module) for name, module in named)
 
 
-def _packs_head(stock: Stock, model: StreamedModel) -> bool:
+def packs_head(stock: Stock, model: StreamedModel) -> bool:
     config = model.module.config
     if config.model_type not in stock.packs_heads_of:
         return False
@@ -79,7 +79,7 @@ def allocate_for_target(model: StreamedModel, survey: Survey, recipe: Recipe) ->
         stage = stages.get(matrix.path)
         if stage and stage.experts:  # one kernel runs all their projections
             matrix = replace(matrix, bundle=f"{model.block_of(matrix.path)}.{stage.experts}")
-        elif not stage and not (matrix.path == survey.head and _packs_head(stock, model)):
+        elif not stage and not (matrix.path == survey.head and packs_head(stock, model)):
             matrix = replace(matrix, choices=(None,))
         units[matrix.bundle or matrix.unit].append(matrix)
     for unit in units.values():
