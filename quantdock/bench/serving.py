@@ -29,6 +29,7 @@ from quantdock.fit.machine import Load, Machine
 from quantdock.fit.source import DENSE, Source
 from quantdock.fit.ways import Rounding, Way, fitting_ways
 
+STOCK = "vLLM's"  # in place of our kernels' names
 # A router with random weights would send every token to the same few experts.
 _RANDOM_ROUTES = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
 
@@ -109,7 +110,7 @@ def measure(
                 metrics = response.read().decode()
             kernels = re.findall(r'^quantdock:kernel_layers\{.*kernel="([^"]+)"', metrics, re.M)
             yield {
-                "kernels": "+".join(sorted(set(kernels))) or "vLLM's",
+                "kernels": "+".join(sorted(set(kernels))) or STOCK,
                 "users": users,
                 "tokens_per_second": result["output_throughput"],
                 "each_user_tokens_per_second": 1e3 / result["median_tpot_ms"],

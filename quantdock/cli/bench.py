@@ -105,6 +105,8 @@ def bench(
             for row in served.measure(argument(source.name), tokenizer, words, traffic):
                 say(_SERVING_ROW.format(**row))
                 results["serving"].append(traffic._asdict() | row)
+            if is_stock and row["kernels"] != served.STOCK:
+                say("That is no comparison: here, vLLM leaves this model to quantdock's kernels.")
     if as_json:
         print(json.dumps(results, indent=2))
 

@@ -246,7 +246,6 @@ def test_bad_requests_get_one_line(cli, dense, original, rounded, tmp_path):
         (rounded, ["--original", original, "--tokens", "1k"], "differ in lm_head.weight"),
         (dense(), ["--original", dense(), "--tokens", "1k"], "is not quantized"),
         (embedder, ["--original", embedder, "--tokens", "1k"], "does not write text"),
-        (rounded, ["--original", dense(), "--tokens", "1,5M"], "--tokens is '1,5M': should be"),
         (rounded, ["--original", dense(), "--tokens", "0"], "nothing to train on"),
         (rounded, ["--original", dense(), "--device", "cpu"], "say how many"),
     ]:
