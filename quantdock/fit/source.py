@@ -132,14 +132,20 @@ def _stored_widths(shape: Shape, tensors: Iterable[tuple[str, int]]) -> Widths:
     )
 
 
-def _open_gguf(name: str, revision: str | None) -> Source:
-    from quantdock.checkpoint.store.gguf import architectures, header, hub
+def gguf_headers(name: str, revision: str | None) -> Any:
+    """Of a file here, or of one on the hub, which is not downloaded."""
+    from quantdock.checkpoint.store.gguf import header, hub
 
-    path = Path(name)
+    path = Path(name).expanduser()
     if not path.exists() and (found := gguf.HUB_NAME.fullmatch(name)):
-        contents = hub.read_headers(found[1], found[2], revision)
-    else:
-        contents = header.read_contents(path)
+        return hub.read_headers(found[1], found[2], revision)
+    return header.read_contents(path)
+
+
+def _open_gguf(name: str, revision: str | None) -> Source:
+    from quantdock.checkpoint.store.gguf import architectures
+
+    contents = gguf_headers(name, revision)
     with naming(f"{name} cannot be sized"):
         shape = read_shape(config := architectures.model_config(contents), None)
     sizes = ((each.name, each.nbytes) for each in contents.tensors.values())

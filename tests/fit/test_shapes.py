@@ -91,7 +91,9 @@ def test_a_packed_folder_weighs_the_same_by_headers_and_by_config(family, tmp_pa
 
 
 @pytest.mark.parametrize("experts", [False, True])
-def test_a_gguf_file_is_sized_from_its_header_here_or_on_the_hub(experts, tmp_path, monkeypatch):
+def test_a_gguf_file_is_sized_from_its_header_here_or_on_the_hub(
+    experts, cli, tmp_path, monkeypatch
+):
     twin = write(path := tmp_path / "m-Q4_K_M.gguf", experts=experts)
     source, stored = open_source(str(path)), read_contents(path).tensors.values()
     assert source.shape.weights == pytest.approx(twin.num_parameters(), rel=0.01)
@@ -112,3 +114,4 @@ def test_a_gguf_file_is_sized_from_its_header_here_or_on_the_hub(experts, tmp_pa
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert open_source("org/repo:Q4_K_M")[1:] == source[1:]
     assert read[0] <= min(tensor.offset for tensor in stored)
+    assert "Plan: about" in cli("quantize", "org/repo:Q4_K_M", "--dry-run")[1]

@@ -1,15 +1,19 @@
 """What `quantize --dry-run` can say of a model whose weights are not here."""
 
+import json
 from collections import Counter
 from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
-from quantdock.checkpoint.store.gguf import is_gguf
+from quantdock.checkpoint.config.names import is_head, is_router, is_token_matrix
+from quantdock.checkpoint.store.gguf import architectures, is_gguf
 from quantdock.cli.parts.checks import find_model
 from quantdock.errors import QuantdockError
-from quantdock.fit.shape import Shape
-from quantdock.fit.source import DENSE, open_source
+from quantdock.fit.families import TOWERS
+from quantdock.fit.source import gguf_headers
 from quantdock.memory import size_text
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.recipe import NATIVE_WIDTHS, Override, Recipe
@@ -17,31 +21,30 @@ from quantdock.quantize.rounding.data_free import WIDTHS
 from quantdock.quantize.sizing.stock import GROUP_SIZES, stock_of
 from quantdock.quantize.sizing.targets import check_model, packs_head
 
+_DENSE = Override(match="", skip=True)
+
 
 def estimate(name: str, revision: str | None, recipe: Recipe, trust_remote_code: bool) -> list[str]:
-    source, stock = open_source(name, revision, trust_remote_code), stock_of(recipe)
-    may_pack_head = not stock
-    if stock and not is_gguf(name):  # which would have to be downloaded whole
-        model = StreamedModel(find_model(name, revision), torch.device("cpu"), trust_remote_code)
+    with TemporaryDirectory() as scratch:
+        if is_gguf(name):  # whose own folder would need the whole file
+            folder, config = Path(scratch), architectures.model_config(gguf_headers(name, revision))
+            (folder / "config.json").write_text(json.dumps(config))
+        else:
+            folder = find_model(name, revision)
+        model = StreamedModel(folder, torch.device("cpu"), trust_remote_code)
         check_model(recipe, model)
-        may_pack_head = packs_head(stock, model)
-    shape = source.shape
-    weights = _layer_weights(shape, recipe)
-    tables = [(recipe.head_bits or recipe.embedding_bits, may_pack_head)]
-    if not shape.is_tied:
-        tables = [(recipe.head_bits, may_pack_head), (recipe.embedding_bits, not stock)]
-    for bits, may_pack in tables:
-        is_dense = not (bits or (may_pack and recipe.has_budget))
-        weights[Override(match="", skip=is_dense, bits=bits)] += shape.table_weights
+    packed = _weights(model, recipe)
+    dense_bytes = packed.pop(_DENSE, 0) * (4 if model.module.config.dtype == torch.float32 else 2)
+    if not packed:
+        raise QuantdockError("the recipe leaves no layer to quantize")
 
     def file_bytes(bits: float, group_size: int) -> float:
         def stored(own: Override) -> float:
             width, group = own.bits or bits, own.group_size or group_size
             for_each_group = 16 if recipe.method == "rotorquant" else 16 + width
-            return width + for_each_group / (shape.hidden if group == -1 else group)
+            return width + for_each_group / (model.config.hidden_size if group == -1 else group)
 
-        total = sum(count * (DENSE if own.skip else stored(own)) for own, count in weights.items())
-        return total / 8 + 2 * shape.small_weights
+        return dense_bytes + sum(count * stored(own) for own, count in packed.items()) / 8
 
     sizes = {choice: file_bytes(*choice) for choice in _choices(recipe)}
     fitting = [choice for choice, size in sizes.items() if not recipe.size or size <= recipe.size]
@@ -50,30 +53,39 @@ def estimate(name: str, revision: str | None, recipe: Recipe, trust_remote_code:
             f"nothing fits in {recipe.size:,} bytes: the smallest possible size is about "
             f"{size_text(min(sizes.values()))}"
         )
-    best = max(fitting, key=sizes.__getitem__)
-    packed = {own: count for own, count in weights.items() if not own.skip}
-    if not packed:
-        raise QuantdockError("the recipe leaves no layer to quantize")
-    mean = sum((own.bits or best[0]) * count for own, count in packed.items()) / sum(
-        packed.values()
-    )
-    towers = ", without its towers for images or sound" if source.has_towers else ""
+    bits, group_size = max(fitting, key=sizes.__getitem__)
+    mean = sum((own.bits or bits) * count for own, count in packed.items()) / packed.total()
     return [
-        f"Plan: about {size_text(sizes[best])}{towers}, with {mean:.2f} bits for each code on "
+        f"Plan: about {size_text(sizes[bits, group_size])}, with {mean:.2f} bits for each code on "
         "average",
         "This is from the config alone. Once the weights are here (`hf download`), a dry run gives "
         "each layer's width.",
     ]
 
 
-def _layer_weights(shape: Shape, recipe: Recipe) -> Counter[Override]:
-    """How many the recipe treats in each way."""
-    weights = Counter[Override]()
-    for index, block in enumerate(shape.blocks):
-        for matrices, copies in (block.matrices, 1), (block.expert, shape.experts):
-            for matrix in matrices:
-                own = recipe.override_for(f"model.layers.{index}.{matrix.name}")
-                weights[own] += copies * matrix.size
+def _weights(model: StreamedModel, recipe: Recipe) -> Counter[Override]:
+    """How many the recipe treats in each way. Names stand in for the real run's trial on text."""
+    stock, weights = stock_of(recipe), Counter[Override]()
+    model.module.tie_weights()
+    parameters = dict(model.module.named_parameters())  # without a tied head
+    is_tied = not any(is_head(name.removesuffix(".weight")) for name in parameters)
+
+    def table(layer: str) -> Override:
+        if is_head(layer):
+            bits, may_pack = recipe.head_bits, not stock or packs_head(stock, model)
+        else:
+            bits = recipe.embedding_bits or (recipe.head_bits if is_tied else None)
+            may_pack = not stock
+        return Override(match="", bits=bits) if bits or (may_pack and recipe.has_budget) else _DENSE
+
+    for name, parameter in parameters.items():
+        layer, own = name.removesuffix(".weight"), _DENSE
+        is_matrix = parameter.ndim > 1 and not any(side % 32 for side in parameter.shape[-2:])
+        if is_token_matrix(layer):
+            own = table(layer)
+        elif is_matrix and model.block_of(name) and not (TOWERS.search(name) or is_router(layer)):
+            own = recipe.override_for(layer)
+        weights[_DENSE if own.skip else own] += parameter.numel()
     return weights
 
 
