@@ -15,8 +15,8 @@ STEP_TOKENS = 2048  # of prompts. More gain little, and cost activations and win
 _PAGE_TOKENS = 128  # the most that a back end rounds to
 _STATES = 3  # for each request: the current one, the last, and one for the prefix cache
 _LIBRARIES = 310_000_000  # on a GPU: kernels, workspaces and graphs
-_BLOCK_SLACK = 8_000_000  # torch gives weights larger pieces than they ask for
-_TUNING = 1_700_000_000  # what the driver was seen to hold while Triton tuned the delta rule
+_BLOCK_SLACK = 6_000_000  # torch rounds each weight up, and keeps some room between them
+_TUNING = 1_900_000_000  # that the driver keeps for stacks once Triton has tuned the delta rule
 _COMMUNICATION = 600_000_000  # NCCL's buffers
 _PROCESSES = 1_600_000_000  # on a CPU: Python, torch and vLLM, in the server and its engine
 
@@ -124,17 +124,15 @@ class Footprint:
         if not self.machine.is_gpu:
             return _PROCESSES + 2 * activations + logits + self.head
         fixed = CUDA_CONTEXT + _LIBRARIES + _COMMUNICATION * (ranks * self.setup.stages > 1)
-        return (
-            fixed + _BLOCK_SLACK * self._stage_blocks + activations + logits + self._prompt_scratch
-        )
+        fixed += _BLOCK_SLACK * self._stage_blocks + _TUNING * shape.is_recurrent
+        return fixed + activations + logits + self._prompt_scratch
 
     @property
     def peak(self) -> float:
         """With all the experts. Before there is a cache, compiling copies the embedding."""
         shape, setup = self.shape, self.setup
         copy = shape.table_weights * setup.widths.embedding / 8 / setup.tensor_ranks
-        tuning = _TUNING * any(block.state_bytes for block in shape.blocks)
-        starting = (max(0, copy - self.cache) + tuning) * self.machine.is_gpu
+        starting = max(0, copy - self.cache) if self.machine.is_gpu else 0
         return self.layers + self.experts + self.tables + self.cache + self.runtime + starting
 
     @property

@@ -70,6 +70,11 @@ class Shape:
     def small_weights(self) -> int:
         return sum(block.small for block in self.blocks)
 
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """In some of its blocks."""
+        return any(block.state_bytes for block in self.blocks)
+
     @property
     def table_weights(self) -> int:
         """Of the head, or of the embedding."""

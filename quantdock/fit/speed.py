@@ -15,12 +15,14 @@ class _Device(NamedTuple):
     efficiency: float  # the share of the bandwidth that long reads reach
     block: float  # seconds for each block's launches
     experts: float  # more if it routes
+    recurrence: float  # more if it is recurrent
     host: float  # seconds that vLLM's Python takes for a step
     user: float  # more for each request in it
+    states: float  # more if the model keeps states
 
 
-_GPU = _Device(0.85, 28e-6, 22e-6, 1.6e-3, 45e-6)
-_CPU = _Device(1.0, 100e-6, 200e-6, 2e-3, 200e-6)
+_GPU = _Device(0.85, 28e-6, 22e-6, 45e-6, 1.6e-3, 45e-6, 1.2e-3)
+_CPU = _Device(1.0, 100e-6, 200e-6, 0, 2e-3, 200e-6, 0)
 _ALL_REDUCES = 40e-6  # seconds for a block's two
 _CHEAPEST_VALUE = 5.3 / 8  # bytes: below that, decoding the cache takes longer than reading it
 _LINK, _FAST_LINK = 24e9, 47e9  # PCIe 4 and 5
@@ -53,9 +55,10 @@ def step_seconds(parts: Footprint, load: Load, resident: float = 1) -> float:
         read = 2 * block.state_bytes / setup.tensor_ranks or cached  # a state is written too
         traffic += users * read / device.efficiency
         seconds += device.block + device.experts * bool(block.expert)
+        seconds += device.recurrence * bool(block.state_bytes)
         seconds += _ALL_REDUCES * (setup.tensor_ranks > 1)
     seconds += traffic / machine.bandwidth
     misses = (1 - resident) / (1 + _REUSE * resident / users)
     seconds += touched * misses / (_FAST_LINK if machine.bandwidth > 1.7e12 else _LINK)
-    host = device.host + device.user * users
+    host = device.host + device.user * users + device.states * shape.is_recurrent
     return max(seconds, host) if machine.is_gpu else seconds + host

@@ -20,16 +20,17 @@ from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.errors import QuantdockError, first_line
 from quantdock.modeling.evaluation import Quality, load_tokenizer
 from quantdock.quantize.damage import FEWEST_UNMEASURED_BITS, damage_in
-from quantdock.quantize.data.mixture import Texts, enough_samples, given_texts, mixed, own_windows
+from quantdock.quantize.data.mixture import Texts, given_texts, mixed, own_windows
 from quantdock.quantize.data.text import TextSource
+from quantdock.quantize.defaults import with_defaults
 from quantdock.quantize.distillation import lessons, room
 from quantdock.quantize.distillation import run as distillation
+from quantdock.quantize.distillation.influence import output_moments
 from quantdock.quantize.journal import REJECTED, Journal, checksum, open_journal
 from quantdock.quantize.methods import METHODS, Method
 from quantdock.quantize.methods.replay import Replay
 from quantdock.quantize.model.streamed_model import StreamedModel, choose_device
 from quantdock.quantize.model.survey import survey
-from quantdock.quantize.model.whole import fits_whole
 from quantdock.quantize.output import metadata, method_settings, write_model
 from quantdock.quantize.passes import Passes
 from quantdock.quantize.recipe import Recipe
@@ -43,13 +44,11 @@ from quantdock.quantize.report import (
 from quantdock.quantize.sizing import sensitivity
 from quantdock.quantize.sizing.allocation import Allocation
 from quantdock.quantize.sizing.budget import Budget
-from quantdock.quantize.sizing.stock import measures_widths
 from quantdock.quantize.sizing.summary import allocation_lines
 from quantdock.quantize.sizing.targets import allocate_for_target, check_model
 
 logger = logging.getLogger("quantdock")
 
-_GPU_TOKENS = 1 << 17  # to calibrate on, where that takes seconds
 _LAYOUTS = {
     "gptq": "GPTQ (v1 zero points)",
     "gptq_v2": "GPTQ (v2 zero points)",
@@ -57,6 +56,7 @@ _LAYOUTS = {
     "compressed-tensors": "compressed-tensors",
 }
 _SHARD_BYTES = 1 << 30
+_MOMENTS = "output-moments"  # in the journal
 
 
 class Run:
@@ -84,7 +84,7 @@ class Run:
             _check_replay(recipe)
         check_model(recipe, model)
         self._trains = recipe.method != "rtn" and replay is None
-        self._recipe = _with_defaults(recipe, model, self._trains)
+        self._recipe = with_defaults(recipe, model, self._trains)
         self._tokenizer = load_tokenizer(folder, trust_remote_code)
         spare = max(0, lessons.windows_wanted(self._recipe) - (self._recipe.samples or 0))
         self._given = given_texts(self._sources, self._tokenizer, model, self._recipe, spare)
@@ -123,7 +123,8 @@ class Run:
             journal_bytes = 0 if journal.started else allocation.code_bytes()
             copies = 2 if self._recipe.distill else 1
             writer.require_room(copies * self._budget.file_bytes(allocation) + journal_bytes)
-            with Passes(model, self._survey, allocation, texts, journal) as passes:
+            moments = self._output_moments(allocation, texts, journal)
+            with Passes(model, self._survey, allocation, texts, journal, moments) as passes:
                 passes.quantize(method, self._block_counter(journal))
                 by_text, errors = passes.held_out_quality(), passes.held_out_errors()
             seen = partial(text_seen, self._sources, len(texts.windows) > len(self._given.windows))
@@ -247,6 +248,22 @@ class Run:
             save()
         return costs
 
+    def _output_moments(
+        self, allocation: Allocation, texts: Texts, journal: Journal
+    ) -> dict[str, Any]:
+        """A trellis's codes cannot be trained, so the model's gradient guides their search."""
+        recipe, stages, windows = self._recipe, self._survey.stages(), texts.windows
+        if not (recipe.distill and recipe.asks_for_trellis):
+            return {}
+        if not journal.has(_MOMENTS):
+            layers = [p for p in allocation.precisions() if p in stages and not stages[p].experts]
+            bar = self._progress.add_task("Following the gradient", total=len(windows))
+            advance = partial(self._progress.advance, bar)
+            journal.save(
+                _MOMENTS, output_moments(self.model, layers, windows, recipe.seed, advance)
+            )
+        return journal.load(_MOMENTS, mapped=True)
+
     def _block_counter(self, journal: Journal) -> Callable[[int], None]:
         blocks = len(self._survey.blocks)
         bar = self._progress.add_task("Quantizing blocks", total=blocks)
@@ -298,42 +315,3 @@ def _replaying(replay: Replay, recipe: Recipe) -> Recipe:
             f"{replay.path} does not record it, so give the {flag} it was trained for"
         )
     return recipe.model_copy(update={"group_size": size})
-
-
-def _with_defaults(recipe: Recipe, model: StreamedModel, trains: bool) -> Recipe:
-    length = min(recipe.sequence_length, model.longest_window or recipe.sequence_length)
-    if "own_text" not in recipe.model_fields_set and not fits_whole(model):
-        recipe = recipe.model_copy(update={"own_text": 0})
-    has_gpu, enough = model.device.type == "cuda", enough_samples(model, length)
-    if has_gpu and model.writes_text and recipe.own_text:
-        enough = max(enough, _GPU_TOKENS // length)
-    samples: int | None = recipe.samples or enough
-    if not trains:
-        to_measure = sensitivity.TOKENS // min(length, sensitivity.LONGEST_WINDOW)
-        samples = to_measure if measures_widths(recipe) else None
-    tuning = recipe.tuning_epochs
-    if tuning is None:
-        usual = 1.0 if recipe.bits < 3 else 0.5
-        tuning = usual if trains and recipe.method == "omniquant" else 0.0
-    settings = {"sequence_length": length, "samples": samples, "tuning_epochs": tuning}
-    recipe = recipe.model_copy(update=settings)
-    return recipe.model_copy(update={"distill": _distilled_tokens(recipe, model, trains)})
-
-
-def _distilled_tokens(recipe: Recipe, model: StreamedModel, trains: bool) -> int:
-    """By default, only where it is quick and has something to gain."""
-    tokens = recipe.distill
-    if tokens is None:
-        can = model.device.type == "cuda" and distillation.can_be_distilled(model)
-        usual = distillation.default_tokens(3 if recipe.size else recipe.bits)
-        tokens = usual if can and trains and recipe.bits < 8 and fits_whole(model) else 0
-    if tokens:
-        distillation.check_distillable(model)
-        try:
-            room.fit(model, tokens, recipe.sequence_length, recipe.bits, recipe.group_size)
-        except room.NoRoom as error:
-            if recipe.distill:
-                raise
-            logger.warning("Only rounding, since %s", error)
-            return 0
-    return tokens

@@ -40,8 +40,10 @@ class Passes(ExitStack):
         allocation: Allocation,
         texts: Texts,
         journal: Journal,
+        output_moments: Mapping[str, list[Tensor]],
     ) -> None:
         super().__init__()
+        self._output_moments = output_moments
         self._model, self._survey, self._allocation = model, survey, allocation
         self._texts, self._journal, self._precisions = texts, journal, allocation.precisions()
         self._names = {matrix.path: matrix.name for matrix in allocation.matrices}
@@ -84,9 +86,8 @@ class Passes(ExitStack):
         calibrates = is_new and precisions and self._allocation.recipe.method != "rtn"
         _answer(block, original[trained:] if calibrates else original)
         if is_new:
-            task = Task(
-                block, self._allocation.recipe, precisions, original[:trained], quantized[:trained]
-            )
+            calls = original[:trained], quantized[:trained]
+            task = Task(block, self._allocation.recipe, precisions, *calls, self._output_moments)
             weights = method(task) if precisions else {}
             packed, dense = self._by_name(weights, prefix), _as_stored(block, weights)
         else:

@@ -157,6 +157,27 @@ def test_a_packed_hybrid_gives_the_same_tokens_with_quick_steps_on_and_off(tmp_p
     assert error < 0.15
 
 
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("GptOssForCausalLM", {"num_experts_per_tok": 4}), ("Gemma3ForCausalLM", {})],
+)
+def test_small_batches_attend_within_windows_and_with_sinks(tmp_path, architecture, changes):
+    shape = {"hidden_size": 512, "head_dim": 64, "sliding_window": 8}
+    model = tiny(architecture, **shape, **changes)
+    for name, parameter in model.named_parameters():
+        parameter += 3 * name.endswith("sinks")  # so that they matter
+    dense, packed = write_twins(model, tmp_path)
+    twin = type(model).from_pretrained(dense, dtype=torch.float32, attn_implementation="eager")
+    cache = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    result = engines.run(serve, packed, {"dtype": "bfloat16"}, None, env=cache)
+    print(f"mean log-probability error {(error := result.value[0].error(twin)):.4f}")
+    assert error < 0.1
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert "small batches attend in one launch" in result.log
+        assert "in one launch is off" not in result.log
+
+
 def test_lora_on_experts(tmp_path):
     folder = quantized(tmp_path, "mixtral", SHAPE, per_layer={r"experts\.1\.": {"bits": 8}})
     errors = errors_in_one_batch(

@@ -13,9 +13,12 @@ from quantdock import QuantdockError
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.writer import CheckpointWriter
 from quantdock.quantize.distillation import lessons, room, run, training
+from quantdock.quantize.distillation.influence import output_moments
 from quantdock.quantize.distillation.predictions import Predictions
 from quantdock.quantize.distillation.student import Student
 from quantdock.quantize.model.streamed_model import StreamedModel
+from quantdock.quantize.model.survey import survey
+from quantdock.quantize.recipe import Recipe
 from quantdock.weight.sharding import join_outputs
 from tests import exl3_files
 from tests.conformance.tiny import tiny
@@ -302,6 +305,13 @@ def test_two_processes_share_the_work(dense, tmp_path, tmp_path_factory, family)
 )
 def test_other_kinds_of_block_are_trained(tmp_path, architecture):
     source = save_dense(tiny(architecture), tmp_path / "dense")
+    (model := StreamedModel(source, torch.device("cpu"))).open_files()
+    with torch.no_grad():
+        layers = [n for n, stage in survey(model, Recipe()).stages().items() if not stage.experts]
+        moments = output_moments(model, layers, TOKENS[None], 0, lambda _: None)
+    rows = {name: sum(map(len, blocks)) for name, blocks in moments.items()}
+    assert rows == {name: len(model.module.get_parameter(f"{name}.weight")) for name in layers}
+
     report = quantize(source, tmp_path / "out", method="rtn", **SHORT | {"distill": 4096})
     assert {"codes", "scales", "norms"} <= set(report.distilled.parts)
     before = sum(each.kl_divergence for each in report.distilled.before.values())

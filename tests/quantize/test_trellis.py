@@ -10,6 +10,7 @@ from quantdock.checkpoint.formats import read_layer, write_layer
 from quantdock.checkpoint.read.reader import Checkpoint
 from quantdock.checkpoint.write.convert import convert
 from quantdock.errors import QuantdockError
+from quantdock.quantize.distillation import run
 from quantdock.quantize.recipe_file import load_recipe
 from quantdock.quantize.rounding.grid import Precision
 from quantdock.quantize.rounding.hessian import damped
@@ -150,3 +151,27 @@ def test_damage_is_refused_by_name(suffix, damage, cause):
     stored = write_layer("rotorquant", trellis_weight(4, 128))
     with pytest.raises(QuantdockError, match=cause):
         read_layer("rotorquant", stored | {suffix: damage(stored[suffix])}, "butterfly")
+
+
+@pytest.mark.parametrize("sizes", [[96], [50, 43, 3]])
+def test_later_rows_make_up_for_the_errors_that_the_model_feels(sizes):
+    matrix, hessian = inputs(96, 128), torch.eye(128)
+    felt = [torch.cat([inputs(4, n, seed=n), 0.3 * torch.eye(n)]) for n in sizes]
+    rounding = Rounding(Precision(3, 64), load_recipe(**STREAMS), [matrix], hessian.diagonal())
+    plain, guided = (
+        rounding.solve(hessian, [matrix], output_moments=moments).dequantize() - matrix
+        for moments in ([], [each.T @ each for each in felt])
+    )
+    costs = [(torch.block_diag(*felt) @ error).square().sum() for error in (plain, guided)]
+    assert costs[1] < 0.6 * costs[0] and guided.norm() < 1.4 * plain.norm()
+
+
+def test_a_distilled_trellis_is_searched_by_the_models_gradient(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr(run.Distillation, "train", lambda *_: ({}, []))
+    source, settings = dense(**SHAPE), STREAMS | {"bits": 3, "samples": 48, "held_out": 8}
+    plain, guided = (
+        quantize(source, tmp_path / str(tokens), distill=tokens, **settings).by_text
+        for tokens in (0, 512)
+    )
+    before, after = (sum(each.kl_divergence for each in t.values()) for t in (plain, guided))
+    assert after < 0.95 * before

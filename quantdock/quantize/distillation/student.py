@@ -69,7 +69,7 @@ class Student:
         self._load(None, [name for name in model.sources if model.block_of(name) is None])
         for name, block in model.blocks.items():
             self._load(name, [each for each in model.names_in(name) if each in model.sources])
-            vars(block)["forward"] = partial(_checkpointed, block)
+            vars(block)["forward"] = partial(checkpointed, block)
             advance()
         self.moving = [each for each, _ in self._layers.values() if each.positions is not None]
 
@@ -173,7 +173,7 @@ class Student:
         return found
 
 
-def _checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Only a block's input is kept, so only one block at a time is dense."""
     hidden, *rest = hidden_first(block, args, kwargs)
 

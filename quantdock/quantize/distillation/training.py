@@ -24,8 +24,8 @@ logger = logging.getLogger("quantdock")
 
 # Over the square root of the steps, so that noise alone moves things as far in a run of any length.
 _CODE_RATE = 0.2  # of a level
-_RATE = 0.02  # of a scale or a norm, at 4 bits
-_COARSER = 1.5  # for each bit less
+_RATE = 0.005  # of a scale or a norm, at 4 bits
+_COARSER = 3.0  # for each bit less
 _FEWEST_STEPS = 100  # for that rule
 _WARM_UP = 0.03
 _CHECKS = 4

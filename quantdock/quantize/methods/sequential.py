@@ -44,7 +44,11 @@ def fit_block(task: Task, reference: Reference) -> dict[str, Weight]:
         for hessian, targets in problems:
             for rounding in dict.fromkeys(map(roundings.__getitem__, targets)):
                 alike = {n: target for n, target in targets.items() if roundings[n] is rounding}
-                joined, start = rounding.solve(hessian, list(alike.values())), 0
+                moments = task.output_moments_of(alike)
+                joined, start = (
+                    rounding.solve(hessian, [*alike.values()], output_moments=moments),
+                    0,
+                )
                 for layer, target in alike.items():
                     weights[layer] = cut_outputs(joined, start, start := start + len(target))
                     block.assign({f"{layer}.weight": weights[layer].dequantize()})

@@ -1,5 +1,8 @@
 """From a matrix and the second moment of its input to a packed weight, in each method's way."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,7 @@ from quantdock.quantize.rounding.channel_scales import balanced_scale, levelled
 from quantdock.quantize.rounding.data_free import draw_rotation
 from quantdock.quantize.rounding.gptq import Rounder
 from quantdock.quantize.rounding.grid import Precision, search_affine, search_codebook
+from quantdock.quantize.rounding.rows import round_in_turns
 from quantdock.quantize.rounding.trellis import round_streams
 from quantdock.weight import Weight
 from quantdock.weight.trellis import STREAM
@@ -35,7 +39,13 @@ class Rounding:
                 scale = levelled(scale, matrices, size)
             self._rotation = draw_rotation(recipe.rotation, size, 1 / scale, recipe.seed)
 
-    def solve(self, hessian: Tensor, targets: list[Tensor], sweeps: int = 1) -> Weight:
+    def solve(
+        self,
+        hessian: Tensor,
+        targets: list[Tensor],
+        sweeps: int = 1,
+        output_moments: Sequence[Tensor] = (),
+    ) -> Weight:
         """The targets' rows are rounded together, which shares the column loop."""
         precision, rotation = self._precision, self._rotation
         if rotation:
@@ -43,7 +53,8 @@ class Rounding:
             targets = [rotation.to_rotated_basis(target) for target in targets]
         rows = torch.cat(targets)
         if rotation and gets_trellis(precision, self._recipe):
-            return round_streams(rows, hessian, precision.bits, rotation)
+            search = partial(round_streams, hessian=hessian, bits=precision.bits, rotation=rotation)
+            return round_in_turns(rows, output_moments, search) if output_moments else search(rows)
         rounder = Rounder(hessian)
         if rotation:
             grid = search_codebook(rows, rounder.importance, *precision)

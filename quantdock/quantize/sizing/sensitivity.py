@@ -101,7 +101,7 @@ class Sensitivity:
             with allowing_tf32(), sdpa_kernel([SDPBackend.MATH, *fused]), torch.enable_grad():
                 output = run_on(model, windows)
                 self._tokens = output.shape[:-1].numel()
-                output.backward(_drawn_gradient(output.data, model, recipe.seed))
+                output.backward(drawn_gradient(output.data, model, recipe.seed))
         self._enter(None)
         for path, matrix in self._open.items():
             self._costs.setdefault(path, [0.0] * len(matrix.choices))
@@ -226,7 +226,7 @@ class Sensitivity:
         self._block, self._pending, self._masses = block, {}, defaultdict(float)
 
 
-def _drawn_gradient(output: Tensor, model: StreamedModel, seed: int) -> Tensor:
+def drawn_gradient(output: Tensor, model: StreamedModel, seed: int) -> Tensor:
     """Of the log-probability of a drawn class. An embedder's output counts as a Gaussian's mean."""
     generator = torch.Generator().manual_seed(seed)
     if model.module.base_model is model.module or output.shape[-1] == 1:
