@@ -4,8 +4,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from quantdock.checkpoint.config.names import is_embedding, is_expert, is_head
 from quantdock.checkpoint.store import gguf, params
@@ -16,6 +19,7 @@ from quantdock.fit.shape import Matrix, Shape
 
 DENSE = 16
 _REPACKED = 1.01  # a kernel widens a file's zero points
+_LFS_POINTER_BYTES = 1024  # at most
 _GGUF_NAMES = {"token_embd": "embed_tokens", "output": "lm_head"}
 
 
@@ -59,9 +63,10 @@ def open_source(name: str, revision: str | None = None, trust_remote_code: bool 
         raise QuantdockError(f"{name} has no config.json: give a model's folder{gguf.hint(folder)}")
     with naming(f"{name} cannot be sized"):
         shape, widths = read_shape(config, folder, trust_remote_code), Widths()
-        if _may_be_packed(config, folder):
-            has_weights = os.path.isdir(name) and any(folder.glob("*.safetensors"))
-            widths = _packed_widths(folder, shape, has_weights)
+        files = folder.glob("*.safetensors") if os.path.isdir(name) else ()
+        weights = [path for path in files if path.stat().st_size > _LFS_POINTER_BYTES]
+        if _may_be_packed(config, folder) or any(map(_holds_codes, weights)):
+            widths = _packed_widths(folder, shape, bool(weights))
     has_towers = any(config.get(f"{part}_config") for part in ("text", "vision", "audio"))
     return Source(name, shape, widths, has_towers, _is_16_bit(config))
 
@@ -77,16 +82,24 @@ def _may_be_packed(config: dict[str, Any], folder: Path) -> bool:
     return has_key or any(folder.glob("*quant*config.json"))
 
 
+def _holds_codes(path: Path) -> bool:
+    """Upstream OmniQuant writes no quantization config. Damage is for a reader to report."""
+    with suppress(SafetensorError), safe_open(path, "numpy") as file:
+        return any(name.endswith(".qweight") for name in file.keys())  # noqa: SIM118 - no dict
+    return False
+
+
 def _packed_widths(folder: Path, shape: Shape, has_weights: bool) -> Widths:
     from quantdock.checkpoint.config.reading import read_spec
     from quantdock.checkpoint.store.tensors import TensorFiles
     from quantdock.weight import held_bits
 
-    if (spec := read_spec(folder)) is None:
-        return Widths()
+    spec = read_spec(folder)
     if has_weights:
         headers = TensorFiles(folder, packed=True).headers.items()
         return _stored_widths(shape, ((name, header.nbytes) for name, header in headers))
+    if spec is None:
+        return Widths()
 
     def bits(name: str, inputs: int) -> float:
         if not (scheme := spec.scheme_of(name)) or not (settings := spec.layer_settings(name)):

@@ -1,15 +1,18 @@
 import io
 import json
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 import torch
+import typer
 from safetensors.torch import load_file, save_file
 
 import quantdock
 from quantdock.checkpoint.read.reader import Checkpoint
+from quantdock.cli import app
 from quantdock.cli.parts.generation import Generator
 from quantdock.weight.rotation import ROTATION_KINDS
 from tests.golden_layers import GOLDEN, golden_folder
@@ -119,10 +122,13 @@ def test_help_and_mistakes_do_not_wait_for_torch(tmp_path, arguments, message):
     assert message in result.stdout + result.stderr and " torch\n" not in result.stderr
 
 
-@pytest.mark.parametrize("command", ["quantize", "convert", "inspect", "eval", "lm-eval", "chat"])
-def test_help_has_examples_and_plain_switches(cli, command):
-    code, out, _ = cli(command, "-h")
-    assert code == 0 and f"\n    quantdock {command} " in out and "bool" not in out
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_help_has_plain_switches_and_examples_that_parse(cli, name):
+    code, out, _ = cli(name, "-h")
+    examples = re.findall(rf"\n    quantdock {name}\b(.*)", out)
+    assert code == 0 and examples and "bool" not in out
+    for example in examples:
+        typer.main.get_command(app).commands[name].make_context(name, shlex.split(example))
 
 
 @pytest.mark.parametrize("change", [{"hidden_act": "SILU"}, {"vocab_size": 256.0}])

@@ -41,10 +41,17 @@ def test_the_harness_gives_the_models_own_likelihood(tmp_path, layout):
     assert found == pytest.approx(bits / len(TEXT), rel=1e-4)
 
 
-@pytest.mark.parametrize("arguments", ["--tasks a model", "model --model hf", "model --device=cpu"])
-def test_flags_that_would_be_ignored_are_refused(cli, arguments):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--tasks a model", "name the model first"),
+        ("model --model hf", "drop --model"),
+        ("model --device=cpu", "drop --device"),
+    ],
+)
+def test_flags_that_would_be_ignored_are_refused(cli, arguments, message):
     code, _, error = cli("lm-eval", *arguments.split())
-    assert code == 1 and ("model first" in error or "drop --" in error)
+    assert code == 1 and message in error
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from quantdock.fit.footprint import Footprint, Setup
 from quantdock.fit.source import open_source
 from tests.fit.configs import BILLIONS, CONFIGS, saved
 from tests.gguf_files.written import write
+from tests.golden_layers import GOLDEN
 from tests.models import quantize_folder, save_dense, tiny_model
 
 BASIC = {
@@ -85,9 +86,15 @@ def test_a_packed_folder_weighs_the_same_by_headers_and_by_config(family, tmp_pa
     on_disk = Sizes.of(Checkpoint(packed))
     by_headers = open_source(str(packed)).widths
     assert 1 < by_headers.layers / on_disk.bits_per_weight < 1.15 and by_headers.embedding == 16
-    for path in packed.glob("*.safetensors"):
-        path.unlink()
+    for path in packed.glob("*.safetensors"):  # as a clone without LFS leaves them
+        path.write_text("version https://git-lfs.github.com/spec/v1\n")
     assert open_source(str(packed)).widths == pytest.approx(by_headers, rel=0.1)
+
+
+def test_a_packed_folder_with_no_label_does_not_pass_for_dense():
+    folder = GOLDEN / "checkpoints" / "llama_w4_v1"
+    on_disk = Sizes.of(Checkpoint(folder)).bits_per_weight
+    assert open_source(str(folder)).bits == pytest.approx(on_disk, rel=0.1)
 
 
 @pytest.mark.parametrize("experts", [False, True])
