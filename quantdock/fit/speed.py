@@ -21,7 +21,7 @@ class _Device(NamedTuple):
     states: float  # more if the model keeps states
 
 
-_GPU = _Device(0.85, 28e-6, 22e-6, 45e-6, 1.6e-3, 45e-6, 1.2e-3)
+_GPU = _Device(0.85, 28e-6, 22e-6, 15e-6, 1.6e-3, 45e-6, 1.2e-3)
 _CPU = _Device(1.0, 100e-6, 200e-6, 0, 2e-3, 200e-6, 0)
 _ALL_REDUCES = 40e-6  # seconds for a block's two
 _CHEAPEST_VALUE = 5.3 / 8  # bytes: below that, decoding the cache takes longer than reading it

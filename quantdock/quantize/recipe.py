@@ -13,6 +13,7 @@ from pydantic import (
     field_validator,
 )
 
+from quantdock.counts import parse_count
 from quantdock.errors import QuantdockError
 from quantdock.memory import Size
 
@@ -33,12 +34,7 @@ def _check_bits(bits: float) -> float:
 
 
 def _plain_count(count: Any) -> Any:
-    if not isinstance(count, str):
-        return count
-    plain = regex.sub(r"(?<=\d)[,_](?=\d{3}(\D|$))", "", count.strip().lower())
-    if not (found := regex.fullmatch(r"(\d{1,12}(?:\.\d+)?(?=\s*[km])|\d{1,12})\s*([km]?)", plain)):
-        raise ValueError("should be a number of tokens, such as 500k or 4M, or 0 for none")
-    return round(float(found[1]) * {"": 1, "k": 1e3, "m": 1e6}[found[2]])
+    return parse_count(count) if isinstance(count, str) else count
 
 
 Bits = Literal[2, 3, 4, 8]
