@@ -13,7 +13,7 @@ from quantdock.errors import first_line
 from quantdock.quantize.distillation.student import checkpointed
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import run_on
-from quantdock.quantize.model.whole import room_on, whole_model
+from quantdock.quantize.model.whole import differentiating, room_on, whole_model
 from quantdock.quantize.sizing.sensitivity import drawn_gradient
 
 logger = logging.getLogger("quantdock")
@@ -44,9 +44,9 @@ def output_moments(
                 stack.enter_context(module.register_forward_hook(partial(_tap, partial(add, path))))
             count = max(1, _BATCH_TOKENS[model.device.type] // windows.shape[1])
             for number, batch in enumerate(windows.split(count)):
-                with torch.enable_grad():
+                with differentiating():
                     logits = run_on(model, batch)
-                logits.backward(drawn_gradient(logits.data.float(), model, seed + number))
+                    logits.backward(drawn_gradient(logits.data.float(), model, seed + number))
                 advance(len(batch))
     except RuntimeError as error:  # out of memory, or a step with no gradient
         logger.warning("Rounding without the model's gradient: %s", first_line(error))

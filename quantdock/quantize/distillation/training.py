@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +17,7 @@ from quantdock.quantize.distillation.predictions import Predictions
 from quantdock.quantize.distillation.room import Fit
 from quantdock.quantize.distillation.student import Student
 from quantdock.quantize.journal import Journal
+from quantdock.quantize.model.whole import differentiating
 from quantdock.quantize.recipe import Recipe
 
 logger = logging.getLogger("quantdock")
@@ -102,9 +102,7 @@ class Training:
 
     def _backward(self) -> None:
         self._optimizer.zero_grad()
-        with torch.enable_grad(), warnings.catch_warnings():
-            # Torch says so when autograd's thread begins with a product, and then mends it.
-            warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
+        with differentiating():
             logits = self._student(self._inputs.tokens)
             logits.backward(self._inputs.gradient(logits.detach()))
 

@@ -1,5 +1,6 @@
 """A streamed model run from end to end, many times over."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,6 +23,14 @@ def quick_dtype(device: torch.device) -> torch.dtype:
 
 def quick_products(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, quick_dtype(device) == torch.bfloat16)
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    with torch.enable_grad(), warnings.catch_warnings():
+        # Torch says so when autograd's thread begins with a product, and then mends it.
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
+        yield
 
 
 def room_on(device: torch.device) -> int:
