@@ -3,12 +3,16 @@
 import torch
 from torch import nn
 
+from quantdock.layers.experts import StackedWeight
+from quantdock.layers.linear import KernelWeight
+
 _ROUNDING = 2 << 20  # of a new block
 
 
 def give_back_slack(model: nn.Module) -> None:
-    """Moves such buffers to blocks of their own size. Packing frees many larger tensors."""
-    if not (buffers := [each for each in model.buffers() if each.is_cuda]):
+    """Moves such packed weights to blocks of their own size. Packing frees many larger tensors."""
+    packed = (each for each in model.modules() if isinstance(each, KernelWeight | StackedWeight))
+    if not (buffers := [each for module in packed for each in module.buffers() if each.is_cuda]):
         return
     loose = {
         block["address"]: block["requested_size"]
