@@ -12,7 +12,8 @@ _ROUNDING = 2 << 20  # of a new block
 def give_back_slack(model: nn.Module) -> None:
     """Moves such packed weights to blocks of their own size. Packing frees many larger tensors."""
     packed = (each for each in model.modules() if isinstance(each, KernelWeight | StackedWeight))
-    if not (buffers := [each for module in packed for each in module.buffers() if each.is_cuda]):
+    buffers = [each for module in packed for each in module.buffers() if each.is_cuda]
+    if not buffers or torch.cuda.get_allocator_backend() != "native":  # the other has no blocks
         return
     loose = {
         block["address"]: block["requested_size"]
