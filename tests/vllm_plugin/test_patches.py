@@ -98,9 +98,14 @@ def test_without_one_target(folders, target, is_served):
 
 @slow
 def test_without_each_target(folders):
-    targets = engines.run(lambda: [patch.target for patch in every_patch()]).value
-    served = [is_served_without(target, folders) for target in targets]
-    assert served.count(False) <= 4
+    targets = engines.run(lambda: {patch.target for patch in every_patch()}).value
+    needed = [target for target in sorted(targets) if not is_served_without(target, folders)]
+    assert [target.partition(":")[2] for target in needed] == [
+        "ModelConfig.maybe_untie_word_embeddings",
+        "EngineArgs.create_engine_config",
+        "BaseModelLoader.create_model",
+        "DefaultModelLoader.get_all_weights",
+    ]
 
 
 def test_every_probe_passes_on_this_vllm():
