@@ -13,13 +13,18 @@ from quantdock.errors import first_line
 from quantdock.quantize.distillation.student import checkpointed
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import run_on
-from quantdock.quantize.model.whole import differentiating, room_on, whole_model
+from quantdock.quantize.model.whole import (
+    batches,
+    differentiating,
+    loaded_block_bytes,
+    room_on,
+    whole_model,
+)
 from quantdock.quantize.sizing.sensitivity import drawn_gradient
 
 logger = logging.getLogger("quantdock")
 
 _WIDEST = 768  # outputs whose correlations are kept together: more would outgrow the weights
-_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 def output_moments(
@@ -35,15 +40,14 @@ def output_moments(
     size = 4 * _WIDEST * sum(len(module.get_parameter("weight")) for module in modules.values())
     try:
         with whole_model(model), ExitStack() as stack:
-            weights = len(model.blocks) * model.block_bytes // 2
+            weights = len(model.blocks) * loaded_block_bytes(model)
             is_roomy = 2 * size + weights < room_on(model.device) // 2
             add = partial(_add, moments, model.device if is_roomy else torch.device("cpu"))
             for block in model.blocks.values():
                 stack.enter_context(patch.object(block, "forward", partial(checkpointed, block)))
             for path, module in modules.items():
                 stack.enter_context(module.register_forward_hook(partial(_tap, partial(add, path))))
-            count = max(1, _BATCH_TOKENS[model.device.type] // windows.shape[1])
-            for number, batch in enumerate(windows.split(count)):
+            for number, batch in enumerate(batches(model, windows)):
                 with differentiating():
                     logits = run_on(model, batch)
                     logits.backward(drawn_gradient(logits.data.float(), model, seed + number))

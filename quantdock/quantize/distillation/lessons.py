@@ -15,7 +15,7 @@ from quantdock.quantize.distillation.predictions import Predictions
 from quantdock.quantize.journal import LESSONS, Journal
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import run_on
-from quantdock.quantize.model.whole import whole_model
+from quantdock.quantize.model.whole import batches, whole_model
 from quantdock.quantize.recipe import Recipe
 
 GIVEN = "given"
@@ -23,7 +23,6 @@ EPOCHS = 4  # writing a token costs more than training on it
 _MOST_REPEATS = 3  # of a short given text in each epoch, to bring it towards half of the whole
 _HELD_OUT = 8  # windows of each kind, if that is at most an eighth of them
 _PART_TOKENS = 1 << 19  # are saved together
-_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def prepare(
 
 def _predicted(teacher: StreamedModel, windows: Tensor, seed: int, advance: Any) -> Predictions:
     generator, parts = torch.Generator(teacher.device).manual_seed(seed), []
-    for batch in windows.split(max(1, _BATCH_TOKENS[teacher.device.type] // windows.shape[1])):
+    for batch in batches(teacher, windows):
         parts.append(Predictions.of(batch, run_on(teacher, batch), generator))
         advance(len(batch))
     return Predictions(*map(torch.cat, zip(*parts, strict=True)))

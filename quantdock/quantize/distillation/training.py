@@ -88,8 +88,9 @@ class Training:
         student.code_rate.fill_(_CODE_RATE * pace)
         self._optimizer.param_groups[0]["lr"] = self._rate * pace
         windows = (self._lessons.trained[place] for place in self._order[number].tolist())
-        for own, part in zip(self._inputs, zip(*windows, strict=True), strict=True):
-            own.copy_(torch.stack(part))
+        batch = Predictions.stacked(windows, student.device)
+        for own, new in zip(self._inputs, batch, strict=True):
+            own.copy_(new)
         if self._graph:
             self._graph.replay()
         else:

@@ -6,12 +6,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quantdock.memory import free_bytes
 from quantdock.quantize.model.streamed_model import StreamedModel
 
 _BLOCKS_SHARE = {"cpu": 0.5, "cuda": 0.75}  # of the free memory
+_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 # cuDNN's is left out, as it builds a plan for each new length.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -38,10 +40,19 @@ def room_on(device: torch.device) -> int:
     return free_bytes(device)
 
 
+def batches(model: StreamedModel, windows: Tensor) -> tuple[Tensor, ...]:
+    return windows.split(max(1, _BATCH_TOKENS[model.device.type] // windows.shape[1]))
+
+
+def loaded_block_bytes(model: StreamedModel) -> int:
+    """Of the largest, as `whole_model` holds it."""
+    return model.block_bytes // 4 * quick_dtype(model.device).itemsize
+
+
 def fits_whole(model: StreamedModel) -> bool:
     """If not, writing text reads some of its blocks again for every token."""
-    size = model.block_bytes // 4 * quick_dtype(model.device).itemsize
-    return len(model.blocks) * size <= room_on(model.device) * _BLOCKS_SHARE[model.device.type]
+    size = len(model.blocks) * loaded_block_bytes(model)
+    return size <= room_on(model.device) * _BLOCKS_SHARE[model.device.type]
 
 
 @contextmanager
@@ -51,7 +62,7 @@ def whole_model(model: StreamedModel) -> Iterator[None]:
     with ExitStack() as stack, quick_products(model.device), sdpa_kernel(_ATTENTION):
         stack.enter_context(model.loaded(None, dtype))
         spare = room_on(model.device) * _BLOCKS_SHARE[model.device.type]
-        size, kept = model.block_bytes // 4 * dtype.itemsize, list[str]()
+        size, kept = loaded_block_bytes(model), list[str]()
         passing = stack.enter_context(ExitStack())
 
         def load(name: str, *_: object) -> None:

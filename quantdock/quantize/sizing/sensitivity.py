@@ -23,6 +23,7 @@ from quantdock.quantize.model.anatomy import Stage
 from quantdock.quantize.model.streamed_model import StreamedModel
 from quantdock.quantize.model.streams import run_on
 from quantdock.quantize.model.survey import Survey
+from quantdock.quantize.model.whole import differentiating
 from quantdock.quantize.rounding.channel_scales import balanced_scale
 from quantdock.quantize.rounding.folds import per_column
 from quantdock.quantize.rounding.grid import Precision
@@ -98,7 +99,7 @@ class Sensitivity:
                 stack.enter_context(model.module.get_submodule(path).register_forward_hook(tap))
             # The backward passes of a GPU's fused attention are not repeatable bit for bit.
             fused = [SDPBackend.FLASH_ATTENTION] * (model.device.type == "cpu")
-            with allowing_tf32(), sdpa_kernel([SDPBackend.MATH, *fused]), torch.enable_grad():
+            with allowing_tf32(), sdpa_kernel([SDPBackend.MATH, *fused]), differentiating():
                 output = run_on(model, windows)
                 self._tokens = output.shape[:-1].numel()
                 output.backward(drawn_gradient(output.data, model, recipe.seed))
